@@ -1,0 +1,102 @@
+"""Argument checks. Values are checked when they are known, and shapes always."""
+
+import operator
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+def known(value: Any) -> np.ndarray | None:
+    """The value as a NumPy array, or None while JAX is tracing it."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+        return None
+    return np.asarray(value)
+
+
+def real(name: str, value: Any) -> Array:
+    """Converts numbers, lists and arrays of real numbers to an array."""
+    try:
+        plain = isinstance(value, jax.Array | float) or known(value) is None
+        array = jnp.asarray(value if plain else np.asarray(value))
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name} must be a rectangular array of real numbers; got {type(value).__name__} "
+            f"({str(error).splitlines()[0]})"
+        ) from None
+    if jnp.iscomplexobj(array):
+        raise ValueError(f"{name} must be real, but it has dtype {array.dtype}.")
+    return array
+
+
+def floats(name: str, value: Any) -> Array:
+    """As `real`, with integers turned into floats."""
+    array = real(name, value)
+    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+
+
+def _numbers(name: str, value: Any, ndim: int, must_be: str, test: Callable) -> Array:
+    array = floats(name, value)
+    if array.ndim > ndim:
+        wanted = ("a single number", "a number or a vector", "at most a matrix")[ndim]
+        raise ValueError(
+            f"{name} must be {wanted}, but it has shape {array.shape}. Use jax.vmap for a batch."
+        )
+    concrete = known(value)
+    if concrete is not None and not np.all(np.isfinite(concrete) & test(concrete)):
+        raise ValueError(f"{name} must be {must_be}; got {value}.")
+    return array
+
+
+def finite(name: str, value: Any, ndim: int = 0) -> Array:
+    return _numbers(name, value, ndim, "finite", lambda v: True)
+
+
+def positive(name: str, value: Any, ndim: int = 0) -> Array:
+    return _numbers(name, value, ndim, "positive and finite", lambda v: v > 0)
+
+
+def nonnegative(name: str, value: Any, ndim: int = 0) -> Array:
+    return _numbers(name, value, ndim, "finite and at least 0", lambda v: v >= 0)
+
+
+def integer(name: str, value: Any, minimum: int = 1) -> int:
+    """Checks an argument that sets a shape."""
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(f"{name} sets a shape, so it cannot be traced. Make it a static argument.")
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or number < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}; got {value!r}.")
+    return number
+
+
+def one_of(name: str, value: Any, options: Collection) -> None:
+    if value not in tuple(options):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}.")
+
+
+def instance(name: str, value: Any, kind: type, example: str) -> None:
+    if not isinstance(value, kind):
+        raise ValueError(f"{name} must be {example}; got {type(value).__name__}.")
+
+
+def column(name: str, value: Any, shape: tuple[int, ...], reason: str) -> Array:
+    """Converts one number per point, given flat or as a column, to `shape`."""
+    array = real(name, value)
+    if array.shape not in (shape, (*shape, 1)):
+        raise ValueError(f"{name} has shape {array.shape}, but {reason}, so it must be {shape}.")
+    return array.reshape(shape)
+
+
+def boolean(name: str, value: Any) -> Array:
+    """Converts a mask of booleans, or of zeros and ones."""
+    array, concrete = real(name, value), known(value)
+    if array.dtype != bool and concrete is not None and not np.isin(concrete, (0, 1)).all():
+        raise ValueError(f"{name} must hold True and False (or 1 and 0), not indices or weights.")
+    return array.astype(bool)

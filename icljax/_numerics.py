@@ -1,0 +1,56 @@
+"""Products at full precision, and the choice of floating-point type."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+
+def einsum(subscripts: str, *operands: Array) -> Array:
+    """`jnp.einsum`, without the TF32 or bfloat16 that accelerators use by default."""
+    return jnp.einsum(subscripts, *operands, precision=jax.lax.Precision.HIGHEST)
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b`, at the precision of `einsum`."""
+    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+def float_type(dtype: DTypeLike | None) -> np.dtype:
+    """Reads a `dtype=` argument, where None is JAX's default float."""
+    if dtype is None:
+        return jnp.result_type(float)
+    dtype = jnp.dtype(dtype)
+    if dtype not in (np.float32, np.float64):
+        raise ValueError(f"dtype must be float32 or float64, not {dtype}.")
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ValueError(
+            "dtype=float64 needs JAX's 64-bit mode. Call "
+            "jax.config.update('jax_enable_x64', True) first, or set JAX_ENABLE_X64=1."
+        )
+    return dtype
+
+
+def common_float(*arrays: Array) -> np.dtype:
+    """The widest float type among the arrays, and at least float32. Integers have no say."""
+    floats = [a.dtype for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]
+    if not floats:
+        return float_type(None)
+    return np.dtype(np.float64 if np.float64 in floats else np.float32)
+
+
+def cast(tree: Any, dtype: DTypeLike) -> Any:
+    """Casts every leaf of a tree of weights."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(dtype), tree)
+
+
+def epsilon(array: Array) -> float:
+    return float(jnp.finfo(array.dtype).eps)
+
+
+def divide(a: Array, b: Array) -> Array:
+    """`a / b`, where a zero divisor counts as 1, with finite gradients."""
+    return a / jnp.where(b == 0, 1, b)

@@ -1,0 +1,7 @@
+"""What a prediction is: the same types come from models and from exact estimators."""
+
+from icljax.distributions._diagnostics import Diagnostics
+from icljax.distributions._gaussian import Gaussian
+from icljax.distributions._point import Point
+
+__all__ = ["Diagnostics", "Gaussian", "Point"]

@@ -1,0 +1,38 @@
+"""How labels and probabilities line up with a batch of predictions."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from icljax import _checks
+
+
+def labels(y: Any, like: Array, name: str = "y") -> Array:
+    """Broadcasts `y` against the predictions. A column of one label per query is flattened."""
+    y = _checks.real(name, y)
+    return _broadcast(name, y[..., 0] if y.shape == (*like.shape, 1) else y, like)
+
+
+def probabilities(p: Any, like: Array) -> Array:
+    concrete = _checks.known(p)
+    if concrete is not None and not np.all((concrete >= 0) & (concrete <= 1)):
+        raise ValueError(f"p must lie between 0 and 1; got {p}.")
+    return _broadcast("p", _checks.real("p", p), like)
+
+
+def spread(like: Array, *arrays: Array) -> list[Array]:
+    """Repeats per-query arrays along the leading axes of `like`."""
+    return [jnp.broadcast_to(array, like.shape) for array in arrays]
+
+
+def _broadcast(name: str, value: Array, like: Array) -> Array:
+    try:
+        shape = np.broadcast_shapes(value.shape, like.shape)
+    except ValueError:
+        raise ValueError(
+            f"{name} has shape {value.shape}, but the predictions have shape {like.shape}. "
+            "Give one value, one per query, or a grid with the queries on its last axis."
+        ) from None
+    return jnp.broadcast_to(value.astype(like.dtype), shape)

@@ -1,0 +1,34 @@
+"""How far to trust each prediction."""
+
+from jaxtyping import Array, Bool, Float
+
+from icljax._pytree import Pytree
+
+
+class Diagnostics(Pytree):
+    """One entry per query in each field, or None where the estimator has no such notion.
+
+    Attributes:
+        residual: The solver's residual for the labels, relative to its starting value.
+        query_residual: The same for the query's column of the kernel matrix.
+        error_bound: A bound on the distance of the mean from the exact estimator's.
+        variance_bound: The same for the variance.
+        diverged: The iteration amplifies its error, or the system is singular to rounding.
+        out_of_range: The prompt is beyond a hard limit of the construction.
+        empty: There is no context to predict from.
+    """
+
+    residual: Float[Array, " m"] | None = None
+    query_residual: Float[Array, " m"] | None = None
+    error_bound: Float[Array, " m"] | None = None
+    variance_bound: Float[Array, " m"] | None = None
+    diverged: Bool[Array, " m"] | None = None
+    out_of_range: Bool[Array, " m"] | None = None
+    empty: Bool[Array, " m"] | None = None
+
+
+def unflagged(ok: Array, diagnostics: Diagnostics) -> Array:
+    """Clears `ok` wherever a flag is set."""
+    for flag in (diagnostics.diverged, diagnostics.out_of_range, diagnostics.empty):
+        ok = ok if flag is None else ok & ~flag
+    return ok

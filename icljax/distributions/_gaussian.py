@@ -1,0 +1,92 @@
+"""Normal predictive distributions."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from icljax import _checks
+from icljax._numerics import common_float
+from icljax._pytree import Pytree
+from icljax.distributions._arguments import labels, probabilities, spread
+from icljax.distributions._diagnostics import Diagnostics, unflagged
+
+
+class Gaussian(Pytree):
+    """One normal distribution per query, for the label with its noise.
+
+    Methods take one value, one per query, or a grid with the queries on its last axis.
+
+    Attributes:
+        mean: The predictive means.
+        variance: The predictive variances.
+        diagnostics: Why a prediction is or is not to be trusted.
+
+    >>> out = icl.Gaussian(mean=[0.0, 1.0], variance=[1.0, 4.0])
+    >>> print(out.quantile(0.975).round(2))
+    [1.96 4.92]
+    """
+
+    mean: Float[Array, " m"]
+    variance: Float[Array, " m"]
+    diagnostics: Diagnostics = Diagnostics()
+
+    def __post_init__(self) -> None:
+        mean, variance = _checks.real("mean", self.mean), _checks.real("variance", self.variance)
+        if variance.shape not in ((), mean.shape):
+            raise ValueError(f"mean has shape {mean.shape}, but variance has {variance.shape}.")
+        dtype = common_float(mean, variance)
+        variance = jnp.broadcast_to(variance, mean.shape)
+        self._set(mean=mean.astype(dtype), variance=variance.astype(dtype))
+
+    @property
+    def ok(self) -> Bool[Array, " m"]:
+        """False where a prediction is not finite or its diagnostics raise a flag."""
+        finite = jnp.isfinite(self.mean) & jnp.isfinite(self.variance) & (self.variance >= 0)
+        return unflagged(finite, self.diagnostics)
+
+    def log_prob(self, y: Any) -> Array:
+        """The log density at `y`."""
+        z, sd = self._standardize(y)
+        return -(z**2) / 2 - jnp.log(sd) - math.log(2 * math.pi) / 2
+
+    def cdf(self, y: Any) -> Array:
+        """The probability of a label of at most `y`."""
+        return jax.lax.erfc(-self._standardize(y)[0] / math.sqrt(2)) / 2
+
+    def quantile(self, p: Any) -> Array:
+        """The label at which `cdf` reaches `p`."""
+        p = probabilities(p, self.mean)
+        mean, variance = spread(p, self.mean, self.variance)
+        return mean + jnp.sqrt(variance) * jax.scipy.special.ndtri(p)
+
+    def crps(self, y: Any) -> Array:
+        """The continuous ranked probability score, ∫(cdf(t) − 1{y ≤ t})² dt. Lower is better."""
+        z, sd = self._standardize(y)
+        folded = z * jax.lax.erf(z / math.sqrt(2)) + math.sqrt(2 / math.pi) * jnp.exp(-(z**2) / 2)
+        return sd * (folded - 1 / math.sqrt(math.pi))
+
+    def sample(self, key: PRNGKeyArray, shape: tuple[int, ...] = ()) -> Array:
+        """Draws of shape `(*shape, m)`, independent across queries."""
+        z = jax.random.normal(key, (*shape, *self.mean.shape), self.mean.dtype)
+        mean, variance = spread(z, self.mean, self.variance)
+        return mean + jnp.sqrt(variance) * z
+
+    def entropy(self) -> Array:
+        """The differential entropy, in nats."""
+        return jnp.log(2 * math.pi * math.e * self.variance) / 2
+
+    def kl(self, other: "Gaussian") -> Array:
+        """The Kullback–Leibler divergence KL(self ‖ other), in nats."""
+        _checks.instance("other", other, Gaussian, "an icljax.Gaussian")
+        if other.mean.shape != self.mean.shape:
+            raise ValueError(f"The shapes differ: {self.mean.shape} and {other.mean.shape}.")
+        ratio = self.variance / other.variance
+        return (ratio - 1 - jnp.log(ratio) + (self.mean - other.mean) ** 2 / other.variance) / 2
+
+    def _standardize(self, y: Any) -> tuple[Array, Array]:
+        y = labels(y, self.mean)
+        mean, sd = spread(y, self.mean, jnp.sqrt(self.variance))
+        return (y - mean) / sd, sd

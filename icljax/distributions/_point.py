@@ -1,0 +1,38 @@
+"""Predictions without uncertainty."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from icljax import _checks
+from icljax._pytree import Pytree
+from icljax.distributions._diagnostics import Diagnostics, unflagged
+
+
+class Point(Pytree):
+    """One number per query.
+
+    Attributes:
+        mean: The predictions.
+        diagnostics: Why a prediction is or is not to be trusted.
+    """
+
+    mean: Float[Array, " m"]
+    diagnostics: Diagnostics = Diagnostics()
+
+    def __post_init__(self) -> None:
+        self._set(mean=_checks.floats("mean", self.mean))
+
+    @property
+    def ok(self) -> Bool[Array, " m"]:
+        """False where a prediction is not finite or its diagnostics raise a flag."""
+        return unflagged(jnp.isfinite(self.mean), self.diagnostics)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            hint = ""
+            if name in ("variance", "log_prob", "cdf", "quantile", "crps", "sample"):
+                hint = ": it is only a mean. Use a model that predicts a distribution"
+            raise AttributeError(f"A Point prediction has no {name!r}{hint}.")

@@ -1,0 +1,148 @@
+"""Running a model on a prompt."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from icljax import _checks
+from icljax._numerics import cast
+from icljax._scores import map_blocks
+from icljax.distributions import Diagnostics
+from icljax.model import _loop, _plain
+from icljax.model._dataflow import key_rows
+from icljax.model._fast import normed
+from icljax.model._maps import State, read, touched
+from icljax.model._transformer import Transformer, bind, layer
+from icljax.model._validate import validate
+from icljax.prompt import Prompt, keep, sanitize
+
+_CHUNK_NUMBERS = 2**25  # queries run together while their streams hold at most this many numbers
+
+
+def predict(model: Transformer, prompt: Prompt, *, fast: bool = True) -> Any:
+    """Runs the model on one prompt, in the prompt's dtype.
+
+    Args:
+        model: Constructed, random or trained weights.
+        prompt: One prompt. Use `jax.vmap` for a batch.
+        fast: False multiplies by the dense matrices and forms the scores in every layer. The
+            results agree up to rounding.
+
+    Returns:
+        The prediction of the model's head. Check its `ok`: numerical trouble never raises.
+
+    >>> model = icl.construct.gp(icl.kernels.RBF(), noise=0.2, dim=1, depth=32, max_context=3)
+    >>> out = icl.predict(model, icl.Prompt([0, 0.5, 1.5], [1, 2, -1], query=[1]))
+    >>> print(f"{out.mean[0]:.4f} {out.variance[0]:.4f} {out.ok[0]}")
+    0.7560 0.0871 True
+    """
+    check_arguments(model, prompt)
+    return _predict(model, prompt, fast)
+
+
+def check_arguments(model: Transformer, prompt: Prompt) -> None:
+    _checks.instance("model", model, Transformer, "an icljax.Transformer")
+    _checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
+    if prompt.dim != model.dim:
+        raise ValueError(
+            f"The model was built with dim={model.dim}, but x has shape {prompt.x.shape}."
+        )
+
+
+def prepare(model: Transformer, prompt: Prompt) -> Transformer:
+    """Casts, binds and checks a model."""
+    model = bind(cast(model, prompt.dtype))
+    validate(model)
+    return model
+
+
+@functools.partial(jax.jit, static_argnames="fast")
+def _predict(model: Transformer, prompt: Prompt, fast: bool) -> Any:
+    prompt, finite = sanitize(prompt)
+    model = prepare(model, prompt)
+    if model.target is None:
+        outputs = _outputs(model, prompt, fast)
+        diagnostics = Diagnostics(empty=jnp.broadcast_to(prompt.size == 0, finite.shape))
+    else:
+        outputs, diagnostics = _diagnosed_outputs(model, prompt, fast)
+    outputs = jnp.where(finite[:, None], outputs, jnp.nan)
+    out = model.head._predict(outputs, *model.embedding._label_units())
+    out._set(diagnostics=diagnostics)
+    return out
+
+
+def _outputs(model: Transformer, prompt: Prompt, fast: bool) -> Array:
+    if model.shared:
+        return _sequence(model, prompt, fast)[0]
+    return _each_query(lambda one: _sequence(model, one, fast)[0][0], model, prompt, fast)
+
+
+def _diagnosed_outputs(model: Transformer, prompt: Prompt, fast: bool) -> tuple[Array, Diagnostics]:
+    target = jax.lax.stop_gradient(model.target)
+
+    def run(model: Transformer, one: Prompt) -> tuple[Array, Diagnostics]:
+        outputs, context = _sequence(model, one, fast, target.registers())
+        return outputs[0], target.diagnose(*jax.lax.stop_gradient((one, context, outputs[0])))
+
+    outputs, diagnostics = _each_query(functools.partial(run, model), model, prompt, fast)
+    model, prompt = jax.lax.stop_gradient((model, prompt))
+    if (labels := target.probe(prompt)) is not None:
+        _, probed = run(model, prompt.replace(y=labels, query=prompt.x[:1]))
+        diagnostics = diagnostics.replace(diverged=diagnostics.diverged | probed.diverged)
+    return outputs, diagnostics
+
+
+def _each_query(function: Any, model: Transformer, prompt: Prompt, fast: bool) -> Any:
+    """Maps a function of one-query prompts over the queries, in chunks that bound the memory."""
+    n, width = len(prompt.x), model.registers.width
+    heads = [head for part in model.blocks for head in layer(part, model.tied).attention]
+    linear = all(head.kind == "linear" for head in heads)
+    if fast and all(key_rows(head) == ("context",) for head in heads):
+        per_query = width if linear else n
+    elif linear or (fast and _context_scores_are_shared(model)):
+        per_query = n * width
+    else:
+        per_query = n * max(n, width)
+    chunk = jax.vmap(lambda query: function(prompt.replace(query=query[None])))
+    return map_blocks(chunk, (prompt.query,), max(1, _CHUNK_NUMBERS // per_query))
+
+
+def _context_scores_are_shared(model: Transformer) -> bool:
+    """Whether the scores between context points are sure to be the same for every query."""
+    blocks = [layer(part, model.tied) for part in model.blocks]
+    changing = frozenset().union(*map(_loop.written, blocks))
+    return not any(
+        block.attention_norm or head.keys == "all" or touched([head.query, head.key]) & changing
+        for block in blocks
+        for head in block.attention
+        if head.kind != "linear"
+    )
+
+
+def embed(model: Transformer, prompt: Prompt) -> tuple[State, State]:
+    """The first stream of the context and of the queries."""
+    tokens = functools.partial(model.embedding._tokens, model.registers)
+    origin = model.embedding._origin(prompt)
+    return tokens(prompt.x, prompt.y, origin), tokens(prompt.query, None, origin)
+
+
+def _sequence(
+    model: Transformer, prompt: Prompt, fast: bool, wanted: frozenset[str] = frozenset()
+) -> tuple[Array, State]:
+    """Runs one sequence. Returns the queries' read-outs and the context's `wanted` registers."""
+    registers, n = model.registers, len(prompt.x)
+    context, query = embed(model, prompt)
+    if fast:
+        last = frozenset(registers.names) if model.norm else touched([model.readout])
+        start, live = {"context": context, "query": query}, {"context": wanted, "query": last}
+        stream = _loop.run(model, start, prompt.mask, live)
+        context, query = stream["context"], stream["query"]
+    else:
+        z = jnp.concatenate([registers._join(context), registers._join(query)])
+        z, _ = _plain.run(model, z, keep(prompt))
+        context, query = registers._split(z[:n]), registers._split(z[n:])
+    outputs = read(model.readout, normed(model.norm, registers, query))
+    return outputs, {name: context[name] for name in wanted}
