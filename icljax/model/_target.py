@@ -1,10 +1,11 @@
 """What a construction tells `predict` about the estimator that it should equal."""
 
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from icljax._pytree import Pytree
 from icljax.distributions import Diagnostics
-from icljax.model._maps import State
+from icljax.model._dataflow import Live
+from icljax.model._fast import Rows
 from icljax.prompt import Prompt
 
 
@@ -14,14 +15,18 @@ class Target(Pytree):
     A target never sees the model's weights, so editing or training them cannot leave it stale.
     """
 
-    def registers(self) -> frozenset[str]:
-        """The registers of the context that `diagnose` reads."""
+    def registers(self) -> Live:
+        """The registers of the last layer that the methods below read."""
         raise NotImplementedError
 
-    def diagnose(self, prompt: Prompt, context: State, output: Array) -> Diagnostics:
+    def diagnose(self, prompt: Prompt, stream: Rows, output: Array) -> Diagnostics:
         """Scalar diagnostics for a prompt with one query, given the last layer and read-out."""
         raise NotImplementedError
 
     def probe(self, prompt: Prompt) -> Float[Array, " n"] | None:
         """Labels on which a step that is too large shows at once, or None to skip that test."""
         return None
+
+    def amplified(self, probe: Prompt, stream: Rows) -> Bool[Array, ""]:
+        """Whether the model, run on the probe's labels, made its error grow."""
+        raise NotImplementedError
