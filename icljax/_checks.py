@@ -76,6 +76,14 @@ def integer(name: str, value: Any, minimum: int = 1) -> int:
     return number
 
 
+def key(value: Any) -> None:
+    dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
+    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ()
+    if not typed and not (dtype == np.uint32 and shape == (2,)):
+        got = type(value).__name__ if dtype is None else f"an array of {dtype} with shape {shape}"
+        raise ValueError(f"key must be one random key, such as jax.random.key(0); got {got}.")
+
+
 def one_of(name: str, value: Any, options: Collection) -> None:
     if value not in tuple(options):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}.")

@@ -6,16 +6,18 @@ from typing import Any, Self, dataclass_transform
 import jax
 
 
-def static(*, default: Any = dataclasses.MISSING) -> Any:
+def static(*, default: Any = dataclasses.MISSING, kw_only: bool = False) -> Any:
     """Declares a field that is hashable structure, not a leaf."""
-    return dataclasses.field(default=default, metadata={"static": True})
+    return dataclasses.field(default=default, kw_only=kw_only, metadata={"static": True})
 
 
 def is_static(field: dataclasses.Field) -> bool:
     return field.metadata.get("static", False)
 
 
-@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+@dataclass_transform(
+    frozen_default=True, eq_default=False, field_specifiers=(static, dataclasses.field)
+)
 class Pytree:
     """Makes each subclass a frozen dataclass and a pytree node.
 

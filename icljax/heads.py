@@ -4,12 +4,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from icljax import distributions
-from icljax._pytree import Pytree
+from icljax import _checks, distributions
+from icljax._pytree import Pytree, static
+from icljax.distributions._binned import checked_edges
 
-__all__ = ["Gaussian", "Head", "Moments", "Point"]
+__all__ = ["Bins", "Gaussian", "Head", "Moments", "Point"]
 
 
 class Head(Pytree):
@@ -64,3 +66,52 @@ class Moments(Head):
     def _predict(self, outputs: Array, shift: Any, scale: Any) -> distributions.Gaussian:
         variance = jnp.maximum(scale**2 * outputs[:, 1], self.floor)
         return distributions.Gaussian(shift + scale * outputs[:, 0], variance)
+
+
+class Bins(Head):
+    """Reads one logit per bin, for an `icljax.Binned` with these edges, in the labels' units."""
+
+    edges: Any
+    tails: bool = static(default=True)
+
+    def __post_init__(self) -> None:
+        self._set(edges=checked_edges(self.edges, self.tails))
+
+    @classmethod
+    def from_prior(
+        cls, key: PRNGKeyArray, prior: Any, bins: int, *, tails: bool = True, tasks: int = 4096
+    ) -> "Bins":
+        """Bins that are equally likely under a prior's labels. Call it outside jit.
+
+        The outermost edges are the 0.1% and 99.9% quantiles, or with tails the medians of the
+        outer bins, where a half-normal tail has its own. Bins that would be empty, because
+        many labels are equal, are merged.
+
+        >>> prior = icl.priors.Linear(dim=2, noise=0.1)
+        >>> icl.heads.Bins.from_prior(jax.random.key(0), prior, bins=64).edges.shape
+        (65,)
+        """
+        _checks.key(key)
+        bins, tasks = _checks.integer("bins", bins, 2), _checks.integer("tasks", tasks)
+        sample = getattr(prior, "sample", prior)
+        labels = jax.lax.map(
+            lambda key: sample(key, 1, 16).target, jax.random.split(key, tasks), batch_size=256
+        )
+        if (values := _checks.known(labels)) is None:
+            raise ValueError("The number of distinct edges is a shape. Call this outside jit.")
+        if not np.isfinite(values).all():
+            raise ValueError("The prior drew labels that are not finite.")
+        levels = np.linspace(0, 1, bins + 1)
+        levels[0] = 0.5 / bins if tails else min(0.001, 0.5 / bins)
+        levels[-1] = 1 - levels[0]
+        edges = np.unique(np.quantile(values, levels).astype(values.dtype))
+        if len(edges) < 3:
+            raise ValueError(f"The prior's labels hardly vary ({edges}). Pass edges of your own.")
+        return cls(edges, tails)
+
+    @property
+    def width(self) -> int:
+        return self.edges.shape[-1] - 1
+
+    def _predict(self, outputs: Array, shift: Any, scale: Any) -> distributions.Binned:
+        return distributions.Binned(self.edges, outputs, self.tails)

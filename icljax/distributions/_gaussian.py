@@ -11,7 +11,9 @@ from icljax import _checks
 from icljax._numerics import common_float
 from icljax._pytree import Pytree
 from icljax.distributions._arguments import labels, probabilities, spread
+from icljax.distributions._binned import Binned
 from icljax.distributions._diagnostics import Diagnostics, unflagged
+from icljax.distributions._normal import normal_cdf, normal_excess
 
 
 class Gaussian(Pytree):
@@ -54,7 +56,7 @@ class Gaussian(Pytree):
 
     def cdf(self, y: Any) -> Array:
         """The probability of a label of at most `y`."""
-        return jax.lax.erfc(-self._standardize(y)[0] / math.sqrt(2)) / 2
+        return normal_cdf(self._standardize(y)[0])
 
     def quantile(self, p: Any) -> Array:
         """The label at which `cdf` reaches `p`."""
@@ -65,8 +67,7 @@ class Gaussian(Pytree):
     def crps(self, y: Any) -> Array:
         """The continuous ranked probability score, ∫(cdf(t) − 1{y ≤ t})² dt. Lower is better."""
         z, sd = self._standardize(y)
-        folded = z * jax.lax.erf(z / math.sqrt(2)) + math.sqrt(2 / math.pi) * jnp.exp(-(z**2) / 2)
-        return sd * (folded - 1 / math.sqrt(math.pi))
+        return sd * (normal_excess(z) + normal_excess(-z) - 1 / math.sqrt(math.pi))
 
     def sample(self, key: PRNGKeyArray, shape: tuple[int, ...] = ()) -> Array:
         """Draws of shape `(*shape, m)`, independent across queries."""
@@ -78,11 +79,19 @@ class Gaussian(Pytree):
         """The differential entropy, in nats."""
         return jnp.log(2 * math.pi * math.e * self.variance) / 2
 
-    def kl(self, other: "Gaussian") -> Array:
+    def expected_improvement(self, best: Any) -> Array:
+        """The mean of max(y − best, 0)."""
+        z, sd = self._standardize(best)
+        return sd * normal_excess(z)
+
+    def kl(self, other: "Gaussian | Binned") -> Array:
         """The Kullback–Leibler divergence KL(self ‖ other), in nats."""
-        _checks.instance("other", other, Gaussian, "an icljax.Gaussian")
+        if not isinstance(other, Gaussian | Binned):
+            raise ValueError(f"KL needs a Gaussian or a Binned; got {type(other).__name__}.")
         if other.mean.shape != self.mean.shape:
             raise ValueError(f"The shapes differ: {self.mean.shape} and {other.mean.shape}.")
+        if isinstance(other, Binned):
+            return other._cross_entropy(self.mean, jnp.sqrt(self.variance)) - self.entropy()
         ratio = self.variance / other.variance
         return (ratio - 1 - jnp.log(ratio) + (self.mean - other.mean) ** 2 / other.variance) / 2
 

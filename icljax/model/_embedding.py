@@ -24,6 +24,7 @@ class Embedding(Pytree):
         centre: Subtract the context's mean from x. Nothing else passes between tokens.
         x_shift, x_scale: x becomes (x − x_shift)/x_scale.
         y_shift, y_scale: The same for y. The head undoes it.
+        calibrated: 0 while the shifts and scales are placeholders, which training replaces.
         frequencies: A (dim, f) matrix. The sines and cosines of x times it join the features.
         projection: If given, the stream is (x, y, one, is_query, sines, cosines) times this
             matrix, whatever the registers' names.
@@ -35,6 +36,7 @@ class Embedding(Pytree):
     x_scale: Any = None
     y_shift: Any = None
     y_scale: Any = None
+    calibrated: Any = None
     frequencies: Any = None
     projection: Any = None
 
@@ -74,10 +76,9 @@ class Embedding(Pytree):
         if self.projection is not None:
             columns = list(features.values())
             if self.frequencies is not None:
-                angles = matmul(x, self.frequencies.astype(x.dtype))
+                angles = matmul(x, self.frequencies)
                 columns += [jnp.sin(angles), jnp.cos(angles)]
-            inputs = jnp.hstack(columns).astype(self.projection.dtype)
-            return registers._split(matmul(inputs, self.projection))
+            return registers._split(matmul(jnp.hstack(columns), self.projection))
         features["square"] = jnp.sum(x**2, axis=1, keepdims=True)
         state = registers._split(jnp.zeros_like(x, shape=(len(x), registers.width)))
         for name in features.keys() & state.keys():

@@ -18,6 +18,7 @@ from icljax.model._dataflow import key_rows
 from icljax.model._layers import Attention, Block, Norm
 from icljax.model._maps import State, Writes, read, regroup, touched, write
 from icljax.model._registers import Registers
+from icljax.model._transformer import Transformer
 
 Rows = dict[str, State]  # the registers of the "context" rows and of the "query" rows
 
@@ -28,6 +29,15 @@ class Formed(NamedTuple):
     multiply: Callable[[Columns], Columns]
     unit: Array | None
     inverse: Array | None
+
+
+class Memory(NamedTuple):
+    """What a head attends to."""
+
+    k: Array
+    values: Columns
+    mask: Array | None
+    causal: bool
 
 
 class ScoreCache:
@@ -61,32 +71,65 @@ class ScoreCache:
 
 def run_block(
     block: Block,
-    registers: Registers,
+    model: Transformer,
     stream: Rows,
     cache: ScoreCache,
-    update: Iterable[str] = ("context", "query"),
+    update: Iterable[str] | None = None,
     formed: dict[tuple[int, str], Formed] | None = None,
+    memory: list[Memory] | None = None,
 ) -> Rows:
-    """Runs one block on the rows in `update`, with any scores that are already `formed`."""
-    seen = {rows: normed(block.attention_norm, registers, state) for rows, state in stream.items()}
-    stream = dict(stream)
-    for rows in update:
-        state = dict(stream[rows])
-        for index, head in enumerate(block.attention):
-            ready = (formed or {}).get((index, rows)) or _form(head, seen, rows, cache)
-            _add(state, write(head.output, _attend(head, seen, rows, cache.mask, ready)))
-        for skip in block.skips:
-            _add(state, write(skip.output, skip.source._read(seen[rows])))
-        if (ff := block.feed_forward) is not None:
-            inputs = normed(block.feed_forward_norm, registers, state)
-            gate = None if ff.gate is None else read(ff.gate, inputs)
-            _add(state, write(ff.output, (ff._activate(read(ff.hidden, inputs), gate),)))
-        stream[rows] = state
-    return stream
+    """Runs one block.
+
+    Args:
+        block: Its weights.
+        model: For its registers and its choice of rematerialisation.
+        stream: The rows that it reads.
+        cache: The context's mask, and scores from earlier blocks.
+        update: The rows that it writes, by default all.
+        formed: Scores that are ready, by head and rows.
+        memory: Each head's keys and values, if the stream has no context rows.
+    """
+    registers, mask = model.registers, cache.mask
+
+    def run(block: Block, stream: Rows) -> Rows:
+        scores = ScoreCache(mask) if model.remat else cache
+        seen = {rows: normed(block.attention_norm, registers, s) for rows, s in stream.items()}
+        heads = memory or [_memory(head, seen, mask) for head in block.attention]
+        result = dict(stream)
+        for rows in update or stream:
+            state = result[rows] = dict(stream[rows])
+            for index, head in enumerate(block.attention):
+                ready = (formed or {}).get((index, rows))
+                ready = ready or (None if memory else _form(head, seen, rows, scores))
+                keys = heads[index]
+                if head.keys == "causal" and rows == "context":
+                    keys = keys._replace(causal=True)
+                _add(state, write(head.output, _attend(head, seen[rows], keys, ready)))
+            for skip in block.skips:
+                _add(state, write(skip.output, skip.source._read(seen[rows])))
+            if (ff := block.feed_forward) is not None:
+                inputs = normed(block.feed_forward_norm, registers, state)
+                gate = None if ff.gate is None else read(ff.gate, inputs)
+                _add(state, write(ff.output, (ff._activate(read(ff.hidden, inputs), gate),)))
+        return result
+
+    return (jax.checkpoint(run) if model.remat else run)(block, stream)
 
 
 def normed(norm: Norm | None, registers: Registers, state: State) -> State:
     return state if norm is None else registers._split(norm._apply(registers._join(state)))
+
+
+def keys_and_values(head: Attention, state: State) -> tuple[Array, Columns]:
+    return read(head.key, state), head.value._read(state)
+
+
+def _memory(head: Attention, stream: Rows, mask: Array | None) -> Memory:
+    parts = (keys_and_values(head, stream[rows]) for rows in key_rows(head))
+    k, values = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
+    if mask is not None and head.keys == "all":
+        mask = jnp.append(mask, True)
+    return Memory(k, values, None if head.keys == "query" else mask, False)
 
 
 def _form(head: Attention, stream: Rows, rows: str, cache: ScoreCache) -> Formed | None:
@@ -96,24 +139,13 @@ def _form(head: Attention, stream: Rows, rows: str, cache: ScoreCache) -> Formed
     return Formed(lambda values: tuple(matmul(matrix, v) for v in values), unit, inverse)
 
 
-def _attend(
-    head: Attention, stream: Rows, rows: str, mask: Array | None, formed: Formed | None
-) -> Columns:
-    keys = [stream[name] for name in key_rows(head)]
-    k, values = jax.tree.map(
-        lambda *parts: jnp.concatenate(parts),
-        *((read(head.key, state), head.value._read(state)) for state in keys),
-    )
+def _attend(head: Attention, state: State, keys: Memory, formed: Formed | None) -> Columns:
     own = None
     if head.self_value is not None:
-        own = regroup(head.self_value._read(stream[rows]), head.value._widths())
+        own = regroup(head.self_value._read(state), head.value._widths())
     if formed is not None:
-        return combine(formed.multiply(values), own, formed.unit, formed.inverse)
-    if mask is not None and head.keys == "all":
-        mask = jnp.append(mask, True)
-    mask = None if head.keys == "query" else mask
-    causal = head.keys == "causal" and rows == "context"
-    return head._attend(read(head.query, stream[rows]), k, values, own, mask, causal)
+        return combine(formed.multiply(keys.values), own, formed.unit, formed.inverse)
+    return head._attend(read(head.query, state), keys.k, keys.values, own, keys.mask, keys.causal)
 
 
 def _add(state: State, writes: Writes) -> None:

@@ -29,14 +29,16 @@ def run(model: Transformer, stream: Rows, mask: Array | None, wanted: Live) -> R
         if isinstance(part, Loop):
             stream = _run_loop(part, model, stream, cache, needed)
         else:
-            stream = run_block(part, model.registers, stream, cache)
+            stream = run_block(part, model, stream, cache)
     return stream
 
 
 def _run_loop(loop: Loop, model: Transformer, stream: Rows, cache: ScoreCache, live: Live) -> Rows:
-    registers, first = model.registers, layer(loop, model.tied)
+    first = layer(loop, model.tied)
     changing = written(first)
     moving = {rows: sorted(changing & names) for rows, names in live.items() if changing & names}
+    if not moving:
+        return stream
     matrices, scales, shapes = {}, {}, {}
     for index, head in enumerate(first.attention):
         for rows in moving if _scores_are_fixed(loop, index, changing) else ():
@@ -44,6 +46,9 @@ def _run_loop(loop: Loop, model: Transformer, stream: Rows, cache: ScoreCache, l
                 (matrix, unit), inverse = found
                 matrices[index, rows], scales[index, rows] = matrix, (unit, inverse)
                 shapes[index, rows] = [(loop.length, len(matrix), w) for w in head.value._widths()]
+
+    # With its scores formed, a layer keeps only vectors, so there is nothing to rematerialise.
+    inner = model.replace(remat=False) if matrices else model
 
     def scan(matrices: dict, operands: tuple, probes: dict | None) -> tuple[Rows, dict]:
         block, weights, stream, scales, mask = operands
@@ -61,7 +66,7 @@ def _run_loop(loop: Loop, model: Transformer, stream: Rows, cache: ScoreCache, l
 
             formed = {k: Formed(functools.partial(multiply, k), *scales[k]) for k in matrices}
             this = substitute(block, PerLayer, weights)
-            out = run_block(this, registers, _merge(stream, carry), ScoreCache(mask), moving, formed)
+            out = run_block(this, inner, _merge(stream, carry), ScoreCache(mask), moving, formed)
             return _select(out, moving), values
 
         start = _select(stream, moving)

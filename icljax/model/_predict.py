@@ -12,8 +12,8 @@ from icljax._numerics import cast
 from icljax._scores import map_blocks
 from icljax.distributions import Diagnostics
 from icljax.model import _loop, _plain
-from icljax.model._dataflow import key_rows
-from icljax.model._fast import normed
+from icljax.model._dataflow import Live, key_rows, written
+from icljax.model._fast import Rows, normed
 from icljax.model._maps import State, read, touched
 from icljax.model._transformer import Transformer, bind, layer
 from icljax.model._validate import validate
@@ -55,6 +55,11 @@ def check_arguments(model: Transformer, prompt: Prompt) -> None:
 def prepare(model: Transformer, prompt: Prompt) -> Transformer:
     """Casts, binds and checks a model."""
     model = bind(cast(model, prompt.dtype))
+    if model.bfloat16:
+        if model.target is not None:
+            raise ValueError("A construction cannot run in bfloat16: its solver needs the digits.")
+        blocks, tied = cast((model.blocks, model.tied), jnp.bfloat16)
+        model = model.replace(blocks=blocks, tied=tied)
     validate(model)
     return model
 
@@ -68,6 +73,11 @@ def _predict(model: Transformer, prompt: Prompt, fast: bool) -> Any:
         diagnostics = Diagnostics(empty=jnp.broadcast_to(prompt.size == 0, finite.shape))
     else:
         outputs, diagnostics = _diagnosed_outputs(model, prompt, fast)
+    return finish(model, outputs, finite, diagnostics)
+
+
+def finish(model: Transformer, outputs: Array, finite: Array, diagnostics: Diagnostics) -> Any:
+    """Turns read-outs into the head's prediction."""
     outputs = jnp.where(finite[:, None], outputs, jnp.nan)
     out = model.head._predict(outputs, *model.embedding._label_units())
     out._set(diagnostics=diagnostics)
@@ -83,15 +93,17 @@ def _outputs(model: Transformer, prompt: Prompt, fast: bool) -> Array:
 def _diagnosed_outputs(model: Transformer, prompt: Prompt, fast: bool) -> tuple[Array, Diagnostics]:
     target = jax.lax.stop_gradient(model.target)
 
-    def run(model: Transformer, one: Prompt) -> tuple[Array, Diagnostics]:
-        outputs, context = _sequence(model, one, fast, target.registers())
-        return outputs[0], target.diagnose(*jax.lax.stop_gradient((one, context, outputs[0])))
+    def run(one: Prompt) -> tuple[Array, Diagnostics]:
+        outputs, stream = _sequence(model, one, fast, target.registers())
+        return outputs[0], target.diagnose(*jax.lax.stop_gradient((one, stream, outputs[0])))
 
-    outputs, diagnostics = _each_query(functools.partial(run, model), model, prompt, fast)
-    model, prompt = jax.lax.stop_gradient((model, prompt))
-    if (labels := target.probe(prompt)) is not None:
-        _, probed = run(model, prompt.replace(y=labels, query=prompt.x[:1]))
-        diagnostics = diagnostics.replace(diverged=diagnostics.diverged | probed.diverged)
+    outputs, diagnostics = _each_query(run, model, prompt, fast)
+    probe = jax.lax.stop_gradient(prompt)
+    if (labels := target.probe(probe)) is not None:
+        probe = probe.replace(y=labels, query=probe.x[:1])
+        _, stream = _sequence(jax.lax.stop_gradient(model), probe, fast, target.registers())
+        amplified = target.amplified(probe, stream)
+        diagnostics = diagnostics.replace(diverged=diagnostics.diverged | amplified)
     return outputs, diagnostics
 
 
@@ -113,7 +125,7 @@ def _each_query(function: Any, model: Transformer, prompt: Prompt, fast: bool) -
 def _context_scores_are_shared(model: Transformer) -> bool:
     """Whether the scores between context points are sure to be the same for every query."""
     blocks = [layer(part, model.tied) for part in model.blocks]
-    changing = frozenset().union(*map(_loop.written, blocks))
+    changing = frozenset().union(*map(written, blocks))
     return not any(
         block.attention_norm or head.keys == "all" or touched([head.query, head.key]) & changing
         for block in blocks
@@ -126,23 +138,28 @@ def embed(model: Transformer, prompt: Prompt) -> tuple[State, State]:
     """The first stream of the context and of the queries."""
     tokens = functools.partial(model.embedding._tokens, model.registers)
     origin = model.embedding._origin(prompt)
-    return tokens(prompt.x, prompt.y, origin), tokens(prompt.query, None, origin)
+    streams = tokens(prompt.x, prompt.y, origin), tokens(prompt.query, None, origin)
+    return cast(streams, jnp.bfloat16) if model.bfloat16 else streams
+
+
+def read_out(model: Transformer, query: State, prompt: Prompt) -> Array:
+    return read(model.readout, normed(model.norm, model.registers, cast(query, prompt.dtype)))
 
 
 def _sequence(
-    model: Transformer, prompt: Prompt, fast: bool, wanted: frozenset[str] = frozenset()
-) -> tuple[Array, State]:
-    """Runs one sequence. Returns the queries' read-outs and the context's `wanted` registers."""
+    model: Transformer, prompt: Prompt, fast: bool, wanted: Live | None = None
+) -> tuple[Array, Rows]:
+    """Runs one sequence. Returns the queries' read-outs and the `wanted` registers."""
     registers, n = model.registers, len(prompt.x)
+    wanted = wanted or {"context": frozenset(), "query": frozenset()}
     context, query = embed(model, prompt)
     if fast:
         last = frozenset(registers.names) if model.norm else touched([model.readout])
-        start, live = {"context": context, "query": query}, {"context": wanted, "query": last}
-        stream = _loop.run(model, start, prompt.mask, live)
-        context, query = stream["context"], stream["query"]
+        live = wanted | {"query": wanted["query"] | last}
+        stream = _loop.run(model, {"context": context, "query": query}, prompt.mask, live)
     else:
         z = jnp.concatenate([registers._join(context), registers._join(query)])
         z, _ = _plain.run(model, z, keep(prompt))
-        context, query = registers._split(z[:n]), registers._split(z[n:])
-    outputs = read(model.readout, normed(model.norm, registers, query))
-    return outputs, {name: context[name] for name in wanted}
+        stream = {"context": registers._split(z[:n]), "query": registers._split(z[n:])}
+    outputs = read_out(model, stream["query"], prompt)
+    return outputs, {rows: {name: stream[rows][name] for name in wanted[rows]} for rows in wanted}

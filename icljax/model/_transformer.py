@@ -28,6 +28,8 @@ class Transformer(Pytree):
             keys. False if each query has a sequence of its own.
         target: The estimator that a construction should equal. Only the diagnostics read it,
             and training leaves it alone.
+        remat: Recompute each block in the backward pass, to save memory.
+        bfloat16: Run the blocks in bfloat16. The embedding and the head keep the prompt's dtype.
     """
 
     registers: Registers = static()
@@ -39,6 +41,8 @@ class Transformer(Pytree):
     norm: Norm | None = None
     shared: bool = static(default=False)
     target: Any = None
+    remat: bool = static(default=False)
+    bfloat16: bool = static(default=False)
 
     def __post_init__(self) -> None:
         _checks.instance("registers", self.registers, Registers, "an icljax.Registers")

@@ -1,0 +1,142 @@
+"""A standard in-context transformer with random weights."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, PRNGKeyArray
+
+from icljax import _checks
+from icljax._numerics import cast, float_type
+from icljax.heads import Head, Point
+from icljax.kernels import RBF
+from icljax.model._embedding import Embedding
+from icljax.model._layers import Attention, Block, FeedForward, Loop, Norm
+from icljax.model._maps import Map, PerLayer
+from icljax.model._registers import Registers
+from icljax.model._transformer import Transformer
+
+
+def init(
+    key: PRNGKeyArray,
+    dim: int,
+    width: int = 128,
+    depth: int = 6,
+    heads: int = 4,
+    *,
+    attention: str | Callable = "softmax",
+    head: Head | None = None,
+    hidden: int | None = None,
+    activation: str = "gelu",
+    gated: bool = False,
+    fourier_features: int = 0,
+    causal: bool = False,
+    loop: bool = False,
+    dtype: DTypeLike | None = None,
+) -> Transformer:
+    """A pre-norm transformer in which each point is a token, and queries see only the context.
+
+    The model starts with unit scales for x and y. Its first training run measures the prior's
+    and stores them, so prompts and predictions are always in raw units.
+
+    Args:
+        key: Seeds the weights.
+        dim: The dimension of x.
+        width: Of the residual stream.
+        depth: The number of blocks.
+        heads: Attention heads in each block.
+        attention: "softmax", "linear", "kernel" or "normalized", or your own function
+            `f(q, k, v, mask=mask)` for one head. It gets q already divided by √(width/heads),
+            and a mask of shape (m, n).
+        head: `heads.Point()`, the default, `heads.Gaussian()` or `heads.Bins(edges)`.
+        hidden: Units in each feed-forward step. The default is twice the width.
+        activation: "gelu" or "relu".
+        gated: Multiply each hidden unit by a linear gate.
+        fourier_features: How many learned frequencies of x to embed.
+        causal: Each context point sees only those before it, for `predict_prefixes`.
+        loop: Stack the blocks and scan over them, so that compile time does not grow with depth.
+        dtype: Of the weights.
+
+    >>> model = icl.init(jax.random.key(0), dim=2, width=32, depth=2, head=icl.heads.Gaussian())
+    >>> icl.predict(model, icl.Prompt(jnp.ones((5, 2)), jnp.ones(5), jnp.ones((3, 2)))).mean.shape
+    (3,)
+    """
+    _checks.key(key)
+    for name, size in {"dim": dim, "width": width, "depth": depth, "heads": heads}.items():
+        _checks.integer(name, size)
+    if width % heads:
+        raise ValueError(f"width={width} must be a multiple of heads={heads}.")
+    hidden = 2 * width if hidden is None else _checks.integer("hidden", hidden)
+    _checks.integer("fourier_features", fourier_features, 0)
+    head = Point() if head is None else head
+    _checks.instance("head", head, Head, "a head, such as icljax.heads.Point()")
+    dtype, r = float_type(dtype), Registers(stream=width)
+
+    def normal(key: PRNGKeyArray, rows: int, columns: int, fan_in: float) -> Array:
+        return jax.random.normal(key, (rows, columns), dtype) / math.sqrt(fan_in)
+
+    def norm() -> Norm:
+        return Norm(jnp.ones(width, dtype), jnp.zeros(width, dtype))
+
+    def block(key: PRNGKeyArray) -> Block:
+        keys = iter(jax.random.split(key, 7))
+
+        def reads(columns: int) -> Map:
+            return r.stream @ normal(next(keys), width, columns, width)
+
+        def writes(columns: int) -> Map:  # small, so that the stream keeps its size with depth
+            return r.stream @ normal(next(keys), width, columns, 2 * depth * columns)
+
+        size, scored_by_kernel = math.sqrt(width // heads), attention in ("kernel", "normalized")
+        return Block(
+            Attention(
+                query=reads(width).times(1 / size),
+                key=reads(width).times(1 / size) if scored_by_kernel else reads(width),
+                value=reads(width),
+                output=writes(width),
+                kind=attention,
+                keys="causal" if causal else "context",
+                heads=heads,
+                kernel=cast(RBF(), dtype) if scored_by_kernel else None,
+                mean=attention in ("linear", "kernel"),
+            ),
+            feed_forward=FeedForward(
+                hidden=reads(hidden),
+                output=writes(hidden),
+                activation=activation,
+                gate=reads(hidden) if gated else None,
+                bias=jnp.zeros(hidden, dtype),
+            ),
+            attention_norm=norm(),
+            feed_forward_norm=norm(),
+        )
+
+    block_key, frequency_key, projection_key, readout_key = jax.random.split(key, 4)
+    block_keys, features = jax.random.split(block_key, depth), dim + 3 + 2 * fourier_features
+    # The Fourier features together weigh as much as x does.
+    weights = jnp.ones((features, 1), dtype)
+    weights = weights.at[dim + 3 :].set(math.sqrt(dim / max(1, fourier_features)))
+    embedding = Embedding(
+        dim,
+        x_shift=jnp.zeros(dim, dtype),
+        x_scale=jnp.ones(dim, dtype),
+        y_shift=jnp.zeros((), dtype),
+        y_scale=jnp.ones((), dtype),
+        calibrated=jnp.zeros((), dtype),
+        frequencies=normal(frequency_key, dim, fourier_features, dim) if fourier_features else None,
+        projection=weights * normal(projection_key, features, width, dim + 2),
+    )
+    blocks: Any = (Loop(PerLayer("blocks"), depth),) if loop else map(block, block_keys)
+    return Transformer(
+        r,
+        embedding,
+        tuple(blocks),
+        readout=r.stream @ normal(readout_key, width, head.width, 100 * width),
+        head=cast(head, dtype),
+        tied={"blocks": jax.vmap(block)(block_keys)} if loop else {},
+        norm=norm(),
+        shared=True,
+    )

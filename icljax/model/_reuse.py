@@ -1,0 +1,117 @@
+"""Answering more from one pass over a context: later queries, and every prefix."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from icljax import _checks
+from icljax._pytree import Pytree
+from icljax._scores import Columns
+from icljax.distributions import Diagnostics
+from icljax.model._fast import Memory, ScoreCache, keys_and_values, normed, run_block
+from icljax.model._predict import check_arguments, embed, finish, prepare, read_out
+from icljax.model._transformer import Transformer, layer, layers
+from icljax.prompt import Prompt, keep, sanitize
+
+
+class Encoded(Pytree):
+    """A context that a model has read: the keys and values of every layer. See `encode`."""
+
+    model: Transformer
+    prompt: Prompt
+    memory: tuple[tuple[tuple[Array, Columns], ...], ...]
+
+    def predict(self, query: Any) -> Any:
+        """What `icljax.predict` gives for these queries, without reading the context again."""
+        query = _checks.real("query", query).astype(self.prompt.dtype)
+        return _answer(self, self.prompt.replace(query=query))
+
+
+def encode(model: Transformer, prompt: Prompt) -> Encoded:
+    """Reads a prompt's context once, for many later queries. The prompt's own are ignored.
+
+    >>> model = icl.init(jax.random.key(0), dim=1, width=16, depth=2)
+    >>> encoded = icl.encode(model, icl.Prompt([0, 1, 2], [1, 0, 1], query=[]))
+    >>> encoded.predict(jnp.linspace(0, 2, 50)).mean.shape
+    (50,)
+    """
+    check_arguments(model, prompt)
+    if not model.shared:
+        raise ValueError(
+            "This model gives each query a sequence of its own, so there is no context to keep. "
+            "Pass all the queries to predict, which shares what work it can."
+        )
+    prompt, memory = _encode(model, prompt)
+    return Encoded(model, prompt, memory)
+
+
+def predict_prefixes(model: Transformer, prompt: Prompt) -> Any:
+    """Predicts each context label from the points before it, all in one pass.
+
+    The model must be causal. The result has one entry per context point, and the prompt's
+    queries are ignored. `ok` is false for the first point, which has no context, and padding.
+
+    >>> model = icl.init(jax.random.key(0), dim=1, width=16, depth=2, causal=True)
+    >>> print(icl.predict_prefixes(model, icl.Prompt([0, 1, 2], [1, 0, 1], query=[])).ok)
+    [False  True  True]
+    """
+    check_arguments(model, prompt)
+    return _predict_prefixes(model, prompt)
+
+
+def is_causal(model: Transformer) -> bool:
+    """Whether no token of a bound model depends on a later one."""
+    heads = [head for part in model.blocks for head in layer(part, model.tied).attention]
+    return model.shared and not model.embedding.centre and all(h.keys == "causal" for h in heads)
+
+
+@jax.jit
+def _encode(model: Transformer, prompt: Prompt) -> tuple[Prompt, tuple]:
+    prompt, _ = sanitize(prompt.replace(query=prompt.query[:0]))
+    return prompt, _remember(prepare(model, prompt), prompt)
+
+
+@jax.jit
+def _answer(encoded: Encoded, prompt: Prompt) -> Any:
+    prompt, finite = sanitize(prompt)
+    model = prepare(encoded.model, prompt)
+    memory = [[Memory(k, v, prompt.mask, False) for k, v in heads] for heads in encoded.memory]
+    empty = jnp.broadcast_to(prompt.size == 0, finite.shape)
+    return finish(model, _recall(model, prompt, memory), finite, Diagnostics(empty=empty))
+
+
+@jax.jit
+def _predict_prefixes(model: Transformer, prompt: Prompt) -> Any:
+    n = len(prompt.x)
+    prompt, _ = sanitize(prompt)
+    prompt, model = prompt.replace(query=prompt.x), prepare(model, prompt)
+    if not is_causal(model):
+        raise ValueError("Predicting at every prefix needs a model from init(..., causal=True).")
+
+    def delayed(array: Array) -> Array:  # row i then sees, causally, the keys before i
+        return jnp.concatenate([jnp.zeros_like(array[:1]), array[:-1]])
+
+    visible = delayed(keep(prompt))
+    remembered = jax.tree.map(delayed, _remember(model, prompt))
+    memory = [[Memory(k, v, visible, True) for k, v in heads] for heads in remembered]
+    empty = ((jnp.cumsum(visible) == 0) | ~keep(prompt))[:n]
+    outputs = _recall(model, prompt, memory)[:n]
+    return finish(model, outputs, jnp.ones_like(empty), Diagnostics(empty=empty))
+
+
+def _remember(model: Transformer, prompt: Prompt) -> tuple:
+    context, memory = embed(model, prompt)[0], []
+    for block in layers(model):
+        seen = normed(block.attention_norm, model.registers, context)
+        memory.append(tuple(keys_and_values(head, seen) for head in block.attention))
+        context = run_block(block, model, {"context": context}, ScoreCache(prompt.mask))["context"]
+    return tuple(memory)
+
+
+def _recall(model: Transformer, prompt: Prompt, memory: list[list[Memory]]) -> Array:
+    query = embed(model, prompt)[1]
+    for block, heads in zip(layers(model), memory, strict=True):
+        query = run_block(block, model, {"query": query}, ScoreCache(None), memory=heads)["query"]
+    return read_out(model, query, prompt)

@@ -1,0 +1,94 @@
+"""What every prior can do, and priors made from a user's function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jaxtyping import PRNGKeyArray
+
+from icljax import _checks
+from icljax._pytree import Pytree, static
+from icljax.prompt import Prompt, Task
+
+
+class Prior(Pytree):
+    """The base of all priors."""
+
+    def sample(self, key: PRNGKeyArray, n: int, m: int = 1) -> Any:
+        """Draws a `Task` with `n` context points and `m` queries."""
+        _checks.key(key)
+        n, m = _checks.integer("n", n, 0), _checks.integer("m", m, 0)
+        return self._sample(key, n, m)
+
+    def posterior(self, prompt: Prompt) -> Any:
+        """The exact posterior predictive distribution, for the priors that have one."""
+        raise ValueError(
+            f"The prior {type(self).__name__} has no exact posterior. GP and Linear have one, and "
+            "from_function takes one as posterior=."
+        )
+
+    def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Any:
+        function_key, data_key = jax.random.split(key)
+        return self._observe(function_key, data_key, n, m)
+
+    def _observe(self, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Any:
+        """Draws data from `key`, for a function that depends on `function_key` alone."""
+        raise NotImplementedError
+
+    def _has_reusable_functions(self) -> bool:
+        """Whether `_observe` can show the same function at new inputs."""
+        return False
+
+
+class Sampler(Prior):
+    function: Callable = static()
+    exact: Callable | None = static(default=None)
+
+    def posterior(self, prompt: Prompt) -> Any:
+        return super().posterior(prompt) if self.exact is None else self.exact(prompt)
+
+    def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Any:
+        task = self.function(key, n, m)
+        if task is None or isinstance(task, Prompt):
+            raise ValueError(
+                f"The sampler returned {type(task).__name__}, which has no answers to train on. "
+                "Return icljax.Task(prompt, target, truth)."
+            )
+        if isinstance(task, Task) and (task.prompt.y.shape, task.target.shape) != ((n,), (m,)):
+            raise ValueError(
+                f"The sampler was asked for n={n} and m={m}, but its y has shape "
+                f"{task.prompt.y.shape} and its target {task.target.shape}."
+            )
+        return task
+
+
+def from_function(sampler: Callable, *, posterior: Callable | None = None) -> Prior:
+    """Makes a prior of `sampler(key, n, m)`, which must work under jit.
+
+    Args:
+        sampler: Returns an `icljax.Task`, or any pytree if you train with a loss of your own.
+        posterior: Maps a prompt to the exact posterior predictive distribution, if it is known.
+
+    >>> def sampler(key, n, m):
+    ...     x_key, phase_key = jax.random.split(key)
+    ...     x = jax.random.normal(x_key, (n + m,))
+    ...     f = jnp.sin(x + 6.28 * jax.random.uniform(phase_key))
+    ...     return icl.Task(icl.Prompt(x[:n], f[:n], x[n:]), target=f[n:], truth=f[n:])
+    >>> icl.priors.from_function(sampler).sample(jax.random.key(0), n=8, m=2).target.shape
+    (2,)
+    """
+    if not callable(sampler):
+        raise ValueError(
+            f"A prior must come from icljax.priors or be a function of (key, n, m); got "
+            f"{type(sampler).__name__}."
+        )
+    return Sampler(sampler, posterior)
+
+
+def as_prior(prior: Any) -> Prior:
+    """Accepts a prior, a sampler, or an object with a `sample` method."""
+    if isinstance(prior, Prior):
+        return prior
+    return from_function(
+        getattr(prior, "sample", prior), posterior=getattr(prior, "posterior", None)
+    )

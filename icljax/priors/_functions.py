@@ -1,0 +1,175 @@
+"""Priors that draw a function, then observe it with noise at random inputs."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from icljax import _checks, kernels, reference
+from icljax._numerics import float_type, matmul
+from icljax._pytree import static
+from icljax.distributions import Gaussian
+from icljax.priors._base import Prior
+from icljax.priors._inputs import Custom, Inputs, Normal
+from icljax.prompt import Prompt, Task
+from icljax.reference._gp import rounding_floor
+
+
+class FunctionPrior(Prior):
+    """Subclasses have the fields `dim` and `noise` (a standard deviation), and these keywords.
+
+    Attributes:
+        inputs: The distribution of x. The default is standard normal, unless the prior says so.
+        active_dim: Coordinates of x from this one on are zero. It may be traced.
+        dtype: Of the tasks.
+    """
+
+    inputs: Any = dataclasses.field(default=None, kw_only=True)
+    active_dim: Any = dataclasses.field(default=None, kw_only=True)
+    dtype: Any = static(default=None, kw_only=True)
+
+    def __post_init__(self: Any) -> None:
+        self._set(dim=_checks.integer("dim", self.dim), dtype=float_type(self.dtype))
+        self._set(noise=_checks.nonnegative("noise", self.noise))
+        inputs = self._default_inputs() if self.inputs is None else self.inputs
+        if not callable(inputs):
+            raise ValueError(
+                "inputs must be priors.Normal(), priors.Uniform() or a function of "
+                f"(key, shape, dtype); got {inputs!r}."
+            )
+        self._set(inputs=inputs if isinstance(inputs, Inputs) else Custom(inputs))
+
+    def _default_inputs(self) -> Inputs:
+        return Normal()
+
+    def _has_reusable_functions(self) -> bool:
+        return True
+
+    def _observe(self: Any, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Task:
+        x_key, noise_key = jax.random.split(key)
+        x = self.inputs(x_key, (n + m, self.dim), self.dtype)
+        x = jnp.where(self._active()[None], x, 0)
+        f = self._function(function_key, x)
+        y = f + self.noise.astype(f.dtype) * jax.random.normal(noise_key, f.shape, f.dtype)
+        return Task(Prompt(x[:n], y[:n], x[n:]), y[n:], f[n:])
+
+    def _active(self: Any) -> Array:
+        return jnp.arange(self.dim) < (self.dim if self.active_dim is None else self.active_dim)
+
+    def _function(self, key: PRNGKeyArray, x: Float[Array, "n d"]) -> Float[Array, " n"]:
+        raise NotImplementedError
+
+
+class GP(FunctionPrior):
+    """A zero-mean Gaussian process, by default at x ~ N(0, I/dim).
+
+    >>> prior = icl.priors.GP(icl.kernels.RBF(0.8), noise=0.2, dim=2)
+    >>> task = prior.sample(jax.random.key(0), n=128, m=16)
+    >>> task.prompt.x.shape, prior.posterior(task.prompt).mean.shape
+    ((128, 2), (16,))
+    """
+
+    kernel: kernels.Kernel
+    noise: Any
+    dim: int = static()
+
+    def __post_init__(self) -> None:
+        _checks.instance("kernel", self.kernel, kernels.Kernel, "a kernel from icljax.kernels")
+        super().__post_init__()
+
+    def posterior(self, prompt: Prompt) -> Gaussian:
+        return reference.gp(self.kernel, self.noise, prompt)
+
+    def _default_inputs(self) -> Inputs:
+        return Normal(scale=1 / math.sqrt(self.dim))
+
+    def _has_reusable_functions(self) -> bool:
+        return False
+
+    def _function(self, key: PRNGKeyArray, x: Array) -> Array:
+        gram = self.kernel(x)
+        jitter = 2 * rounding_floor(gram) * jnp.eye(len(x), dtype=x.dtype)
+        return matmul(jnp.linalg.cholesky(gram + jitter), jax.random.normal(key, len(x), x.dtype))
+
+
+class Linear(FunctionPrior):
+    """f(x) = w·x, with independent normal weights of the given `variance` (or one each)."""
+
+    dim: int = static()
+    noise: Any = 0.0
+    variance: Any = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(variance=_checks.nonnegative("variance", self.variance, ndim=1))
+
+    def posterior(self, prompt: Prompt) -> Gaussian:
+        return reference.gp(kernels.Linear(self.variance), self.noise, prompt)
+
+    def _function(self, key: PRNGKeyArray, x: Array) -> Array:
+        variance = kernels.per_dimension("variance", self.variance, self.dim).astype(x.dtype)
+        return matmul(x, jnp.sqrt(variance) * jax.random.normal(key, self.dim, x.dtype))
+
+
+class SparseLinear(FunctionPrior):
+    """f(x) = w·x, where `nonzero` weights are standard normal (Garg et al., arXiv 2208.01066)."""
+
+    dim: int = static()
+    noise: Any = 0.0
+    nonzero: int = static(default=3)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if _checks.integer("nonzero", self.nonzero) > self.dim:
+            raise ValueError(f"nonzero={self.nonzero} exceeds dim={self.dim}.")
+
+    def _function(self, key: PRNGKeyArray, x: Array) -> Array:
+        support_key, weight_key = jax.random.split(key)
+        luck = jnp.where(self._active(), jax.random.uniform(support_key, self.dim), -1)
+        support = jax.lax.top_k(luck, self.nonzero)[1]
+        return matmul(x[:, support], jax.random.normal(weight_key, self.nonzero, x.dtype))
+
+
+class ReLUNetwork(FunctionPrior):
+    """f(x) = Σ aᵢ·relu(wᵢ·x), with wᵢ ~ N(0, I) and aᵢ ~ N(0, 2/hidden) (Garg et al.)."""
+
+    dim: int = static()
+    noise: Any = 0.0
+    hidden: int = static(default=100)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _checks.integer("hidden", self.hidden)
+
+    def _function(self, key: PRNGKeyArray, x: Array) -> Array:
+        weights = jax.random.normal(key, (self.dim + 1, self.hidden), x.dtype)
+        units = jnp.maximum(matmul(x, weights[1:]), 0)
+        return matmul(units, weights[0]) * math.sqrt(2 / self.hidden)
+
+
+class DecisionTree(FunctionPrior):
+    """A full binary tree with standard normal leaves (Garg et al.).
+
+    Each node tests the sign of a coordinate chosen at random.
+    """
+
+    dim: int = static()
+    noise: Any = 0.0
+    depth: int = static(default=4)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if _checks.integer("depth", self.depth) > 20:
+            raise ValueError(f"A tree has 2^depth leaves, so depth={self.depth} is too deep.")
+
+    def _function(self, key: PRNGKeyArray, x: Array) -> Array:
+        node_key, leaf_key = jax.random.split(key)
+        size = 2**self.depth
+        coordinates = jax.random.randint(node_key, size, 0, self._active().sum())
+        node = jnp.ones(len(x), int)  # the children of node i are 2i and 2i + 1
+        for _ in range(self.depth):
+            node = 2 * node + (x[jnp.arange(len(x)), coordinates[node]] > 0).astype(int)
+        return jax.random.normal(leaf_key, size, x.dtype)[node - size]

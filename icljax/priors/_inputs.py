@@ -1,0 +1,64 @@
+"""Distributions of x. A prior's `inputs` may also be any function of (key, shape, dtype)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, PRNGKeyArray
+
+from icljax import _checks
+from icljax._pytree import Pytree, static
+from icljax.kernels import per_dimension
+
+
+class Inputs(Pytree):
+    def __call__(self, key: PRNGKeyArray, shape: tuple[int, int], dtype: DTypeLike) -> Array:
+        raise NotImplementedError
+
+    def _row(self, name: str, shape: tuple[int, int], dtype: DTypeLike) -> Array:
+        return per_dimension(name, jnp.asarray(getattr(self, name)), shape[1])[None].astype(dtype)
+
+
+class Normal(Inputs):
+    """Independent normal coordinates. Each argument is one number, or one per dimension."""
+
+    mean: Any = 0.0
+    scale: Any = 1.0
+
+    def __post_init__(self) -> None:
+        self._set(
+            mean=_checks.finite("mean", self.mean, ndim=1),
+            scale=_checks.nonnegative("scale", self.scale, ndim=1),
+        )
+
+    def __call__(self, key: PRNGKeyArray, shape: tuple[int, int], dtype: DTypeLike) -> Array:
+        z = jax.random.normal(key, shape, dtype)
+        return self._row("mean", shape, dtype) + self._row("scale", shape, dtype) * z
+
+
+class Uniform(Inputs):
+    """Uniform on a box. Each argument is one number, or one per dimension."""
+
+    low: Any = 0.0
+    high: Any = 1.0
+
+    def __post_init__(self) -> None:
+        low, high = (_checks.known(getattr(self, name)) for name in ("low", "high"))
+        self._set(low=_checks.finite("low", self.low, 1), high=_checks.finite("high", self.high, 1))
+        if low is not None and high is not None and (low > high).any():
+            raise ValueError(f"low must not exceed high; got {low} and {high}.")
+
+    def __call__(self, key: PRNGKeyArray, shape: tuple[int, int], dtype: DTypeLike) -> Array:
+        low, high = self._row("low", shape, dtype), self._row("high", shape, dtype)
+        return low + (high - low) * jax.random.uniform(key, shape, dtype)
+
+
+class Custom(Inputs):
+    function: Any = static()
+
+    def __call__(self, key: PRNGKeyArray, shape: tuple[int, int], dtype: DTypeLike) -> Array:
+        x = self.function(key, shape, dtype)
+        if jnp.shape(x) != shape:
+            raise ValueError(f"inputs was asked for shape {shape}, but returned {jnp.shape(x)}.")
+        return jnp.asarray(x, dtype)

@@ -1,0 +1,110 @@
+"""Model files: one safetensors file, whose metadata holds the structure as JSON."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from icljax import _checks, _codec
+from icljax._numerics import float_type
+from icljax.model import Transformer
+
+FORMAT, VERSION = "icljax-model", 1
+
+
+def save(path: str | os.PathLike, model: Transformer) -> None:
+    """Writes a model to one file. A failure raises, and leaves any earlier file as it was.
+
+    An attention function of your own is stored by name alone: pass it to `load` again.
+    """
+    import safetensors.numpy
+
+    _checks.instance("model", model, Transformer, "an icljax.Transformer, such as run.model")
+    tree, arrays = _codec.encode(model)
+    if any(_checks.known(array) is None for array in arrays.values()):
+        raise ValueError("A model cannot be saved inside jit, vmap or grad.")
+    tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    structure = json.dumps(tree, separators=(",", ":"))
+    metadata = {"format": FORMAT, "version": str(VERSION), "structure": structure}
+    metadata["sha256"] = _digest(structure, tensors)
+    write_atomically(Path(path), safetensors.numpy.save(tensors, metadata))
+
+
+def load(
+    path: str | os.PathLike, *, dtype: DTypeLike | None = None, attention: Callable | None = None
+) -> Transformer:
+    """Reads a model that `save` wrote. Nothing in the file is executed.
+
+    Args:
+        path: The file.
+        dtype: Converts the weights. By default they stay as they were saved.
+        attention: Your own attention function, if the model was built with one.
+    """
+    import safetensors
+
+    path = Path(path)
+    if path.is_dir():
+        raise ValueError(
+            f"{path} is a folder, not a model file. For a training checkpoint, use "
+            "icljax.train.load_checkpoint."
+        )
+    path.open("rb").close()  # for the usual errors about missing and unreadable files
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            _check_format(path, metadata)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated, or is not a safetensors file ({error}).") from None
+    if metadata.get("sha256") != _digest(metadata.get("structure", ""), tensors):
+        raise ValueError(f"{path} is damaged: its contents do not match their checksum.")
+    if dtype is not None:
+        tensors = {name: array.astype(float_type(dtype)) for name, array in tensors.items()}
+    if any(array.dtype == np.float64 for array in tensors.values()) and not jax.enable_x64.value:
+        raise ValueError(
+            f"{path} holds float64 weights, but JAX's 64-bit mode is off. Call jax.config.update("
+            "'jax_enable_x64', True) first, or pass dtype='float32' to round them."
+        )
+    arrays = {name: jnp.asarray(array) for name, array in tensors.items()}
+    return _codec.decode(json.loads(metadata["structure"]), arrays, attention)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """After a crash at any moment, the path holds either its old content or all of the new."""
+    path = path.resolve()  # write through a link, not over it
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _check_format(path: Path, metadata: dict[str, str]) -> None:
+    version = metadata.get("version", "")
+    if metadata.get("format") != FORMAT or not version.isdecimal():
+        raise ValueError(f"{path} is a safetensors file, but icljax.save did not write it.")
+    if int(version) > VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, and this icljax reads up to {VERSION}. "
+            "Upgrade icljax."
+        )
+
+
+def _digest(structure: str, tensors: dict[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(structure.encode())
+    for name, array in sorted(tensors.items()):
+        digest.update(f"{name}:{array.dtype}:{list(array.shape)}".encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()

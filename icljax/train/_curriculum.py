@@ -1,0 +1,107 @@
+"""Drawing training tasks: their context lengths, and how they grow harder."""
+
+import copy
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from icljax import _checks
+from icljax._pytree import Pytree
+from icljax.priors import Mixture, Prior
+from icljax.priors._combine import mixture_weights
+from icljax.priors._functions import FunctionPrior
+from icljax.prompt import Task, keep
+
+
+class Curriculum(Pytree):
+    """Starting values, from which training moves linearly to the real ones. Nothing recompiles.
+
+    Attributes:
+        steps: When the curriculum ends.
+        context: The longest context at the start.
+        dim: How many coordinates of x are non-zero at the start.
+        weights: The starting weights, for a prior that is a `Mixture`.
+    """
+
+    steps: Any
+    context: Any = None
+    dim: Any = None
+    weights: Any = None
+
+    def __post_init__(self) -> None:
+        for name in ("steps", "context", "dim"):
+            value = getattr(self, name)
+            if (value is not None or name == "steps") and _checks.known(value) is not None:
+                _checks.integer(f"The curriculum's {name}", value)
+        if self.weights is not None:
+            self._set(weights=mixture_weights(self.weights, len(self.weights)))
+
+    def _at(self, step: Array, prior: Prior, longest: int) -> tuple[Prior, Any]:
+        """The prior and the longest context at a step."""
+        done = jnp.minimum(jnp.asarray(step, float) / jnp.asarray(self.steps, float), 1)
+
+        def ramp(start: Any, end: Any) -> Array:
+            start, end = jnp.asarray(start, float), jnp.asarray(end, float)
+            return start + done * (end - start)
+
+        def count(start: Any, end: Any) -> Array:
+            return jnp.minimum(jnp.round(ramp(start, end)).astype(int), end)
+
+        def narrowed(node: Any) -> Any:
+            if not isinstance(node, FunctionPrior):
+                return node
+            full = node.dim if node.active_dim is None else node.active_dim  # type: ignore[attr-defined]
+            return _with(node, active_dim=count(self.dim, full))
+
+        if self.dim is not None:
+            nodes, structure = jax.tree.flatten(prior, lambda n: isinstance(n, FunctionPrior))
+            if not any(isinstance(node, FunctionPrior) for node in nodes):
+                raise ValueError("A curriculum over dim needs a built-in prior, not a sampler.")
+            prior = structure.unflatten(map(narrowed, nodes))
+        if self.weights is not None:
+            if not isinstance(prior, Mixture) or len(prior.priors) != len(self.weights):
+                raise ValueError(
+                    f"The curriculum has {len(self.weights)} weights, so the prior must be a "
+                    "Mixture of that many."
+                )
+            start, end = (w / w.sum() for w in (self.weights, prior.weights))
+            prior = _with(prior, weights=ramp(start, end))
+        return prior, None if self.context is None else count(self.context, longest)
+
+
+def context_range(context: Any) -> tuple[int, int]:
+    """Reads a `context=` argument: one length, or the shortest and the longest."""
+    ends = context if isinstance(context, tuple | list) else (context, context)
+    if len(ends) == 2:
+        shortest, longest = (_checks.integer("context", end, 0) for end in ends)
+        if shortest <= longest:
+            return shortest, longest
+    raise ValueError(f"context must be a length or (shortest, longest); got {context}.")
+
+
+def draw(
+    key: PRNGKeyArray, prior: Prior, context: tuple[int, int], queries: int, limit: Any = None
+) -> Any:
+    """One task, padded to the longest context, whose true length is uniform on the range."""
+    task_key, length_key = jax.random.split(key)
+    shortest, longest = context
+    task = prior.sample(task_key, longest, queries)
+    if shortest == longest and limit is None:
+        return task
+    if not isinstance(task, Task):
+        raise ValueError(
+            f"Varying the context needs an icljax.Task to mask, but the prior drew a "
+            f"{type(task).__name__}. Give context as one number."
+        )
+    limit = longest if limit is None else limit
+    length = jax.random.randint(length_key, (), jnp.minimum(shortest, limit), limit + 1)
+    mask = keep(task.prompt) & (jnp.arange(longest) < length)
+    return task.replace(prompt=task.prompt.replace(mask=mask))
+
+
+def _with(node: Any, **fields: Any) -> Any:
+    node = copy.copy(node)
+    node._set(**fields)
+    return node

@@ -1,0 +1,41 @@
+"""Many steps in one call to the device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from icljax.train._recipe import Recipe
+from icljax.train._step import Info, State, step
+
+
+def compiled_steps(most: int, layout: Any, everywhere: Any) -> Callable:
+    """Compiles `(key, state, recipe, count) -> (state, infos)`, for any count up to `most`.
+
+    It takes over the state's memory, and ends early at a step that is not ok.
+    """
+
+    def run(key: PRNGKeyArray, state: State, recipe: Recipe, count: Array) -> tuple[State, Info]:
+        def advance(carry: tuple) -> tuple:
+            index, state, infos, _ = carry
+            state, info = step(jax.random.fold_in(key, state.step), state, recipe)
+            infos = jax.tree.map(lambda a, b: a.at[index].set(b.astype(a.dtype)), infos, info)
+            return index + 1, jax.lax.with_sharding_constraint(state, layout), infos, info.ok
+
+        infos = Info(jnp.zeros(most), jnp.zeros(most), jnp.zeros(most, bool))
+        first = (jnp.zeros_like(count), state, infos, jnp.array(True))
+        _, state, infos, _ = jax.lax.while_loop(lambda c: (c[0] < count) & c[3], advance, first)
+        return state, infos
+
+    return jax.jit(run, donate_argnums=1, out_shardings=(layout, everywhere))
+
+
+def scanned_steps(key: PRNGKeyArray, state: State, recipe: Recipe, count: int) -> tuple[State, Info]:
+    """The same steps as one pure computation, for use under `vmap`, `jit` or `grad`."""
+
+    def advance(state: State, _: None) -> tuple[State, Info]:
+        return step(jax.random.fold_in(key, state.step), state, recipe)
+
+    return jax.lax.scan(advance, state, length=count)

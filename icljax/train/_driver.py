@@ -1,0 +1,134 @@
+"""The host's side of a run: the state on the devices, and its history."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from icljax._pytree import Pytree
+from icljax.model import Transformer
+from icljax.prompt import Task
+from icljax.train import _devices, _dispatch
+from icljax.train._checkpoint import Checkpoints
+from icljax.train._evaluate import scores
+from icljax.train._recipe import Recipe
+from icljax.train._step import State
+
+
+class Run(Pytree):
+    """The result of `pretrain`.
+
+    Attributes:
+        model: The trained model.
+        params: What trained: the model again, or the argument of `build`.
+        losses: The loss of each step's batch, before its update.
+        evaluations: The records of the steps at which the model was evaluated.
+    """
+
+    model: Any
+    params: Any
+    losses: Float[Array, " steps"]
+    evaluations: Any = ()
+
+
+class NonFiniteLoss(FloatingPointError):
+    """Training stopped at a loss, gradient or update that was not finite.
+
+    Attributes:
+        run: The steps before it.
+    """
+
+    run: Run
+
+
+class Driver:
+    def __init__(self, key: PRNGKeyArray, state: State, recipe: Recipe, most: int, shard: bool):
+        self.losses: list[float] = []
+        self._evaluations: list[dict] = []
+        self._checkpoints: Checkpoints | None = None
+        self._recipe, self._most, self._began, self._norm = recipe, most, time.monotonic(), 0.0
+        layout = _devices.layout(state, recipe.devices, shard)
+        everywhere = _devices.layout(jnp.zeros(()), recipe.devices, False)
+        self._run = _dispatch.compiled_steps(most, layout, everywhere)
+        self._constants = _devices.place((key, recipe), everywhere)
+        self._state = _devices.place(state, layout)
+        # Traced, a constructor checks no values, so it takes whatever it took during training.
+        self._build = jax.jit(recipe._model)
+        self._metrics = (("loss", recipe._loss),)
+
+    @property
+    def done(self) -> int:
+        return len(self.losses)
+
+    def resume(self, checkpoints: Checkpoints, steps: int) -> None:
+        self._checkpoints = checkpoints
+        if found := checkpoints.resume(self._state, steps):
+            self._state, losses, self._evaluations = found
+            self.losses = losses.tolist()
+
+    def advance(self, count: int) -> None:
+        """Takes up to `count` steps in one dispatch."""
+        count, (key, recipe) = min(count, self._most), self._constants
+        self._state, infos = self._run(key, self._state, recipe, np.int32(count))
+        losses, norms, ok = (np.asarray(array)[:count] for array in infos)
+        self.losses += losses[ok].tolist()
+        self._norm = float(norms[-1])
+        if not ok.all():
+            raise self._failure(losses[ok.argmin()], norms[ok.argmin()])
+
+    def record(self, window: int) -> dict:
+        return {
+            "step": self.done,
+            "loss": float(np.mean(self.losses[-((self.done - 1) % window + 1) :])),
+            "gradient_norm": self._norm,
+            "seconds": round(time.monotonic() - self._began, 3),
+        }
+
+    def evaluate(self, key: PRNGKeyArray, tasks: int, record: dict) -> None:
+        """Adds held-out scores to a record."""
+        recipe, model = self._recipe, self._model()
+        usual = isinstance(model, Transformer) and isinstance(jax.eval_shape(recipe.task, key), Task)
+        found = scores(
+            key, model, recipe.prior, tasks, recipe.context, recipe.queries, self._metrics, usual
+        )
+        record["evaluation"] = {
+            name: {"mean": float(estimate.mean), "stderr": float(estimate.stderr)}
+            for name, estimate in found.items()
+        }
+        self._evaluations.append({"step": self.done} | record["evaluation"])
+
+    def call(self, callback: Callable[[dict, Any], None], record: dict) -> None:
+        try:
+            callback(record, self._model())
+        except BaseException:
+            if jax.process_count() == 1:  # the other processes would never join the save
+                self.save()
+            raise
+
+    def save(self) -> None:
+        if self._checkpoints is not None:
+            self._checkpoints.save(self._state, np.array(self.losses), self._evaluations)
+
+    def result(self) -> Run:
+        params = _devices.to_host(self._state.params)
+        losses = jnp.asarray(np.array(self.losses))
+        return Run(self._build(params), params, losses, tuple(self._evaluations))
+
+    def _model(self) -> Any:
+        return self._build(_devices.to_host(self._state.params))
+
+    def _failure(self, loss: float, norm: float) -> NonFiniteLoss:
+        what = "loss" if not np.isfinite(loss) else "update" if np.isfinite(norm) else "gradient"
+        latest = self._checkpoints and self._checkpoints.latest
+        error = NonFiniteLoss(
+            f"The {what} is not finite at step {self.done + 1} (loss {loss:.4g}). "
+            + (f"The last good checkpoint is {latest}. " if latest else "No checkpoint was saved. ")
+            + "Likely causes: too high a learning rate, a solver whose steps are too large, NaN "
+            "from the prior, or a label outside bins that have no tails."
+        )
+        error.run = self.result()
+        return error

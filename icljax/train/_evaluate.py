@@ -1,0 +1,152 @@
+"""Scores on fresh tasks, with standard errors."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from icljax import _checks
+from icljax._pytree import Pytree
+from icljax.distributions import Point
+from icljax.model import Transformer, predict
+from icljax.priors import Prior
+from icljax.priors._base import as_prior
+from icljax.train import _losses
+from icljax.train._curriculum import context_range, draw
+
+_STREAM = 0x6576616C  # keeps these tasks apart from those that the same key trains on
+
+
+class Estimate(Pytree):
+    """A mean over independent tasks. `a - b` pairs two estimates made with the same key.
+
+    Attributes:
+        values: The score of each task, averaged over its queries.
+    """
+
+    values: Float[Array, " tasks"]
+
+    @property
+    def mean(self) -> Array:
+        return self.values.mean(axis=-1)
+
+    @property
+    def stderr(self) -> Array:
+        return self.values.std(axis=-1, ddof=1) / math.sqrt(self.values.shape[-1])
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        return Estimate(self.values - other.values)
+
+    def __str__(self) -> str:
+        if self.values.ndim > 1:
+            return f"{self.mean} ± {self.stderr}"
+        return f"{self.mean:.4g} ± {self.stderr:.2g}"
+
+
+def evaluate(
+    key: PRNGKeyArray,
+    model: Any,
+    prior: Any,
+    tasks: int = 1024,
+    context: Any = 64,
+    queries: int = 16,
+    *,
+    metrics: Sequence[str] | Mapping[str, str | Callable] | None = None,
+) -> dict[str, Estimate]:
+    """Scores a model on fresh tasks. The same key gives every model the same ones.
+
+    Args:
+        key: Decides the tasks. They differ from the ones that `pretrain` draws from it.
+        model: A `Transformer`, or a function from a prompt to a prediction, such as
+            `prior.posterior`. With metrics of your own, it is any pytree.
+        prior: A prior, or a function of (key, n, m).
+        tasks: How many to draw.
+        context: A length, or (shortest, longest).
+        queries: How many in each task.
+        metrics: Names of `pretrain`'s losses, or a dict whose values may also be functions of
+            (model, task). The default is those of "squared_error", "risk", "log_loss" and "crps"
+            that apply.
+
+    Returns:
+        An `Estimate` for each metric, and under "ok" the share of predictions that were. No
+        prediction is left out of a score; outside jit, a warning says if any was not ok.
+
+    >>> prior, key = icl.priors.Linear(dim=2, noise=0.1), jax.random.key(0)
+    >>> shallow = icl.evaluate(key, icl.construct.least_squares(dim=2, depth=2), prior)
+    >>> gap = shallow["risk"] - icl.evaluate(key, prior.posterior, prior)["risk"]
+    >>> print(gap.mean > 3 * gap.stderr)
+    True
+    """
+    _checks.key(key)
+    if isinstance(metrics, str):
+        metrics = [metrics]
+    named = metrics if isinstance(metrics, Mapping) else {name: name for name in metrics or ()}
+    for metric in named.values():
+        if not callable(metric):
+            _checks.one_of("A metric", metric, _losses.NAMES)
+    results = scores(
+        key,
+        jax.tree_util.Partial(model) if _is_function(model) else model,
+        as_prior(prior),
+        _checks.integer("tasks", tasks, 2),
+        context_range(context),
+        _checks.integer("queries", queries),
+        tuple(named.items()),
+        metrics is None,
+    )
+    ok = _checks.known(results["ok"].values) if "ok" in results else None
+    if ok is not None and ok.min() < 1:
+        warnings.warn(
+            f"{1 - ok.mean():.2%} of the predictions were not ok, and are included in the scores. "
+            "Their diagnostics say why.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return results
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
+def scores(
+    key: PRNGKeyArray,
+    model: Any,
+    prior: Prior,
+    tasks: int,
+    context: tuple[int, int],
+    queries: int,
+    metrics: tuple[tuple[str, str | Callable], ...],
+    defaults: bool,
+) -> dict[str, Estimate]:
+    def one(index: Array) -> dict[str, Array]:
+        task_key = jax.random.fold_in(jax.random.fold_in(key, _STREAM), index)
+        task = draw(task_key, prior, context, queries)
+        found = {name: jnp.mean(f(model, task)) for name, f in metrics if callable(f)}
+        named = {name: metric for name, metric in metrics if isinstance(metric, str)}
+        if not named and not defaults:
+            return found
+        _losses.check_task(task)
+        if not isinstance(model, Transformer) and not callable(model):
+            raise ValueError(
+                "model must be a Transformer or a function of a prompt, unless you pass metrics "
+                f"of your own; got {type(model).__name__}."
+            )
+        out = predict(model, task.prompt) if isinstance(model, Transformer) else model(task.prompt)
+        if not hasattr(out, "ok"):
+            raise ValueError("The model must return a prediction, such as icljax.Point(mean).")
+        if defaults:
+            names = ["squared_error"] + ["risk"] * (task.truth is not None)
+            named |= {n: n for n in names + ["log_loss", "crps"] * (not isinstance(out, Point))}
+        found |= {name: _losses.score(m, out, task, prior).mean() for name, m in named.items()}
+        return found | {"ok": 1 - jnp.mean(~out.ok, dtype=out.mean.dtype)}
+
+    together = None if jax.default_backend() == "cpu" else min(tasks, 64)
+    values = jax.lax.map(one, jnp.arange(tasks), batch_size=together)
+    return {name: Estimate(array) for name, array in values.items()}
+
+
+def _is_function(model: Any) -> bool:
+    return callable(model) and jax.tree_util.all_leaves([model])

@@ -1,0 +1,90 @@
+"""The gradient of a mean over a batch, spread over devices and micro-batches."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from icljax import _checks
+from icljax.train import _devices
+
+
+def value_and_grad(
+    loss: Callable[[Any, Any], Array],
+    params: Any,
+    batch: Any,
+    *,
+    micro_batch: int | None = None,
+    devices: Sequence[jax.Device] | None = None,
+) -> tuple[Array, Any]:
+    """The mean of `loss(params, item)` over a batch, and its gradient. Call it under `jax.jit`.
+
+    It equals `jax.value_and_grad` of a `vmap`, for any batch size and number of devices. On a
+    CPU it is several times faster, because each core keeps one task's arrays in its cache.
+
+    Args:
+        loss: Returns one number for one item.
+        params: What to differentiate.
+        batch: A pytree with the items along the first axis of every leaf.
+        micro_batch: How many items a device takes at once. The default is one on a CPU, and its
+            whole share on an accelerator.
+        devices: The default is all of them.
+
+    >>> loss, slope = icl.train.value_and_grad(lambda w, x: (w - x) ** 2, 0.0, jnp.arange(3.0))
+    >>> print(f"{loss:.3f} {slope:.3f}")
+    1.667 -2.000
+    """
+    devices = _devices.as_devices(devices)
+    sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(batch)}
+    if len(sizes) != 1 or sizes & {(), (0,)}:
+        raise ValueError(f"The batch's arrays must share a non-empty first axis; got {sizes}.")
+    ((size,),) = sizes
+    share = -(-size // len(devices))
+    if micro_batch is None:
+        micro_batch = 1 if devices[0].platform == "cpu" else share
+    rounds = -(-share // _checks.integer("micro_batch", micro_batch))
+    micro = -(-share // rounds)
+    slots = jnp.arange(len(devices) * rounds * micro)
+    if len(slots) > size:  # the extra slots repeat the last item, and count for nothing
+        batch = jax.tree.map(lambda a: jnp.asarray(a)[jnp.minimum(slots, size - 1)], batch)
+    batch = jax.tree.map(lambda a: a.reshape(-1, micro, *a.shape[1:]), (batch, slots < size))
+
+    def one(params: Any, item: Any) -> Array:
+        value = loss(params, item)
+        if not isinstance(value, jax.Array | float) or jnp.shape(value) != ():
+            got = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
+            raise ValueError(f"The loss must return one number for one task; got {got}.")
+        return value
+
+    @jax.value_and_grad
+    def part(params: Any, items: Any, real: Array) -> Array:
+        if micro == 1:
+            values = one(params, jax.tree.map(lambda a: a[0], items))
+        else:
+            values = jax.vmap(one, in_axes=(None, 0))(params, items)
+        return jnp.where(real, values, 0).sum() / size
+
+    def local(params: Any, batch: tuple) -> tuple[Array, Any]:
+        if rounds == 1:
+            return part(params, *jax.tree.map(lambda a: a[0], batch))
+
+        def accumulate(total: Any, items: tuple) -> tuple[Any, Array]:
+            value, gradient = part(params, *items)
+            return jax.tree.map(jnp.add, total, gradient), value
+
+        gradient, values = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, params), batch)
+        return values.sum(), gradient
+
+    if len(devices) == 1:
+        return local(params, batch)
+    # With check_vma on, JAX would sum each micro-batch's gradient across devices by itself.
+    return jax.shard_map(
+        lambda params, batch: jax.lax.psum(local(params, batch), _devices.AXIS),
+        mesh=_devices.mesh(devices),
+        in_specs=(PartitionSpec(), PartitionSpec(_devices.AXIS)),
+        out_specs=PartitionSpec(),
+        check_vma=False,
+    )(params, batch)

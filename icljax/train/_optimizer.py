@@ -1,0 +1,67 @@
+"""The default optimisers."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from icljax import _checks
+from icljax._pytree import leaf_name
+from icljax.model import Transformer
+
+if TYPE_CHECKING:
+    import optax
+
+
+def muon(
+    steps: int, learning_rate: Any = 6e-3, weight_decay: Any = 0.0
+) -> "optax.GradientTransformation":
+    """The default for a model from `init`: Muon on the blocks' matrices and Adam on the rest.
+
+    The learning rate warms up over the first 5% of `steps`, then falls to 0 along a cosine.
+    """
+    import optax
+
+    matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
+
+    def matrices(params: Any) -> Any:
+        def label(path: tuple, _: Any) -> Any:
+            parts = leaf_name(path).split(".")
+            return matrix if parts[-1] == "matrix" and "blocks" in parts else None
+
+        masked = lambda node: isinstance(node, optax.MaskedNode)  # noqa: E731
+        return jax.tree.map_with_path(label, params, is_leaf=masked)
+
+    return optax.contrib.muon(
+        schedule(steps, learning_rate),
+        weight_decay=weight_decay,
+        adam_b2=0.99,
+        muon_weight_dimension_numbers=matrices,
+    )
+
+
+def schedule(steps: int, learning_rate: Any) -> "optax.Schedule":
+    import optax
+
+    warm_up = _checks.integer("steps", steps, 0) // 20
+    _checks.positive("learning_rate", learning_rate)
+    shape = optax.warmup_cosine_decay_schedule(1 / (warm_up + 1), 1, warm_up, max(steps, 1))
+    return lambda count: learning_rate * shape(count)
+
+
+def default(params: Any, steps: int) -> "optax.GradientTransformation":
+    """Muon for a standard model, and Adam for anything else.
+
+    A construction's weights span many orders of magnitude, so each moves in proportion to its
+    own size.
+    """
+    import optax
+
+    if not isinstance(params, Transformer):
+        return optax.adam(schedule(steps, 1e-2), b2=0.99)
+    if params.target is None:
+        return muon(steps)
+    return optax.chain(
+        optax.scale_by_adam(b2=0.99),
+        optax.scale_by_param_block_rms(min_scale=1e-12),
+        optax.scale_by_learning_rate(schedule(steps, 3e-3)),
+    )

@@ -1,0 +1,154 @@
+"""`pretrain`: its arguments, and when a run logs, evaluates and saves."""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from icljax import _checks
+from icljax.train import _dispatch, _optimizer, _report, _signals
+from icljax.train._checkpoint import checkpoints
+from icljax.train._curriculum import Curriculum
+from icljax.train._driver import Driver, Run
+from icljax.train._fingerprint import fingerprint
+from icljax.train._recipe import Recipe
+from icljax.train._step import State, start, step
+
+
+def pretrain(
+    key: PRNGKeyArray,
+    model: Any,
+    prior: Any,
+    steps: int = 1000,
+    batch_size: int = 32,
+    context: Any = 64,
+    queries: int = 16,
+    *,
+    optimizer: Any = None,
+    loss: str | Callable | None = None,
+    trainable: Any = None,
+    build: Callable | None = None,
+    curriculum: Curriculum | None = None,
+    bfloat16: bool = False,
+    remat: bool = False,
+    micro_batch: int | None = None,
+    devices: Sequence[jax.Device] | None = None,
+    shard: bool = False,
+    steps_per_dispatch: int = 10,
+    checkpoint_dir: str | os.PathLike | None = None,
+    checkpoint_every: int = 500,
+    evaluate_every: int | None = None,
+    evaluate_tasks: int = 256,
+    log: str | os.PathLike | None = None,
+    log_every: int = 10,
+    callback: Callable[[dict, Any], None] | None = None,
+    progress: bool | None = None,
+) -> Run:
+    """Trains on tasks that are drawn on the device, inside the compiled step.
+
+    Under `jax.vmap` it trains many seeds or learning rates at once. There it cannot save, log
+    or raise: a run that meets a non-finite number keeps its last weights, and its losses say so.
+
+    Args:
+        key: Decides the tasks, whatever the devices.
+        model: A `Transformer`; with `build` or a loss of your own, any pytree of arrays.
+        prior: A prior, or a function of (key, n, m).
+        steps: Of the optimiser.
+        batch_size: Tasks in each step, over all devices.
+        context: A length, or (shortest, longest) to draw each task's uniformly.
+        queries: In each task.
+        optimizer: Any optax optimiser. The default is `train.muon(steps)` for a model from
+            `init`, and Adam with the same schedule otherwise.
+        loss: A function of (model, task), or a name. Against the noisy labels: "log_loss",
+            "crps", "squared_error" or "clamped_log_loss". Against the noise-free values: "risk".
+            Against the prior's exact posterior: "kl" or "posterior_mean". The default is
+            "log_loss", or "squared_error" for a model that predicts only a mean.
+        trainable: Names or glob patterns such as "step_size" (see `train.weight_names`), or a
+            tree of booleans. The default is every weight.
+        build: Makes the model from the pytree given as `model`, so that a constructor's own
+            arguments train.
+        curriculum: A `train.Curriculum`.
+        bfloat16: Compute in bfloat16. The weights and the optimiser keep their dtype.
+        remat: Recompute each block in the backward pass, to save memory.
+        micro_batch: How many tasks a device takes at once.
+        devices: Those that share each batch. The default is all of them.
+        shard: Split the weights and the optimiser's state over the devices too.
+        steps_per_dispatch: Steps in each call to the device. Signals wait for its end.
+        checkpoint_dir: Save here, and resume from here. SIGTERM and Ctrl-C save first.
+        checkpoint_every: Steps between checkpoints. The last step is always saved.
+        evaluate_every: Steps between evaluations, always on the same held-out tasks.
+        evaluate_tasks: How many of those.
+        log: A file to which each record is appended as a line of JSON.
+        log_every: Steps between records.
+        callback: Called with each record and the model at that step.
+        progress: Show a progress bar. The default is to show it on a terminal.
+
+    Raises:
+        train.NonFiniteLoss: Names the step and the last checkpoint.
+        ValueError: If the checkpoint belongs to a run with different mathematics.
+
+    >>> prior, model = icl.priors.Linear(dim=3), icl.construct.least_squares(dim=3, depth=2)
+    >>> run = icl.pretrain(jax.random.key(0), model, prior, steps=200, trainable="step_size")
+    >>> print(run.losses[-20:].mean() < run.losses[:20].mean())
+    True
+    """
+    _checks.key(key)
+    steps = _checks.integer("steps", steps, 0)
+    periods = {"log_every": log_every, "checkpoint_every": checkpoint_every}
+    periods |= {} if evaluate_every is None else {"evaluate_every": evaluate_every}
+    for name, value in (periods | {"steps_per_dispatch": steps_per_dispatch}).items():
+        _checks.integer(name, value)
+    _checks.integer("evaluate_tasks", evaluate_tasks, 2)
+    recipe = Recipe(
+        prior,
+        _optimizer.default(model, steps) if optimizer is None else optimizer,
+        *(batch_size, context, queries, loss, build, curriculum),
+        *(micro_batch, remat, bfloat16, devices),
+    )
+    start_key, train_key = jax.random.split(key)
+    state = start(start_key, model, recipe, trainable)
+
+    if _is_traced(train_key, state, recipe):
+        host = {"checkpoint_dir": checkpoint_dir, "evaluate_every": evaluate_every}
+        for name, given in (host | {"log": log, "callback": callback, "shard": shard}).items():
+            if given:
+                raise ValueError(f"{name} needs the host, so it cannot be used under vmap or jit.")
+        state, infos = _dispatch.scanned_steps(train_key, state, recipe, steps)
+        return Run(recipe._model(state.params), state.params, jnp.where(infos.ok, infos.loss, jnp.nan))
+
+    with contextlib.ExitStack() as stack:
+        driver = Driver(train_key, state, recipe, steps_per_dispatch, shard)
+        should_stop: Callable[[], bool] = bool
+        if checkpoint_dir is not None:
+            config = fingerprint(key, state, recipe, steps if optimizer is None else None)
+            should_stop = stack.enter_context(_signals.deferred())
+            driver.resume(stack.enter_context(checkpoints(checkpoint_dir, config)), steps)
+        del state
+        write = stack.enter_context(_report.json_lines(log, driver.done))
+        show = stack.enter_context(_report.progress_bar(progress, driver.done, steps))
+        while driver.done < steps and not should_stop():
+            driver.advance(min(steps - driver.done, *(p - driver.done % p for p in periods.values())))
+            due = {name for name, p in periods.items() if driver.done % p == 0 or driver.done == steps}
+            show(driver.done, driver.losses[-1])
+            record = driver.record(log_every) if due & {"log_every", "evaluate_every"} else None
+            if record and "evaluate_every" in due:
+                driver.evaluate(key, evaluate_tasks, record)
+            if record:
+                write(record)
+            if "checkpoint_every" in due:
+                driver.save()
+            if record and callback is not None:
+                driver.call(callback, record)
+        driver.save()
+        return driver.result()
+
+
+def _is_traced(key: PRNGKeyArray, state: State, recipe: Recipe) -> bool:
+    """Whether a transformation is tracing anything that a step uses, closures included."""
+    constants = jax.make_jaxpr(lambda: step(key, state, recipe))().consts
+    probe = [jnp.zeros(()) + 1, *constants, *jax.tree.leaves((key, state, recipe))]
+    return any(isinstance(value, jax.core.Tracer) for value in probe)

@@ -1,0 +1,82 @@
+"""Everything about a training step except its weights and its key."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from icljax import _checks
+from icljax._pytree import Pytree, static
+from icljax.model import Transformer
+from icljax.priors._base import as_prior
+from icljax.train import _devices, _losses
+from icljax.train._curriculum import Curriculum, context_range, draw
+
+
+class Recipe(Pytree):
+    """What `step` does. The fields are the arguments of `icljax.pretrain` with the same names."""
+
+    prior: Any
+    optimizer: Any = static()
+    batch_size: int = static(default=32)
+    context: Any = static(default=64)
+    queries: int = static(default=16)
+    loss: str | Callable | None = static(default=None)
+    build: Callable | None = static(default=None)
+    curriculum: Curriculum | None = None
+    micro_batch: int | None = static(default=None)
+    remat: bool = static(default=False)
+    bfloat16: bool = static(default=False)
+    devices: Any = static(default=None)
+
+    def __post_init__(self) -> None:
+        self._set(
+            prior=as_prior(self.prior),
+            batch_size=_checks.integer("batch_size", self.batch_size),
+            context=context_range(self.context),
+            queries=_checks.integer("queries", self.queries),
+            devices=_devices.as_devices(self.devices),
+        )
+        if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
+            raise ValueError(
+                f"optimizer must be an optax optimiser, such as optax.adam(1e-3); got "
+                f"{self.optimizer!r}."
+            )
+        if self.loss is not None and not callable(self.loss):
+            _checks.one_of("loss", self.loss, _losses.NAMES)
+        if self.curriculum is not None:
+            _checks.instance("curriculum", self.curriculum, Curriculum, "a train.Curriculum")
+        if self.micro_batch is not None:
+            _checks.integer("micro_batch", self.micro_batch)
+
+    def task(self, key: PRNGKeyArray, step: Any = None) -> Any:
+        """One training task, as drawn at `step`, or after the curriculum has ended."""
+        prior, limit = self.prior, None
+        if self.curriculum is not None and step is not None:
+            prior, limit = self.curriculum._at(step, prior, self.context[1])
+        return draw(key, prior, self.context, self.queries, limit)
+
+    def _model(self, params: Any) -> Any:
+        return params if self.build is None else self.build(params)
+
+    def _loss(self, model: Any, task: Any) -> Array:
+        if callable(self.loss):
+            return self.loss(model, task)
+        return _losses.training_loss(self.loss, model, task, self.prior)
+
+    def _objective(self, params: Any, task: Any) -> Array:
+        """The loss, with the memory and precision that the recipe asks for."""
+        model = self._model(params)
+        if isinstance(model, Transformer):
+            options = {name: True for name in ("remat", "bfloat16") if getattr(self, name)}
+            return self._loss(model.replace(**options), task)
+        if self.bfloat16:
+            model = jax.tree.map(_halve, model)
+        loss = (jax.checkpoint(self._loss) if self.remat else self._loss)(model, task)
+        return loss.astype(jnp.float32) if self.bfloat16 else loss
+
+
+def _halve(leaf: Array) -> Array:
+    return leaf.astype(jnp.bfloat16) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf

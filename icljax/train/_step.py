@@ -1,0 +1,160 @@
+"""One step of training, as a pure function."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from icljax import _checks
+from icljax._pytree import Pytree, static
+from icljax.model import Transformer
+from icljax.prompt import Task, keep
+from icljax.train import _losses, _trainable
+from icljax.train._gradient import value_and_grad
+from icljax.train._recipe import Recipe
+
+_CALIBRATION_TASKS = 256
+_CPU_TOKENS = 512  # a micro-batch of about this many tokens suits a core's cache
+
+
+class State(Pytree):
+    """What training carries from step to step.
+
+    Attributes:
+        params: The model, or the argument of the recipe's `build`.
+        optimizer: The optimiser's state.
+        step: How many steps have been taken.
+        trainable: One flag per leaf of `params`.
+    """
+
+    params: Any
+    optimizer: Any
+    step: Int[Array, ""]
+    trainable: tuple[bool, ...] = static()
+
+
+class Info(NamedTuple):
+    """What a step saw. If `ok` is false, something was not finite and the state is unchanged."""
+
+    loss: Float[Array, ""]
+    gradient_norm: Float[Array, ""]
+    ok: Bool[Array, ""]
+
+
+def start(key: PRNGKeyArray, params: Any, recipe: Recipe, trainable: Any = None) -> State:
+    """The state before the first step.
+
+    If all of a model fresh from `init` is to train, this measures the prior's scales with `key`
+    and stores them in the model.
+    """
+    _checks.key(key)
+    flags = _trainable.select(params, trainable)
+    params = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), params)
+    if isinstance(params, Transformer) and trainable is None:
+        params = _calibrated(key, params, recipe)
+    return State(params, recipe.optimizer.init(floats(params)), jnp.zeros((), jnp.int32), flags)
+
+
+def step(key: PRNGKeyArray, state: State, recipe: Recipe) -> tuple[State, Info]:
+    """Draws a batch from `key` and takes one step of the optimiser. Call it under `jax.jit`.
+
+    Task i comes from `fold_in(key, i)`, whatever the devices and the micro-batch.
+
+    >>> import optax
+    >>> recipe = icl.train.Recipe(icl.priors.Linear(dim=2), optax.adam(1e-2), context=8)
+    >>> key, model = jax.random.key(0), icl.construct.least_squares(dim=2, depth=2)
+    >>> state, step = icl.train.start(key, model, recipe), jax.jit(icl.train.step)
+    >>> for i in range(3):
+    ...     state, info = step(jax.random.fold_in(key, i), state, recipe)
+    >>> print(state.step, info.ok)
+    3 True
+    """
+    import optax
+
+    leaves, structure = jax.tree.flatten(state.params)
+    free = {i: leaves[i] for i, flag in enumerate(state.trainable) if flag}
+
+    def merged(some: dict, others: list) -> Any:
+        return structure.unflatten(some.get(i, leaf) for i, leaf in enumerate(others))
+
+    def loss(free: dict, key: PRNGKeyArray) -> Array:
+        return recipe._objective(merged(free, leaves), recipe.task(key, state.step))
+
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(recipe.batch_size))
+    value, gradient = value_and_grad(
+        loss, free, keys, micro_batch=_micro_batch(state.params, recipe), devices=recipe.devices
+    )
+    norm = optax.tree.norm(jax.tree.map(lambda g: g.astype(value.dtype), gradient))
+    unit = _loss_unit(state.params, recipe)
+    gradient = merged(
+        {i: (g / unit).astype(g.dtype) for i, g in gradient.items()},
+        [jnp.zeros_like(leaf) for leaf in leaves],
+    )
+    weights = floats(state.params)
+    updates, optimizer = recipe.optimizer.update(floats(gradient), state.optimizer, weights)
+    moved = structure.flatten_up_to(optax.apply_updates(weights, updates))
+    moved = {i: moved[i] for i in free}
+    ok = jnp.isfinite(value) & jnp.isfinite(norm)
+    ok &= jnp.stack([jnp.isfinite(leaf).all() for leaf in moved.values()]).all()
+    after = State(merged(moved, leaves), optimizer, state.step + 1, state.trainable)
+    after = jax.tree.map(lambda new, old: jnp.where(ok, new, old).astype(old.dtype), after, state)
+    return after, Info(value, norm, ok)
+
+
+def floats(tree: Any) -> Any:
+    """What the optimiser sees of the weights."""
+    return jax.tree.map(lambda a: a if jnp.issubdtype(a.dtype, jnp.floating) else None, tree)
+
+
+def _micro_batch(params: Any, recipe: Recipe) -> int | None:
+    standard = isinstance(params, Transformer) and params.shared
+    if recipe.micro_batch is None and standard and recipe.devices[0].platform == "cpu":
+        return max(1, _CPU_TOKENS // (recipe.context[1] + recipe.queries))
+    return recipe.micro_batch
+
+
+def _loss_unit(params: Any, recipe: Recipe) -> Any:
+    """Dividing by this keeps an optimiser's epsilon and thresholds free of the labels' units."""
+    if not isinstance(params, Transformer) or recipe.build or callable(recipe.loss):
+        return 1.0
+    name, scale = recipe.loss or _losses.default(params), params.embedding._label_units()[1]
+    return scale**2 if name in _losses.SQUARED else scale if name == "crps" else 1.0
+
+
+def _calibrated(key: PRNGKeyArray, model: Transformer, recipe: Recipe) -> Transformer:
+    embedding = model.embedding
+    if embedding.calibrated is None or not isinstance(jax.eval_shape(recipe.task, key), Task):
+        return model
+    scales = _measure(key, recipe)
+    if scales["x_shift"].shape != (model.dim,):
+        raise ValueError(
+            f"The model was built with dim={model.dim}, but the prior draws x with "
+            f"{len(scales['x_shift'])} dimension(s)."
+        )
+    chosen = {
+        name: jnp.where(embedding.calibrated > 0, old, new.astype(old.dtype))
+        for name, new in scales.items()
+        for old in [getattr(embedding, name)]
+    }
+    done = jnp.ones_like(embedding.calibrated)
+    return model.replace(embedding=embedding.replace(calibrated=done, **chosen))
+
+
+@jax.jit
+def _measure(key: PRNGKeyArray, recipe: Recipe) -> dict[str, Array]:
+    def points(key: PRNGKeyArray) -> tuple[Array, Array]:
+        task = recipe.task(key)
+        x = jnp.vstack([task.prompt.x, task.prompt.query])
+        y = jnp.append(task.prompt.y, task.target)
+        kept = jnp.append(keep(task.prompt), jnp.ones(len(task.target), bool))
+        return jnp.column_stack([x, y]), kept
+
+    values, kept = jax.lax.map(points, jax.random.split(key, _CALIBRATION_TASKS))
+    kept = kept[..., None]
+    values = jnp.where(kept, values, 0)
+    origin = values[:1, -1:]  # measured from a real point, a constant column is exactly constant
+    shift = origin[0, 0] + (values - origin).mean(axis=(0, 1), where=kept)
+    scale = (values - origin).std(axis=(0, 1), where=kept)
+    scale = jnp.where(scale > 0, scale, 1)
+    return {"x_shift": shift[:-1], "x_scale": scale[:-1], "y_shift": shift[-1], "y_scale": scale[-1]}
