@@ -116,9 +116,10 @@ class FeedForward(Pytree):
     def __post_init__(self) -> None:
         _checks.one_of("activation", self.activation, ("relu", "gelu"))
 
-    def _activate(self, hidden: Array, gate: Array | None) -> Array:
+    def _activate(self, hidden: Array, gate: Array | None, axis: int = 1) -> Array:
+        """`axis` is the one along which the units lie."""
         if self.bias is not None:
-            hidden = hidden + self.bias[None]
+            hidden = hidden + jnp.expand_dims(self.bias, 1 - axis)
         # Unlike jax.nn.relu, maximum has slope ½ at 0, so relu(a) − relu(−a) keeps slope 1.
         units = jnp.maximum(hidden, 0) if self.activation == "relu" else jax.nn.gelu(hidden)
         return units if gate is None else units * gate
@@ -136,14 +137,14 @@ class Norm(Pytree):
     bias: Any = None
     centre: bool = static(default=True)
 
-    def _apply(self, stream: Array) -> Array:
+    def _apply(self, stream: Array, axis: int = 1) -> Array:
         z = stream.astype(jnp.promote_types(stream.dtype, jnp.float32))
         if self.centre:
-            z = z - z.mean(axis=1, keepdims=True)
-        z = z * jax.lax.rsqrt(jnp.mean(z**2, axis=1, keepdims=True) + 1e-5)
+            z = z - z.mean(axis, keepdims=True)
+        z = z * jax.lax.rsqrt(jnp.mean(z**2, axis, keepdims=True) + 1e-5)
         z = z.astype(stream.dtype)
-        z = z if self.scale is None else z * self.scale[None]
-        return z if self.bias is None else z + self.bias[None]
+        z = z if self.scale is None else z * jnp.expand_dims(self.scale, 1 - axis)
+        return z if self.bias is None else z + jnp.expand_dims(self.bias, 1 - axis)
 
 
 class Block(Pytree):

@@ -11,7 +11,7 @@ from icljax import _checks
 from icljax._numerics import cast
 from icljax._scores import map_blocks
 from icljax.distributions import Diagnostics
-from icljax.model import _loop, _plain
+from icljax.model import _dense, _loop, _plain
 from icljax.model._dataflow import Live, key_rows, written
 from icljax.model._fast import Rows, normed
 from icljax.model._maps import State, read, touched
@@ -153,7 +153,10 @@ def _sequence(
     registers, n = model.registers, len(prompt.x)
     wanted = wanted or {"context": frozenset(), "query": frozenset()}
     context, query = embed(model, prompt)
-    if fast:
+    if fast and model.target is None and _dense.applies(model):
+        z = _dense.run(model, registers._join(context), registers._join(query), prompt.mask)
+        stream = {"query": registers._split(z)}
+    elif fast:
         last = frozenset(registers.names) if model.norm else touched([model.readout])
         live = wanted | {"query": wanted["query"] | last}
         stream = _loop.run(model, {"context": context, "query": query}, prompt.mask, live)

@@ -13,14 +13,14 @@ from icljax.train import _devices
 
 
 def value_and_grad(
-    loss: Callable[[Any, Any], Array],
+    loss: Callable[..., Array],
     params: Any,
     batch: Any,
-    *,
+    *fixed: Any,
     micro_batch: int | None = None,
     devices: Sequence[jax.Device] | None = None,
 ) -> tuple[Array, Any]:
-    """The mean of `loss(params, item)` over a batch, and its gradient. Call it under `jax.jit`.
+    """The mean of `loss(params, item, *fixed)` over a batch, and its gradient. Use it under jit.
 
     It equals `jax.value_and_grad` of a `vmap`, for any batch size and number of devices. On a
     CPU it is several times faster, because each core keeps one task's arrays in its cache.
@@ -29,6 +29,8 @@ def value_and_grad(
         loss: Returns one number for one item.
         params: What to differentiate.
         batch: A pytree with the items along the first axis of every leaf.
+        *fixed: Pytrees that every item shares. Pass arrays that are already spread over the
+            devices here, because JAX cannot differentiate a closure over them.
         micro_batch: How many items a device takes at once. The default is one on a CPU, and its
             whole share on an accelerator.
         devices: The default is all of them.
@@ -52,39 +54,39 @@ def value_and_grad(
         batch = jax.tree.map(lambda a: jnp.asarray(a)[jnp.minimum(slots, size - 1)], batch)
     batch = jax.tree.map(lambda a: a.reshape(-1, micro, *a.shape[1:]), (batch, slots < size))
 
-    def one(params: Any, item: Any) -> Array:
-        value = loss(params, item)
+    def one(params: Any, item: Any, fixed: tuple) -> Array:
+        value = loss(params, item, *fixed)
         if not isinstance(value, jax.Array | float) or jnp.shape(value) != ():
             got = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
             raise ValueError(f"The loss must return one number for one task; got {got}.")
         return value
 
     @jax.value_and_grad
-    def part(params: Any, items: Any, real: Array) -> Array:
+    def part(params: Any, fixed: tuple, items: Any, real: Array) -> Array:
         if micro == 1:
-            values = one(params, jax.tree.map(lambda a: a[0], items))
+            values = one(params, jax.tree.map(lambda a: a[0], items), fixed)
         else:
-            values = jax.vmap(one, in_axes=(None, 0))(params, items)
+            values = jax.vmap(one, in_axes=(None, 0, None))(params, items, fixed)
         return jnp.where(real, values, 0).sum() / size
 
-    def local(params: Any, batch: tuple) -> tuple[Array, Any]:
+    def local(params: Any, fixed: tuple, batch: tuple) -> tuple[Array, Any]:
         if rounds == 1:
-            return part(params, *jax.tree.map(lambda a: a[0], batch))
+            return part(params, fixed, *jax.tree.map(lambda a: a[0], batch))
 
         def accumulate(total: Any, items: tuple) -> tuple[Any, Array]:
-            value, gradient = part(params, *items)
+            value, gradient = part(params, fixed, *items)
             return jax.tree.map(jnp.add, total, gradient), value
 
         gradient, values = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, params), batch)
         return values.sum(), gradient
 
     if len(devices) == 1:
-        return local(params, batch)
+        return local(params, fixed, batch)
     # With check_vma on, JAX would sum each micro-batch's gradient across devices by itself.
     return jax.shard_map(
-        lambda params, batch: jax.lax.psum(local(params, batch), _devices.AXIS),
+        lambda *arguments: jax.lax.psum(local(*arguments), _devices.AXIS),
         mesh=_devices.mesh(devices),
-        in_specs=(PartitionSpec(), PartitionSpec(_devices.AXIS)),
+        in_specs=(PartitionSpec(), PartitionSpec(), PartitionSpec(_devices.AXIS)),
         out_specs=PartitionSpec(),
         check_vma=False,
-    )(params, batch)
+    )(params, fixed, batch)

@@ -8,14 +8,13 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from icljax import _checks
 from icljax._pytree import Pytree, static
-from icljax.model import Transformer
+from icljax.model import Transformer, _dense
 from icljax.prompt import Task, keep
 from icljax.train import _losses, _trainable
 from icljax.train._gradient import value_and_grad
 from icljax.train._recipe import Recipe
 
 _CALIBRATION_TASKS = 256
-_CPU_TOKENS = 512  # a micro-batch of about this many tokens suits a core's cache
 
 
 class State(Pytree):
@@ -78,12 +77,16 @@ def step(key: PRNGKeyArray, state: State, recipe: Recipe) -> tuple[State, Info]:
     def merged(some: dict, others: list) -> Any:
         return structure.unflatten(some.get(i, leaf) for i, leaf in enumerate(others))
 
-    def loss(free: dict, key: PRNGKeyArray) -> Array:
-        return recipe._objective(merged(free, leaves), recipe.task(key, state.step))
+    def loss(free: dict, key: PRNGKeyArray, leaves: list, copies: list, recipe: Recipe, step: Array) -> Array:
+        params = merged(free, leaves)
+        params = _dense.with_transposes(params, copies) if copies else params
+        return recipe._objective(params, recipe.task(key, step))
 
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(recipe.batch_size))
+    copies = _dense.transposes(state.params) if _is_standard(state.params, recipe) else []
+    fixed = (leaves, copies, recipe, state.step)
     value, gradient = value_and_grad(
-        loss, free, keys, micro_batch=_micro_batch(state.params, recipe), devices=recipe.devices
+        loss, free, keys, *fixed, micro_batch=recipe.micro_batch, devices=recipe.devices
     )
     norm = optax.tree.norm(jax.tree.map(lambda g: g.astype(value.dtype), gradient))
     unit = _loss_unit(state.params, recipe)
@@ -107,16 +110,14 @@ def floats(tree: Any) -> Any:
     return jax.tree.map(lambda a: a if jnp.issubdtype(a.dtype, jnp.floating) else None, tree)
 
 
-def _micro_batch(params: Any, recipe: Recipe) -> int | None:
-    standard = isinstance(params, Transformer) and params.shared
-    if recipe.micro_batch is None and standard and recipe.devices[0].platform == "cpu":
-        return max(1, _CPU_TOKENS // (recipe.context[1] + recipe.queries))
-    return recipe.micro_batch
+def _is_standard(params: Any, recipe: Recipe) -> bool:
+    """Whether the weights go straight to the forward pass, unseen by the user's code."""
+    return isinstance(params, Transformer) and not recipe.build and not callable(recipe.loss)
 
 
 def _loss_unit(params: Any, recipe: Recipe) -> Any:
     """Dividing by this keeps an optimiser's epsilon and thresholds free of the labels' units."""
-    if not isinstance(params, Transformer) or recipe.build or callable(recipe.loss):
+    if not _is_standard(params, recipe):
         return 1.0
     name, scale = recipe.loss or _losses.default(params), params.embedding._label_units()[1]
     return scale**2 if name in _losses.SQUARED else scale if name == "crps" else 1.0
