@@ -1,12 +1,37 @@
 """Settings that the tests and the examples in the docs share."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import pytest
 
 import icljax
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share a GPU
+jax.config.update("jax_num_cpu_devices", 4)
+
 
 @pytest.fixture(autouse=True)
-def _example_names(doctest_namespace):
+def _examples(doctest_namespace, tmp_path, monkeypatch):
     doctest_namespace.update(icl=icljax, jax=jax, jnp=jnp)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def strict():
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        yield
+
+
+@pytest.fixture(params=["float32", "float64"])
+def dtype(request):
+    """Both types, with 64-bit mode on, so that a stray float64 in float32 code shows."""
+    with jax.enable_x64(True):
+        yield jnp.dtype(request.param)

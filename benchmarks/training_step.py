@@ -26,7 +26,9 @@ def ours(context: int = CONTEXT, depth: int = DEPTH, loop: bool = False) -> Call
     recipe = icl.train.Recipe(prior, optax.adamw(1e-4), TASKS, context, QUERIES)
     everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "data"), jax.P())
     state = jax.device_put(icl.train.start(key, model, recipe), everywhere)
-    step = jax.jit(lambda s: icl.train.step(jax.random.fold_in(key, s.step), s, recipe), donate_argnums=0)
+    step = jax.jit(
+        lambda s: icl.train.step(jax.random.fold_in(key, s.step), s, recipe), donate_argnums=0
+    )
 
     def run() -> icl.train.Info:
         nonlocal state
@@ -104,7 +106,9 @@ def main() -> None:
     side = 2048 if jax.default_backend() == "cpu" else 8192
     a, b = jnp.ones((side, side)), torch.ones(side, side, device=_measure.torch_device())
     square = jax.jit(lambda a: jnp.matmul(a, a, precision="highest"))
-    times = _measure.race({"icljax": ours(), "torch_eager": peer(False), "torch_compile": peer(True)})
+    times = _measure.race(
+        {"icljax": ours(), "torch_eager": peer(False), "torch_compile": peer(True)}
+    )
     products = _measure.race({"jax": lambda: square(a), "torch": lambda: b @ b}, rounds=3)
     peak = 2 * side**3 / min(product["ms"] for product in products.values())
     fastest_peer = min(times[name]["ms"] for name in ("torch_eager", "torch_compile"))

@@ -56,7 +56,9 @@ class Prompt(Pytree):
         dtype = common_float(x, y, query)
         self._set(x=x.astype(dtype), y=y.astype(dtype), query=query.astype(dtype))
         if self.mask is not None:
-            self._set(mask=_checks.column("mask", _checks.boolean("mask", self.mask), y.shape, x_is))
+            self._set(
+                mask=_checks.column("mask", _checks.boolean("mask", self.mask), y.shape, x_is)
+            )
 
     @property
     def dim(self) -> int:

@@ -97,11 +97,15 @@ class GPTarget(Target):
         for t in ("y", "k"):
             if self.solver == "chebyshev":  # is a nearer the solution than 0 is, in A's norm?
                 along, left = matmul(own[f"a_{t}"], own[t]), matmul(own[f"a_{t}"], own[f"r_{t}"])
-                stable &= along + left >= -0.01 * jnp.abs(along) - jnp.finfo(along.dtype).tiny ** 0.5
+                stable &= (
+                    along + left >= -0.01 * jnp.abs(along) - jnp.finfo(along.dtype).tiny ** 0.5
+                )
             else:
                 stable &= norm(own[t] - own[f"u_{t}"]) <= 3 * norm(own[t]) + 1e-15
         if not self.self_weight:  # the query's row diverges alone; kᵀA⁻¹k is at most ‖k‖²/σ²
-            stable &= jnp.abs(stream["query"]["u_k"][0, 0]) <= 2 * (norm(own["k"]) / self.noise) ** 2
+            stable &= (
+                jnp.abs(stream["query"]["u_k"][0, 0]) <= 2 * (norm(own["k"]) / self.noise) ** 2
+            )
         return ~stable
 
     def _too_wide(self, prompt: Prompt) -> Array:

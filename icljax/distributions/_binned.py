@@ -174,7 +174,9 @@ class Binned(Pytree):
     def _excess(self, y: Array) -> Array:
         """The mean of max(Y − y, 0) within each bin."""
         (low, high), depths = self._ends(), self._depths(y)
-        inside = (high - jnp.clip(y, low, high)) ** 2 / (2 * self._widths()) + jnp.maximum(low - y, 0)
+        inside = (high - jnp.clip(y, low, high)) ** 2 / (2 * self._widths()) + jnp.maximum(
+            low - y, 0
+        )
         into, scales = jnp.maximum(depths, 0), self._scales()[..., (0, -1)]
         beyond = 2 * normal_excess(into)
         left, right = beyond + into - _MEAN, beyond + jnp.maximum(-depths, 0)

@@ -58,7 +58,9 @@ class Attention(Pytree):
             ("mean", self.mean, ("linear", "kernel")),
         ):
             if given and self.kind not in kinds:
-                raise ValueError(f"{name} belongs to attention of kinds {kinds}, not {self.kind!r}.")
+                raise ValueError(
+                    f"{name} belongs to attention of kinds {kinds}, not {self.kind!r}."
+                )
         if self.kernel is None and self.kind in ("kernel", "normalized"):
             raise ValueError(f"Attention of kind {self.kind!r} needs a kernel.")
 

@@ -96,8 +96,14 @@ def load_checkpoint(directory: str | os.PathLike, *, attention: Callable | None 
             raise ValueError(f"{path} holds no checkpoint. Give the run's checkpoint_dir.")
         structure = _read_run(manager, step)["structure"]
         stored = manager.item_metadata(step)["state"].tree
-        arrays = _read_arrays(manager, step, {k: np.zeros(v.shape, v.dtype) for k, v in stored.items()})
-    weights = {k.removeprefix("params").removeprefix("."): v for k, v in arrays.items() if k.startswith("params")}
+        arrays = _read_arrays(
+            manager, step, {k: np.zeros(v.shape, v.dtype) for k, v in stored.items()}
+        )
+    weights = {
+        k.removeprefix("params").removeprefix("."): v
+        for k, v in arrays.items()
+        if k.startswith("params")
+    }
     if any(a.dtype == np.float64 for a in weights.values()) and not jax.enable_x64.value:
         raise ValueError(f"{path} holds float64 weights. Turn on JAX's 64-bit mode to read them.")
     weights = jax.tree.map(jnp.asarray, weights)

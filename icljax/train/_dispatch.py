@@ -32,7 +32,9 @@ def compiled_steps(most: int, layout: Any, everywhere: Any) -> Callable:
     return jax.jit(run, donate_argnums=1, out_shardings=(layout, everywhere))
 
 
-def scanned_steps(key: PRNGKeyArray, state: State, recipe: Recipe, count: int) -> tuple[State, Info]:
+def scanned_steps(
+    key: PRNGKeyArray, state: State, recipe: Recipe, count: int
+) -> tuple[State, Info]:
     """The same steps as one pure computation, for use under `vmap`, `jit` or `grad`."""
 
     def advance(state: State, _: None) -> tuple[State, Info]:

@@ -91,7 +91,9 @@ class Driver:
     def evaluate(self, key: PRNGKeyArray, tasks: int, record: dict) -> None:
         """Adds held-out scores to a record."""
         recipe, model = self._recipe, self._model()
-        usual = isinstance(model, Transformer) and isinstance(jax.eval_shape(recipe.task, key), Task)
+        usual = isinstance(model, Transformer) and isinstance(
+            jax.eval_shape(recipe.task, key), Task
+        )
         found = scores(
             key, model, recipe.prior, tasks, recipe.context, recipe.queries, self._metrics, usual
         )

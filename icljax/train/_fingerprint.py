@@ -79,7 +79,9 @@ def _probe(params: Any, recipe: Recipe, with_optimizer: bool) -> dict[str, Array
         tasks = jax.lax.map(recipe.task, jax.random.split(jax.random.key(0), 16))
         losses = jax.lax.map(lambda task: recipe._loss(recipe._model(params), task), tasks)
         probes = {"initial weights": params, "tasks": tasks, "loss": losses}
-        found = {name: jnp.stack([*map(_summary, jax.tree.leaves(t))]) for name, t in probes.items()}
+        found = {
+            name: jnp.stack([*map(_summary, jax.tree.leaves(t))]) for name, t in probes.items()
+        }
         return found | ({"optimizer": _updates(recipe.optimizer, params)} if with_optimizer else {})
 
     return run(params, recipe)
@@ -117,7 +119,9 @@ def _summary(array: Array) -> Array:
     values = jnp.nan_to_num(array.astype(jnp.float32).ravel(), posinf=0, neginf=0)
     wave = jnp.cos((jnp.arange(values.size) % 1009).astype(jnp.float32))
     size = max(values.size, 1)
-    return jnp.stack([jnp.sqrt(jnp.sum(values**2) / size), values.sum() / size, (wave * values).sum() / size])
+    return jnp.stack(
+        [jnp.sqrt(jnp.sum(values**2) / size), values.sum() / size, (wave * values).sum() / size]
+    )
 
 
 def _describe(name: str, node: Any, into: dict, values: bool) -> None:
@@ -137,7 +141,9 @@ def _describe(name: str, node: Any, into: dict, values: bool) -> None:
     else:
         keyed = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
         children = [(leaf_name(path), child) for path, child in keyed]
-        into[name] = f"{len(children)} parts" if isinstance(node, tuple) else [k for k, _ in children]
+        into[name] = (
+            f"{len(children)} parts" if isinstance(node, tuple) else [k for k, _ in children]
+        )
     for key, child in children:
         _describe(f"{name}.{key}", child, into, values)
 

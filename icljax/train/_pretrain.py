@@ -118,7 +118,9 @@ def pretrain(
             if given:
                 raise ValueError(f"{name} needs the host, so it cannot be used under vmap or jit.")
         state, infos = _dispatch.scanned_steps(train_key, state, recipe, steps)
-        return Run(recipe._model(state.params), state.params, jnp.where(infos.ok, infos.loss, jnp.nan))
+        return Run(
+            recipe._model(state.params), state.params, jnp.where(infos.ok, infos.loss, jnp.nan)
+        )
 
     with contextlib.ExitStack() as stack:
         driver = Driver(train_key, state, recipe, steps_per_dispatch, shard)
@@ -131,8 +133,12 @@ def pretrain(
         write = stack.enter_context(_report.json_lines(log, driver.done))
         show = stack.enter_context(_report.progress_bar(progress, driver.done, steps))
         while driver.done < steps and not should_stop():
-            driver.advance(min(steps - driver.done, *(p - driver.done % p for p in periods.values())))
-            due = {name for name, p in periods.items() if driver.done % p == 0 or driver.done == steps}
+            driver.advance(
+                min(steps - driver.done, *(p - driver.done % p for p in periods.values()))
+            )
+            due = {
+                name for name, p in periods.items() if driver.done % p == 0 or driver.done == steps
+            }
             show(driver.done, driver.losses[-1])
             record = driver.record(log_every) if due & {"log_every", "evaluate_every"} else None
             if record and "evaluate_every" in due:

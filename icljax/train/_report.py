@@ -15,7 +15,9 @@ from icljax.storage import write_atomically
 
 
 @contextlib.contextmanager
-def progress_bar(show: bool | None, done: int, total: int) -> Iterator[Callable[[int, float], None]]:
+def progress_bar(
+    show: bool | None, done: int, total: int
+) -> Iterator[Callable[[int, float], None]]:
     """Yields a function of (step, loss). By default the bar appears only on a terminal."""
     if jax.process_index() > 0 or not (sys.stderr.isatty() if show is None else show):
         yield lambda step, loss: None

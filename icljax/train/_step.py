@@ -77,7 +77,9 @@ def step(key: PRNGKeyArray, state: State, recipe: Recipe) -> tuple[State, Info]:
     def merged(some: dict, others: list) -> Any:
         return structure.unflatten(some.get(i, leaf) for i, leaf in enumerate(others))
 
-    def loss(free: dict, key: PRNGKeyArray, leaves: list, copies: list, recipe: Recipe, step: Array) -> Array:
+    def loss(
+        free: dict, key: PRNGKeyArray, leaves: list, copies: list, recipe: Recipe, step: Array
+    ) -> Array:
         params = merged(free, leaves)
         params = _dense.with_transposes(params, copies) if copies else params
         return recipe._objective(params, recipe.task(key, step))
@@ -158,4 +160,9 @@ def _measure(key: PRNGKeyArray, recipe: Recipe) -> dict[str, Array]:
     shift = origin[0, 0] + (values - origin).mean(axis=(0, 1), where=kept)
     scale = (values - origin).std(axis=(0, 1), where=kept)
     scale = jnp.where(scale > 0, scale, 1)
-    return {"x_shift": shift[:-1], "x_scale": scale[:-1], "y_shift": shift[-1], "y_scale": scale[-1]}
+    return {
+        "x_shift": shift[:-1],
+        "x_scale": scale[:-1],
+        "y_shift": shift[-1],
+        "y_scale": scale[-1],
+    }

@@ -1,0 +1,60 @@
+"""The `icljax` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import jax
+
+import icljax as icl
+from icljax.cli import _demo, _train
+
+__all__ = ["main"]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit code: 0, 1 if the job failed, 2 for bad input, or 130 after Ctrl-C."""
+    options = _parser().parse_args(arguments)
+    try:
+        icl.use_all_cores(options.cores)
+        if options.command == "demo":
+            _demo.run(options.out)
+        else:
+            if options.distributed:
+                jax.distributed.initialize()
+            _train.run(options.config, options.out)
+    except (ValueError, OSError, FloatingPointError) as error:
+        print(f"icljax: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ValueError) else 1
+    except KeyboardInterrupt:
+        print("icljax: interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("icljax", description=icl.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, text: str, out: str, default: Path | None) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        sub.add_argument("--out", type=Path, default=default, metavar="DIR", help=out)
+        sub.add_argument("--cores", type=int, help="CPU cores to train on (default: all)")
+        return sub
+
+    text = "fit, check and pretrain a constructed GP on sunspot counts"
+    command("demo", text, "where the figure goes (default: runs/demo)", Path("runs/demo"))
+    text = "run or resume the pretraining job that a TOML file describes"
+    train = command("train", text, "where the results go (default: runs/CONFIG)", None)
+    train.add_argument("config", type=Path, metavar="CONFIG.toml")
+    train.add_argument("--distributed", action="store_true", help="join a multi-host job")
+    return parser
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
+        print(version("icljax"))
+        parser.exit()

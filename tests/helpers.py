@@ -1,0 +1,91 @@
+"""Prompts, a table of models, and comparisons that the tests share."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import icljax as icl
+from icljax.kernels import RBF, Linear, Matern
+
+KEY = jax.random.key(0)
+
+
+def prompt(n=12, m=3, dim=2, seed=0, dtype=None):
+    rng = np.random.default_rng(seed)
+    x, query = (rng.normal(size=(size, dim)) / np.sqrt(dim) for size in (n, m))
+    y = np.sin(2 * x).sum(1) + 0.2 * rng.normal(size=n)
+    return icl.Prompt(*(jnp.asarray(a, dtype) for a in (x, y, query)))
+
+
+def padded(prompt, extra=3, filler=np.nan):
+    """The same prompt, with padding in front of it and behind it."""
+    rows = (1, extra - 1)
+    x = jnp.pad(prompt.x, (rows, (0, 0)), constant_values=filler)
+    y = jnp.pad(prompt.y, rows, constant_values=filler)
+    return icl.Prompt(x, y, prompt.query, jnp.pad(jnp.ones(len(prompt.y), bool), rows))
+
+
+def _gp(kernel, **options):
+    return lambda s=1.0, dtype=None: icl.construct.gp(
+        kernel(s), 0.5 * s, 2, 7, 16, dtype=dtype, **options
+    )
+
+
+def _least_squares(options):
+    return lambda s=1.0, dtype=None: icl.construct.least_squares(2, 6, dtype=dtype, **options(s))
+
+
+# Each builds a model from one positive number, on which all of its numeric arguments depend.
+CONSTRUCTIONS = {
+    "gp-normalized": _gp(lambda s: RBF([0.8 * s, 1.1], 1.2 * s)),
+    "gp-softmax": _gp(lambda s: RBF(0.8 * s, 1.2 * s), attention="softmax"),
+    "gp-kernel": _gp(lambda s: Matern(1.5, s) + Linear(0.1 * s), spectrum=(0.5, 25)),
+    "gp-linear": _gp(lambda s: Linear([s, 0.5]), spectrum=(0.5, 25)),
+    "gp-richardson": _gp(lambda s: Matern(2.5, s), solver="richardson"),
+    "gd": _least_squares(lambda s: {"step_size": 0.5 * s, "ridge": 0.1 * s}),
+    "momentum": _least_squares(
+        lambda s: {
+            "solver": "momentum",
+            "momentum": 0.3 * s,
+            "ridge": 0.1 * s,
+            "preconditioner": [[s, 0.2], [0.2, 0.7]],
+        }
+    ),
+    "chebyshev": _least_squares(lambda s: {"solver": "chebyshev", "spectrum": (0.1 * s, 3)}),
+    "whitening": _least_squares(lambda s: {"solver": "whitening", "spectrum": (0.6 * s, 90)}),
+    "newton": _least_squares(lambda s: {"solver": "newton", "ridge": 0.1 * s}),
+}
+
+
+def standard(dtype=None, depth=2, **options):
+    return icl.init(KEY, 2, width=8, depth=depth, heads=2, dtype=dtype, **options)
+
+
+def perturbed(tree, size=0.02):
+    """Moves every leaf, zeros included."""
+    rng = np.random.default_rng(1)
+
+    def move(leaf):
+        gain, offset = size * rng.normal(size=(2, *leaf.shape))
+        return jnp.asarray(np.asarray(leaf) * (1 + gain) + offset, leaf.dtype)
+
+    return jax.tree.map(move, tree)
+
+
+def moments(out):
+    return jnp.stack([out.mean] if isinstance(out, icl.Point) else [out.mean, out.variance])
+
+
+def tolerance(dtype):
+    return 1e-10 if dtype == np.float64 else 2e-4
+
+
+def close(actual, expected, tolerance):
+    """Compares two trees. A NaN never passes."""
+    for a, b in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        assert np.shape(b) in ((), np.shape(a))
+        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def finite(tree):
+    return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))

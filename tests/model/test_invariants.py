@@ -1,0 +1,170 @@
+"""Every kind of model against every property that users rely on."""
+
+import functools
+
+import helpers
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import CONSTRUCTIONS, close, moments
+
+import icljax as icl
+from icljax.model import _dense
+
+pytestmark = pytest.mark.usefixtures("strict")
+
+
+def _standard(**options):
+    return lambda: helpers.standard(**options)
+
+
+def _own(q, k, v, mask):
+    return jnp.where(mask, jnp.tanh(q @ k.T), 0) @ v
+
+
+MODELS = CONSTRUCTIONS | {
+    "softmax": _standard(head=icl.heads.Gaussian(), fourier_features=3),
+    "causal": _standard(causal=True, gated=True, activation="relu", loop=True),
+    "causal-linear": _standard(attention="linear", causal=True),
+    "normalized": _standard(attention="normalized", head=icl.heads.Bins([-2, -1, 0, 2])),
+    "own": _standard(attention=_own),
+}
+each_model = pytest.mark.parametrize("name", MODELS)
+each_construction = pytest.mark.parametrize("name", CONSTRUCTIONS)
+
+
+@functools.partial(jax.jit, static_argnames="fast")
+def differentiate(model, prompt, fast=True):
+    """The prediction, and the gradients of its first query in the weights and the prompt."""
+
+    def first(model, x, y, query):
+        out = icl.predict(model, icl.Prompt(x, y, query, prompt.mask), fast=fast)
+        return moments(out)[:, 0].sum(), (moments(out), out.ok)
+
+    gradient = jax.grad(first, (0, 1, 2, 3), has_aux=True)
+    return gradient(model, prompt.x, prompt.y, prompt.query)[::-1]
+
+
+@each_model
+def test_paths_padding_and_queries(name, x64):
+    """One test, so that the checks share a compiled gradient."""
+    model, bare = helpers.perturbed(MODELS[name]()), helpers.prompt()
+    prompt = helpers.padded(bare)
+    (values, _), gradients = differentiate(model, prompt)
+
+    # The fast path with NaN padding equals the plain path without any.
+    (expected, _), (weights, x, y, query) = differentiate(model, bare, fast=False)
+    close(
+        (values, gradients),
+        (
+            expected,
+            (weights, *jax.tree.leaves(helpers.padded(icl.Prompt(x, y, query), filler=0))[:3]),
+        ),
+        1e-9,
+    )
+
+    # Queries never affect each other.
+    assert not gradients[3][1:].any()
+    (found, ok), after = differentiate(model, prompt.replace(query=prompt.query.at[1].set(np.nan)))
+    close((found[:, ::2], after), (values[:, ::2], gradients), 1e-12)
+    assert not ok[1]
+    (found, _), _ = differentiate(model, prompt.replace(query=prompt.query.at[1].set(1e6)))
+    close(found[:, ::2], values[:, ::2], 1e-12)
+
+    # The context is a set.
+    if "causal" not in name:
+        x, y, mask = (a[::-1] for a in (prompt.x, prompt.y, prompt.mask))
+        close(differentiate(model, icl.Prompt(x, y, prompt.query, mask))[0][0], values, 1e-10)
+
+    # One point, a constant feature and no points all stay finite.
+    model = MODELS[name]()
+    assert helpers.finite(differentiate(model, prompt.replace(mask=jnp.arange(15) == 1)))
+    assert helpers.finite(differentiate(model, prompt.replace(x=prompt.x.at[:, 0].set(0.5))))
+    empty = differentiate(model, prompt.replace(mask=jnp.zeros(15, bool)))
+    assert helpers.finite(empty)
+    assert (empty[0][1] == name.startswith("gp")).all()
+
+    # A NaN among the real points is never passed off as a prediction.
+    assert not differentiate(model, prompt.replace(y=prompt.y.at[2].set(np.nan)))[0][1].any()
+
+
+@each_construction
+def test_jit_vmap_and_grad_reach_the_arguments(name, dtype):
+    def total(s, prompt):
+        return moments(icl.predict(CONSTRUCTIONS[name](s, dtype), prompt)).sum()
+
+    prompts = [helpers.prompt(seed=seed, dtype=dtype) for seed in (0, 1)]
+    step, tolerance = (1e-5, 1e-6) if dtype == np.float64 else (1e-2, 5e-3)
+    over_prompts = jax.vmap(jax.value_and_grad(total), (None, 0))
+    values, slopes = jax.jit(jax.vmap(over_prompts, (0, None)))(
+        jnp.array([1 - step, 1, 1 + step], dtype), jax.tree.map(lambda *a: jnp.stack(a), *prompts)
+    )
+    assert values.dtype == slopes.dtype == dtype
+    assert np.abs(slopes).min() > 1e-4
+    close(slopes[1], (values[2] - values[0]) / (2 * step), tolerance)
+    close(values[1, 1], total(1.0, prompts[1]), helpers.tolerance(dtype))
+
+
+@pytest.mark.parametrize("name", ["gp-normalized", "softmax"])
+def test_forward_mode_and_second_derivatives(name, x64):
+    model, prompt = MODELS[name](), helpers.prompt()
+
+    def derivatives(fast):
+        def total(s):
+            scaled = jax.tree.map(lambda leaf: leaf * s, model)
+            return icl.predict(scaled, prompt, fast=fast).mean.sum()
+
+        return jax.jit(lambda s: (jax.jacfwd(total)(s), jax.hessian(total)(s)))(1.0)
+
+    close(derivatives(True), derivatives(False), 1e-8)
+
+
+@pytest.mark.parametrize("name", ["softmax", "causal", "own"])
+def test_the_accelerators_path_for_standard_models(name, x64, monkeypatch):
+    model, prompt = helpers.perturbed(MODELS[name]()), helpers.prompt(n=5)
+    expected = differentiate(model, prompt, fast=False)
+    monkeypatch.setattr(_dense, "applies", lambda model: False)
+    close(differentiate(model.replace(remat=True), prompt)[1][1:], expected[1][1:], 1e-9)
+
+
+@pytest.mark.parametrize("name", ["gp-normalized", "gp-softmax", "momentum", "causal"])
+def test_untie(name, x64):
+    model, prompt = MODELS[name](), helpers.prompt()
+    dense = icl.untie(model)
+    assert (len(dense.blocks), dense.tied) == (model.depth, {})
+    close(moments(icl.predict(dense, prompt)), moments(icl.predict(model, prompt)), 1e-10)
+
+
+def test_one_trace_serves_every_context_length():
+    traces, model, prompt = [], CONSTRUCTIONS["gd"](), helpers.prompt()
+
+    @jax.jit
+    def run(prompt):
+        traces.append(None)
+        return icl.predict(model, prompt).mean
+
+    means = [run(prompt.replace(mask=np.arange(12) < n)) for n in (3, 7, 12)]
+    close(
+        means[0],
+        icl.predict(model, icl.Prompt(prompt.x[:3], prompt.y[:3], prompt.query)).mean,
+        1e-5,
+    )
+    assert len(traces) == 1
+
+
+def test_predict_runs_inside_a_users_shard_map():
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), ("tasks",))
+    prompts = jax.tree.map(lambda *a: jnp.stack(a), *(helpers.prompt(seed=s) for s in range(4)))
+
+    def loss(model, prompts):
+        return jax.vmap(icl.predict, (None, 0))(model, prompts).mean.mean()
+
+    spread = jax.shard_map(
+        lambda *arguments: jax.lax.pmean(loss(*arguments), "tasks"),
+        mesh=mesh,
+        in_specs=(jax.P(), jax.P("tasks")),
+        out_specs=jax.P(),
+    )
+    for model in (MODELS["gp-normalized"](), MODELS["softmax"]()):
+        close(*(jax.jit(jax.grad(f))(model, prompts) for f in (spread, loss)), 1e-4)

@@ -1,0 +1,74 @@
+"""The mathematics in NumPy and float64, written without reference to the library."""
+
+import numpy as np
+from scipy import special
+from scipy.spatial.distance import cdist
+
+
+def rbf(lengthscale=1.0, amplitude=1.0):
+    scale = np.asarray(lengthscale)
+    return lambda a, b: amplitude**2 * np.exp(-cdist(a / scale, b / scale, "sqeuclidean") / 2)
+
+
+def matern(nu, lengthscale=1.0, amplitude=1.0):
+    def kernel(a, b):
+        scale = np.asarray(lengthscale)
+        r = np.maximum(np.sqrt(2 * nu) * cdist(a / scale, b / scale), 1e-30)
+        return amplitude**2 * 2 ** (1 - nu) / special.gamma(nu) * r**nu * special.kv(nu, r)
+
+    return kernel
+
+
+def linear(variance=1.0):
+    return lambda a, b: (a * np.asarray(variance)) @ b.T
+
+
+def arrays(prompt):
+    return [np.asarray(a, np.float64) for a in (prompt.x, prompt.y, prompt.query)]
+
+
+def gp(kernel, noise, x, y, query):
+    k = kernel(x, query)
+    solved = np.linalg.solve(kernel(x, x) + noise**2 * np.eye(len(x)), k)
+    return y @ solved, np.diag(kernel(query, query)) + noise**2 - (k * solved).sum(0)
+
+
+def chebyshev_schedule(lo, hi, steps):
+    centre, radius = (hi + lo) / 2, (hi - lo) / 2
+    ratio, schedule = radius / centre, [(1 / centre, 0.0)]
+    for _ in range(steps - 1):
+        following = 1 / (2 * centre / radius - ratio)
+        schedule.append((2 * following / radius, ratio * following))
+        ratio = following
+    return schedule
+
+
+def gp_iterates(kernel, noise, x, y, query, solver, schedule, self_weight):
+    """The iterate of each token after each step. `self_weight=None` means no normalisation."""
+    tokens = np.vstack([x, query])
+    scores = kernel(tokens, x)
+    t = np.column_stack([np.append(y, 0), kernel(tokens, query)])
+    total = 1 if self_weight is None else scores.sum(1, keepdims=True) + self_weight
+    u = velocity = np.zeros_like(t)
+    for step_size, momentum in schedule:
+        if solver == "richardson":
+            residual = scores @ (t - u)[:-1] - noise**2 * u
+        else:
+            residual = t - noise**2 * u - scores @ u[:-1]
+        velocity = momentum * velocity + step_size * residual / total
+        u = u + velocity
+        yield u
+
+
+def ridge(penalty, x, y, query):
+    hessian = x.T @ x / len(x) + penalty * np.eye(x.shape[1])
+    return query @ np.linalg.pinv(hessian, hermitian=True, rcond=1e-13) @ x.T @ y / len(x)
+
+
+def descent_iterates(x, y, penalty, preconditioner, schedule):
+    w = velocity = np.zeros(x.shape[1])
+    for step_size, momentum in schedule:
+        gradient = x.T @ (x @ w - y) / len(x) + penalty * w
+        velocity = momentum * velocity - step_size * preconditioner @ gradient
+        w = w + velocity
+        yield w

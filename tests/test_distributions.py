@@ -1,0 +1,110 @@
+import helpers
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import icljax as icl
+
+pytestmark = pytest.mark.usefixtures("x64")
+EDGES, LOGITS = np.array([-1.5, -1, -0.25, 0.5, 2]), np.array([[0, 1, -1, 0.5], [2, 0, 0, -3.0]])
+KINDS = {
+    "gaussian": lambda: icl.Gaussian([0.3, -1.0], [0.5, 2.0]),
+    "tails": lambda: icl.Binned(EDGES, LOGITS),
+    "no-tails": lambda: icl.Binned(EDGES, LOGITS, tails=False),
+}
+each_kind = pytest.mark.parametrize("kind", KINDS)
+STEP = 1 / 4000
+GRID = np.arange(-20, 20, STEP)[:, None] + STEP / 2
+
+
+def integral(values):
+    return np.sum(values, axis=0) * STEP
+
+
+def test_known_values():
+    out = icl.Binned([-2, -1, 1, 2], np.log([0.25, 0.5, 0.25]))
+    found = (out.cdf(-2), out.quantile(0.99), out.log_prob(10), out.variance, out.crps(0))
+    helpers.close(found, (0.125, 4.04489, -20.43081, 2.948667, 0.378286), 2e-6)
+    helpers.close(out.expected_improvement(0), 0.670736, 1e-6)
+    assert np.mean(np.abs(out.sample(helpers.KEY, (40_000,))) > 2) == pytest.approx(0.25, abs=0.01)
+
+
+def test_the_gaussian_density():
+    expected = stats.norm([0.3, -1], np.sqrt([0.5, 2])).logpdf([1, 2])
+    helpers.close(KINDS["gaussian"]().log_prob([1, 2]), expected, 1e-12)
+
+
+@each_kind
+def test_every_method_follows_from_the_density(kind):
+    out = KINDS[kind]()
+    density = np.exp(out.log_prob(GRID))
+    cdf, logs = (np.cumsum(density, axis=0) - density / 2) * STEP, np.log(density + 1e-300)
+    found = [1, out.mean, out.variance, out.entropy()]
+    weights = [1, GRID, (GRID - out.mean[None]) ** 2, -logs]
+    helpers.close([integral(density * w) for w in weights], found, 1e-6)
+    for y in (-3, -1.25, 0, 1, 2.5):
+        found = out.cdf(y), out.expected_improvement(y), out.crps(y)
+        terms = density * (y > GRID), density * np.maximum(GRID - y, 0), (cdf - (y < GRID)) ** 2
+        helpers.close(found, [integral(term) for term in terms], 1e-6)
+
+
+@each_kind
+def test_quantiles_invert_the_cdf(kind):
+    out, p = KINDS[kind](), np.array([1e-6, 0.05, 0.5, 0.9, 1 - 1e-6])[:, None]
+    helpers.close(out.cdf(out.quantile(p)), np.tile(p, 2), 1e-10)
+    uniform = out.cdf(out.sample(helpers.KEY, (2000,)))
+    assert stats.kstest(np.ravel(uniform), "uniform").pvalue > 1e-3
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "tails"])
+def test_kl(kind):
+    exact, other = icl.Gaussian([1.0, -2.0], [0.3, 1.0]), KINDS[kind]()
+    logs = exact.log_prob(GRID)
+    helpers.close(exact.kl(other), integral(np.exp(logs) * (logs - other.log_prob(GRID))), 1e-6)
+
+
+def test_a_label_outside_bins_without_tails():
+    out = KINDS["no-tails"]()
+    assert (out.log_prob(2.1) == -np.inf).all()
+    helpers.close(out.log_prob(2.1, clamp=True), out.log_prob(1.9), 0)
+
+
+@each_kind
+def test_a_nan_label_scores_nan(kind):
+    out = KINDS[kind]()
+    assert np.isnan([out.log_prob(np.nan), out.cdf(np.nan), out.crps(np.nan)]).all()
+
+
+def test_empty_bins():
+    out = icl.Binned(EDGES, [-np.inf, 0, -np.inf, -np.inf])
+    helpers.close(
+        (out.mean, out.entropy(), out.quantile(0.5)), (-0.625, np.log(0.75), -0.625), 1e-12
+    )
+
+
+def test_results_of_vmap_keep_their_methods():
+    shifts = jnp.array([0.0, 1.0, 5.0])
+    batch, one = jax.vmap(lambda s: icl.Binned(EDGES + s, LOGITS))(shifts), KINDS["tails"]()
+    helpers.close(batch.quantile(0.01), one.quantile(0.01) + shifts[:, None], 1e-12)
+    helpers.close(batch.crps(shifts[:, None]), np.tile(one.crps(0), (3, 1)), 1e-12)
+
+
+@each_kind
+def test_labels_never_broadcast_to_a_square(kind):
+    out = KINDS[kind]()
+    assert out.log_prob(np.ones((2, 1))).shape == (2,)
+    with pytest.raises(ValueError, match=r"y has shape \(3,\)"):
+        out.crps(np.ones(3))
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        out.quantile(95)
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="increase strictly"):
+        icl.Binned([0, 1, 1, 2], np.zeros(3))
+    with pytest.raises(ValueError, match="make 4 bins"):
+        icl.Binned(EDGES, np.zeros(5))
+    with pytest.raises(AttributeError, match="only a mean"):
+        _ = icl.Point([1.0]).variance

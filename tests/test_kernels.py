@@ -1,0 +1,62 @@
+import helpers
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracles
+import pytest
+from jax.test_util import check_grads
+
+from icljax.kernels import RBF, Linear, Matern
+
+pytestmark = pytest.mark.usefixtures("strict")
+
+
+@pytest.mark.parametrize("dim", [2, 40])
+def test_values(dim, dtype):
+    prompt, scales = helpers.prompt(dim=dim, dtype=dtype), np.linspace(0.5, 2, dim)
+    x, _, query = oracles.arrays(prompt)
+    for kernel, oracle in [
+        (RBF(scales, 1.5), oracles.rbf(scales, 1.5)),
+        *((Matern(nu, scales, 1.5), oracles.matern(nu, scales, 1.5)) for nu in (0.5, 1.5, 2.5)),
+        (RBF() + Linear(scales), lambda a, b: oracles.rbf()(a, b) + oracles.linear(scales)(a, b)),
+    ]:
+        found = jax.jit(lambda k, p: (k(p.x, p.query), k.diagonal(p.x)))(kernel, prompt)
+        helpers.close(found, (oracle(x, query), np.diag(oracle(x, x))), helpers.tolerance(dtype))
+        assert found[0].dtype == dtype
+
+
+def test_matern_uses_the_euclidean_distance():
+    assert Matern(2.5)([[1, 1]], [[2, 2]])[0, 0] == pytest.approx(0.3172834, abs=1e-6)
+
+
+@pytest.mark.parametrize("nu", [1.5, 2.5])
+def test_matern_is_differentiable_where_points_touch(nu, x64):
+    x = jnp.array([[0.3, 0.1], [1.0, -1.0]])
+    check_grads(jax.jit(lambda a, s: Matern(nu, s)(a, x)), (x, 0.7), 1, atol=1e-6, rtol=1e-6)
+
+
+def test_the_many_dimensional_derivative(x64):
+    prompt = helpers.prompt(dim=6)
+    function = jax.jit(lambda a, b, scale: RBF(scale)(a, b))
+    check_grads(function, (prompt.x, prompt.query, jnp.linspace(0.5, 2, 6)), 2)
+
+
+def test_points_far_from_the_origin_keep_their_distances():
+    x = np.linspace(0, 1, 513, dtype=np.float32)
+    helpers.close(RBF()(x + 500), RBF()(x), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: RBF(0), "lengthscale must be positive"),
+        (lambda: RBF(amplitude=np.nan), "amplitude must be positive"),
+        (lambda: Matern(2), "nu must be one of"),
+        (lambda: Linear(-1), "variance must be"),
+        (lambda: RBF([1, 2, 3])(np.ones((4, 2))), "have 2 dimension"),
+        (lambda: RBF()(np.ones((4, 2)), np.ones((4, 3))), "differ in dimension"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

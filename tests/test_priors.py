@@ -1,0 +1,100 @@
+import helpers
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import KEY
+from scipy import stats
+
+import icljax as icl
+from icljax import priors
+from icljax.kernels import RBF
+
+
+def draw(prior, tasks, n=8, m=1):
+    return jax.jit(jax.vmap(lambda key: prior.sample(key, n, m)))(jax.random.split(KEY, tasks))
+
+
+def weights(tasks):
+    x, y = (np.asarray(a, np.float64) for a in (tasks.prompt.x, tasks.prompt.y))
+    return (np.linalg.pinv(x) @ y[..., None])[..., 0]
+
+
+@pytest.mark.parametrize(
+    ("make", "variance"),
+    [
+        (lambda **k: priors.GP(RBF(0.8, 1.5), 0.3, 4, **k), 2.25),
+        (lambda **k: priors.Linear(4, 0.3, variance=[1, 2, 3, 4], **k), 10),
+        (lambda **k: priors.SparseLinear(4, 0.3, nonzero=2, **k), 2),
+        (lambda **k: priors.ReLUNetwork(4, 0.3, hidden=20, **k), 4),
+        (lambda **k: priors.DecisionTree(4, 0.3, **k), 1),
+    ],
+)
+def test_second_moments(make, variance, x64, strict):
+    tasks = draw(make(dtype="float32"), 4000, n=2)
+    assert {leaf.dtype for leaf in jax.tree.leaves(tasks)} == {np.dtype("float32")}
+    for values, expected in ((tasks.truth, variance), (tasks.target - tasks.truth, 0.09)):
+        squares = np.ravel(values) ** 2
+        assert abs(squares.mean() - expected) < 4 * stats.sem(squares)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: priors.GP(RBF(0.8), 0.2, 2), lambda: priors.Linear(3, 0.5, 2)]
+)
+def test_the_posterior_is_calibrated(make):
+    tasks = draw(prior := make(), 2000)
+    uniform = jax.vmap(prior.posterior)(tasks.prompt).cdf(tasks.target)
+    assert stats.kstest(np.ravel(uniform), "uniform").pvalue > 1e-3
+
+
+def test_smooth_float32_draws_are_finite():
+    tasks = draw(priors.GP(RBF(1.6), 0, 1, inputs=priors.Uniform(0, 10)), 64, n=200)
+    assert helpers.finite(tasks)
+    assert 0 <= tasks.prompt.x.min() < 0.1 < 9.9 < tasks.prompt.x.max() <= 10
+
+
+def test_sparse_weights_and_tree_leaves():
+    assert ((np.abs(weights(draw(priors.SparseLinear(5, nonzero=2), 20))) > 1e-4).sum(1) == 2).all()
+    labels = draw(priors.DecisionTree(20, depth=2), 20, n=200).prompt.y
+    assert max(len(np.unique(y)) for y in labels) == 4
+
+
+def test_a_pool_repeats_functions_and_fixed_prompts_repeat_everything():
+    pooled = draw(priors.Pool(KEY, priors.Linear(2), size=3), 60)
+    assert len(np.unique(weights(pooled).round(2), axis=0)) == 3
+    assert len(np.unique(pooled.target)) == 60
+    fixed = draw(priors.FixedPrompts(KEY, priors.Linear(2, noise=1), size=3), 60)
+    assert len(np.unique(fixed.target)) == len(np.unique(fixed.prompt.x, axis=0)) == 3
+
+
+def test_a_mixture_follows_its_weights():
+    def constant(key, n, m):
+        return icl.Task(icl.Prompt(jnp.ones(n), jnp.ones(n), jnp.ones(m)), *jnp.ones((2, m)))
+
+    tasks = draw(priors.Mixture([constant, priors.Linear(1)], weights=[1, 3]), 2000)
+    assert np.mean(tasks.target == 1) == pytest.approx(0.25, abs=0.04)
+
+
+def test_bins_from_a_prior_are_equally_likely():
+    head = icl.heads.Bins.from_prior(jax.random.key(1), priors.DecisionTree(3), 8)
+    counts = np.bincount(
+        np.digitize(np.ravel(draw(priors.DecisionTree(3), 4000).target), head.edges[1:-1])
+    )
+    helpers.close(counts / 4000, 1 / 8, 0.025)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: priors.Linear(2).sample(0, 4), "random key"),
+        (lambda: priors.Linear(2, noise=-1), "noise must be"),
+        (lambda: priors.SparseLinear(2), "exceeds dim"),
+        (lambda: priors.Pool(KEY, priors.GP(RBF(), 0.1, 1), 3), "FixedPrompts"),
+        (lambda: priors.Mixture([priors.Linear(1), priors.Linear(2)]).sample(KEY, 4), "one shape"),
+        (lambda: priors.DecisionTree(2).posterior(helpers.prompt()), "no exact posterior"),
+        (lambda: priors.from_function(lambda *_: helpers.prompt()).sample(KEY, 4), "no answers"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

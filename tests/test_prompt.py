@@ -1,0 +1,44 @@
+import jax
+import numpy as np
+import pytest
+
+import icljax as icl
+
+
+def test_plain_meanings_are_converted():
+    prompt = icl.Prompt([0, 1, 2], np.array([[1], [2], [3]]), query=0.5, mask=[1, 1, 0])
+    assert (prompt.x.shape, prompt.y.shape, prompt.query.shape) == ((3, 1), (3,), (1, 1))
+    assert prompt.x.dtype == prompt.y.dtype == np.float32
+    assert prompt.size == 2
+    assert icl.Prompt(np.ones((3, 2)), np.ones(3), [1, 2]).query.shape == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"y": np.ones(4)}, r"y has shape \(4,\), but x has shape \(3, 2\)"),
+        ({"y": np.ones((3, 3))}, r"y has shape \(3, 3\)"),
+        ({"query": np.ones((2, 3))}, r"query has shape \(2, 3\).*\(m, 2\)"),
+        ({"query": np.ones(4)}, "query has shape"),
+        ({"mask": [True]}, "mask has shape"),
+        ({"mask": [0, 1, 2]}, "not indices"),
+        ({"x": [[1, 2], [3]]}, "rectangular"),
+        ({"y": ["a", "b", "c"]}, "real numbers"),
+        ({"y": np.ones(3) * 1j}, "must be real"),
+    ],
+)
+def test_other_input_is_refused(change, message):
+    with pytest.raises(ValueError, match=message):
+        icl.Prompt(**{"x": np.ones((3, 2)), "y": np.ones(3), "query": np.ones((1, 2))} | change)
+
+
+def test_a_batch_needs_vmap():
+    batch = icl.Prompt(np.ones((5, 3, 2)), np.ones((5, 3)), np.ones((5, 1, 2)))
+    assert jax.vmap(icl.reference.least_squares)(batch).mean.shape == (5, 1)
+    with pytest.raises(ValueError, match="vmap"):
+        icl.reference.least_squares(batch)
+
+
+def test_a_task_checks_its_answers():
+    with pytest.raises(ValueError, match="target has shape"):
+        icl.Task(icl.Prompt([0], [0], [1, 2]), target=[1])

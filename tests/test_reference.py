@@ -1,0 +1,79 @@
+import helpers
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracles
+import pytest
+from jax.test_util import check_grads
+from scipy import stats
+
+import icljax as icl
+from icljax.kernels import RBF
+
+pytestmark = pytest.mark.usefixtures("strict")
+
+
+def test_gp_and_its_marginal_likelihood(dtype):
+    prompt, oracle = helpers.prompt(dtype=dtype), oracles.rbf(0.8, 1.5)
+    x, y, query = oracles.arrays(prompt)
+    evidence = stats.multivariate_normal(cov=oracle(x, x) + 0.09 * np.eye(12)).logpdf(y)
+    for given in (prompt, helpers.padded(prompt)):
+        out = icl.reference.gp(RBF(0.8, 1.5), 0.3, given)
+        found = (
+            out.mean,
+            out.variance,
+            icl.reference.gp_log_marginal_likelihood(RBF(0.8, 1.5), 0.3, given),
+        )
+        helpers.close(
+            found, (*oracles.gp(oracle, 0.3, x, y, query), evidence), helpers.tolerance(dtype)
+        )
+        assert out.ok.all()
+
+
+def test_repeated_points_as_the_noise_shrinks():
+    prompt = icl.Prompt([0, 0], [1, 3], [0])
+    out = icl.reference.gp(RBF(), 0.1, prompt)
+    helpers.close((out.mean, out.variance), (1.990050, 0.014975), 1e-5)
+    for noise in (1e-2, 1e-4, 1e-8, 0):
+        out = icl.reference.gp(RBF(), noise, prompt)
+        assert out.variance[0] >= 0
+        assert not out.ok[0] or abs(out.mean[0] - 2) < 0.01
+    assert not out.ok[0]
+
+
+def test_no_noise_is_fine_when_the_matrix_is_regular():
+    out = icl.reference.gp(RBF(), 0, icl.Prompt([0, 5], [1, 3], [5]))
+    helpers.close(out.mean, 3, 1e-5)
+    assert out.ok[0]
+
+
+@pytest.mark.parametrize("n", [1, 12])
+@pytest.mark.parametrize("penalty", [0.0, 0.3])
+def test_ridge(n, penalty, dtype):
+    prompt = helpers.prompt(n, dtype=dtype)
+    expected = oracles.ridge(penalty, *oracles.arrays(prompt))
+    out = icl.reference.ridge(penalty, helpers.padded(prompt))
+    helpers.close(out.mean, expected, helpers.tolerance(dtype))
+
+
+def test_gradients(x64):
+    prompt = helpers.padded(helpers.prompt())
+
+    @jax.jit
+    def function(s):
+        mean = icl.reference.gp(RBF(s), s, prompt).mean + icl.reference.ridge(s, prompt).mean
+        return mean.sum() + icl.reference.gp_log_marginal_likelihood(RBF(s), s, prompt)
+
+    check_grads(function, (0.7,), 1)
+    ridge = jax.jit(lambda s: icl.reference.ridge(s, prompt).mean.sum())
+    helpers.close(jax.grad(ridge)(0.0), (ridge(1e-8) - ridge(0.0)) / 1e-8, 1e-5)
+
+
+def test_no_context_and_a_bad_query():
+    prompt = icl.Prompt([np.nan], [np.nan], [0.5, np.nan], mask=[False])
+    out = icl.reference.gp(RBF(amplitude=2), 0.5, prompt)
+    helpers.close((out.mean[0], out.variance[0]), (0, 4.25), 1e-6)
+    assert out.ok.tolist() == [True, False]
+    out = icl.reference.least_squares(prompt)
+    assert jnp.isfinite(out.mean[0])
+    assert not out.ok.any()
