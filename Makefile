@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+JAX ?= jax
+export JAX
 BIN := $(VENV)/bin
 
-.PHONY: demo test benchmark
+.PHONY: demo test benchmark always
 
 demo: $(VENV)/.core
 	$(BIN)/icljax demo
@@ -16,9 +18,9 @@ test: $(VENV)/.test
 benchmark: $(VENV)/.benchmark
 	for script in benchmarks/[a-z]*.py; do $(BIN)/python $$script || exit 1; done
 
-$(VENV)/.core: pyproject.toml
+$(VENV)/.core: pyproject.toml $(if $(filter-out jax,$(JAX)),always)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m pip install --quiet --editable . '$(JAX)'
 	touch $@
 
 $(VENV)/.test $(VENV)/.benchmark: $(VENV)/.%: $(VENV)/.core

@@ -9,6 +9,13 @@ import pytest
 import icljax
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share a GPU
+# Nearly all of the tests' time goes to compiling tiny programs, and these flags halve it.
+_FLAGS = "--xla_cpu_parallel_codegen_split_count=1"
+if os.environ.get("JAX", "jax") == "jax":  # leave an accelerator's compiler as users have it
+    _FLAGS += " --xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):
+    _FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _FLAGS)
 jax.config.update("jax_num_cpu_devices", 4)
 
 

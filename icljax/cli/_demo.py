@@ -36,9 +36,8 @@ def run(out: Path) -> None:
 
     print(f"\n1. Fitting the kernel by gradients through a {FIT_DEPTH}-layer transformer")
     kernel, noise = _kernel(_fit(fit_key, task.prompt))
-    print(
-        f"   lengthscale {kernel.lengthscale:.2f} years, amplitude {kernel.amplitude:.2f}, noise {noise:.2f}"
-    )
+    scales = f"amplitude {kernel.amplitude:.2f}, noise {noise:.2f}"
+    print(f"   lengthscale {kernel.lengthscale:.2f} years, {scales}")
 
     print("\n2. Held-out years, in standardised units (± one standard error)")
     exact = icl.reference.gp(kernel, noise, task.prompt)
@@ -67,7 +66,7 @@ def run(out: Path) -> None:
     gained = _distance(icl.predict(after, task.prompt), exact)
     print(f"   KL from the exact GP on fresh tasks: {kl[0]['kl']} before, {kl[1]['kl']} after")
     print(
-        f"   distance on the held-out years: {distances[SHALLOW_DEPTH]:.1e} before, {gained:.1e} after"
+        f"   distance on the real years: {distances[SHALLOW_DEPTH]:.1e} before, {gained:.1e} after"
     )
 
     _draw(out / "demo.png", series, models[FIT_DEPTH], distances, gained)

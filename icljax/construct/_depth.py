@@ -29,7 +29,7 @@ def gp_depth(
     a linear part, `tolerance` is in units of the prior's standard deviation at the query.
 
     >>> icl.construct.gp_depth(icl.kernels.RBF(0.8), noise=0.2, max_context=128, tolerance=1e-3)
-    156
+    180
     """
     _checks.instance("kernel", kernel, Kernel, "a kernel from icljax.kernels")
     _checks.one_of("solver", solver, SOLVERS)
@@ -55,7 +55,7 @@ def least_squares_depth(spectrum: Any, tolerance: float, *, solver: str = "gd") 
     It holds for every context whose eigenvalues lie in `spectrum`. Rounding is left out.
 
     >>> [icl.construct.least_squares_depth((1e-4, 1), 1e-6, solver=s) for s in ("gd", "whitening")]
-    [69078, 10]
+    [69078, 9]
     """
     _checks.one_of("solver", solver, OPTIONS)
     (lo, hi), shrink = _interval(spectrum), _number("tolerance", tolerance)

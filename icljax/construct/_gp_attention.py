@@ -41,10 +41,15 @@ class KernelAttention:
             peak = self.kernel._peak()
             return {
                 "lengthscale": self.kernel.lengthscale,
+                "peak": peak,
                 "log_peak": jnp.log(peak),
                 "dominant_weight": _DOMINANT * jax.lax.stop_gradient(peak),
             }
         return {"kernel": self.kernel}
+
+    def prior_variance(self, r: Registers) -> Map:
+        """κ(x₀, x₀) on the query's row. A far query's own dot product has no digits left."""
+        return Tied("peak") * r.one if self.kind == "softmax" else r.k
 
     def preconditioned(self, r: Registers, value: Map, own: Map, output: Map) -> Attention:
         """The solver's head, with Dⱼ = Σᵢ κᵢⱼ + noise² if the attention normalises."""

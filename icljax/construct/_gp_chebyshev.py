@@ -34,6 +34,6 @@ def build(attention: KernelAttention, steps: int) -> tuple[Registers, tuple, Map
             Attention(query=r.one, key=r.k, value=concat(r.a_y, -r.a_k), output=moments),
             Attention(query=r.one, key=r.a_k, value=concat(r.r_y, -r.r_k), output=moments),
         ],
-        skips=Skip(r.k + noise_variance * r.one, r.variance),
+        skips=Skip(attention.prior_variance(r) + noise_variance * r.one, r.variance),
     )
     return r, (write_k, Loop(step, steps), residuals, read_out), moments

@@ -20,5 +20,5 @@ def build(attention: KernelAttention, steps: int) -> tuple[Registers, tuple, Map
 
     write_k = Block(attention.summed(r, r.one, None, r.k, keys="query"))
     step = Block(attention.preconditioned(r, t - u, -(noise_variance * u), eta * u))
-    readout = concat(r.u_y, r.k + noise_variance * r.one - r.u_k)
+    readout = concat(r.u_y, attention.prior_variance(r) + noise_variance * r.one - r.u_k)
     return r, (write_k, Loop(step, steps)), readout

@@ -55,13 +55,14 @@ def least_squares(
         preconditioner: The positive definite matrix P, or its diagonal.
         spectrum: Bounds (lo, hi) on the eigenvalues of P·H, which "chebyshev" needs. For
             "whitening" and "newton", hi is a hard limit that defaults to 16·dim + ridge, and lo
-            defaults to the least that the depth can resolve.
+            defaults to the least that the depth can resolve, down to 1e-7·hi for "whitening"
+            and 1e-5·hi for "newton".
         dtype: Of the weights.
 
     >>> model = icl.construct.least_squares(dim=2, depth=16, solver="whitening")
     >>> prompt = icl.Prompt([[1, 0], [1, 1], [1, 2]], [1, 3, 5], query=[1, 10])
-    >>> print(icl.predict(model, prompt).mean.round(3))
-    [21.]
+    >>> print(f"{icl.predict(model, prompt).mean[0]:.2f}")
+    21.00
     """
     _checks.one_of("solver", solver, OPTIONS)
     given = {"step_size": step_size, "momentum": momentum, "preconditioner": preconditioner}
@@ -83,7 +84,7 @@ def least_squares(
             )
         layers = _whitening if solver == "whitening" else _newton
         hi = 16 * dim + penalty
-        lo, hi = stated or (hi * layers.default_ratio(steps, dtype), hi)
+        lo, hi = stated or (hi * layers.default_ratio(steps), hi)
         model = layers.build(dim, steps, lo, hi, penalty)
         return model.replace(target=LeastSquaresTarget(penalty, limit=hi))
 

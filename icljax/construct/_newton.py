@@ -12,15 +12,14 @@ The registers store z − x and b − x, so that both start at zero with P = B =
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from icljax.construct import _schedules
 from icljax.model import Attention, Block, Embedding, Loop, PerLayer, Registers, Skip, Transformer
 
 
-def default_ratio(steps: int, dtype: np.dtype) -> float:
-    return _schedules.reachable(_schedules.newton_step, steps, dtype)
+def default_ratio(steps: int) -> float:
+    return _schedules.reachable(_schedules.newton_step, steps, least=1e-5)
 
 
 def build(dim: int, steps: int, lo: Array, hi: Array, ridge: Array) -> Transformer:

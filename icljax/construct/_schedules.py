@@ -83,9 +83,13 @@ def gains(step: Any, floor: Array, steps: int) -> tuple[Array, Array]:
     return jax.lax.scan(advance, floor, length=steps)[1]
 
 
-def reachable(step: Any, steps: int, dtype: np.dtype) -> float:
-    """The lowest floor that `steps` steps raise to within 1e-6 of 1, and no lower than √eps."""
-    floors = start = np.geomspace(math.sqrt(np.finfo(dtype).eps), 0.1, 200)
+def reachable(step: Any, steps: int, least: float) -> float:
+    """The lowest floor, down to `least`, that `steps` steps raise to within 1e-6 of 1.
+
+    Aiming lower amplifies rounding in the directions that a short context leaves out, so each
+    solver's `least` is what float32 can bear.
+    """
+    floors = start = np.geomspace(least, 0.1, 200)
     for _ in range(steps):
         floors = step(floors, np)[1]
     return float(start[1 - floors < 1e-6].min(initial=0.1))

@@ -7,15 +7,14 @@ change under a linear map of x, and for white inputs it is one step of gradient 
 """
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from icljax.construct import _schedules
 from icljax.model import Attention, Block, Embedding, Loop, PerLayer, Registers, Skip, Transformer
 
 
-def default_ratio(steps: int, dtype: np.dtype) -> float:
-    return _schedules.reachable(_schedules.whitening_step, steps, dtype) ** 2
+def default_ratio(steps: int) -> float:
+    return _schedules.reachable(_schedules.whitening_step, steps, least=1e-7**0.5) ** 2
 
 
 def build(dim: int, steps: int, lo: Array, hi: Array, ridge: Array) -> Transformer:

@@ -27,8 +27,8 @@ class Gaussian(Pytree):
         diagnostics: Why a prediction is or is not to be trusted.
 
     >>> out = icl.Gaussian(mean=[0.0, 1.0], variance=[1.0, 4.0])
-    >>> print(out.quantile(0.975).round(2))
-    [1.96 4.92]
+    >>> print(*(f"{y:.2f}" for y in out.quantile(0.975)))
+    1.96 4.92
     """
 
     mean: Float[Array, " m"]

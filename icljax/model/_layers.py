@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from icljax import _checks
+from icljax._numerics import common_float
 from icljax._pytree import Pytree, static
 from icljax._scores import KINDS, Columns, Rule, attend
 from icljax.model._maps import Map, join
@@ -140,7 +141,7 @@ class Norm(Pytree):
     centre: bool = static(default=True)
 
     def _apply(self, stream: Array, axis: int = 1) -> Array:
-        z = stream.astype(jnp.promote_types(stream.dtype, jnp.float32))
+        z = stream.astype(common_float(stream))
         if self.centre:
             z = z - z.mean(axis, keepdims=True)
         z = z * jax.lax.rsqrt(jnp.mean(z**2, axis, keepdims=True) + 1e-5)

@@ -24,7 +24,7 @@ def ridge(ridge: Any, prompt: Prompt) -> Point:
 def least_squares(prompt: Prompt) -> Point:
     """Predicts with the least-squares w, and the shortest one if there are several.
 
-    A singular value of x counts as zero if it is below 2·eps·(d + √n) times the largest.
+    A singular value of x counts as zero if it is below 4·eps·(d + 4) times the largest.
     """
     return ridge(0.0, prompt)
 
@@ -40,7 +40,7 @@ def coefficients(ridge: Array, prompt: Prompt) -> tuple[Array, Array]:
     """w, and the pseudo-inverse that gave it. The normal equations would square the condition."""
     x, y = design(prompt)
     root = jnp.where(ridge > 0, jnp.sqrt(jnp.where(ridge > 0, ridge, 1)), 0)
-    cutoff = 2 * epsilon(x) * (prompt.dim + jnp.sqrt(prompt.size.astype(x.dtype)))
+    cutoff = 4 * epsilon(x) * (prompt.dim + 4)
     inverse = jnp.linalg.pinv(jnp.vstack([x, root * jnp.eye(prompt.dim, dtype=x.dtype)]), cutoff)
     w = matmul(inverse[:, : len(y)], y)
     # The root has no derivative at ridge = 0. This term is 0, and supplies the missing one.

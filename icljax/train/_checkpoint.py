@@ -118,7 +118,7 @@ def _manager(path: Path, writing: bool) -> Any:
         max_to_keep=_KEPT if writing else None,
         cleanup_tmp_directories=writing,
         enable_async_checkpointing=False,
-        read_only=not writing,
+        create=writing,
     )
     handlers = {"run": ocp.JsonCheckpointHandler(), "state": ocp.StandardCheckpointHandler()}
     return ocp.CheckpointManager(path, options=options, item_handlers=handlers)

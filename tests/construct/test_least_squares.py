@@ -97,7 +97,7 @@ def test_the_defaults_converge_even_when_underdetermined(solver, penalty, n, dty
     prompt = helpers.prompt(n, dtype=dtype)
     out = icl.predict(least_squares(2, 40, solver=solver, ridge=penalty), prompt)
     expected = oracles.ridge(penalty, *oracles.arrays(prompt))
-    helpers.close(out.mean, expected, 1e-7 if dtype == np.float64 else 2e-3)
+    helpers.close(out.mean, expected, 1e-7 if dtype == np.float64 else 5e-3)
 
 
 @pytest.mark.parametrize(

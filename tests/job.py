@@ -1,0 +1,95 @@
+"""A small training job, which tests run in their own process and in others.
+
+python job.py DIRECTORY [--devices N] [--signal NAME] [--process I --port P]
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import icljax as icl
+
+STEPS = 60
+
+
+def arguments():
+    """The optimiser is linear in the gradient, so a wrong factor cannot hide, as in Adam."""
+    return {
+        "key": jax.random.key(0),
+        "model": icl.init(jax.random.key(1), 2, width=32, depth=1, heads=2),
+        "prior": icl.priors.Linear(2, noise=0.1),
+        "batch_size": 6,
+        "context": (2, 8),
+        "queries": 2,
+        "optimizer": optax.sgd(0.01, momentum=0.5),
+    }
+
+
+def gradient(**options):
+    """Of one batch, read from a step of gradient descent."""
+    given = arguments() | {"optimizer": optax.sgd(1.0), "trainable": "*"} | options
+    after = icl.pretrain(steps=1, **given).model
+    return flat(given["model"]) - flat(after)
+
+
+def flat(model):
+    return np.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(model)])
+
+
+def launch(directory, *flags, cache=None):
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    if cache:
+        environment["JAX_COMPILATION_CACHE_DIR"] = str(cache)
+        environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    command = [sys.executable, __file__, str(directory), *map(str, flags)]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("directory")
+    parser.add_argument("--signal")
+    for name in ("--devices", "--process", "--port", "--steps"):
+        parser.add_argument(name, type=int)
+    options = parser.parse_args()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    icl.use_all_cores(options.devices or 1)
+    if options.port:
+        address = f"127.0.0.1:{options.port}"
+        jax.distributed.initialize(
+            address,
+            num_processes=2,
+            process_id=options.process,
+            coordinator_bind_address=address,
+            cluster_detection_method="deactivate",
+        )
+        np.save(f"gradient-{options.process}.npy", gradient())
+
+    def callback(record, model):
+        print(record["step"], flush=True)
+        if options.signal and record["step"] == 7:
+            os.kill(os.getpid(), getattr(signal, options.signal))
+
+    run = icl.pretrain(
+        steps=options.steps or STEPS,
+        checkpoint_dir=options.directory,
+        checkpoint_every=1000 if options.signal else 5 if options.port else 1,
+        evaluate_every=5 if options.port else None,
+        log=f"{options.directory}/log.jsonl",
+        log_every=1,
+        callback=callback,
+        shard=True,
+        **arguments(),
+    )
+    np.save(f"weights-{options.process or 0}.npy", flat(run.model))
+
+
+if __name__ == "__main__":
+    main()

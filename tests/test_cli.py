@@ -1,0 +1,82 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import helpers
+import pytest
+
+import icljax as icl
+from icljax import cli
+from icljax.cli import _schema
+
+ROOT = Path(__file__).parents[1]
+CONFIG = (ROOT / "tests/samples/config-v1.toml").read_text()
+
+
+def main(*arguments):
+    return cli.main([*arguments, "--cores", "4"])
+
+
+def test_train_runs_a_windows_file_then_resumes_then_refuses_a_change(capsys):
+    Path("job.toml").write_bytes(CONFIG.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert main("train", "job.toml") == 0
+    assert "log_loss" in capsys.readouterr().out
+    first = icl.load("runs/job/model.safetensors")
+    assert main("train", "job.toml") == 0
+    helpers.close(icl.load("runs/job/model.safetensors"), first, 0)
+    lines = Path("runs/job/metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in lines] == [2, 4]
+    Path("job.toml").write_bytes(CONFIG.replace("noise = 0.2", "noise = 0.3").encode("utf-16"))
+    assert main("train", "job.toml") == 2
+    assert "noise was 0.2 and is now 0.3" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("batch_size", "batchsize", r"train.batchsize is not a setting. Did you mean batch_size\?"),
+        ("width = 8", 'width = "8"', "model.width must be an integer; got '8'"),
+        ("width = 8", "width = true", "model.width must be an integer"),
+        ('"RBF"', '"rbf"', r"priors\[0\].kernel.type cannot be 'rbf'. Did you mean RBF"),
+        ("[train]", "[training]", "train is missing"),
+        ("noise = 0.2", "noise = -1", r"In \[prior\]: noise must be"),
+        ("queries = 2", "queries = 0", "queries must be an integer of at least 1"),
+        ("version = 1", "version = 2", "has version 2"),
+        ("seed = 3", "seed = ", "not valid TOML.*line"),
+    ],
+)
+def test_mistakes_are_named_before_anything_is_written(old, new, message, capsys):
+    Path("job.toml").write_text(CONFIG.replace(old, new))
+    assert main("train", "job.toml") == 2
+    assert re.search(message, capsys.readouterr().err)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.toml")), ids=lambda path: path.stem)
+def test_the_examples_are_valid(path):
+    assert _schema.read(path)["train"]["steps"] > 0
+
+
+def test_demo(capsys):
+    assert main("demo", "--out", "here") == 0
+    text = capsys.readouterr().out
+    distances = dict(re.findall(r"^ +(\d+) +(\d\.\de-\d+)", text, re.MULTILINE))
+    assert float(distances["128"]) < 1e-4 < 1e-2 < float(distances["4"])
+    before, after = map(float, re.search(r"years: (\S+) before, (\S+) after", text).groups())
+    assert after < before
+    assert Path("here/demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_importing_is_light_and_leaves_jax_alone():
+    script = """
+import sys, jax
+before = dict(jax.config.values)
+import icljax, icljax.cli
+assert all(jax.config.values[name] == value for name, value in before.items())
+assert not {"optax", "orbax", "matplotlib", "rich"} & sys.modules.keys()
+icljax.use_all_cores(3)  # only possible while no backend has started
+print(len(jax.devices("cpu")))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "3"

@@ -1,0 +1,140 @@
+import json
+import os
+import random
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import helpers
+import jax
+import jax.numpy as jnp
+import job
+import numpy as np
+import optax
+import pytest
+
+import icljax as icl
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+
+
+def train(**changes):
+    model = icl.construct.least_squares(2, 2)
+    given = {"key": helpers.KEY, "model": model, "prior": icl.priors.Linear(2, 0.1), "steps": 20}
+    given |= {"batch_size": 4, "context": 8, "optimizer": optax.adam(1e-2), "checkpoint_dir": "run"}
+    return icl.pretrain(**given | {"devices": jax.devices()[:1]} | changes)
+
+
+def logged_steps(path):
+    return [json.loads(line)["step"] for line in Path(path).read_text().splitlines()]
+
+
+def test_an_interrupted_run_resumes_to_the_same_weights():
+    def stop(record, model):
+        raise KeyboardInterrupt
+
+    options = {"optimizer": None, "evaluate_every": 10, "evaluate_tasks": 8}
+    with pytest.raises(KeyboardInterrupt):
+        train(callback=stop, log="log", **options)
+    resumed = train(log="log", log_every=5, steps_per_dispatch=3, **options)
+    whole = train(checkpoint_dir=None, **options)
+    helpers.close(resumed, whole, 0)
+    helpers.close(icl.train.load_checkpoint("run"), whole.model, 0)
+    assert logged_steps("log") == [10, 15, 20]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda: {"batch_size": 8}, "batch_size was 4 and is now 8"),
+        (lambda: {"key": jax.random.key(1)}, "key was"),
+        (lambda: {"prior": icl.priors.Linear(2, 0.2)}, "prior.noise was 0.1 and is now 0.2"),
+        (lambda: {"optimizer": optax.adam(2e-2)}, "optimizer takes different steps"),
+        (lambda: {"optimizer": optax.adamw(1e-2, weight_decay=0.01)}, "optimizer takes different"),
+        (lambda: {"model": icl.construct.least_squares(2, 3)}, "length was 2 and is now 3"),
+        (lambda: {"model": icl.construct.least_squares(2, 2, ridge=0.1)}, "initial weights differ"),
+        (lambda: {"steps": 5}, "already beyond"),
+    ],
+)
+def test_different_mathematics_is_refused(change, message):
+    shutil.copytree(SAMPLES / "checkpoint-v1", "run")
+    with pytest.raises(ValueError, match=message):
+        train(**change())
+    assert [path.name for path in Path("run").glob("step*")] == ["step_10"]
+
+
+def test_the_version_1_sample_resumes():
+    shutil.copytree(SAMPLES / "checkpoint-v1", "run")
+    stored = icl.train.load_checkpoint("run")
+    helpers.close(train(steps=10).model, stored, 0)
+    helpers.close(train().model, train(checkpoint_dir=None).model, 1e-4)
+
+
+def test_damaged_and_newer_checkpoints():
+    shutil.copytree(SAMPLES / "checkpoint-v1", "run")
+    path = Path("run/step_10/run/metadata")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
+    with pytest.raises(ValueError, match="version 99"):
+        icl.train.load_checkpoint("run")
+    path.write_text("{")
+    with pytest.raises(ValueError, match="damaged"):
+        train()
+
+
+def test_a_failed_save_raises():
+    def sabotage(record, model):
+        Path("run").rename("moved")
+        Path("run").touch()
+
+    with pytest.raises(OSError, match="Could not save step 20"):
+        train(callback=sabotage)
+
+
+@posix
+def test_two_runs_cannot_share_a_folder():
+    with pytest.raises(ValueError, match="Another run"):
+        train(callback=lambda *_: train())
+
+
+def test_a_non_finite_loss_names_the_step_and_the_checkpoint():
+    climb = {"model": jnp.zeros(()), "optimizer": optax.sgd(1.0), "checkpoint_every": 5}
+    with pytest.raises(
+        icl.train.NonFiniteLoss, match=r"loss is not finite at step 8 .*step_5"
+    ) as e:
+        train(loss=lambda w, task: jnp.where(w > 6.5, jnp.nan, -w), **climb)
+    assert (e.value.run.model, icl.train.load_checkpoint("run")) == (7, 5)
+
+
+@posix
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+def test_signals_save_first(name):
+    process = job.launch("run", "--signal", name)
+    process.communicate(timeout=300)
+    assert process.returncode == -getattr(signal, name)
+    assert [path.name for path in Path("run").glob("step*")] == ["step_7"]
+
+
+@posix
+def test_ten_kills_leave_the_weights_of_an_unbroken_run(tmp_path):
+    def finish(directory):
+        process = job.launch(directory, cache=tmp_path / "cache")
+        process.communicate(timeout=300)
+        assert process.returncode == 0
+        return np.load("weights-0.npy")
+
+    expected, rng, mid_save = finish("whole"), random.Random(0), 0
+    for kill in range(10):
+        with job.launch("killed", cache=tmp_path / "cache") as process:
+            for _ in range(rng.randint(1, 3)):
+                assert process.stdout.readline()
+            while kill % 2 and process.poll() is None and not any(Path("killed").glob("*tmp*")):
+                pass  # every other kill waits for a save to begin
+            time.sleep(rng.uniform(0, 0.01 if kill % 2 else 0.05))
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+        mid_save += any(Path("killed").glob("*tmp*"))
+    assert mid_save > 0
+    helpers.close(finish("killed"), expected, 0)
+    assert logged_steps("killed/log.jsonl") == list(range(1, job.STEPS + 1))

@@ -1,0 +1,155 @@
+import helpers
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import KEY
+
+import icljax as icl
+from icljax.kernels import RBF
+from icljax.priors import GP, DecisionTree, Linear, Mixture, Normal
+from icljax.train import Curriculum, Recipe
+
+TEST_KEY = jax.random.key(1)
+ONE = {"devices": jax.devices()[:1]}
+
+
+def assert_better(before, after, prior, metric, context):
+    scores = [
+        icl.evaluate(TEST_KEY, m, prior, 256, context, metrics=[metric]) for m in (before, after)
+    ]
+    gain = scores[0][metric] - scores[1][metric]
+    assert gain.mean > 4 * gain.stderr
+
+
+@pytest.mark.parametrize("trainable", ["step_size", None])
+def test_a_construction_improves_and_the_rest_stays(trainable):
+    prior, model = GP(RBF(0.8), 0.2, 2), icl.construct.gp(RBF(0.8), 0.2, 2, 6, 16)
+    run = icl.pretrain(KEY, model, prior, 200, 8, 16, loss="kl", trainable=trainable)
+    assert_better(model, run.model, prior, "kl", 16)
+    helpers.close((run.model.target, run.model.head), (model.target, model.head), 0)
+    assert (run.model.tied["momentum"] == model.tied["momentum"]).all() == bool(trainable)
+
+
+def test_a_constructors_arguments_train():
+    def build(log_lengthscale):
+        return icl.construct.gp(RBF(jnp.exp(log_lengthscale)), 0.2, 1, 24, 16)
+
+    run = icl.pretrain(KEY, 0.0, GP(RBF(0.5), 0.2, 1), 300, 8, 16, build=build, loss="kl")
+    assert run.model.tied["kernel"].lengthscale == pytest.approx(0.5, abs=0.03)
+    assert run.params == pytest.approx(np.log(0.5), abs=0.06)
+
+
+@pytest.mark.parametrize(
+    ("options", "loss"),
+    [
+        ({"attention": "linear"}, "risk"),
+        ({"head": icl.heads.Gaussian(), "causal": True, "loop": True}, None),
+    ],
+)
+def test_a_standard_model_learns_in_context(options, loss):
+    prior, model = Linear(1, 0.1), icl.init(KEY, 1, 16, 2, 2, **options)
+    run = icl.pretrain(KEY, model, prior, 300, 8, (4, 8), 4, loss=loss, **ONE)
+    assert icl.evaluate(TEST_KEY, run.model, prior, context=8)["risk"].mean < 0.3  # 1 for a guess
+
+
+def test_raw_units_change_nothing():
+    def losses(x_unit, y_unit):
+        inputs = Normal(scale=x_unit)
+        prior = Linear(2, 0.1 * y_unit, (y_unit / x_unit) ** 2, inputs=inputs)
+        model = helpers.standard(depth=1)
+        return icl.pretrain(KEY, model, prior, 10, 4, 8, **ONE).losses / y_unit**2
+
+    helpers.close(losses(1e3, 1e-4), losses(1.0, 1.0), 1e-3)
+
+
+def test_seeds_and_learning_rates_under_vmap():
+    def train(seed, rate):
+        model, prior = icl.construct.least_squares(2, 2), Linear(2)
+        return icl.pretrain(jax.random.key(seed), model, prior, 5, 4, 8, optimizer=optax.adam(rate))
+
+    runs = jax.vmap(train)(jnp.array([3, 4]), jnp.array([0.1, 0.01]))
+    helpers.close(jax.tree.map(lambda a: a[1], runs), train(4, 0.01), 1e-5)
+    rates_alone = jax.vmap(lambda rate: train(4, rate))(jnp.array([0.1, 0.01]))
+    helpers.close(rates_alone.losses[1], runs.losses[1], 1e-5)
+
+
+def test_any_pytree_any_task_and_any_loss():
+    def sampler(key, n, m):
+        return {"tokens": jax.random.randint(key, (n,), 0, 5)}
+
+    def loss(params, task):
+        return jnp.mean((params["centre"] - params["factor"] * task["tokens"]) ** 2)
+
+    params = {"centre": 0.0, "factor": jnp.array(3)}
+    run = icl.pretrain(
+        KEY, params, sampler, 100, loss=loss, optimizer=optax.sgd(0.05), evaluate_every=100
+    )
+    assert (run.model["centre"], run.model["factor"]) == (pytest.approx(6, abs=0.1), 3)
+    assert run.evaluations[0]["loss"]["mean"] == pytest.approx(18, abs=0.5)
+
+
+def test_a_curriculum_moves_without_tracing_again():
+    prior = Mixture([Linear(4), DecisionTree(4, depth=1)], weights=[0, 1])
+    curriculum = Curriculum(100, context=4, dim=1, weights=[1, 0])
+    recipe, traces = Recipe(prior, optax.sgd(0), context=(2, 12), curriculum=curriculum), []
+
+    @jax.jit
+    def prompts(step):
+        traces.append(None)
+        return jax.vmap(recipe.task, (0, None))(jax.random.split(KEY, 400), step).prompt
+
+    for step, longest, dim, trees in [(0, 4, 1, 0), (75, 10, 3, 0.75), (900, 12, 4, 1)]:
+        prompt = prompts(step)
+        assert (prompt.size.min(), prompt.size.max()) == (2, longest)
+        assert np.any(prompt.x, axis=(0, 1)).tolist() == [i < dim for i in range(4)]
+        assert np.mean([len(set(y)) <= 2 for y in prompt.y.tolist()]) == pytest.approx(
+            trees, abs=0.08
+        )
+    assert len(traces) == 1
+
+
+def test_the_number_of_steps_does_not_multiply_the_tracing():
+    def count(steps):
+        traces = []
+
+        def loss(w, task):
+            traces.append(None)
+            return (w - task.target.mean()) ** 2
+
+        icl.pretrain(KEY, 0.0, Linear(1), steps, context=(1, 8), loss=loss, log_every=7)
+        return len(traces)
+
+    assert count(100) == count(1)
+
+
+def test_evaluate_gives_standard_errors_and_warns_of_flags():
+    def zero(prompt):
+        return icl.Point(jnp.zeros(len(prompt.query)))
+
+    error = icl.evaluate(KEY, zero, Linear(1, 2.0, variance=0), 4000, 1, 1)["squared_error"]
+    assert error.mean == pytest.approx(4, abs=4 * float(error.stderr))
+    assert error.stderr == pytest.approx(4 * np.sqrt(2 / 4000), rel=0.15)
+    with pytest.warns(RuntimeWarning, match="not ok"):
+        icl.evaluate(KEY, icl.construct.least_squares(2, 4, step_size=5), Linear(2), 8)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"trainable": "stepsize"}, "matches no weight.*tied.step_size"),
+        ({"loss": "mse"}, "loss must be one of"),
+        ({"loss": "log_loss"}, "needs a distribution"),
+        ({"loss": lambda model, task: task.target}, "one number for one task"),
+        ({"context": (8, 4)}, "shortest, longest"),
+        ({"optimizer": 1e-3}, "optax optimiser"),
+        ({"prior": Linear(3)}, "built with dim=2"),
+        ({"key": 0}, "random key"),
+        ({"bfloat16": True}, "cannot run in bfloat16"),
+    ],
+)
+def test_bad_arguments(change, message):
+    given = {"key": KEY, "model": icl.construct.least_squares(2, 2), "prior": Linear(2)}
+    with pytest.raises(ValueError, match=message):
+        icl.pretrain(**given | change)
