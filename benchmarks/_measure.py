@@ -2,7 +2,6 @@
 
 import json
 import os
-import platform
 import resource
 import statistics
 import subprocess
@@ -13,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import jax
+
+from icljax._machine import machine
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -71,15 +72,10 @@ def torch_device() -> str:
 
 def report(name: str, result: dict) -> None:
     """Prints a result, and keeps it in results/ under the name of the backend."""
-    device, cpus = jax.devices()[0], Path("/proc/cpuinfo")
-    kind = device.device_kind
-    if device.platform == "cpu" and cpus.exists() and "model name" in cpus.read_text():
-        kind = cpus.read_text().split("model name")[1].splitlines()[0].strip("\t :")
     versions = {m: sys.modules[m].__version__ for m in ("jax", "torch") if m in sys.modules}
-    machine = {"device": kind, "count": jax.device_count(), "python": platform.python_version()}
-    text = json.dumps({"machine": machine | versions} | result, indent=2)
+    text = json.dumps({"machine": machine() | versions} | result, indent=2)
     RESULTS.mkdir(exist_ok=True)
-    (RESULTS / f"{name}-{device.platform}.json").write_text(text + "\n")
+    (RESULTS / f"{name}-{jax.default_backend()}.json").write_text(text + "\n")
     print(text)
 
 

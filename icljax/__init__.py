@@ -1,7 +1,7 @@
 """Transformers that run statistical algorithms in context, as literal JAX weights."""
 
-from icljax import attention, construct, heads, kernels, model, priors, reference, train
-from icljax.distributions import Binned, Diagnostics, Gaussian, Point
+from icljax import analysis, attention, construct, heads, kernels, model, priors, reference, train
+from icljax.distributions import Binned, Diagnostics, Gaussian, GaussianMixture, Point
 from icljax.model import (
     Registers,
     Transformer,
@@ -13,7 +13,7 @@ from icljax.model import (
     untie,
 )
 from icljax.prompt import Prompt, Task
-from icljax.storage import load, save
+from icljax.storage import load, pretrained, save
 from icljax.train._devices import use_all_cores
 from icljax.train._evaluate import evaluate
 from icljax.train._pretrain import pretrain
@@ -22,11 +22,13 @@ __all__ = [
     "Binned",
     "Diagnostics",
     "Gaussian",
+    "GaussianMixture",
     "Point",
     "Prompt",
     "Registers",
     "Task",
     "Transformer",
+    "analysis",
     "attention",
     "construct",
     "encode",
@@ -39,6 +41,7 @@ __all__ = [
     "predict",
     "predict_prefixes",
     "pretrain",
+    "pretrained",
     "priors",
     "reference",
     "save",

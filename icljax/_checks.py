@@ -63,6 +63,13 @@ def nonnegative(name: str, value: Any, ndim: int = 0) -> Array:
     return _numbers(name, value, ndim, "finite and at least 0", lambda v: v >= 0)
 
 
+def weights(value: Any, count: int) -> Array:
+    array, concrete = nonnegative("weights", value, ndim=1), known(value)
+    if array.shape != (count,) or (concrete is not None and not concrete.any()):
+        raise ValueError(f"weights must be {count} numbers, not all 0; got {value}.")
+    return array
+
+
 def integer(name: str, value: Any, minimum: int = 1) -> int:
     """Checks an argument that sets a shape."""
     if isinstance(value, jax.core.Tracer):
@@ -89,7 +96,7 @@ def one_of(name: str, value: Any, options: Collection) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}.")
 
 
-def instance(name: str, value: Any, kind: type, example: str) -> None:
+def instance(name: str, value: Any, kind: Any, example: str) -> None:
     if not isinstance(value, kind):
         raise ValueError(f"{name} must be {example}; got {type(value).__name__}.")
 

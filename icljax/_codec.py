@@ -41,6 +41,8 @@ TYPES: dict[str, Any] = {
     "head.gaussian": heads.Gaussian,
     "head.moments": heads.Moments,
     "head.bins": heads.Bins,
+    "head.moment_bins": heads.MomentBins,
+    "head.relu_network": heads.ReLUNetwork,
     "target.gp": GPTarget,
     "target.least_squares": LeastSquaresTarget,
 }

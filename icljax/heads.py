@@ -8,10 +8,11 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from icljax import _checks, distributions
+from icljax._numerics import matmul
 from icljax._pytree import Pytree, static
 from icljax.distributions._binned import checked_edges
 
-__all__ = ["Bins", "Gaussian", "Head", "Moments", "Point"]
+__all__ = ["Bins", "Gaussian", "Head", "MomentBins", "Moments", "Point", "ReLUNetwork"]
 
 
 class Head(Pytree):
@@ -115,3 +116,60 @@ class Bins(Head):
 
     def _predict(self, outputs: Array, shift: Any, scale: Any) -> distributions.Binned:
         return distributions.Binned(self.edges, outputs, self.tails)
+
+
+class ReLUNetwork(Pytree):
+    """One hidden layer, from a mean μ and a variance τ to about (μ/τ, −1/(2τ)).
+
+    Attributes:
+        hidden, bias, output, offset: The result is relu((μ, τ)·hidden + bias)·output + offset.
+        limits: The largest |μ| and τ at which that is accurate.
+    """
+
+    hidden: Float[Array, "2 width"]
+    bias: Float[Array, " width"]
+    output: Float[Array, "width 2"]
+    offset: Float[Array, " 2"]
+    limits: Float[Array, " 2"]
+
+
+class MomentBins(Head):
+    """Reads a mean μ and a variance τ, and gives each bin the logit θ₁·ξ + θ₂·ξ² + log width.
+
+    Here ξ is the bin's midpoint, and both ξ and μ are measured from the middle of the edges. A
+    mean far outside them, or moments beyond the network's limits, are flagged `out_of_range`.
+
+    Attributes:
+        edges: Of the bins, which have no tails.
+        floor: The least variance to use.
+        network: Gives θ. Without one, θ = (μ/τ, −1/(2τ)) exactly.
+    """
+
+    edges: Any
+    floor: Any
+    network: ReLUNetwork | None = None
+
+    def __post_init__(self) -> None:
+        self._set(edges=checked_edges(self.edges, tails=False))
+
+    @property
+    def width(self) -> int:
+        return 2
+
+    def _predict(self, outputs: Array, shift: Any, scale: Any) -> distributions.Binned:
+        moments, middle = (
+            Moments(self.floor)._predict(outputs, shift, scale),
+            self.edges[jnp.array([0, -1])].mean(),
+        )
+        mean, variance = moments.mean - middle, moments.variance
+        beyond = jnp.abs(mean) > self.edges[-1] - middle + 4 * jnp.sqrt(variance)
+        if (net := self.network) is None:
+            natural = jnp.column_stack([mean, jnp.full_like(mean, -0.5)]) / variance[:, None]
+        else:
+            units = matmul(jnp.column_stack([mean, variance]), net.hidden) + net.bias[None]
+            natural = matmul(jnp.maximum(units, 0), net.output) + net.offset[None]
+            beyond |= (jnp.abs(mean) > net.limits[0]) | (variance > net.limits[1])
+        xi = (self.edges[1:] + self.edges[:-1]) / 2 - middle
+        logits = matmul(natural, jnp.stack([xi, xi**2])) + jnp.log(jnp.diff(self.edges))[None]
+        flags = distributions.Diagnostics(out_of_range=beyond)
+        return distributions.Binned(self.edges, logits, False, flags)

@@ -76,6 +76,20 @@ def load(
     return _codec.decode(json.loads(metadata["structure"]), arrays, attention)
 
 
+def pretrained(name: str, *, dtype: DTypeLike | None = None) -> Transformer:
+    """A model that comes with the package.
+
+    "gp-d16" is a 32-layer solver for the GP with an RBF kernel of lengthscale 0.8 and amplitude 1
+    and noise 0.2, at x ~ N(0, I/16) in 16 dimensions. It was trained on 64 to 256 points.
+
+    >>> icl.pretrained("gp-d16").depth
+    32
+    """
+    folder = Path(__file__).parent / "weights"
+    _checks.one_of("name", name, sorted(path.stem for path in folder.glob("*.safetensors")))
+    return load(folder / f"{name}.safetensors", dtype=dtype)
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """After a crash at any moment, the path holds either its old content or all of the new."""
     path = path.resolve()  # write through a link, not over it

@@ -42,6 +42,7 @@ CONSTRUCTIONS = {
     "gp-kernel": _gp(lambda s: Matern(1.5, s) + Linear(0.1 * s), spectrum=(0.5, 25)),
     "gp-linear": _gp(lambda s: Linear([s, 0.5]), spectrum=(0.5, 25)),
     "gp-richardson": _gp(lambda s: Matern(2.5, s), solver="richardson"),
+    "gp-momentum": _gp(lambda s: RBF(s), solver="momentum"),
     "gd": _least_squares(lambda s: {"step_size": 0.5 * s, "ridge": 0.1 * s}),
     "momentum": _least_squares(
         lambda s: {

@@ -51,7 +51,7 @@ def gp_iterates(kernel, noise, x, y, query, solver, schedule, self_weight):
     total = 1 if self_weight is None else scores.sum(1, keepdims=True) + self_weight
     u = velocity = np.zeros_like(t)
     for step_size, momentum in schedule:
-        if solver == "richardson":
+        if solver != "chebyshev":
             residual = scores @ (t - u)[:-1] - noise**2 * u
         else:
             residual = t - noise**2 * u - scores @ u[:-1]

@@ -11,6 +11,9 @@ pytestmark = pytest.mark.usefixtures("x64")
 EDGES, LOGITS = np.array([-1.5, -1, -0.25, 0.5, 2]), np.array([[0, 1, -1, 0.5], [2, 0, 0, -3.0]])
 KINDS = {
     "gaussian": lambda: icl.Gaussian([0.3, -1.0], [0.5, 2.0]),
+    "mixture": lambda: icl.GaussianMixture(
+        [[0, 1], [0, 0]], [[-1, 1], [0, 0]], [[0.1, 1], [0.1, 2]]
+    ),
     "tails": lambda: icl.Binned(EDGES, LOGITS),
     "no-tails": lambda: icl.Binned(EDGES, LOGITS, tails=False),
 }
@@ -58,11 +61,24 @@ def test_quantiles_invert_the_cdf(kind):
     assert stats.kstest(np.ravel(uniform), "uniform").pvalue > 1e-3
 
 
-@pytest.mark.parametrize("kind", ["gaussian", "tails"])
-def test_kl(kind):
-    exact, other = icl.Gaussian([1.0, -2.0], [0.3, 1.0]), KINDS[kind]()
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("gaussian", "tails"), ("mixture", "tails"), ("mixture", "gaussian"), ("mixture", "mixture")],
+)
+def test_kl(first, second):
+    exact, other = KINDS[first](), KINDS[second]()
     logs = exact.log_prob(GRID)
     helpers.close(exact.kl(other), integral(np.exp(logs) * (logs - other.log_prob(GRID))), 1e-6)
+
+
+def test_kl_between_gaussians():
+    helpers.close(icl.Gaussian([1], 2).kl(icl.Gaussian([0], 1)), 1 - np.log(2) / 2, 1e-12)
+
+
+def test_a_mixtures_quantile_is_differentiable():
+    out = KINDS["mixture"]()
+    slope = jax.grad(lambda shift: out.replace(means=out.means + shift).quantile(0.3).sum())(0.0)
+    helpers.close(slope, 2, 1e-10)
 
 
 def test_a_label_outside_bins_without_tails():

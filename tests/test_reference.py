@@ -30,6 +30,24 @@ def test_gp_and_its_marginal_likelihood(dtype):
         assert out.ok.all()
 
 
+def test_a_mixture_of_gps_is_a_ratio_of_joint_densities(x64):
+    prompt, parts = helpers.prompt(m=1), [(0.5, 0.2, 1), (1.0, 0.3, 3)]
+    x, y, query = oracles.arrays(prompt)
+
+    def joint(x, y):
+        covariances = [oracles.rbf(s)(x, x) + noise**2 * np.eye(len(x)) for s, noise, _ in parts]
+        return np.dot([stats.multivariate_normal(cov=c).pdf(y) for c in covariances], [1, 3])
+
+    prior = icl.priors.Mixture([icl.priors.GP(RBF(s), noise, 2) for s, noise, _ in parts], [1, 3])
+    out = jax.jit(icl.priors.Mixture.posterior)(prior, helpers.padded(prompt))
+    expected = joint(np.vstack([x, query]), np.append(y, 0.4)) / joint(x, y)
+    helpers.close(out.log_prob(0.4), np.log(expected), 1e-10)
+    unlike = icl.priors.Mixture([icl.priors.GP(RBF(), 0.2, 2), icl.priors.Linear(2, 0.2)])
+    with pytest.raises(ValueError, match="draw x differently"):
+        unlike.posterior(prompt)
+    assert not jax.jit(icl.priors.Mixture.posterior)(unlike, prompt).ok.any()
+
+
 def test_repeated_points_as_the_noise_shrinks():
     prompt = icl.Prompt([0, 0], [1, 3], [0])
     out = icl.reference.gp(RBF(), 0.1, prompt)

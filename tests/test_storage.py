@@ -14,6 +14,9 @@ SAMPLES = Path(__file__).parent / "samples"
 MODELS = helpers.CONSTRUCTIONS | {
     "bins": lambda: helpers.standard(head=icl.heads.Bins([0, 1, 3], tails=False), loop=True),
     "gated": lambda: helpers.standard(gated=True, attention="kernel", fourier_features=2),
+    "network": lambda: icl.construct.binned(
+        icl.construct.learnable(helpers.CONSTRUCTIONS["gp-momentum"]()), [-2, 0, 1, 2], 6
+    ),
     "untied": lambda: icl.untie(helpers.CONSTRUCTIONS["gd"]()),
 }
 

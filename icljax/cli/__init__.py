@@ -10,6 +10,7 @@ import jax
 
 import icljax as icl
 from icljax.cli import _demo, _train
+from icljax.experiments import _run
 
 __all__ = ["main"]
 
@@ -21,6 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         icl.use_all_cores(options.cores)
         if options.command == "demo":
             _demo.run(options.out)
+        elif options.command == "reproduce":
+            _reproduce(options)
         else:
             if options.distributed:
                 jax.distributed.initialize()
@@ -32,6 +35,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("icljax: interrupted.", file=sys.stderr)
         return 130
     return 0
+
+
+def _reproduce(options: argparse.Namespace) -> None:
+    if options.list:
+        for name in _run.NAMES:
+            print(f"{name:16}{_run.module(name).__doc__}".splitlines()[0])
+    elif options.name is None:
+        raise ValueError("Name an experiment. icljax reproduce --list shows them.")
+    else:
+        out = options.out or Path("runs", f"{options.name}-{options.preset}")
+        _run.reproduce(options.name, options.preset, out, options.seed)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -51,6 +65,13 @@ def _parser() -> argparse.ArgumentParser:
     train = command("train", text, "where the results go (default: runs/CONFIG)", None)
     train.add_argument("config", type=Path, metavar="CONFIG.toml")
     train.add_argument("--distributed", action="store_true", help="join a multi-host job")
+    text = "run one of the experiments that the docs report"
+    reproduce = command("reproduce", text, "where the results go (default: runs/NAME-PRESET)", None)
+    reproduce.add_argument("name", nargs="?", choices=_run.NAMES, metavar="NAME")
+    reproduce.add_argument("--list", action="store_true", help="describe the experiments")
+    sizes = "seconds, at most half an hour (the default), or the published scale"
+    reproduce.add_argument("--preset", choices=_run.PRESETS, default="cpu", help=sizes)
+    reproduce.add_argument("--seed", type=int, default=_run.SEED, help="default: %(default)s")
     return parser
 
 

@@ -11,7 +11,7 @@ from jaxtyping import PRNGKeyArray
 
 import icljax as icl
 
-HELD_OUT, FIT_DEPTH, SHALLOW_DEPTH, DEPTHS = 77, 32, 8, (4, 8, 16, 32, 64, 128)
+HELD_OUT, FIT_DEPTH, SHALLOW_DEPTH, DEPTHS = 77, 32, 4, (4, 8, 16, 32, 64, 128)
 
 
 class Series(NamedTuple):
@@ -51,14 +51,14 @@ def run(out: Path) -> None:
     table.add_row("exact", "", *_scores(exact, task))
     rich.print(table)
 
-    print(f"\n3. Pretraining the steps of the {SHALLOW_DEPTH}-layer solver on the fitted prior")
+    print(f"\n3. Pretraining the {SHALLOW_DEPTH}-layer solver on the fitted prior")
     prior = icl.priors.GP(kernel, noise, 1, inputs=_years)
     options: dict[str, Any] = {"context": n, "queries": 8}
-    before = models[SHALLOW_DEPTH]
+    before = icl.construct.learnable(models[SHALLOW_DEPTH], scores=False)
     after = icl.pretrain(
         *(train_key, before, prior, 200, 4),
         loss="kl",
-        trainable=["step_size", "momentum"],
+        optimizer=icl.train.relative_adam(200, 0.015),
         progress=True,
         **options,
     ).model

@@ -38,12 +38,13 @@ def gp_depth(
     lo, hi = _interval(bounds(kernel, noise, n, normalized) if spectrum is None else spectrum)
     deviation = 1.0 if kernel._peak() is None else math.sqrt(kernel._peak())
     shrink = _number("tolerance", tolerance) / (deviation * max(deviation, math.sqrt(n)))
+    shrink = math.sqrt(shrink) if solver == "chebyshev" else shrink  # its read-out squares errors
     if solver == "richardson":
         steps = _geometric(1 - lo / hi if spectrum is None else (hi - lo) / (hi + lo), shrink)
-    elif spectrum is not None:  # the read-out squares the solver's error
-        steps = _chebyshev(lo, hi, math.sqrt(shrink))
+    elif spectrum is not None:
+        steps = _chebyshev(lo, hi, shrink)
     else:
-        steps = _chebyshev(lo, _schedules.MARGIN * hi, math.sqrt(shrink))
+        steps = _chebyshev(lo, _schedules.MARGIN * hi, shrink)
         while _schedules.resolvable(steps) > lo / hi:
             steps += 1 + steps // 100
     return steps + SOLVERS[solver].OVERHEAD

@@ -9,13 +9,13 @@ from jax.typing import DTypeLike
 from icljax import _checks, heads
 from icljax._numerics import cast, float_type
 from icljax._scores import KINDS
-from icljax.construct import _gp_chebyshev, _gp_richardson, _schedules
+from icljax.construct import _gp_chebyshev, _gp_momentum, _gp_richardson, _schedules
 from icljax.construct._gp_attention import KernelAttention
 from icljax.construct._gp_target import GPTarget
 from icljax.kernels import RBF, Kernel, Linear
 from icljax.model import Transformer
 
-SOLVERS = {"chebyshev": _gp_chebyshev, "richardson": _gp_richardson}
+SOLVERS = {"chebyshev": _gp_chebyshev, "momentum": _gp_momentum, "richardson": _gp_richardson}
 
 
 def gp(
@@ -40,23 +40,24 @@ def gp(
         mean = kᵀA⁻¹y,    variance = κ(x₀, x₀) + noise² − kᵀA⁻¹k.
 
     Richardson iteration is the construction of Kang, Lee and Cheng (arXiv 2605.26713). The
-    Chebyshev solver, the self weight and the softmax form are this library's.
+    other solvers, the self weight and the softmax form are this library's.
 
     Args:
         kernel: The prior's covariance.
         noise: The standard deviation of the label noise.
         dim: The dimension of x.
-        depth: The number of layers: at least 4 for Chebyshev and 2 for Richardson.
+        depth: The number of layers: at least 4 for Chebyshev and 2 for the others.
         max_context: The context size that the step sizes are tuned for. Longer contexts
             converge more slowly under normalised attention, and can diverge without it.
         attention: "normalized" or "softmax" (RBF only), which divide by the sum of the scores;
             or "kernel" or "linear" (linear kernel only), which do not. By default it is
             "normalized" for a stationary kernel, "linear" for a linear one, else "kernel".
-        solver: "chebyshev" or "richardson".
+        solver: "chebyshev", "richardson", or "momentum", which is Richardson's layers with
+            Chebyshev's steps.
         spectrum: Bounds (lo, hi) on the eigenvalues of A, or of D⁻¹A if the attention divides
             by D. A kernel with a linear part needs it; otherwise `max_context` gives bounds.
         step_size: One number or one per solver layer, in place of the schedule's.
-        momentum: The same, for the Chebyshev solver.
+        momentum: The same, for the solvers that have one.
         self_weight: False leaves noise² out of D, which is the paper's normalised form. It
             diverges at queries far from the context.
         dtype: Of the weights.
@@ -82,11 +83,11 @@ def gp(
             "solver='richardson' and attention 'normalized' or 'softmax'."
         )
     if momentum is not None and solver == "richardson":
-        raise ValueError("Richardson iteration has no momentum. Use solver='chebyshev'.")
+        raise ValueError("Richardson iteration has no momentum. Use solver='momentum'.")
     if max_context is not None:
         _checks.integer("max_context", max_context)
 
-    given = {"step_size": step_size} | ({"momentum": momentum} if solver == "chebyshev" else {})
+    given = {"step_size": step_size} | ({"momentum": momentum} if solver != "richardson" else {})
     weights = {
         name: _schedules.per_step(name, value, steps, dtype)
         for name, value in given.items()
@@ -94,7 +95,7 @@ def gp(
     }
     stated = None if spectrum is None else _schedules.interval(spectrum, dtype)
     if len(weights) < len(given):
-        if solver == "chebyshev":
+        if solver != "richardson":
             lo, hi = stated or chebyshev_interval(kernel, noise, max_context, normalized, steps)
             schedule = dict(zip(given, _schedules.chebyshev(lo, hi, steps), strict=True))
         elif stated:

@@ -86,10 +86,7 @@ class Gaussian(Pytree):
 
     def kl(self, other: "Gaussian | Binned") -> Array:
         """The Kullback–Leibler divergence KL(self ‖ other), in nats."""
-        if not isinstance(other, Gaussian | Binned):
-            raise ValueError(f"KL needs a Gaussian or a Binned; got {type(other).__name__}.")
-        if other.mean.shape != self.mean.shape:
-            raise ValueError(f"The shapes differ: {self.mean.shape} and {other.mean.shape}.")
+        check_comparable(self, other, Gaussian | Binned)
         if isinstance(other, Binned):
             return other._cross_entropy(self.mean, jnp.sqrt(self.variance)) - self.entropy()
         ratio = self.variance / other.variance
@@ -99,3 +96,12 @@ class Gaussian(Pytree):
         y = labels(y, self.mean)
         mean, sd = spread(y, self.mean, jnp.sqrt(self.variance))
         return (y - mean) / sd, sd
+
+
+def check_comparable(exact: Any, other: Any, kinds: Any) -> None:
+    if not isinstance(other, kinds):
+        raise ValueError(
+            f"A {type(exact).__name__} cannot be compared with a {type(other).__name__}."
+        )
+    if other.mean.shape != exact.mean.shape:
+        raise ValueError(f"The shapes differ: {exact.mean.shape} and {other.mean.shape}.")

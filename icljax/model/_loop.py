@@ -48,7 +48,8 @@ def _run_loop(loop: Loop, model: Transformer, stream: Rows, cache: ScoreCache, l
                 shapes[index, rows] = [(loop.length, len(matrix), w) for w in head.value._widths()]
 
     # With its scores formed, a layer keeps only vectors, so there is nothing to rematerialise.
-    inner = model.replace(remat=False) if matrices else model
+    # Otherwise a construction's layer is cheaper to run again than its many small arrays to keep.
+    inner = model.replace(remat=not matrices and (model.remat or not model.shared))
 
     def scan(matrices: dict, operands: tuple, probes: dict | None) -> tuple[Rows, dict]:
         block, weights, stream, scales, mask = operands

@@ -80,6 +80,11 @@ def finish(model: Transformer, outputs: Array, finite: Array, diagnostics: Diagn
     """Turns read-outs into the head's prediction."""
     outputs = jnp.where(finite[:, None], outputs, jnp.nan)
     out = model.head._predict(outputs, *model.embedding._label_units())
+    if (beyond := out.diagnostics.out_of_range) is not None:
+        already = diagnostics.out_of_range
+        diagnostics = diagnostics.replace(
+            out_of_range=beyond if already is None else beyond | already
+        )
     out._set(diagnostics=diagnostics)
     return out
 

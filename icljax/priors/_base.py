@@ -23,8 +23,8 @@ class Prior(Pytree):
     def posterior(self, prompt: Prompt) -> Any:
         """The exact posterior predictive distribution, for the priors that have one."""
         raise ValueError(
-            f"The prior {type(self).__name__} has no exact posterior. GP and Linear have one, and "
-            "from_function takes one as posterior=."
+            f"The prior {type(self).__name__} has no exact posterior. GP, Linear and their "
+            "mixtures have one, and from_function takes one as posterior=."
         )
 
     def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Any:

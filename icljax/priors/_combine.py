@@ -5,10 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jaxtyping import Array, PRNGKeyArray
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
 
-from icljax import _checks
+from icljax import _checks, reference
+from icljax.distributions import GaussianMixture
 from icljax.priors._base import Prior, as_prior
+from icljax.priors._functions import GP, Linear
+from icljax.prompt import Prompt
 
 
 class Mixture(Prior):
@@ -27,7 +31,18 @@ class Mixture(Prior):
             raise ValueError("priors must be a list of at least one prior.")
         self._set(priors=tuple(map(as_prior, self.priors)))
         given = [1.0] * len(self.priors) if self.weights is None else self.weights
-        self._set(weights=mixture_weights(given, len(self.priors)))
+        self._set(weights=_checks.weights(given, len(self.priors)))
+
+    def posterior(self, prompt: Prompt) -> GaussianMixture:
+        """The exact posterior, if every part is a GP or linear and all draw x alike."""
+        if not all(isinstance(prior, GP | Linear) for prior in self.priors):
+            return super().posterior(prompt)
+        alike = _same_inputs(self.priors)
+        if _checks.known(alike) is not None and not alike:
+            raise ValueError("The parts draw x differently, and the posterior does not weigh x.")
+        kernels, noises = zip(*((p._kernel(), p.noise) for p in self.priors), strict=True)
+        out = reference.gp_mixture(kernels, jnp.stack(noises), prompt, self.weights)
+        return out.replace(logits=jnp.where(alike, out.logits, jnp.nan))
 
     def _has_reusable_functions(self) -> bool:
         return all(prior._has_reusable_functions() for prior in self.priors)
@@ -98,8 +113,14 @@ class FixedPrompts(_Finite):
         return self.prior._sample(self._member(key), n, m)
 
 
-def mixture_weights(weights: Any, count: int) -> Array:
-    array, concrete = _checks.nonnegative("weights", weights, ndim=1), _checks.known(weights)
-    if array.shape != (count,) or (concrete is not None and not concrete.any()):
-        raise ValueError(f"weights must be {count} numbers, not all 0; got {weights}.")
-    return array
+def _same_inputs(priors: tuple) -> Any:
+    draws = [(prior.inputs, prior._active()) for prior in priors]
+    if len({(jax.tree.structure(prior.inputs), prior.dim) for prior in priors}) > 1:
+        return False
+    columns = zip(*map(jax.tree.leaves, draws), strict=True)
+    return jnp.stack(
+        [
+            (jnp.ptp(jnp.stack(jnp.broadcast_arrays(*c)).astype(float), axis=0) == 0).all()
+            for c in columns
+        ]
+    ).all()

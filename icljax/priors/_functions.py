@@ -83,6 +83,9 @@ class GP(FunctionPrior):
     def posterior(self, prompt: Prompt) -> Gaussian:
         return reference.gp(self.kernel, self.noise, prompt)
 
+    def _kernel(self) -> kernels.Kernel:
+        return self.kernel
+
     def _default_inputs(self) -> Inputs:
         return Normal(scale=1 / math.sqrt(self.dim))
 
@@ -107,7 +110,10 @@ class Linear(FunctionPrior):
         self._set(variance=_checks.nonnegative("variance", self.variance, ndim=1))
 
     def posterior(self, prompt: Prompt) -> Gaussian:
-        return reference.gp(kernels.Linear(self.variance), self.noise, prompt)
+        return reference.gp(self._kernel(), self.noise, prompt)
+
+    def _kernel(self) -> kernels.Kernel:
+        return kernels.Linear(self.variance)
 
     def _function(self, key: PRNGKeyArray, x: Array) -> Array:
         variance = kernels.per_dimension("variance", self.variance, self.dim).astype(x.dtype)

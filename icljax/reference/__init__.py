@@ -1,6 +1,7 @@
 """The exact estimators that the constructions should equal, with the same result types."""
 
 from icljax.reference._gp import gp, gp_log_marginal_likelihood
+from icljax.reference._gp_mixture import gp_mixture
 from icljax.reference._ridge import least_squares, ridge
 
-__all__ = ["gp", "gp_log_marginal_likelihood", "least_squares", "ridge"]
+__all__ = ["gp", "gp_log_marginal_likelihood", "gp_mixture", "least_squares", "ridge"]

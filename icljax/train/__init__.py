@@ -5,7 +5,7 @@ from icljax.train._curriculum import Curriculum
 from icljax.train._driver import NonFiniteLoss, Run
 from icljax.train._evaluate import Estimate
 from icljax.train._gradient import value_and_grad
-from icljax.train._optimizer import muon
+from icljax.train._optimizer import muon, relative_adam
 from icljax.train._recipe import Recipe
 from icljax.train._step import Info, State, start, step
 from icljax.train._trainable import weight_names
@@ -20,6 +20,7 @@ __all__ = [
     "State",
     "load_checkpoint",
     "muon",
+    "relative_adam",
     "start",
     "step",
     "value_and_grad",

@@ -10,7 +10,6 @@ from jaxtyping import Array, PRNGKeyArray
 from icljax import _checks
 from icljax._pytree import Pytree
 from icljax.priors import Mixture, Prior
-from icljax.priors._combine import mixture_weights
 from icljax.priors._functions import FunctionPrior
 from icljax.prompt import Task, keep
 
@@ -36,7 +35,7 @@ class Curriculum(Pytree):
             if (value is not None or name == "steps") and _checks.known(value) is not None:
                 _checks.integer(f"The curriculum's {name}", value)
         if self.weights is not None:
-            self._set(weights=mixture_weights(self.weights, len(self.weights)))
+            self._set(weights=_checks.weights(self.weights, len(self.weights)))
 
     def _at(self, step: Array, prior: Prior, longest: int) -> tuple[Prior, Any]:
         """The prior and the longest context at a step."""

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from icljax import heads
+from icljax import analysis, heads
 from icljax.distributions import Binned, Point
 from icljax.model import Transformer, predict, predict_prefixes
 from icljax.model._reuse import is_causal
@@ -21,7 +21,7 @@ _BY_LABEL: dict[str, Callable[[Any, Array], Array]] = {
     "crps": lambda out, y: out.crps(y),
     "squared_error": lambda out, y: (out.mean - y) ** 2,
 }
-NAMES = (*_BY_LABEL, "risk", "kl", "posterior_mean")
+NAMES = (*_BY_LABEL, "risk", "kl", "total_variation", "posterior_mean")
 SQUARED = ("squared_error", "risk", "posterior_mean")
 
 
@@ -49,6 +49,8 @@ def score(name: str, out: Any, task: Task, prior: Prior) -> Array:
     exact = prior.posterior(task.prompt)
     if name == "posterior_mean":
         return (out.mean - exact.mean) ** 2
+    if name == "total_variation":
+        return jnp.where(exact.ok, analysis.total_variation(exact, out), jnp.nan)
     if isinstance(out, Binned) and not out.tails:
         raise ValueError("The KL to bins without tails is infinite. Use heads.Bins(tails=True).")
     return jnp.where(exact.ok, exact.kl(out), jnp.nan)

@@ -48,20 +48,25 @@ def schedule(steps: int, learning_rate: Any) -> "optax.Schedule":
     return lambda count: learning_rate * shape(count)
 
 
-def default(params: Any, steps: int) -> "optax.GradientTransformation":
-    """Muon for a standard model, and Adam for anything else.
+def relative_adam(steps: int, learning_rate: Any = 3e-3) -> "optax.GradientTransformation":
+    """The default for a construction: Adam, with each array's step in proportion to its size.
 
-    A construction's weights span many orders of magnitude, so each moves in proportion to its
-    own size.
+    A construction's weights span many orders of magnitude. A gradient is clipped to norm 1, since
+    one task on which the solver diverges would swamp the rest. The schedule is that of `muon`.
     """
+    import optax
+
+    return optax.chain(
+        optax.clip_by_global_norm(1.0),
+        optax.scale_by_adam(b2=0.99),
+        optax.scale_by_param_block_rms(min_scale=1e-12),
+        optax.scale_by_learning_rate(schedule(steps, learning_rate)),
+    )
+
+
+def default(params: Any, steps: int) -> "optax.GradientTransformation":
     import optax
 
     if not isinstance(params, Transformer):
         return optax.adam(schedule(steps, 1e-2), b2=0.99)
-    if params.target is None:
-        return muon(steps)
-    return optax.chain(
-        optax.scale_by_adam(b2=0.99),
-        optax.scale_by_param_block_rms(min_scale=1e-12),
-        optax.scale_by_learning_rate(schedule(steps, 3e-3)),
-    )
+    return muon(steps) if params.target is None else relative_adam(steps)

@@ -16,7 +16,7 @@ from icljax.train._curriculum import Curriculum
 from icljax.train._driver import Driver, Run
 from icljax.train._fingerprint import fingerprint
 from icljax.train._recipe import Recipe
-from icljax.train._step import State, start, step
+from icljax.train._step import State, floats, start
 
 
 def pretrain(
@@ -65,8 +65,9 @@ def pretrain(
             `init`, and Adam with the same schedule otherwise.
         loss: A function of (model, task), or a name. Against the noisy labels: "log_loss",
             "crps", "squared_error" or "clamped_log_loss". Against the noise-free values: "risk".
-            Against the prior's exact posterior: "kl" or "posterior_mean". The default is
-            "log_loss", or "squared_error" for a model that predicts only a mean.
+            Against the prior's exact posterior: "kl", "total_variation" or "posterior_mean". The
+            default is "log_loss", or "squared_error" for a model that predicts only
+            a mean.
         trainable: Names or glob patterns such as "step_size" (see `train.weight_names`), or a
             tree of booleans. The default is every weight.
         build: Makes the model from the pytree given as `model`, so that a constructor's own
@@ -155,6 +156,12 @@ def pretrain(
 
 def _is_traced(key: PRNGKeyArray, state: State, recipe: Recipe) -> bool:
     """Whether a transformation is tracing anything that a step uses, closures included."""
-    constants = jax.make_jaxpr(lambda: step(key, state, recipe))().consts
+
+    def closures() -> Any:
+        weights = floats(state.params)
+        updates = recipe.optimizer.update(weights, state.optimizer, weights)
+        return recipe._objective(state.params, recipe.task(key, state.step)), updates
+
+    constants = jax.make_jaxpr(closures)().consts
     probe = [jnp.zeros(()) + 1, *constants, *jax.tree.leaves((key, state, recipe))]
     return any(isinstance(value, jax.core.Tracer) for value in probe)

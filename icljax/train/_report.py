@@ -47,7 +47,7 @@ def json_lines(path: str | os.PathLike | None, resumed: int) -> Iterator[Callabl
     if path.is_file():
         _drop_repeats(path, resumed)
     with path.open("a", encoding="utf-8") as file:
-        yield lambda record: print(json.dumps(_finite(record)), file=file, flush=True)
+        yield lambda record: print(json.dumps(with_nulls(record)), file=file, flush=True)
 
 
 def _drop_repeats(path: Path, resumed: int) -> None:
@@ -70,7 +70,10 @@ def _step(line: bytes) -> int:
         return 0
 
 
-def _finite(value: Any) -> Any:
+def with_nulls(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, list):
+        return [with_nulls(item) for item in value]
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: with_nulls(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value

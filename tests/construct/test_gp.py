@@ -14,7 +14,7 @@ KERNELS = {
     "sum": (lambda: RBF() + Linear(0.5), lambda a, b: oracles.rbf()(a, b) + a @ b.T / 2),
 }
 KINDS = [("rbf", "normalized"), ("rbf", "softmax"), ("rbf", "kernel"), ("linear", "linear")]
-each_solver = pytest.mark.parametrize("solver", ["chebyshev", "richardson"])
+each_solver = pytest.mark.parametrize("solver", ["chebyshev", "momentum", "richardson"])
 
 
 def check_layers(name, noise, solver, schedule, weight, **options):
@@ -46,7 +46,7 @@ def test_each_layer_is_a_step_of_the_plain_iteration(name, kind, solver, x64, st
         (0.09, (0.02, 1.01)) if kind in ("normalized", "softmax") else (None, (1, 30))
     )
     schedule = [(2 / (lo + hi), 0)] * 9
-    if solver == "chebyshev":
+    if solver != "richardson":
         schedule = oracles.chebyshev_schedule(lo, hi, 9)
     check_layers(name, 0.3, solver, schedule, weight, attention=kind, spectrum=(lo, hi))
 
@@ -80,7 +80,7 @@ def test_the_spectrum_predicts_the_rate(name, kind, solver, x64):
     matrix = oracle(x, x) + noise**2 * np.eye(len(x))
     total = matrix.sum(1, keepdims=True) if kind in ("normalized", "softmax") else 1
     lo, *_, hi = np.sort(np.linalg.eigvals(matrix / total).real)
-    root = np.sqrt(hi / lo) if solver == "chebyshev" else hi / lo
+    root = hi / lo if solver == "richardson" else np.sqrt(hi / lo)
     log_rate = np.log((root - 1) / (root + 1))
     # Two depths, between which the residual should fall a thousandfold.
     depths = [3 + 2 * int(np.log(size) / log_rate / 2) for size in (1e-2, 1e-5)]

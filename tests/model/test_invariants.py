@@ -28,6 +28,7 @@ MODELS = CONSTRUCTIONS | {
     "causal": _standard(causal=True, gated=True, activation="relu", loop=True),
     "causal-linear": _standard(attention="linear", causal=True),
     "normalized": _standard(attention="normalized", head=icl.heads.Bins([-2, -1, 0, 2])),
+    "learnable": lambda: icl.construct.learnable(CONSTRUCTIONS["gp-momentum"]()),
     "own": _standard(attention=_own),
 }
 each_model = pytest.mark.parametrize("name", MODELS)
@@ -83,7 +84,7 @@ def test_paths_padding_and_queries(name, x64):
     assert helpers.finite(differentiate(model, prompt.replace(x=prompt.x.at[:, 0].set(0.5))))
     empty = differentiate(model, prompt.replace(mask=jnp.zeros(15, bool)))
     assert helpers.finite(empty)
-    assert (empty[0][1] == name.startswith("gp")).all()
+    assert (empty[0][1] == name.startswith(("gp", "learnable"))).all()
 
     # A NaN among the real points is never passed off as a prediction.
     assert not differentiate(model, prompt.replace(y=prompt.y.at[2].set(np.nan)))[0][1].any()

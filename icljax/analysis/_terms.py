@@ -1,0 +1,46 @@
+"""Where a constructed network's distance from the exact posterior comes from."""
+
+from typing import NamedTuple
+
+from jax import Array
+
+from icljax import _checks, heads
+from icljax.analysis._total_variation import bin_total_variation, total_variation
+from icljax.distributions import Gaussian
+from icljax.model import Transformer, predict
+from icljax.prompt import Prompt
+
+
+class Terms(NamedTuple):
+    """Total variations along a chain, so `total` is at most the sum of the other four.
+
+    Attributes:
+        solver: From the exact posterior to the Gaussian with the solver's moments.
+        tail: That Gaussian's mass outside the bins.
+        bins: From the rest of it to the closed-form head's bins.
+        head: From those to the ReLU head's bins.
+        total: From the exact posterior, untruncated, to the model's prediction.
+    """
+
+    solver: Array
+    tail: Array
+    bins: Array
+    head: Array
+    total: Array
+
+
+def total_variation_terms(exact: Gaussian, model: Transformer, prompt: Prompt) -> Terms:
+    """Splits the error of a model from `construct.binned`, as in Kang, Lee and Cheng's bound."""
+    head = getattr(model, "head", None)
+    _checks.instance("The model's head", head, heads.MomentBins, "from icljax.construct.binned")
+    assert isinstance(head, heads.MomentBins)
+    solved = predict(model.replace(head=heads.Moments(head.floor)), prompt)
+    limit = predict(model.replace(head=head.replace(network=None)), prompt)
+    out = predict(model, prompt)
+    return Terms(
+        solver=total_variation(exact, solved),
+        tail=solved.cdf(head.edges[0]) + (1 - solved.cdf(head.edges[-1])),
+        bins=total_variation(solved, limit, truncate=True),
+        head=bin_total_variation(limit, out),
+        total=total_variation(exact, out),
+    )

@@ -1,0 +1,124 @@
+"""Total variation: the most by which two distributions differ on the probability of any set."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from icljax import _checks
+from icljax._numerics import divide
+from icljax.distributions import Binned, Gaussian, GaussianMixture
+from icljax.distributions._gaussian import check_comparable
+from icljax.distributions._normal import normal_cdf
+
+_GRID = 512  # quantiles of each distribution, where there is no closed form
+_CUTS = 16  # and pieces of each bin
+
+
+def total_variation(exact: Any, out: Any, *, truncate: bool = False) -> Array:
+    """Half the integral of the distance between two densities.
+
+    It is in closed form from a Gaussian to a Gaussian, or to bins without tails. Any other pair
+    is compared on a fine grid, which errs low, by under 1e-3.
+
+    Args:
+        exact, out: Predictive distributions for the same queries.
+        truncate: First condition `exact` on the range of `out`, which must be bins without
+            tails. The tables of Kang, Lee and Cheng do.
+
+    >>> print(icl.analysis.total_variation(icl.Gaussian([0], 1), icl.Gaussian([1], 1)).round(4))
+    [0.3829]
+    """
+    _check(exact, out, truncate)
+    if isinstance(exact, Gaussian) and isinstance(out, Gaussian):
+        return _between_gaussians(exact, out)
+    if isinstance(exact, Gaussian) and isinstance(out, Binned) and not out.tails:
+        return _gaussian_to_bins(exact, out, truncate)
+    grid = jax.lax.stop_gradient(jnp.sort(jnp.concatenate([_grid(exact), _grid(out)]), axis=0))
+    return _on_cells(_cdf(exact, grid, out, truncate), out.cdf(grid))
+
+
+def bin_total_variation(exact: Any, out: Binned, *, truncate: bool = False) -> Array:
+    """Half the summed distance between the masses that the two give to `out`'s bins.
+
+    Unlike `total_variation`, it does not count the steps of the histogram.
+    """
+    _checks.instance("out", out, Binned, "a Binned prediction")
+    _check(exact, out, truncate)
+    edges = _edges(out)[1:-1] if out.tails else _edges(out)
+    below = jnp.moveaxis(jnp.cumsum(out.masses, axis=-1), -1, 0)
+    below = below[:-1] if out.tails else jnp.concatenate([jnp.zeros_like(below[:1]), below])
+    return _on_cells(_cdf(exact, edges, out, truncate), below)
+
+
+def _check(exact: Any, out: Any, truncate: bool) -> None:
+    kinds = Gaussian | GaussianMixture | Binned
+    _checks.instance("exact", exact, kinds, "a predictive distribution")
+    check_comparable(exact, out, kinds)
+    if truncate and (not isinstance(out, Binned) or out.tails):
+        raise ValueError("truncate needs bins without tails, since nothing else has a range.")
+
+
+def _between_gaussians(a: Gaussian, b: Gaussian) -> Array:
+    """The narrower density is the higher on one interval, whose ends solve a quadratic."""
+    narrow, wide = jnp.minimum(a.variance, b.variance), jnp.maximum(a.variance, b.variance)
+    shift, ratio = jnp.abs(a.mean - b.mean) / jnp.sqrt(narrow), wide / narrow
+    # The ends maximise the difference, so they need no derivative.
+    d, r = jax.lax.stop_gradient((shift, ratio))
+    q = d + jnp.sqrt(r * (d**2 + (r - 1) * jnp.log(r)))
+    low, high = -q / jnp.maximum(r - 1, 1e-20), divide(d**2 + r * jnp.log(r), q)
+    ends = jnp.clip(jnp.stack([low, high]), -40, 40)
+    gaps = [normal_cdf(end) - normal_cdf((end - shift) / jnp.sqrt(ratio)) for end in ends]
+    return jnp.abs(gaps[1] - gaps[0])
+
+
+def _gaussian_to_bins(exact: Gaussian, out: Binned, truncate: bool) -> Array:
+    """In each bin, the bell is above the flat density on one interval about its mean."""
+    edges, masses = _edges(out), jnp.moveaxis(out.masses, -1, 0)
+    z = (edges - exact.mean[None]) / jnp.sqrt(exact.variance)[None]
+    total = _mass(z[:1], z[-1:])
+    scale = total if truncate else jnp.ones_like(total)
+    height = masses / jnp.diff(z, axis=0)
+    level = jax.lax.stop_gradient(height * scale) * math.sqrt(2 * math.pi)
+    radius = jnp.sqrt(-2 * jnp.log(jnp.clip(level, jnp.finfo(z.dtype).tiny, 1)))
+    low, high = jnp.clip(-radius, z[:-1], z[1:]), jnp.clip(radius, z[:-1], z[1:])
+    return (
+        jnp.sum(_mass(low, high) / scale - height * (high - low), axis=0) + 1 - (total / scale)[0]
+    )
+
+
+def _mass(low: Array, high: Array) -> Array:
+    """Of a standard normal, from the nearer tail so that a far interval keeps its digits."""
+    sign = jnp.where(low > 0, -jnp.ones_like(low), 1)
+    return sign * (normal_cdf(sign * high) - normal_cdf(sign * low))
+
+
+def _edges(out: Binned) -> Array:
+    """The edges of each query, along the first axis."""
+    edges = out.edges.reshape(*out._batch(), -1)
+    return jnp.moveaxis(jnp.broadcast_to(edges, (*out.mean.shape, edges.shape[-1])), -1, 0)
+
+
+def _grid(out: Any) -> Array:
+    def column(values: Array) -> Array:
+        return values.reshape(-1, *[1] * out.mean.ndim)
+
+    points = out.quantile(column(normal_cdf(jnp.linspace(-4.5, 4.5, _GRID, dtype=out.mean.dtype))))
+    if not isinstance(out, Binned):
+        return points
+    edges, part = _edges(out), column(jnp.arange(_CUTS + 1, dtype=points.dtype) / _CUTS)
+    cuts = edges[:-1, None] + part[None] * jnp.diff(edges, axis=0)[:, None]
+    return jnp.concatenate([points, cuts.reshape(-1, *out.mean.shape)])
+
+
+def _cdf(exact: Any, points: Array, out: Any, truncate: bool) -> Array:
+    if not truncate:
+        return exact.cdf(points)
+    low, high = (exact.cdf(_edges(out)[end])[None] for end in (0, -1))
+    return jnp.clip((exact.cdf(points) - low) / (high - low), 0, 1)
+
+
+def _on_cells(first: Array, second: Array) -> Array:
+    return jnp.abs(jnp.diff(first - second, axis=0, prepend=0.0, append=0.0)).sum(axis=0) / 2

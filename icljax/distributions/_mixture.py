@@ -1,0 +1,145 @@
+"""Mixtures of normal predictive distributions."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from icljax import _checks
+from icljax._numerics import common_float
+from icljax._pytree import Pytree
+from icljax.distributions._arguments import labels, probabilities
+from icljax.distributions._binned import Binned
+from icljax.distributions._diagnostics import Diagnostics, unflagged
+from icljax.distributions._gaussian import Gaussian, check_comparable
+from icljax.distributions._normal import normal_excess
+
+_NODES = np.linspace(-7, 7, 141)  # of the trapezoid rule, in each component's standard units
+
+
+class GaussianMixture(Pytree):
+    """One mixture of normal distributions per query, with the methods of `Gaussian`.
+
+    Attributes:
+        logits: The components' log weights, up to a constant.
+        means, variances: The components' moments.
+        diagnostics: Why a prediction is or is not to be trusted.
+
+    >>> out = icl.GaussianMixture([[0, 0]], means=[[-1, 1]], variances=[[1, 1]])
+    >>> print(out.mean, out.variance)
+    [0.] [2.]
+    """
+
+    logits: Float[Array, "m components"]
+    means: Float[Array, "m components"]
+    variances: Float[Array, "m components"]
+    diagnostics: Diagnostics = Diagnostics()
+
+    def __post_init__(self) -> None:
+        arrays = {n: _checks.real(n, getattr(self, n)) for n in ("logits", "means", "variances")}
+        shapes = [array.shape for array in arrays.values()]
+        if len(set(shapes)) > 1 or not shapes[0]:
+            raise ValueError(
+                f"logits, means and variances must have one shape, with the components on its "
+                f"last axis; got {shapes}."
+            )
+        self._set(**{n: a.astype(common_float(*arrays.values())) for n, a in arrays.items()})
+
+    @property
+    def weights(self) -> Float[Array, "m components"]:
+        """The probability of each component."""
+        return jax.nn.softmax(self.logits)
+
+    @property
+    def ok(self) -> Bool[Array, " m"]:
+        """False where a prediction is not finite or its diagnostics raise a flag."""
+        return unflagged(jnp.isfinite(self.mean) & self._parts().ok.all(-1), self.diagnostics)
+
+    @property
+    def mean(self) -> Float[Array, " m"]:
+        return self._average(self.means)
+
+    @property
+    def variance(self) -> Float[Array, " m"]:
+        return self._average(self.variances + (self.means - self.mean[..., None]) ** 2)
+
+    def log_prob(self, y: Any) -> Array:
+        """The log density at `y`."""
+        logs = self._parts().log_prob(self._labels(y))
+        return jax.nn.logsumexp(
+            logs + jnp.broadcast_to(jax.nn.log_softmax(self.logits), logs.shape), -1
+        )
+
+    def cdf(self, y: Any) -> Array:
+        """The probability of a label of at most `y`."""
+        return jnp.minimum(self._average(self._parts().cdf(self._labels(y))), 1)
+
+    def quantile(self, p: Any) -> Array:
+        """The label at which `cdf` reaches `p`, by bisection."""
+        p = probabilities(p, self.mean)
+        fixed, level = jax.lax.stop_gradient((self, p))
+        ends = fixed._parts().quantile(level[..., None])
+
+        def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+            middle = (bracket[0] + bracket[1]) / 2
+            below = fixed.cdf(middle) < level
+            return jnp.where(below, middle, bracket[0]), jnp.where(below, bracket[1], middle)
+
+        y = jax.lax.fori_loop(0, jnp.finfo(p.dtype).nmant + 8, halve, (ends.min(-1), ends.max(-1)))[
+            1
+        ]
+        # This is 0, and carries the derivative that the implicit function theorem gives.
+        miss, density = self.cdf(y) - p, jnp.exp(fixed.log_prob(y))
+        return y - (miss - jax.lax.stop_gradient(miss)) / jnp.where(density > 0, density, 1)
+
+    def sample(self, key: PRNGKeyArray, shape: tuple[int, ...] = ()) -> Array:
+        """Draws of shape `(*shape, m)`, independent across queries."""
+        choice_key, key = jax.random.split(key)
+        draws = self._parts().sample(key, shape)
+        choice = jax.random.categorical(choice_key, jnp.broadcast_to(self.logits, draws.shape))
+        return jnp.take_along_axis(draws, choice[..., None], axis=-1)[..., 0]
+
+    def expected_improvement(self, best: Any) -> Array:
+        """The mean of max(y − best, 0)."""
+        return self._average(self._parts().expected_improvement(self._labels(best)))
+
+    def crps(self, y: Any) -> Array:
+        """The continuous ranked probability score, ∫(cdf(t) − 1{y ≤ t})² dt. Lower is better."""
+        y = labels(y, self.mean)
+        sd = jnp.sqrt(self.variances[..., None] + self.variances[..., None, :])
+        z = (self.means[..., None] - self.means[..., None, :]) / sd
+        half_gap = self._average(jnp.sum(self.weights[..., None, :] * sd * normal_excess(z), -1))
+        return (
+            2 * self.expected_improvement(y) + y - jnp.broadcast_to(self.mean + half_gap, y.shape)
+        )
+
+    def entropy(self) -> Array:
+        """The differential entropy, in nats, by quadrature."""
+        return self._cross_entropy(self)
+
+    def kl(self, other: Any) -> Array:
+        """The Kullback–Leibler divergence KL(self ‖ other), in nats."""
+        check_comparable(self, other, Gaussian | Binned | GaussianMixture)
+        return self._cross_entropy(other) - self.entropy()
+
+    def _cross_entropy(self, other: Any) -> Array:
+        means, sds = (jnp.moveaxis(a, -1, 0) for a in (self.means, jnp.sqrt(self.variances)))
+        if isinstance(other, Binned):
+            each = jax.vmap(other._cross_entropy)(means, sds)
+        else:
+            z = jnp.asarray(_NODES, means.dtype).reshape(-1, *[1] * means.ndim)
+            weights = jnp.exp(-(z**2) / 2) * float(_NODES[1] - _NODES[0]) / math.sqrt(2 * math.pi)
+            each = -jnp.sum(weights * other.log_prob(means[None] + sds[None] * z), axis=0)
+        return self._average(jnp.where(self.weights > 0, jnp.moveaxis(each, 0, -1), 0))
+
+    def _parts(self) -> Gaussian:
+        return Gaussian(self.means, self.variances)
+
+    def _labels(self, y: Any) -> Array:
+        return labels(y, self.means[..., 0])[..., None]
+
+    def _average(self, values: Array) -> Array:
+        return jnp.sum(jnp.broadcast_to(self.weights, values.shape) * values, axis=-1)

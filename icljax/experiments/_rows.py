@@ -1,0 +1,42 @@
+"""Tables of results: rows of labels and of estimates, each a mean with its standard error."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from icljax.train import Estimate
+
+Row = dict[str, Any]
+
+
+def row(labels: Row, scores: dict[str, Any] | None = None) -> Row:
+    """Summarises one score per task under each name, and prints the row as progress."""
+    estimates = {name: Estimate(np.asarray(v, float)) for name, v in (scores or {}).items()}  # type: ignore[arg-type]
+    print(", ".join(f"{name} {value}" for name, value in (labels | estimates).items()), flush=True)
+    return labels | {
+        name: {"mean": float(f"{e.mean:.6g}"), "stderr": float(f"{e.stderr:.3g}")}
+        for name, e in estimates.items()
+    }
+
+
+def where(rows: Iterable[Row], **labels: Any) -> list[Row]:
+    return [row for row in rows if all(row[name] == value for name, value in labels.items())]
+
+
+def plot(axes: Any, rows: list[Row], x: str, y: str, *groups: str, **style: Any) -> None:
+    """One curve with error bars for each combination of the labels `groups`."""
+    for values in dict.fromkeys(tuple(row[name] for name in groups) for row in rows):
+        curve = where(rows, **dict(zip(groups, values, strict=True)))
+        mean, stderr = ([row[y][part] for row in curve] for part in ("mean", "stderr"))
+        names = (
+            v if isinstance(v, str) else f"{g} {v}" for g, v in zip(groups, values, strict=True)
+        )
+        options = {"label": ", ".join(names) or y, "marker": "o", "markersize": 3} | style
+        axes.errorbar([row[x] for row in curve], mean, stderr, **options)
+    axes.set(xscale="log", yscale="log", xlabel=x, ylabel=y)
+    ticks = sorted({row[x] for row in rows})
+    axes.set_xticks(ticks, map(str, ticks))
+    axes.set_xticks([], minor=True)
+    if rows:
+        axes.legend(fontsize=7)
