@@ -1,7 +1,8 @@
 """One AdamW step of a standard transformer, against the same model in PyTorch.
 
-Both draw their tasks inside the step. The peer uses fused attention and fused AdamW, attends to
-the context's keys alone, and skips the context's rows in its last layer, as icljax does.
+Both draw their tasks inside the step. The peer uses fused attention and fused AdamW. In its
+"usual" form, as in published code, every token passes through every layer under a mask. Its
+"trimmed" form has icljax's savings too: no keys for the queries, and no context in the last layer.
 """
 
 import json
@@ -38,7 +39,7 @@ def ours(context: int = CONTEXT, depth: int = DEPTH, loop: bool = False) -> Call
     return run
 
 
-def peer(compiled: bool) -> Callable:
+def peer(compiled: bool, trimmed: bool) -> Callable:
     import torch
     from torch import nn
 
@@ -57,9 +58,10 @@ def peer(compiled: bool) -> Callable:
 
         def forward(self, z: torch.Tensor, first: int) -> torch.Tensor:
             seen = self.norm(z)
-            parts = (self.q(seen[:, first:]), *self.kv(seen[:, :CONTEXT]).chunk(2, dim=-1))
+            keys = seen[:, :CONTEXT] if trimmed else seen
+            parts = (self.q(seen[:, first:]), *self.kv(keys).chunk(2, dim=-1))
             heads = (part.unflatten(-1, (HEADS, -1)).transpose(1, 2) for part in parts)
-            mixed = nn.functional.scaled_dot_product_attention(*heads)
+            mixed = nn.functional.scaled_dot_product_attention(*heads, attn_mask=mask)
             z = z[:, first:] + self.out(mixed.transpose(1, 2).flatten(2))
             return z + self.mlp(z)
 
@@ -72,13 +74,14 @@ def peer(compiled: bool) -> Callable:
     optimizer = torch.optim.AdamW(parameters, 1e-4, fused=True)
     edges = torch.linspace(-LIMIT, LIMIT, BINS + 1, device=device)[1:-1]
     is_query = (torch.arange(CONTEXT + QUERIES, device=device) >= CONTEXT).float()[:, None]
+    mask = None if trimmed else (is_query == 0).T.expand(CONTEXT + QUERIES, -1)
 
     def loss(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         z = embed(torch.cat([x, y * (1 - is_query), is_query.expand_as(y)], dim=-1))
         for index, block in enumerate(blocks):
-            z = block(z, CONTEXT if index == DEPTH - 1 else 0)
+            z = block(z, CONTEXT if trimmed and index == DEPTH - 1 else 0)
         labels = torch.bucketize(y[:, CONTEXT:].flatten(), edges)
-        return nn.functional.cross_entropy(head(z).flatten(0, 1), labels)
+        return nn.functional.cross_entropy(head(z[:, -QUERIES:]).flatten(0, 1), labels)
 
     objective = torch.compile(loss) if compiled else loss
 
@@ -106,12 +109,14 @@ def main() -> None:
     side = 2048 if jax.default_backend() == "cpu" else 8192
     a, b = jnp.ones((side, side)), torch.ones(side, side, device=_measure.torch_device())
     square = jax.jit(lambda a: jnp.matmul(a, a, precision="highest"))
-    times = _measure.race(
-        {"icljax": ours(), "torch_eager": peer(False), "torch_compile": peer(True)}
-    )
+    peers = {
+        f"torch_{mode}_{form}": peer(mode == "compile", form == "trimmed")
+        for form in ("usual", "trimmed")
+        for mode in ("eager", "compile")
+    }
+    times = _measure.race({"icljax": ours()} | peers, rounds=15)
     products = _measure.race({"jax": lambda: square(a), "torch": lambda: b @ b}, rounds=3)
     peak = 2 * side**3 / min(product["ms"] for product in products.values())
-    fastest_peer = min(times[name]["ms"] for name in ("torch_eager", "torch_compile"))
     sizes = {
         "base": (CONTEXT, DEPTH, 0),
         "ten_times_the_context": (10 * CONTEXT, DEPTH, 0),
@@ -120,7 +125,7 @@ def main() -> None:
     }
     result = {
         "times": times,
-        "speedup": round(fastest_peer / times["icljax"]["ms"], 2),
+        "speedup": {name: round(times[name]["ms"] / times["icljax"]["ms"], 2) for name in peers},
         "peak_gflops": round(peak / 1e6),
         "fraction_of_peak": round(step_flops() / times["icljax"]["ms"] / peak, 2),
         "scaling": {name: _measure.in_fresh_process(__file__, *s) for name, s in sizes.items()},

@@ -98,9 +98,8 @@ class Matern(Kernel):
         # The root has no derivative at 0, so the Taylor series in r² stands in there.
         touching = r2 < 1e-24
         r = jnp.sqrt(jnp.where(touching, 1, jnp.minimum(r2, 1e8)))
-        polynomial, curvature = {0.5: (1, 0), 1.5: (1 + r, 1 / 2), 2.5: (1 + r + r**2 / 3, 1 / 6)}[
-            self.nu
-        ]
+        polynomial = {0.5: jnp.ones_like(r), 1.5: 1 + r, 2.5: 1 + r + r**2 / 3}[self.nu]
+        curvature = {0.5: 0, 1.5: 1 / 2, 2.5: 1 / 6}[self.nu]
         return self.amplitude**2 * jnp.where(touching, 1 - curvature * r2, polynomial * jnp.exp(-r))
 
     def _peak(self) -> Array:

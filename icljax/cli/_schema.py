@@ -127,7 +127,7 @@ def _problems(where: str, value: Any, spec: Any) -> list[str]:
     return [] if type(value) is spec or (spec is float and type(value) is int) else wrong
 
 
-def _table_problems(where: str, table: dict, spec: Table | dict) -> list[str]:
+def _table_problems(where: str, table: dict, spec: Any) -> list[str]:
     prefix = f"{where}." if where else ""
     if isinstance(spec, dict):
         if (kind := table.get("type")) not in tuple(spec):

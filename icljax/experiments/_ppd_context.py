@@ -22,7 +22,7 @@ D8_MODELS: dict[str, tuple[dict, str, float]] = {
     "normalised": ({"solver": "richardson", "self_weight": False}, "learnable", 0.03),
     "ours": ({}, "theory", 0.002),
 }
-D16_MODELS = {
+D16_MODELS: dict[int, tuple[dict, str, float]] = {
     8: ({}, "gains", 0.01),
     16: ({}, "theory", 0.004),
     32: ({}, "theory", 0.002),

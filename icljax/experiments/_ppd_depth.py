@@ -60,7 +60,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
         ends = _ppd.label_range(range_key, prior)
 
         def score(
-            model: Transformer, bins: int, exam: _ppd.Exam = exam, ends: tuple = ends
+            model: Transformer, bins: int, exam: _ppd.Exam = exam, ends: tuple[Any, Any] = ends
         ) -> dict:
             binned = construct.binned(model, jnp.linspace(*ends, bins + 1))
             return _ppd.scores(_ppd.predictions(binned, exam), exam)

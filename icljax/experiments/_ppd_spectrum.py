@@ -52,8 +52,8 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
             depths = needed(prior, exam, solver, config.tolerance, guess)
             guesses[solver] = 2 ** int(np.log2(np.median(depths)))
             record("depth", {"solver": solver, "n": n}, solver, {"depth": depths})
-    for name, values in logs.items():  # tasks are independent, and so are their slopes
-        slopes = np.polyfit(np.log(config.sizes), values, 1)[0]
+    for name, by_size in logs.items():  # tasks are independent, and so are their slopes
+        slopes = np.polyfit(np.log(config.sizes), by_size, 1)[0]
         tables["exponent"].append(row({"quantity": name}, {"exponent": slopes}))
     return tables
 

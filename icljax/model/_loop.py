@@ -115,7 +115,7 @@ def _with_one_matrix_tangent(scan: Callable, shapes: dict) -> Callable:
 
         def probed(probes: dict, changed: dict) -> tuple[Rows, dict]:
             merged = [changed.get(i, leaf) for i, leaf in enumerate(leaves)]
-            return scan(matrices, structure.unflatten(merged), probes)
+            return scan(matrices, jax.tree.unflatten(structure, merged), probes)
 
         zeros = {k: [jnp.zeros_like(m, shape=s) for s in shapes[k]] for k, m in matrices.items()}
         out, linear, values = jax.linearize(

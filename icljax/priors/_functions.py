@@ -95,7 +95,9 @@ class GP(FunctionPrior):
     def _function(self, key: PRNGKeyArray, x: Array) -> Array:
         gram = self.kernel(x)
         jitter = 2 * rounding_floor(gram) * jnp.eye(len(x), dtype=x.dtype)
-        return matmul(jnp.linalg.cholesky(gram + jitter), jax.random.normal(key, len(x), x.dtype))
+        return matmul(
+            jnp.linalg.cholesky(gram + jitter), jax.random.normal(key, (len(x),), x.dtype)
+        )
 
 
 class Linear(FunctionPrior):
@@ -117,7 +119,7 @@ class Linear(FunctionPrior):
 
     def _function(self, key: PRNGKeyArray, x: Array) -> Array:
         variance = kernels.per_dimension("variance", self.variance, self.dim).astype(x.dtype)
-        return matmul(x, jnp.sqrt(variance) * jax.random.normal(key, self.dim, x.dtype))
+        return matmul(x, jnp.sqrt(variance) * jax.random.normal(key, (self.dim,), x.dtype))
 
 
 class SparseLinear(FunctionPrior):
@@ -134,9 +136,9 @@ class SparseLinear(FunctionPrior):
 
     def _function(self, key: PRNGKeyArray, x: Array) -> Array:
         support_key, weight_key = jax.random.split(key)
-        luck = jnp.where(self._active(), jax.random.uniform(support_key, self.dim), -1)
+        luck = jnp.where(self._active(), jax.random.uniform(support_key, (self.dim,)), -1)
         support = jax.lax.top_k(luck, self.nonzero)[1]
-        return matmul(x[:, support], jax.random.normal(weight_key, self.nonzero, x.dtype))
+        return matmul(x[:, support], jax.random.normal(weight_key, (self.nonzero,), x.dtype))
 
 
 class ReLUNetwork(FunctionPrior):

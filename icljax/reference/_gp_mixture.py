@@ -42,5 +42,5 @@ def gp_mixture(
         jnp.broadcast_to(jnp.log(weights).astype(prompt.dtype) + evidence, means.shape),
         means,
         jnp.column_stack([part.variance for part in parts]),
-        Diagnostics(diverged=jnp.stack([part.diagnostics.diverged for part in parts]).any(axis=0)),
+        Diagnostics(diverged=jnp.broadcast_to(jnp.isnan(evidence).any(), len(means))),
     )

@@ -58,7 +58,7 @@ class Curriculum(Pytree):
             nodes, structure = jax.tree.flatten(prior, lambda n: isinstance(n, FunctionPrior))
             if not any(isinstance(node, FunctionPrior) for node in nodes):
                 raise ValueError("A curriculum over dim needs a built-in prior, not a sampler.")
-            prior = structure.unflatten(map(narrowed, nodes))
+            prior = jax.tree.unflatten(structure, map(narrowed, nodes))
         if self.weights is not None:
             if not isinstance(prior, Mixture) or len(prior.priors) != len(self.weights):
                 raise ValueError(

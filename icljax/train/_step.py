@@ -75,7 +75,7 @@ def step(key: PRNGKeyArray, state: State, recipe: Recipe) -> tuple[State, Info]:
     free = {i: leaves[i] for i, flag in enumerate(state.trainable) if flag}
 
     def merged(some: dict, others: list) -> Any:
-        return structure.unflatten(some.get(i, leaf) for i, leaf in enumerate(others))
+        return jax.tree.unflatten(structure, [some.get(i, leaf) for i, leaf in enumerate(others)])
 
     def loss(
         free: dict, key: PRNGKeyArray, leaves: list, copies: list, recipe: Recipe, step: Array
@@ -98,8 +98,9 @@ def step(key: PRNGKeyArray, state: State, recipe: Recipe) -> tuple[State, Info]:
     )
     weights = floats(state.params)
     updates, optimizer = recipe.optimizer.update(floats(gradient), state.optimizer, weights)
-    moved = structure.flatten_up_to(optax.apply_updates(weights, updates))
-    moved = {i: moved[i] for i in free}
+    floating = [i for i, leaf in enumerate(leaves) if floats(leaf) is not None]
+    stepped = zip(floating, jax.tree.leaves(optax.apply_updates(weights, updates)), strict=True)
+    moved = {i: leaf for i, leaf in stepped if i in free}
     ok = jnp.isfinite(value) & jnp.isfinite(norm)
     ok &= jnp.stack([jnp.isfinite(leaf).all() for leaf in moved.values()]).all()
     after = State(merged(moved, leaves), optimizer, state.step + 1, state.trainable)
