@@ -1,14 +1,19 @@
-"""Measurements of predictions. Each gives one number per query, and works under jit and vmap."""
+"""Measurements of predictions, one number per query and fit for jit and vmap; and of rates."""
 
 from icljax.analysis._intervals import coverage, interval_width
+from icljax.analysis._rates import Orders, Rate, fit_rate, local_polynomial_orders
 from icljax.analysis._terms import Terms, total_variation_terms
 from icljax.analysis._total_variation import bin_total_variation, total_variation
 
 __all__ = [
+    "Orders",
+    "Rate",
     "Terms",
     "bin_total_variation",
     "coverage",
+    "fit_rate",
     "interval_width",
+    "local_polynomial_orders",
     "total_variation",
     "total_variation_terms",
 ]

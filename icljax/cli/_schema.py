@@ -39,6 +39,10 @@ PRIOR: dict[str, Table] = {
     "SparseLinear": Table({"dim": int}, _OBSERVED | {"nonzero": int}),
     "ReLUNetwork": Table({"dim": int}, _OBSERVED | {"hidden": int}),
     "DecisionTree": Table({"dim": int}, _OBSERVED | {"depth": int}),
+    "Fourier": Table(
+        {}, _OBSERVED | {"dim": int, "smoothness": float, "frequency": float, "terms": int}
+    ),
+    "Holder": Table({"dim": int}, _OBSERVED | {"smoothness": float, "octaves": int}),
 }
 PRIOR["Mixture"] = Table({"priors": [PRIOR]}, {"weights": [float]})
 PRIOR["Pool"] = PRIOR["FixedPrompts"] = Table({"prior": PRIOR, "size": int}, {"seed": int})

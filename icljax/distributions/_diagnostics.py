@@ -15,7 +15,8 @@ class Diagnostics(Pytree):
         variance_bound: The same for the variance.
         diverged: The iteration amplifies its error, or the system is singular to rounding.
         out_of_range: The prompt is beyond a hard limit of the construction.
-        empty: There is no context to predict from.
+        empty: There is no context to predict from, or none in a local estimator's window.
+        thin: The window's points do not determine the local polynomial, to the solver's accuracy.
     """
 
     residual: Float[Array, " m"] | None = None
@@ -25,10 +26,16 @@ class Diagnostics(Pytree):
     diverged: Bool[Array, " m"] | None = None
     out_of_range: Bool[Array, " m"] | None = None
     empty: Bool[Array, " m"] | None = None
+    thin: Bool[Array, " m"] | None = None
 
 
 def unflagged(ok: Array, diagnostics: Diagnostics) -> Array:
     """Clears `ok` wherever a flag is set."""
-    for flag in (diagnostics.diverged, diagnostics.out_of_range, diagnostics.empty):
+    for flag in (
+        diagnostics.diverged,
+        diagnostics.out_of_range,
+        diagnostics.empty,
+        diagnostics.thin,
+    ):
         ok = ok if flag is None else ok & ~flag
     return ok

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from icljax.analysis import fit_rate
 from icljax.train import Estimate
 
 Row = dict[str, Any]
@@ -18,6 +19,12 @@ def row(labels: Row, scores: dict[str, Any] | None = None) -> Row:
         name: {"mean": float(f"{e.mean:.6g}"), "stderr": float(f"{e.stderr:.3g}")}
         for name, e in estimates.items()
     }
+
+
+def slope_row(labels: Row, sizes: Any, risks: Any) -> Row:
+    """The slope of the risk against the size, on log axes."""
+    slope, stderr, _ = fit_rate(sizes, risks)
+    return row(labels | {"slope": {"mean": round(slope, 4), "stderr": round(stderr, 4)}})
 
 
 def where(rows: Iterable[Row], **labels: Any) -> list[Row]:

@@ -15,7 +15,16 @@ from icljax._machine import machine
 from icljax.storage import write_atomically
 from icljax.train._report import with_nulls
 
-NAMES = ("ppd-depth", "ppd-spectrum", "ppd-context", "ppd-mixture", "ppd-sacramento")
+NAMES = (
+    "ppd-depth",
+    "ppd-spectrum",
+    "ppd-context",
+    "ppd-mixture",
+    "ppd-sacramento",
+    "locpol-construction",
+    "locpol-rate",
+    "locpol-pretrain",
+)
 PRESETS = ("smoke", "cpu", "paper")
 FORMAT, VERSION, SEED = "icljax-result", 1, 2026
 

@@ -1,7 +1,23 @@
 """The exact estimators that the constructions should equal, with the same result types."""
 
+from icljax.reference._bandwidth import (
+    cross_validated_bandwidth,
+    cross_validation_error,
+    rate_bandwidth,
+)
 from icljax.reference._gp import gp, gp_log_marginal_likelihood
 from icljax.reference._gp_mixture import gp_mixture
+from icljax.reference._local_polynomial import local_polynomial
 from icljax.reference._ridge import least_squares, ridge
 
-__all__ = ["gp", "gp_log_marginal_likelihood", "gp_mixture", "least_squares", "ridge"]
+__all__ = [
+    "cross_validated_bandwidth",
+    "cross_validation_error",
+    "gp",
+    "gp_log_marginal_likelihood",
+    "gp_mixture",
+    "least_squares",
+    "local_polynomial",
+    "rate_bandwidth",
+    "ridge",
+]

@@ -1,0 +1,79 @@
+"""Rates of convergence: measured, and as the theory of local polynomials gives them."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from icljax import _checks
+
+
+class Rate(NamedTuple):
+    """A slope on log-log axes, with its standard error and confidence interval."""
+
+    slope: float
+    stderr: float
+    interval: tuple[float, float]
+
+
+def fit_rate(sizes: Any, risks: Any, level: float = 0.95) -> Rate:
+    """The least-squares slope of the log of the mean risk against the log of the size.
+
+    The interval covers the sampling of tasks, by the delta method, and not any bend in the curve.
+
+    Args:
+        sizes: At least two different context lengths.
+        risks: For each size, an `Estimate` or one number per task. Each size needs equally many
+            tasks, which may be the same ones or fresh.
+        level: Of the interval.
+
+    >>> print(f"{icl.analysis.fit_rate([10, 1000], [[3, 5], [0.03, 0.05]]).slope:.1f}")
+    -1.0
+    """
+    from statistics import NormalDist
+
+    logs = np.log(np.asarray(_checks.positive("sizes", sizes, ndim=1), float))
+    rows = [np.asarray(getattr(risk, "values", risk), float) for risk in risks]
+    shapes = [row.shape for row in rows]
+    if len(rows) != logs.size or len(set(shapes)) != 1 or rows[0].ndim != 1 or rows[0].size < 2:
+        raise ValueError(
+            f"{logs.size} sizes need as many equal rows of 2 or more tasks; got {shapes}."
+        )
+    values = np.array(rows)
+    means = values.mean(axis=1)
+    if np.ptp(logs) == 0 or not np.all(np.isfinite(means) & (means > 0)):
+        raise ValueError(f"A rate needs different sizes and positive mean risks; got {means}.")
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1; got {level}.")
+    weights = (logs - logs.mean()) / np.sum((logs - logs.mean()) ** 2)
+    slope = float(weights @ np.log(means))
+    stderr = float(np.std((weights / means) @ values, ddof=1) / math.sqrt(values.shape[1]))
+    margin = NormalDist().inv_cdf((1 + level) / 2) * stderr
+    return Rate(slope, stderr, (slope - margin, slope + margin))
+
+
+class Orders(NamedTuple):
+    """Orders of growth, with every constant taken as 1.
+
+    Attributes:
+        risk: n^(−2α/(2α + d)), the minimax rate.
+        size: log n, the blocks and the parameters that come within 1/n of the estimator's risk.
+        log_covering_number: log³ n, of such transformers, at a resolution that is a power of 1/n.
+        prompts: Γ, their log covering number over the risk: enough to pretrain to that rate.
+    """
+
+    risk: float
+    size: float
+    log_covering_number: float
+    prompts: float
+
+
+def local_polynomial_orders(n: int, smoothness: float, dim: int) -> Orders:
+    """What the theorems of Ching et al. (arXiv 2601.15014) say of contexts of length n.
+
+    >>> print(round(icl.analysis.local_polynomial_orders(25, smoothness=3, dim=3).prompts))
+    285
+    """
+    n, alpha = _checks.integer("n", n, 2), float(_checks.positive("smoothness", smoothness))
+    risk, size = n ** (-2 * alpha / (2 * alpha + _checks.integer("dim", dim))), math.log(n)
+    return Orders(risk, size, size**3, size**3 / risk)

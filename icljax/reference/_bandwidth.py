@@ -1,0 +1,83 @@
+"""Choosing the bandwidth of a local polynomial."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from icljax import _checks
+from icljax.prompt import Prompt, keep, sanitize
+from icljax.reference._local_polynomial import Smoother, smoother
+
+
+def rate_bandwidth(n: Any, smoothness: Any, dim: int, scale: Any = 1.0) -> Float[Array, ""]:
+    """scale·n^(−1/(2α + d)), which attains the minimax rate for Hölder smoothness α.
+
+    >>> print(f"{icl.reference.rate_bandwidth(1000, smoothness=1, dim=1):.2f}")
+    0.10
+    """
+    power = -1 / (2 * _checks.positive("smoothness", smoothness) + _checks.integer("dim", dim))
+    return _checks.positive("scale", scale) * _checks.positive("n", n) ** power
+
+
+def cross_validation_error(
+    degree: int,
+    bandwidth: Any,
+    prompt: Prompt,
+    *,
+    kernel: str = "pyramid",
+    ridge: Any = None,
+    folds: int | None = None,
+) -> Float[Array, ""]:
+    """The mean squared error of `local_polynomial` on context points that it has not seen.
+
+    The default leaves out one point at a time. With `folds`, point i is in fold i mod `folds`.
+    Empty and thin windows count with the values that they get. Fewer than two points give NaN.
+    """
+    checked = smoother(degree, bandwidth, prompt, kernel, ridge)
+    folds = prompt.x.shape[-2] + 1 if folds is None else _checks.integer("folds", folds, 2)
+    return _error(checked, prompt, folds)
+
+
+def cross_validated_bandwidth(
+    degree: int,
+    candidates: Any,
+    prompt: Prompt,
+    *,
+    kernel: str = "pyramid",
+    ridge: Any = None,
+    folds: int | None = None,
+) -> Array:
+    """The candidate with the least `cross_validation_error`, or NaN if any error is NaN.
+
+    `candidates` has one number, or one row, for each bandwidth to try.
+
+    >>> x = jnp.linspace(0, 1, 50)
+    >>> prompt = icl.Prompt(x, jnp.sin(9 * x), query=[])
+    >>> print(icl.reference.cross_validated_bandwidth(1, [0.001, 0.125, 1], prompt))
+    0.125
+    """
+    candidates = _checks.positive("candidates", candidates, ndim=2)
+    if candidates.ndim == 0 or len(candidates) == 0:
+        raise ValueError("candidates must be a list of bandwidths.")
+    errors = jax.lax.map(
+        lambda h: cross_validation_error(
+            degree, h, prompt, kernel=kernel, ridge=ridge, folds=folds
+        ),
+        candidates,
+    )
+    return jnp.where(jnp.isnan(errors).any(), jnp.nan, candidates[jnp.argmin(errors)])
+
+
+@jax.jit
+def _error(smoother: Smoother, prompt: Prompt, folds: Array) -> Array:
+    prompt, _ = sanitize(prompt)
+    x, y, kept = prompt.x, prompt.y, keep(prompt)
+    fold = (jnp.cumsum(kept) - 1) % folds
+
+    def held_out(query: Array, own: Array) -> Array:
+        return smoother.fit(x, y, kept & (fold != own), query).value
+
+    error = jnp.mean((smoother.each(held_out, len(x), x, fold) - y) ** 2, where=kept)
+    return jnp.where((prompt.size > 1) & jnp.isfinite(x).all(), error, jnp.nan)
