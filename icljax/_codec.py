@@ -1,7 +1,7 @@
 """A model's structure as JSON, with its arrays set aside by name."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -80,9 +80,10 @@ def encode(tree: Any) -> tuple[Any, dict[str, Any]]:
     return visit(tree, ()), arrays
 
 
-def decode(data: Any, arrays: Mapping[str, Any], attention: Callable | None = None) -> Any:
+def decode(data: Any, arrays: Mapping[str, Any], attention: Any = None) -> Any:
     """The inverse of `encode`. Values are not checked: training may have taken them anywhere."""
     functions: set[str] = set()
+    given = attention if isinstance(attention, Mapping) else {function_name(attention): attention}
 
     def visit(node: Any) -> Any:
         if not isinstance(node, dict):
@@ -100,7 +101,7 @@ def decode(data: Any, arrays: Mapping[str, Any], attention: Callable | None = No
                 return model.Registers(**dict(node["widths"]))
             case "function":
                 functions.add(node["name"])
-                return attention[node["name"]] if isinstance(attention, Mapping) else attention
+                return given.get(node["name"])
         kind, stored = TYPES.get(node["type"]), node["fields"]
         fields = {} if kind is None else {f.name: f.default for f in dataclasses.fields(kind)}
         if kind is None or stored.keys() - fields.keys():
@@ -110,15 +111,13 @@ def decode(data: Any, arrays: Mapping[str, Any], attention: Callable | None = No
         return result
 
     tree = visit(data)
-    if functions and attention is None:
+    if missing := functions - given.keys():
         raise ValueError(
-            f"The model uses the attention function {min(functions)}, and a file holds no code. "
-            "Pass that function as attention=."
+            f"The model uses the attention function {min(missing)}, and a file holds no code. Pass "
+            f"it as attention=, or if its name has changed, as {{{min(missing)!r}: function}}."
         )
     if attention is not None and not functions:
         raise ValueError("The model uses no attention function of yours. Leave out attention=.")
-    if len(functions) > 1 and not isinstance(attention, Mapping):
-        raise ValueError(f"Pass attention= as a dict with the keys {sorted(functions)}.")
     return tree
 
 

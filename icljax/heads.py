@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from icljax import _checks, distributions
-from icljax._numerics import matmul
+from icljax._numerics import epsilon, matmul
 from icljax._pytree import Pytree, static
 from icljax.distributions._binned import checked_edges
 
@@ -16,7 +16,7 @@ __all__ = ["Bins", "Gaussian", "Head", "MomentBins", "Moments", "Point", "ReLUNe
 
 
 class Head(Pytree):
-    """The base of all heads. Their leaves are constants, which training leaves alone."""
+    """The base of all heads. Training leaves their edges and networks alone."""
 
     @property
     def width(self) -> int:
@@ -137,7 +137,8 @@ class MomentBins(Head):
     """Reads a mean μ and a variance τ, and gives each bin the logit θ₁·ξ + θ₂·ξ² + log width.
 
     Here ξ is the bin's midpoint, and both ξ and μ are measured from the middle of the edges. A
-    mean far outside them, or moments beyond the network's limits, are flagged `out_of_range`.
+    mean far outside them, moments beyond the network's limits, and a network that has run out
+    of digits are flagged `out_of_range`.
 
     Attributes:
         edges: Of the bins, which have no tails.
@@ -169,7 +170,14 @@ class MomentBins(Head):
             units = matmul(jnp.column_stack([mean, variance]), net.hidden) + net.bias[None]
             natural = matmul(jnp.maximum(units, 0), net.output) + net.offset[None]
             beyond |= (jnp.abs(mean) > net.limits[0]) | (variance > net.limits[1])
+            rounding = epsilon(units) * matmul(jnp.maximum(units, 0), jnp.abs(net.output[:, 0]))
+            beyond |= rounding * jnp.sqrt(variance) > 0.02  # the mean's, in standard deviations
         xi = (self.edges[1:] + self.edges[:-1]) / 2 - middle
         logits = matmul(natural, jnp.stack([xi, xi**2])) + jnp.log(jnp.diff(self.edges))[None]
-        flags = distributions.Diagnostics(out_of_range=beyond)
-        return distributions.Binned(self.edges, logits, False, flags)
+        out = distributions.Binned(self.edges, logits, False)
+        added = distributions.Diagnostics(
+            error_bound=jnp.abs(out.mean - moments.mean),
+            variance_bound=jnp.abs(out.variance - variance),
+            out_of_range=beyond,
+        )
+        return out.replace(diagnostics=jax.lax.stop_gradient(added))

@@ -38,14 +38,18 @@ def save(path: str | os.PathLike, model: Transformer) -> None:
 
 
 def load(
-    path: str | os.PathLike, *, dtype: DTypeLike | None = None, attention: Callable | None = None
+    path: str | os.PathLike,
+    *,
+    dtype: DTypeLike | None = None,
+    attention: Callable | dict | None = None,
 ) -> Transformer:
     """Reads a model that `save` wrote. Nothing in the file is executed.
 
     Args:
         path: The file.
         dtype: Converts the weights. By default they stay as they were saved.
-        attention: Your own attention function, if the model was built with one.
+        attention: Your own attention function, if the model was built with one; or a dict of
+            them, by the names that they had.
     """
     import safetensors
 

@@ -21,9 +21,10 @@ STEPS = 60
 
 def arguments():
     """The optimiser is linear in the gradient, so a wrong factor cannot hide, as in Adam."""
+    model = icl.init(jax.random.key(1), 2, width=32, depth=1, heads=2)
     return {
         "key": jax.random.key(0),
-        "model": icl.init(jax.random.key(1), 2, width=32, depth=1, heads=2),
+        "model": model.replace(embedding=model.embedding.replace(calibrated=jnp.ones(()))),
         "prior": icl.priors.Linear(2, noise=0.1),
         "batch_size": 6,
         "context": (2, 8),
@@ -34,7 +35,7 @@ def arguments():
 
 def gradient(**options):
     """Of one batch, read from a step of gradient descent."""
-    given = arguments() | {"optimizer": optax.sgd(1.0), "trainable": "*"} | options
+    given = arguments() | {"optimizer": optax.sgd(1.0)} | options
     after = icl.pretrain(steps=1, **given).model
     return flat(given["model"]) - flat(after)
 

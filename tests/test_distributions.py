@@ -75,6 +75,13 @@ def test_kl_between_gaussians():
     helpers.close(icl.Gaussian([1], 2).kl(icl.Gaussian([0], 1)), 1 - np.log(2) / 2, 1e-12)
 
 
+def test_a_mixture_with_a_spike_and_a_square_grid_of_labels():
+    out = icl.GaussianMixture(np.zeros((2, 2)), np.zeros((2, 2)), [[1, 1e-4], [1, 1]])
+    logs = out.log_prob(GRID)
+    helpers.close(out.entropy(), integral(-np.exp(logs) * logs), 1e-5)
+    helpers.close(out.cdf([[0, 0], [9, 9]]), np.array([[0.5, 0.5], [1, 1]]), 1e-10)
+
+
 def test_a_mixtures_quantile_is_differentiable():
     out = KINDS["mixture"]()
     slope = jax.grad(lambda shift: out.replace(means=out.means + shift).quantile(0.3).sum())(0.0)

@@ -52,7 +52,7 @@ def test_estimators_and_their_gradients_use_full_precision(name):
 def test_the_training_step_lowers(model, monkeypatch):
     monkeypatch.setattr(_dense, "applies", lambda model: False)
     recipe = icl.train.Recipe(icl.priors.GP(RBF(), 0.2, 2), optax.adamw(1e-3), 8, (4, 9))
-    state = icl.train.start(KEY, model(), recipe, "*")
+    state = icl.train.start(KEY, model(), recipe)
     leaves, structure = jax.tree.flatten(state)
 
     def step(key, leaves):

@@ -47,6 +47,11 @@ def test_the_posterior_is_calibrated(make):
     assert stats.kstest(np.ravel(uniform), "uniform").pvalue > 1e-3
 
 
+def test_the_jitter_counts_towards_small_noise():
+    tasks = draw(priors.GP(RBF(100), 0.015, 1, inputs=priors.Uniform(0, 0)), 32, n=256)
+    assert np.var(tasks.prompt.y, axis=1).mean() == pytest.approx(0.015**2, rel=0.07)
+
+
 def test_smooth_float32_draws_are_finite():
     tasks = draw(priors.GP(RBF(1.6), 0, 1, inputs=priors.Uniform(0, 10)), 64, n=200)
     assert helpers.finite(tasks)

@@ -51,8 +51,9 @@ def test_an_attention_function_must_be_given_again():
         return mask @ v
 
     icl.save("model", helpers.standard(attention=mine))
-    with pytest.raises(ValueError, match="attention function mine"):
-        icl.load("model")
+    for wrong in (None, icl.attention.linear):
+        with pytest.raises(ValueError, match="attention function mine"):
+            icl.load("model", attention=wrong)
     assert icl.load("model", attention=mine).blocks[0].attention[0].kind is mine
 
 

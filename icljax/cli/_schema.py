@@ -70,9 +70,10 @@ MODEL = {
     ),
     "load": Table({"path": str}, {}),
 }
+_OPTIONS = {"weight_decay": float, "clip": float, "steps": int}
 OPTIMIZER = {
-    "muon": Table({}, {"learning_rate": float, "weight_decay": float, "clip": float}),
-    "adamw": Table({"learning_rate": float}, {"weight_decay": float, "clip": float}),
+    "muon": Table({}, _OPTIONS | {"learning_rate": float}),
+    "adamw": Table({"learning_rate": float}, _OPTIONS),
 }
 TRAIN = Table(
     {"steps": int},

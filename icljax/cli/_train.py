@@ -11,6 +11,7 @@ from jaxtyping import PRNGKeyArray
 import icljax as icl
 from icljax import _checks
 from icljax.cli import _schema
+from icljax.priors._combine import population
 from icljax.train._optimizer import schedule
 
 
@@ -47,7 +48,9 @@ def run(path: Path, out: Path | None) -> None:
         print(f"Saved {out / 'model.safetensors'}. On fresh tasks, mean ± standard error:")
         sizes = {name: settings[name] for name in ("context", "queries") if name in settings}
         tasks = settings.get("evaluate_tasks", 1024)
-        for name, estimate in icl.evaluate(test_key, trained, prior, tasks, **sizes).items():
+        for name, estimate in icl.evaluate(
+            test_key, trained, population(prior), tasks, **sizes
+        ).items():
             print(f"  {name:14} {estimate}")
 
 
@@ -99,7 +102,9 @@ def _optimizer(table: dict | None, steps: int) -> Any:
 
     if table is None:
         return None
-    decay = table.get("weight_decay", 0.0)
+    if table.get("steps", steps) < steps:
+        raise ValueError(f"The schedule would reach 0 before the run's {steps} steps end.")
+    decay, steps = table.get("weight_decay", 0.0), table.get("steps", steps)
     _checks.nonnegative("weight_decay", decay)
     if table["type"] == "muon":
         rate = {name: table[name] for name in table.keys() & {"learning_rate"}}

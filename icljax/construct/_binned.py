@@ -7,7 +7,8 @@ unit sees one direction of (μ, τ), and
     μ/τ ≈ (log(τ + εμ) − log(τ − εμ)) / 2ε
 
 needs only two. With a third for −1/(2τ), each is a curve of one variable, which a third of the
-units interpolate between geometrically spaced knots.
+units interpolate between geometrically spaced knots. The units switch on below their knots, so
+that the steep ones are silent wherever their outputs would have to cancel.
 """
 
 from collections.abc import Callable
@@ -41,10 +42,11 @@ def binned(
     >>> print(f"{out.mean[0]:.2f} {out.variance[0]:.3f}")
     0.76 0.087
     """
-    if not isinstance(target := getattr(model, "target", None), GPTarget):
+    target = getattr(model, "target", None)
+    if not isinstance(target, GPTarget) or not hasattr(model.head, "floor"):
         raise ValueError("binned needs a model from construct.gp. For init, use heads.Bins.")
     floor = target.noise**2
-    head = heads.MomentBins(_checks.floats("edges", edges).astype(floor.dtype), floor)
+    head = heads.MomentBins(_checks.floats("edges", edges).astype(floor.dtype), model.head.floor)
     if width is None:
         return model.replace(head=head)
     if max_variance is None:
@@ -71,8 +73,8 @@ def _network(edges: Array, low: Array, high: Array, width: int) -> heads.ReLUNet
     along_mean = jnp.concatenate([epsilon * ones, -epsilon * ones, rest])
     first = jnp.concatenate([slopes, -slopes, rest]) / (2 * epsilon)
     return heads.ReLUNetwork(
-        hidden=jnp.stack([along_mean, jnp.ones_like(along_mean)]),
-        bias=-jnp.concatenate([knots, knots, last_knots]),
+        hidden=-jnp.stack([along_mean, jnp.ones_like(along_mean)]),
+        bias=jnp.concatenate([knots, knots, last_knots]),
         output=jnp.column_stack([first, jnp.concatenate([0 * ones, 0 * ones, last_slopes])]),
         offset=jnp.stack([0 * start, start]),
         limits=jnp.stack([reach, high]),
@@ -82,7 +84,7 @@ def _network(edges: Array, low: Array, high: Array, width: int) -> heads.ReLUNet
 def _interpolate(
     curve: Callable, low: Array, high: Array, units: int
 ) -> tuple[Array, Array, Array]:
-    """Knots, weights and a constant c, such that curve(t) ≈ c + Σ weight·relu(t − knot)."""
+    """Knots, weights and a constant c, such that curve(t) ≈ c + Σ weight·relu(knot − t)."""
     knots = low * (high / low) ** jnp.linspace(0, 1, units + 1, dtype=low.dtype)
     slopes = jnp.diff(curve(knots)) / jnp.diff(knots)
-    return knots[:-1], jnp.diff(slopes, prepend=0.0), curve(low)
+    return knots[1:], jnp.diff(slopes, append=0.0), curve(high)

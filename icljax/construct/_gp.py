@@ -13,7 +13,7 @@ from icljax.construct import _gp_chebyshev, _gp_momentum, _gp_richardson, _sched
 from icljax.construct._gp_attention import KernelAttention
 from icljax.construct._gp_target import GPTarget
 from icljax.kernels import RBF, Kernel, Linear
-from icljax.model import Transformer
+from icljax.model import Tied, Transformer
 
 SOLVERS = {"chebyshev": _gp_chebyshev, "momentum": _gp_momentum, "richardson": _gp_richardson}
 
@@ -115,7 +115,7 @@ def gp(
         scores.embedding(),
         blocks,
         readout,
-        head=heads.Moments(floor=noise**2),
+        head=heads.Moments(floor=Tied("noise_variance")),
         tied=weights | scores.weights() | {"noise_variance": noise**2},
         target=GPTarget(kernel, noise, kind, solver, self_weight),
     )

@@ -39,3 +39,14 @@ def unflagged(ok: Array, diagnostics: Diagnostics) -> Array:
     ):
         ok = ok if flag is None else ok & ~flag
     return ok
+
+
+def combined(first: Diagnostics, then: Diagnostics) -> Diagnostics:
+    """Of two stages in a row. Flags accumulate, and bounds add where the first stage has them."""
+    fields = {}
+    for name, value in vars(then).items():
+        if value is not None and (earlier := getattr(first, name)) is not None:
+            fields[name] = earlier | value if value.dtype == bool else earlier + value
+        elif value is not None and value.dtype == bool:
+            fields[name] = value
+    return first.replace(**fields)

@@ -1,6 +1,5 @@
 """Mixtures of normal predictive distributions."""
 
-import math
 from typing import Any
 
 import jax
@@ -17,7 +16,7 @@ from icljax.distributions._diagnostics import Diagnostics, unflagged
 from icljax.distributions._gaussian import Gaussian, check_comparable
 from icljax.distributions._normal import normal_excess
 
-_NODES = np.linspace(-7, 7, 141)  # of the trapezoid rule, in each component's standard units
+_KNOTS = np.linspace(-8, 8, 33)  # of the quadrature, in each component's standard units
 
 
 class GaussianMixture(Pytree):
@@ -81,7 +80,7 @@ class GaussianMixture(Pytree):
         """The label at which `cdf` reaches `p`, by bisection."""
         p = probabilities(p, self.mean)
         fixed, level = jax.lax.stop_gradient((self, p))
-        ends = fixed._parts().quantile(level[..., None])
+        ends = fixed._parts().quantile(fixed._labels(level))
 
         def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
             middle = (bracket[0] + bracket[1]) / 2
@@ -128,18 +127,26 @@ class GaussianMixture(Pytree):
     def _cross_entropy(self, other: Any) -> Array:
         means, sds = (jnp.moveaxis(a, -1, 0) for a in (self.means, jnp.sqrt(self.variances)))
         if isinstance(other, Binned):
-            each = jax.vmap(other._cross_entropy)(means, sds)
-        else:
-            z = jnp.asarray(_NODES, means.dtype).reshape(-1, *[1] * means.ndim)
-            weights = jnp.exp(-(z**2) / 2) * float(_NODES[1] - _NODES[0]) / math.sqrt(2 * math.pi)
-            each = -jnp.sum(weights * other.log_prob(means[None] + sds[None] * z), axis=0)
-        return self._average(jnp.where(self.weights > 0, jnp.moveaxis(each, 0, -1), 0))
+            each = jnp.moveaxis(jax.vmap(other._cross_entropy)(means, sds), 0, -1)
+            return self._average(jnp.where(self.weights > 0, each, 0))
+
+        def column(values: np.ndarray) -> Array:
+            return jnp.asarray(values, means.dtype).reshape(-1, *[1] * means.ndim)
+
+        # Gauss–Legendre between the knots of all the components, so that none is too narrow.
+        knots = jax.lax.stop_gradient(means[None] + sds[None] * column(_KNOTS))
+        knots = jnp.sort(knots.reshape(-1, *self.mean.shape), axis=0)
+        nodes, weights = map(column, np.polynomial.legendre.leggauss(3))
+        half = jnp.diff(knots, axis=0)[None] / 2
+        y = knots[None, :-1] + half * (1 + nodes)
+        return -jnp.sum(half * weights * jnp.exp(self.log_prob(y)) * other.log_prob(y), axis=(0, 1))
 
     def _parts(self) -> Gaussian:
         return Gaussian(self.means, self.variances)
 
     def _labels(self, y: Any) -> Array:
-        return labels(y, self.means[..., 0])[..., None]
+        y = labels(y, self.means[..., 0])
+        return jnp.broadcast_to(y[..., None], (*y.shape, self.means.shape[-1]))
 
     def _average(self, values: Array) -> Array:
         return jnp.sum(jnp.broadcast_to(self.weights, values.shape) * values, axis=-1)

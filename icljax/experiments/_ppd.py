@@ -72,11 +72,12 @@ def train(
     "theory" trains the steps, the noise and one kernel. "learnable" trains every non-zero
     weight, with a kernel for each layer, and "gains" does so with one kernel for all.
     """
-    start, trainable = time.monotonic(), None
-    if mode == "theory":
-        trainable = [name for name in weight_names(model) if name.split(".")[-1] in _THEORY]
-    else:
+    start, model = time.monotonic(), model.replace(head=heads.Moments(floor=NOISE**2))
+    if mode != "theory":
         model = construct.learnable(model, scores=mode == "learnable")
+    trainable = [name for name in weight_names(model) if name != "head.floor"]
+    if mode == "theory":
+        trainable = [name for name in trainable if name.split(".")[-1] in _THEORY]
     run = pretrain(
         *(key, model, prior, budget.steps, budget.batch_size, context),
         queries=4,

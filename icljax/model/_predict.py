@@ -11,6 +11,7 @@ from icljax import _checks
 from icljax._numerics import cast
 from icljax._scores import map_blocks
 from icljax.distributions import Diagnostics
+from icljax.distributions._diagnostics import combined
 from icljax.model import _dense, _loop, _plain
 from icljax.model._dataflow import Live, key_rows, written
 from icljax.model._fast import Rows, normed
@@ -80,12 +81,7 @@ def finish(model: Transformer, outputs: Array, finite: Array, diagnostics: Diagn
     """Turns read-outs into the head's prediction."""
     outputs = jnp.where(finite[:, None], outputs, jnp.nan)
     out = model.head._predict(outputs, *model.embedding._label_units())
-    if (beyond := out.diagnostics.out_of_range) is not None:
-        already = diagnostics.out_of_range
-        diagnostics = diagnostics.replace(
-            out_of_range=beyond if already is None else beyond | already
-        )
-    out._set(diagnostics=diagnostics)
+    out._set(diagnostics=combined(diagnostics, out.diagnostics))
     return out
 
 

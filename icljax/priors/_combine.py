@@ -124,3 +124,12 @@ def _same_inputs(priors: tuple) -> Any:
             for c in columns
         ]
     ).all()
+
+
+def population(prior: Prior) -> Prior:
+    """The prior with each finite training set replaced by what it was drawn from."""
+    return jax.tree.map(
+        lambda node: population(node.prior) if isinstance(node, _Finite) else node,
+        prior,
+        is_leaf=lambda node: isinstance(node, _Finite),
+    )

@@ -52,9 +52,13 @@ class FunctionPrior(Prior):
         x_key, noise_key = jax.random.split(key)
         x = self.inputs(x_key, (n + m, self.dim), self.dtype)
         x = jnp.where(self._active()[None], x, 0)
-        f = self._function(function_key, x)
-        y = f + self.noise.astype(f.dtype) * jax.random.normal(noise_key, f.shape, f.dtype)
+        f, noise = self._with_noise(function_key, x, self.noise.astype(x.dtype))
+        y = f + noise * jax.random.normal(noise_key, f.shape, f.dtype)
         return Task(Prompt(x[:n], y[:n], x[n:]), y[n:], f[n:])
+
+    def _with_noise(self, key: PRNGKeyArray, x: Array, noise: Array) -> tuple[Array, Array]:
+        """The function's values, and the standard deviation of what to add to them."""
+        return self._function(key, x), noise
 
     def _active(self: Any) -> Array:
         return jnp.arange(self.dim) < (self.dim if self.active_dim is None else self.active_dim)
@@ -65,6 +69,9 @@ class FunctionPrior(Prior):
 
 class GP(FunctionPrior):
     """A zero-mean Gaussian process, by default at x ~ N(0, I/dim).
+
+    Rounding forces white noise of variance up to 4·eps·(n + m)·amplitude² into `truth`. It counts
+    towards `noise`, so the labels are exact unless noise² is smaller. If it is, use float64.
 
     >>> prior = icl.priors.GP(icl.kernels.RBF(0.8), noise=0.2, dim=2)
     >>> task = prior.sample(jax.random.key(0), n=128, m=16)
@@ -92,12 +99,12 @@ class GP(FunctionPrior):
     def _has_reusable_functions(self) -> bool:
         return False
 
-    def _function(self, key: PRNGKeyArray, x: Array) -> Array:
+    def _with_noise(self, key: PRNGKeyArray, x: Array, noise: Array) -> tuple[Array, Array]:
         gram = self.kernel(x)
-        jitter = 2 * rounding_floor(gram) * jnp.eye(len(x), dtype=x.dtype)
-        return matmul(
-            jnp.linalg.cholesky(gram + jitter), jax.random.normal(key, (len(x),), x.dtype)
-        )
+        jitter = 2 * rounding_floor(gram)
+        factor = jnp.linalg.cholesky(gram + jitter * jnp.eye(len(x), dtype=x.dtype))
+        left = jnp.sqrt(jnp.maximum(noise**2 - jitter, jnp.finfo(x.dtype).tiny))
+        return matmul(factor, jax.random.normal(key, (len(x),), x.dtype)), left
 
 
 class Linear(FunctionPrior):

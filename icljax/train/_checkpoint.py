@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -83,16 +84,18 @@ def checkpoints(directory: str | os.PathLike, config: dict) -> Iterator[Checkpoi
 
 
 def load_checkpoint(directory: str | os.PathLike, *, attention: Callable | None = None) -> Any:
-    """The weights in a run's latest checkpoint: the model, or the argument of `build`.
+    """The weights in a run's latest checkpoint, or in one `step_N` folder.
 
+    They are the model, or the argument of `build`.
     A pytree with types of your own comes back as a dict from names to arrays. `attention` is as
     in `icljax.load`.
     """
     path = Path(directory).resolve()
     if not path.is_dir():
         raise FileNotFoundError(f"{path} is not a folder.")
-    with _manager(path, writing=False) as manager:
-        if (step := manager.latest_step()) is None:
+    one = re.fullmatch(r"step_(\d+)", path.name) if (path / "run").is_dir() else None
+    with _manager(path.parent if one else path, writing=False) as manager:
+        if (step := int(one[1]) if one else manager.latest_step()) is None:
             raise ValueError(f"{path} holds no checkpoint. Give the run's checkpoint_dir.")
         structure = _read_run(manager, step)["structure"]
         stored = manager.item_metadata(step)["state"].tree

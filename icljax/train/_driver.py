@@ -11,10 +11,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from icljax._pytree import Pytree
 from icljax.model import Transformer
+from icljax.priors._combine import population
 from icljax.prompt import Task
 from icljax.train import _devices, _dispatch
 from icljax.train._checkpoint import Checkpoints
-from icljax.train._evaluate import scores
+from icljax.train._evaluate import scorer
 from icljax.train._recipe import Recipe
 from icljax.train._step import State
 
@@ -50,7 +51,7 @@ class Driver:
         self.losses: list[float] = []
         self._evaluations: list[dict] = []
         self._checkpoints: Checkpoints | None = None
-        self._recipe, self._most, self._began, self._norm = recipe, most, time.monotonic(), 0.0
+        self._most, self._began, self._norm = most, time.monotonic(), 0.0
         layout = _devices.layout(state, recipe.devices, shard)
         everywhere = _devices.layout(jnp.zeros(()), recipe.devices, False)
         self._run = _dispatch.compiled_steps(most, layout, everywhere)
@@ -58,7 +59,8 @@ class Driver:
         self._state = _devices.place(state, layout)
         # Traced, a constructor checks no values, so it takes whatever it took during training.
         self._build = jax.jit(recipe._model)
-        self._metrics = (("loss", recipe._loss),)
+        self._held_out = recipe.replace(prior=population(recipe.prior))
+        self._metrics, self._score = (("loss", self._held_out._loss),), scorer()
 
     @property
     def done(self) -> int:
@@ -90,11 +92,11 @@ class Driver:
 
     def evaluate(self, key: PRNGKeyArray, tasks: int, record: dict) -> None:
         """Adds held-out scores to a record."""
-        recipe, model = self._recipe, self._model()
+        recipe, model = self._held_out, self._model()
         usual = isinstance(model, Transformer) and isinstance(
             jax.eval_shape(recipe.task, key), Task
         )
-        found = scores(
+        found = self._score(
             key, model, recipe.prior, tasks, recipe.context, recipe.queries, self._metrics, usual
         )
         record["evaluation"] = {

@@ -15,7 +15,8 @@ from icljax._pytree import Pytree
 from icljax.distributions import Point
 from icljax.model import Transformer, predict
 from icljax.priors import Prior
-from icljax.priors._base import as_prior
+from icljax.priors._base import Sampler, as_prior
+from icljax.priors._inputs import Custom
 from icljax.train import _losses
 from icljax.train._curriculum import context_range, draw
 
@@ -89,10 +90,15 @@ def evaluate(
     for metric in named.values():
         if not callable(metric):
             _checks.one_of("A metric", metric, _losses.NAMES)
-    results = scores(
+    prior = as_prior(prior)
+    nodes = jax.tree.leaves(prior, is_leaf=lambda node: isinstance(node, Sampler | Custom))
+    ours = isinstance(model, Transformer) and not any(
+        isinstance(n, Sampler | Custom) for n in nodes
+    )
+    results = (_cached_scores if ours and not any(map(callable, named.values())) else scorer())(
         key,
         jax.tree_util.Partial(model) if _is_function(model) else model,
-        as_prior(prior),
+        prior,
         _checks.integer("tasks", tasks, 2),
         context_range(context),
         _checks.integer("queries", queries),
@@ -110,8 +116,12 @@ def evaluate(
     return results
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
-def scores(
+def scorer() -> Callable:
+    """`_scores` with a cache of its own, since a user's function may read changing variables."""
+    return jax.jit(functools.partial(_scores), static_argnums=(3, 4, 5, 6, 7))
+
+
+def _scores(
     key: PRNGKeyArray,
     model: Any,
     prior: Prior,
@@ -146,6 +156,9 @@ def scores(
     together = None if jax.default_backend() == "cpu" else min(tasks, 64)
     values = jax.lax.map(one, jnp.arange(tasks), batch_size=together)
     return {name: Estimate(array) for name, array in values.items()}
+
+
+_cached_scores = scorer()
 
 
 def _is_function(model: Any) -> bool:

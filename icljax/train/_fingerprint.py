@@ -5,6 +5,9 @@ they do to fixed inputs.
 """
 
 import dataclasses
+import hashlib
+import json
+import os
 from typing import Any
 
 import jax
@@ -20,7 +23,7 @@ from icljax.train._step import State, floats
 _COUNTS = np.unique(np.geomspace(1, 1e7, 64).astype(np.int32)) - 1  # where schedules are read
 _PROBES = {
     "initial weights": "the initial weights differ",
-    "optimizer": "optimizer takes different steps",
+    "optimizer": "optimizer takes different steps (is its schedule longer or shorter?)",
     "tasks": "prior draws different tasks",
     "loss": "loss, build or the attention function gives a different value",
 }
@@ -54,6 +57,12 @@ def fingerprint(key: PRNGKeyArray, state: State, recipe: Recipe, steps: int | No
     }
 
 
+def name_of(directory: str | os.PathLike, config: dict) -> str:
+    """Tells a run's records from others' in a log. It is the same on each attempt."""
+    text = json.dumps([os.path.realpath(directory), config["settings"]])
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
 def differences(saved: dict, now: dict) -> list[str]:
     """Says what changed. A setting that only one side has hangs from one that differs."""
     found = [
@@ -82,12 +91,12 @@ def _probe(params: Any, recipe: Recipe, with_optimizer: bool) -> dict[str, Array
         found = {
             name: jnp.stack([*map(_summary, jax.tree.leaves(t))]) for name, t in probes.items()
         }
-        return found | ({"optimizer": _updates(recipe.optimizer, params)} if with_optimizer else {})
+        return found | ({"optimizer": _updates(recipe, params)} if with_optimizer else {})
 
     return run(params, recipe)
 
 
-def _updates(optimizer: Any, params: Any) -> Array:
+def _updates(recipe: Recipe, params: Any) -> Array:
     """Summaries of three updates to a miniature of the weights, at many points of a schedule."""
 
     def pattern(phase: Any) -> Any:
@@ -103,10 +112,10 @@ def _updates(optimizer: Any, params: Any) -> Array:
             counter = jnp.shape(leaf) == () and jnp.issubdtype(jnp.result_type(leaf), jnp.integer)
             return count.astype(jnp.result_type(leaf)) if counter else leaf
 
-        state, seen = jax.tree.map(wound, optimizer.init(pattern(0))), []
+        state, seen = jax.tree.map(wound, recipe.optimizer.init(pattern(0))), []
         for phase, size in enumerate((1e-3, 30.0, 0.1), start=1):
             gradient = jax.tree.map(lambda g, size=size: size * g, pattern(phase))
-            updates, state = optimizer.update(gradient, state, pattern(0))
+            updates, state = recipe._update(gradient, state, pattern(0), jnp.float32(1))
             flat = [leaf.astype(jnp.float32).ravel() for leaf in jax.tree.leaves(updates)]
             seen.append(_summary(jnp.concatenate(flat)))
         return jnp.stack(seen)

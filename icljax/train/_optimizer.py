@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 
 from icljax import _checks
 from icljax._pytree import leaf_name
@@ -56,10 +57,17 @@ def relative_adam(steps: int, learning_rate: Any = 3e-3) -> "optax.GradientTrans
     """
     import optax
 
+    def least_sizes(params: Any) -> Any:  # an array that starts at zero must be able to leave it
+        return jax.tree.map(lambda w: jnp.all(w == 0).astype(w.dtype), params)
+
+    def scale_by_size(updates: Any, least: Any, params: Any = None) -> tuple[Any, Any]:
+        sizes = jax.tree.map(lambda w, a: jnp.maximum(jnp.sqrt(jnp.mean(w**2)), a), params, least)
+        return jax.tree.map(jnp.multiply, updates, sizes), least
+
     return optax.chain(
         optax.clip_by_global_norm(1.0),
         optax.scale_by_adam(b2=0.99),
-        optax.scale_by_param_block_rms(min_scale=1e-12),
+        optax.GradientTransformation(least_sizes, scale_by_size),
         optax.scale_by_learning_rate(schedule(steps, learning_rate)),
     )
 

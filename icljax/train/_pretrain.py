@@ -14,7 +14,7 @@ from icljax.train import _dispatch, _optimizer, _report, _signals
 from icljax.train._checkpoint import checkpoints
 from icljax.train._curriculum import Curriculum
 from icljax.train._driver import Driver, Run
-from icljax.train._fingerprint import fingerprint
+from icljax.train._fingerprint import fingerprint, name_of
 from icljax.train._recipe import Recipe
 from icljax.train._step import State, floats, start
 
@@ -62,7 +62,8 @@ def pretrain(
         context: A length, or (shortest, longest) to draw each task's uniformly.
         queries: In each task.
         optimizer: Any optax optimiser. The default is `train.muon(steps)` for a model from
-            `init`, and Adam with the same schedule otherwise.
+            `init`, `train.relative_adam(steps)` for a construction, and Adam otherwise. Its
+            update is given the loss as `value`; a line search is not supported.
         loss: A function of (model, task), or a name. Against the noisy labels: "log_loss",
             "crps", "squared_error" or "clamped_log_loss". Against the noise-free values: "risk".
             Against the prior's exact posterior: "kl", "total_variation" or "posterior_mean". The
@@ -81,7 +82,8 @@ def pretrain(
         steps_per_dispatch: Steps in each call to the device. Signals wait for its end.
         checkpoint_dir: Save here, and resume from here. SIGTERM and Ctrl-C save first.
         checkpoint_every: Steps between checkpoints. The last step is always saved.
-        evaluate_every: Steps between evaluations, always on the same held-out tasks.
+        evaluate_every: Steps between evaluations, always on the same held-out tasks. For a `Pool`
+            or `FixedPrompts`, they come from the prior behind it.
         evaluate_tasks: How many of those.
         log: A file to which each record is appended as a line of JSON.
         log_every: Steps between records.
@@ -126,12 +128,14 @@ def pretrain(
     with contextlib.ExitStack() as stack:
         driver = Driver(train_key, state, recipe, steps_per_dispatch, shard)
         should_stop: Callable[[], bool] = bool
+        run_name = None
         if checkpoint_dir is not None:
             config = fingerprint(key, state, recipe, steps if optimizer is None else None)
+            run_name = name_of(checkpoint_dir, config)
             should_stop = stack.enter_context(_signals.deferred())
             driver.resume(stack.enter_context(checkpoints(checkpoint_dir, config)), steps)
         del state
-        write = stack.enter_context(_report.json_lines(log, driver.done))
+        write = stack.enter_context(_report.json_lines(log, run_name, driver.done))
         show = stack.enter_context(_report.progress_bar(progress, driver.done, steps))
         while driver.done < steps and not should_stop():
             driver.advance(
@@ -159,7 +163,7 @@ def _is_traced(key: PRNGKeyArray, state: State, recipe: Recipe) -> bool:
 
     def closures() -> Any:
         weights = floats(state.params)
-        updates = recipe.optimizer.update(weights, state.optimizer, weights)
+        updates = recipe._update(weights, state.optimizer, weights, jnp.float32(1))
         return recipe._objective(state.params, recipe.task(key, state.step)), updates
 
     constants = jax.make_jaxpr(closures)().consts

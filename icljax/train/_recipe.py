@@ -61,6 +61,16 @@ class Recipe(Pytree):
     def _model(self, params: Any) -> Any:
         return params if self.build is None else self.build(params)
 
+    def _update(self, gradient: Any, state: Any, params: Any, loss: Array) -> tuple[Any, Any]:
+        import optax
+
+        def no_line_search(*_: Any, **__: Any) -> None:
+            raise ValueError("An optimiser with a line search needs a fixed batch. Use another.")
+
+        optimizer = optax.with_extra_args_support(self.optimizer)
+        extras: dict[str, Any] = {"value": loss, "grad": gradient, "value_fn": no_line_search}
+        return optimizer.update(gradient, state, params, **extras)
+
     def _loss(self, model: Any, task: Any) -> Array:
         if callable(self.loss):
             return self.loss(model, task)

@@ -37,37 +37,39 @@ def progress_bar(
 
 
 @contextlib.contextmanager
-def json_lines(path: str | os.PathLike | None, resumed: int) -> Iterator[Callable[[dict], None]]:
-    """Yields a function that appends a record. Numbers that are not finite become null."""
+def json_lines(
+    path: str | os.PathLike | None, run: str | None, resumed: int
+) -> Iterator[Callable[[dict], None]]:
+    """Yields a function that appends a record. A run that can resume signs them with its name."""
     if path is None or jax.process_index() > 0:
         yield lambda record: None
         return
-    path = Path(path)
+    path, signature = Path(path), {} if run is None else {"run": run}
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.is_file():
-        _drop_repeats(path, resumed)
+        _drop_repeats(path, run, resumed)
     with path.open("a", encoding="utf-8") as file:
-        yield lambda record: print(json.dumps(with_nulls(record)), file=file, flush=True)
+        yield lambda record: print(
+            json.dumps(signature | with_nulls(record)), file=file, flush=True
+        )
 
 
-def _drop_repeats(path: Path, resumed: int) -> None:
-    """Removes the records after the checkpoint, which this run will write again."""
+def _drop_repeats(path: Path, run: str | None, resumed: int) -> None:
+    """Removes this run's records after its checkpoint, which it will write again."""
+
+    def repeated(line: bytes) -> bool:
+        if run is None or not line.startswith(f'{{"run": "{run}"'.encode()):
+            return False
+        try:
+            return json.loads(line)["step"] > resumed
+        except ValueError:  # it was cut short
+            return True
+
     before = path.read_bytes()
     lines = before.splitlines(keepends=True)
-    if lines and not lines[-1].endswith(b"\n"):
-        torn = resumed and lines[-1].startswith(b'{"step"'[: len(lines[-1])])
-        lines[-1:] = [] if torn else [lines[-1] + b"\n"]
-    while resumed and lines and _step(lines[-1]) > resumed:
-        lines.pop()
-    if (after := b"".join(lines)) != before:
+    after = b"".join(line.removesuffix(b"\n") + b"\n" for line in lines if not repeated(line))
+    if after != before:
         write_atomically(path, after)
-
-
-def _step(line: bytes) -> int:
-    try:
-        return int(json.loads(line)["step"])
-    except (ValueError, KeyError, TypeError):
-        return 0
 
 
 def with_nulls(value: Any) -> Any:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from icljax import _checks
@@ -44,13 +45,14 @@ class Info(NamedTuple):
 def start(key: PRNGKeyArray, params: Any, recipe: Recipe, trainable: Any = None) -> State:
     """The state before the first step.
 
-    If all of a model fresh from `init` is to train, this measures the prior's scales with `key`
-    and stores them in the model.
+    For a model fresh from `init`, this measures the prior's scales with `key` and stores them.
     """
     _checks.key(key)
     flags = _trainable.select(params, trainable)
     params = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), params)
-    if isinstance(params, Transformer) and trainable is None:
+    if not all(hasattr(leaf, "shape") or np.isscalar(leaf) for leaf in _built(params, recipe)):
+        raise ValueError("build must return a pytree of arrays. Make anything else inside loss.")
+    if isinstance(params, Transformer):
         params = _calibrated(key, params, recipe)
     return State(params, recipe.optimizer.init(floats(params)), jnp.zeros((), jnp.int32), flags)
 
@@ -97,7 +99,7 @@ def step(key: PRNGKeyArray, state: State, recipe: Recipe) -> tuple[State, Info]:
         [jnp.zeros_like(leaf) for leaf in leaves],
     )
     weights = floats(state.params)
-    updates, optimizer = recipe.optimizer.update(floats(gradient), state.optimizer, weights)
+    updates, optimizer = recipe._update(floats(gradient), state.optimizer, weights, value / unit)
     floating = [i for i, leaf in enumerate(leaves) if floats(leaf) is not None]
     stepped = zip(floating, jax.tree.leaves(optax.apply_updates(weights, updates)), strict=True)
     moved = {i: leaf for i, leaf in stepped if i in free}
@@ -111,6 +113,13 @@ def step(key: PRNGKeyArray, state: State, recipe: Recipe) -> tuple[State, Info]:
 def floats(tree: Any) -> Any:
     """What the optimiser sees of the weights."""
     return jax.tree.map(lambda a: a if jnp.issubdtype(a.dtype, jnp.floating) else None, tree)
+
+
+def _built(params: Any, recipe: Recipe) -> list:
+    """The leaves of the model, traced so that a constructor checks no values."""
+    leaves: list = []
+    jax.eval_shape(lambda params: leaves.extend(jax.tree.leaves(recipe._model(params))), params)
+    return leaves
 
 
 def _is_standard(params: Any, recipe: Recipe) -> bool:
@@ -130,7 +139,7 @@ def _calibrated(key: PRNGKeyArray, model: Transformer, recipe: Recipe) -> Transf
     embedding = model.embedding
     if embedding.calibrated is None or not isinstance(jax.eval_shape(recipe.task, key), Task):
         return model
-    scales = _measure(key, recipe)
+    scales = jax.jit(lambda key: _measure(key, recipe))(key)
     if scales["x_shift"].shape != (model.dim,):
         raise ValueError(
             f"The model was built with dim={model.dim}, but the prior draws x with "
@@ -145,7 +154,6 @@ def _calibrated(key: PRNGKeyArray, model: Transformer, recipe: Recipe) -> Transf
     return model.replace(embedding=embedding.replace(calibrated=done, **chosen))
 
 
-@jax.jit
 def _measure(key: PRNGKeyArray, recipe: Recipe) -> dict[str, Array]:
     def points(key: PRNGKeyArray) -> tuple[Array, Array]:
         task = recipe.task(key)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from icljax._pytree import leaf_name
 from icljax.model import Transformer
 
-_CONSTANT = re.compile(r"(target|head)\.|embedding\.([xy]_(shift|scale)|calibrated)$")
+_CONSTANT = re.compile(r"target\.|head\.(?!floor$)|embedding\.([xy]_(shift|scale)|calibrated)$")
 
 
 def weight_names(params: Any) -> list[str]:

@@ -55,3 +55,18 @@ def test_refusals():
         binned(gp(Linear(), 0.2, 1, 4, spectrum=(1, 2)), EDGES, 16)
     with pytest.raises(ValueError, match="from construct"):
         binned(helpers.standard(), EDGES)
+
+
+@pytest.mark.parametrize(("noise", "ok"), [(0.05, True), (0.002, False)])
+def test_float32_rounding_in_the_head_is_small_or_flagged(noise, ok):
+    model, prompt = gp(RBF(0.8), noise, 1, 32, 3), icl.Prompt([0, 0.5, 1.5], [1, 2, -1], [2.2, 4])
+    out, limit = (icl.predict(binned(model, EDGES, width), prompt) for width in (1024, None))
+    assert out.ok.all() == ok
+    assert (icl.analysis.bin_total_variation(limit, out)[out.ok] < 0.02).all()
+
+
+def test_the_error_bound_covers_the_truncation():
+    prompt = icl.Prompt([0, 0.5, 1.5], [1, 2, -1], [0.5])
+    out = icl.predict(binned(gp(RBF(0.8), 0.2, 1, 32, 3), EDGES / 2), prompt)
+    mean, _ = oracles.gp(oracles.rbf(0.8), 0.2, *oracles.arrays(prompt))
+    assert 0.3 < abs(out.mean - mean) <= out.diagnostics.error_bound

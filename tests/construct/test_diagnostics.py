@@ -72,6 +72,13 @@ def test_the_papers_form_is_flagged_at_a_far_query_alone():
     assert icl.predict(model, icl.Prompt([0, 1], [1, 2], [0.5, 5])).ok.tolist() == [True, False]
 
 
+def test_the_variances_floor_follows_an_edited_noise():
+    out = icl.predict(
+        gp(RBF(), 0.5, 1, 64, 2).with_tied(noise_variance=0.01), icl.Prompt([0], [1], [0])
+    )
+    helpers.close(out.variance, 0.01 + 0.01 / 1.01, 1e-4)
+
+
 def test_hard_limits():
     model = gp(RBF(), 0.2, 1, 8, 2, attention="softmax")
     assert icl.predict(model, icl.Prompt([0, 58], [1, 2], [0])).ok[0]

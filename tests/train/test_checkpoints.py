@@ -83,6 +83,14 @@ def test_damaged_and_newer_checkpoints():
         train()
 
 
+def test_runs_that_share_a_log_keep_each_others_records():
+    for directory, steps in [("a", 10), ("b", 30), ("a", 20)]:
+        train(checkpoint_dir=directory, steps=steps, log="log")
+    assert logged_steps("log") == [10, 10, 20, 30, 20]
+    older = icl.train.load_checkpoint("a/step_10")
+    helpers.close(older, train(steps=10, checkpoint_dir=None).model, 0)
+
+
 def test_a_failed_save_raises():
     def sabotage(record, model):
         Path("run").rename("moved")

@@ -28,7 +28,7 @@ def test_a_construction_improves_and_the_rest_stays(trainable):
     prior, model = GP(RBF(0.8), 0.2, 2), icl.construct.gp(RBF(0.8), 0.2, 2, 6, 16)
     run = icl.pretrain(KEY, model, prior, 200, 8, 16, loss="kl", trainable=trainable)
     assert_better(model, run.model, prior, "kl", 16)
-    helpers.close((run.model.target, run.model.head), (model.target, model.head), 0)
+    helpers.close(run.model.target, model.target, 0)
     assert (run.model.tied["momentum"] == model.tied["momentum"]).all() == bool(trainable)
 
 
@@ -145,6 +145,8 @@ def test_evaluate_gives_standard_errors_and_warns_of_flags():
         ({"context": (8, 4)}, "shortest, longest"),
         ({"optimizer": 1e-3}, "optax optimiser"),
         ({"prior": Linear(3)}, "built with dim=2"),
+        ({"optimizer": optax.lbfgs()}, "line search"),
+        ({"build": lambda model: lambda: model}, "build must return"),
         ({"key": 0}, "random key"),
         ({"bfloat16": True}, "cannot run in bfloat16"),
     ],
@@ -153,3 +155,32 @@ def test_bad_arguments(change, message):
     given = {"key": KEY, "model": icl.construct.least_squares(2, 2), "prior": Linear(2)}
     with pytest.raises(ValueError, match=message):
         icl.pretrain(**given | change)
+
+
+def test_a_weight_that_starts_at_zero_can_train():
+    model = icl.construct.least_squares(2, 2)
+    run = icl.pretrain(KEY, model, Linear(2, 2.0), 300, context=4, trainable="ridge", **ONE)
+    assert run.model.tied["ridge"] > 0.1
+
+
+def test_an_optimiser_may_read_the_loss():
+    optimizer = optax.polyak_sgd(max_learning_rate=10)
+    run = icl.pretrain(KEY, 0.0, Linear(1), 3, loss=lambda w, _: (w - 8) ** 2, optimizer=optimizer)
+    assert run.model == pytest.approx(7)
+
+
+def test_evaluate_sees_a_variable_that_has_changed():
+    def constant(prompt):
+        return icl.Point(jnp.full(len(prompt.query), value))
+
+    for value in (1.0, 3.0):
+        assert icl.evaluate(KEY, constant, Linear(1, variance=0), 2)["risk"].mean == value**2
+
+
+def test_evaluation_looks_past_a_finite_training_set():
+    def loss(w, task):
+        return (w - task.target[0]) ** 2
+
+    prior = icl.priors.FixedPrompts(KEY, Linear(1, 1.0), size=1)
+    run = icl.pretrain(KEY, 0.0, prior, 20, loss=loss, optimizer=optax.sgd(0.3), evaluate_every=20)
+    assert run.losses[-1] < 1e-6 < 1 < run.evaluations[0]["loss"]["mean"]
