@@ -12,6 +12,8 @@ from icljax import heads, kernels, model
 from icljax._pytree import is_static
 from icljax.construct._gp_target import GPTarget
 from icljax.construct._least_squares_target import LeastSquaresTarget
+from icljax.construct._local_attention import Rectified
+from icljax.construct._local_target import LocalPolynomialTarget
 from icljax.model import _maps
 
 # These tags and the classes' field names are the file format. A new field needs a default that
@@ -43,6 +45,8 @@ TYPES: dict[str, Any] = {
     "head.bins": heads.Bins,
     "head.moment_bins": heads.MomentBins,
     "head.relu_network": heads.ReLUNetwork,
+    "kernel.rectified": Rectified,
+    "target.local_polynomial": LocalPolynomialTarget,
     "target.gp": GPTarget,
     "target.least_squares": LeastSquaresTarget,
 }

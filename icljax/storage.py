@@ -86,6 +86,9 @@ def pretrained(name: str, *, dtype: DTypeLike | None = None) -> Transformer:
     "gp-d16" is a 32-layer solver for the GP with an RBF kernel of lengthscale 0.8 and amplitude 1
     and noise 0.2, at x ~ N(0, I/16) in 16 dimensions. It was trained on 64 to 256 points.
 
+    "fourier-d3" is a standard linear-attention model for `priors.Fourier()`, trained on 15 to 35
+    points. It predicts a mean.
+
     >>> icl.pretrained("gp-d16").depth
     32
     """

@@ -35,9 +35,9 @@ def gp_depth(
     _checks.one_of("solver", solver, SOLVERS)
     normalized = choose_attention(kernel, attention) in ("normalized", "softmax")
     n, noise = _checks.integer("max_context", max_context), _checks.positive("noise", noise)
-    lo, hi = _interval(bounds(kernel, noise, n, normalized) if spectrum is None else spectrum)
+    lo, hi = interval(bounds(kernel, noise, n, normalized) if spectrum is None else spectrum)
     deviation = 1.0 if kernel._peak() is None else math.sqrt(kernel._peak())
-    shrink = _number("tolerance", tolerance) / (deviation * max(deviation, math.sqrt(n)))
+    shrink = number("tolerance", tolerance) / (deviation * max(deviation, math.sqrt(n)))
     shrink = math.sqrt(shrink) if solver == "chebyshev" else shrink  # its read-out squares errors
     if solver == "richardson":
         steps = _geometric(1 - lo / hi if spectrum is None else (hi - lo) / (hi + lo), shrink)
@@ -59,11 +59,9 @@ def least_squares_depth(spectrum: Any, tolerance: float, *, solver: str = "gd") 
     [69078, 9]
     """
     _checks.one_of("solver", solver, OPTIONS)
-    (lo, hi), shrink = _interval(spectrum), _number("tolerance", tolerance)
-    if solver == "gd":
-        return _geometric((hi - lo) / (hi + lo), shrink)
-    if solver == "chebyshev":
-        return _chebyshev(lo, hi, shrink)
+    (lo, hi), shrink = interval(spectrum), number("tolerance", tolerance)
+    if solver in ("gd", "chebyshev"):
+        return first_order_steps(solver, lo, hi, shrink)
     if solver == "momentum":  # a double root at the interval's ends adds a linear factor
         rate, steps = _accelerated_rate(lo, hi), 1
         while (more := _geometric(rate, shrink / (1 + steps * (1 + rate)))) > steps:
@@ -76,6 +74,12 @@ def least_squares_depth(spectrum: Any, tolerance: float, *, solver: str = "gd") 
     while steps == 0 or 1 - floor**power > max(shrink, 1e-14):
         floor, steps = step(floor, np)[1], steps + 1
     return steps + 1
+
+
+def first_order_steps(solver: str, lo: float, hi: float, shrink: float) -> int:
+    if solver == "gd":
+        return _geometric((hi - lo) / (hi + lo), shrink)
+    return _chebyshev(lo, hi, shrink)
 
 
 def _geometric(rate: float, shrink: float) -> int:
@@ -92,12 +96,12 @@ def _chebyshev(lo: float, hi: float, shrink: float) -> int:
     return _geometric(_accelerated_rate(lo, hi), shrink / 2)
 
 
-def _interval(spectrum: Any) -> tuple[float, float]:
+def interval(spectrum: Any) -> tuple[float, float]:
     lo, hi = _schedules.interval(spectrum, np.dtype(np.float32))
-    return _number("spectrum", lo), _number("spectrum", hi)
+    return number("spectrum", lo), number("spectrum", hi)
 
 
-def _number(name: str, value: Any) -> float:
+def number(name: str, value: Any) -> float:
     _checks.positive(name, value)
     if (concrete := _checks.known(value)) is None:
         raise ValueError(f"A depth is a shape, so {name} cannot be traced. Call this outside jit.")

@@ -24,7 +24,7 @@ D8_MODELS: dict[str, tuple[dict, str, float]] = {
 }
 D16_MODELS: dict[int, tuple[dict, str, float]] = {
     8: ({}, "gains", 0.01),
-    16: ({}, "theory", 0.004),
+    16: ({}, "gains", 0.004),
     32: ({}, "theory", 0.002),
 }
 

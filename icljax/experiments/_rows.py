@@ -45,5 +45,5 @@ def plot(axes: Any, rows: list[Row], x: str, y: str, *groups: str, **style: Any)
     ticks = sorted({row[x] for row in rows})
     axes.set_xticks(ticks, map(str, ticks))
     axes.set_xticks([], minor=True)
-    if rows:
+    if axes.get_legend_handles_labels()[0]:
         axes.legend(fontsize=7)

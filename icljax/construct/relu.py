@@ -1,0 +1,100 @@
+"""Arithmetic by feed-forward layers, on expressions in registers.
+
+Each function gives hidden `Units` that add their result to `out`, column by column. Units in one
+layer combine with `+`. `one` is a register that holds 1, which stands in for a bias.
+
+>>> r = icl.Registers(x=1, y=1, one=1, out=1)
+>>> units = icl.construct.relu.clip(r.x, r.out, r.one) + icl.construct.relu.linear(r.one, r.out)
+>>> block = icl.model.Block(feed_forward=units.layer())
+>>> model = icl.Transformer(r, icl.model.Embedding(1), [block], r.out)
+>>> print(icl.predict(model, icl.Prompt([0], [0], query=[-3, 0.5, 3])).mean)
+[0.  1.5 2. ]
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from icljax import _checks
+from icljax.model import FeedForward, Map, Registers, concat
+from icljax.model._maps import width
+
+__all__ = ["Units", "absolute", "clip", "gated_product", "linear", "product"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Units:
+    """Adds `output`ᵀ·relu(`hidden`), times `gate` if there is one."""
+
+    hidden: Map
+    output: Map
+    gate: Map | None = None
+
+    def __add__(self, other: "Units") -> "Units":
+        if (self.gate is None) != (other.gate is None):
+            raise ValueError("Units in one layer are all gated or all plain. Use units.gated(one).")
+        gate = None if self.gate is None or other.gate is None else concat(self.gate, other.gate)
+        return Units(concat(self.hidden, other.hidden), concat(self.output, other.output), gate)
+
+    def gated(self, one: Map) -> "Units":
+        """The same units, with a gate of 1."""
+        return dataclasses.replace(self, gate=self.gate or _repeat(one, self.hidden))
+
+    def layer(self) -> FeedForward:
+        """The units as a layer, with one matrix for each map, over the registers it touches."""
+
+        def dense(map_: Map) -> Map:
+            touched = Registers(**dict(sorted(map_._slots())))
+            return touched._all() @ touched.matrix(map_, dtype)
+
+        leaves = jax.tree.leaves((self.hidden, self.output, self.gate))
+        dtype = leaves[0].dtype if leaves else None
+        return FeedForward(
+            dense(self.hidden), dense(self.output), gate=self.gate and dense(self.gate)
+        )
+
+
+def linear(a: Map, out: Map) -> Units:
+    """a, as relu(a) − relu(−a)."""
+    return Units(concat(a, -a), concat(out, -out))
+
+
+def absolute(a: Map, out: Map) -> Units:
+    """|a|."""
+    return Units(concat(a, -a), concat(out, out))
+
+
+def clip(a: Map, out: Map, one: Map) -> Units:
+    """a, clipped to [−1, 1]. It errs by eps·|a|, so a huge input can give 0."""
+    return linear(a, out) + Units(
+        concat(a - _repeat(one, a), -a - _repeat(one, a)), concat(-out, out)
+    )
+
+
+def gated_product(a: Map, b: Map, out: Map) -> Units:
+    """a·b, exactly, in one gated layer."""
+    return dataclasses.replace(linear(a, out), gate=concat(b, b))
+
+
+def product(a: Map, b: Map, out: Map, scratch: Map, one: Map, levels: int) -> list[Units]:
+    """a·b to within 16^−levels/4, for |a| and |b| of at most 1, in `levels` + 1 layers.
+
+    It uses a·b = t₊² − t₋², with t = |a ± b|/2. Each level adds the next correction to a
+    piecewise-linear t², then folds t with a sawtooth of four pieces. `scratch` is twice as wide as
+    `a`. It must start at 0, and ends there.
+    """
+    both = concat(out, -out)
+    layers = [absolute(concat(a + b, a - b).times(0.5), scratch + both)]
+    for level in range(_checks.integer("levels", levels)):
+        fold = (4, -8, 8, -8) if level < levels - 1 else (0, 0, 0, 0)
+        units = Units(-scratch, scratch)
+        for j, (slope, bend) in enumerate(zip(fold, (0.75, -0.5, -0.5, -0.5), strict=True)):
+            output = scratch.times(slope - (j == 0)) - both.times(bend / 16**level)
+            units += Units(scratch - _repeat(one, scratch).times(j / 4), output)
+        layers.append(units)
+    return layers
+
+
+def _repeat(one: Map, like: Map) -> Any:
+    return concat(*[one] * width(like))

@@ -1,0 +1,116 @@
+"""Risk against n on Hölder functions, for the direct estimator and the constructed transformer."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from icljax import construct, priors, reference
+from icljax.experiments._rows import Row, plot, row, slope_row, where
+from icljax.model import Transformer, predict
+
+NOISE, BOUND, QUERIES = 0.3, 5.0, 4
+# The smoothness α, d, the degree, the bandwidth's constant, and the least n. The degree is ⌊α⌋,
+# which is also the paper's ⌈α⌉ except for α = 1.5.
+CASES = (
+    (1, 1, 1, 1.0, 2**6),
+    (1.5, 1, 1, 1.25, 2**6),
+    (1.5, 1, 2, 1.25, 2**6),
+    (2, 1, 2, 1.5, 2**6),
+    (2, 2, 2, 2.0, 2**8),
+    (3, 3, 3, 2.0, 2**10),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    tasks: int
+    transformer_tasks: int
+    transformer_longest: int
+    cases: tuple = CASES
+    factors: tuple[int, ...] = (1, 4, 16, 64)
+
+
+PRESETS = {
+    "smoke": Config(8, 8, 64, CASES[:1], (1, 2)),
+    "cpu": Config(384, 48, 2**14),
+    "paper": Config(4096, 4096, 2**16, factors=(1, 2, 4, 8, 16, 32, 64)),
+}
+
+
+def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
+    tables: dict[str, list[Row]] = {"risk": [], "slope": []}
+    for alpha, dim, degree, scale, least in config.cases:
+        prior, keys = priors.Holder(dim, NOISE, alpha), jax.random.split(key, config.tasks)
+        case, found = {"case": f"α = {alpha}, d = {dim}, degree {degree}"}, {}  # type: ignore[var-annotated]
+        for n in (least * factor for factor in config.factors):
+            bandwidth = reference.rate_bandwidth(n, alpha, dim, scale)
+            scores = {"direct": _scores(None, prior, keys, bandwidth, degree, n)}
+            if n <= config.transformer_longest:
+                model = construct.local_polynomial(dim, degree, bandwidth, n, BOUND, tolerance=1e-5)
+                some = keys[: config.transformer_tasks]
+                scores["transformer"] = _scores(model, prior, some, bandwidth, degree, n)
+            for method, values in scores.items():
+                tables["risk"].append(row(case | {"method": method, "n": n}, values))
+                found.setdefault(method, {})[n] = values
+        theory = round(-2 * alpha / (2 * alpha + dim), 3)
+        for method, by_size in found.items():
+            for part in ("risk", "bias", "variance") if len(by_size) > 1 else ():
+                labels = case | {"method": method, "part": part, "theory": theory}
+                tables["slope"].append(
+                    slope_row(labels, list(by_size), [v[part] for v in by_size.values()])
+                )
+    return tables
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _scores(
+    model: Transformer | None,
+    prior: priors.Holder,
+    keys: PRNGKeyArray,
+    bandwidth: Array,
+    degree: int,
+    n: int,
+) -> dict[str, Array]:
+    """At queries in [−¼, ¼]^d. The squared bias is the risk with the noise taken out."""
+
+    def one(key: PRNGKeyArray) -> dict[str, Array]:
+        def inputs(key: PRNGKeyArray, shape: tuple, dtype: Any) -> Array:
+            return prior.inputs(key, shape, dtype).at[n:].divide(4)
+
+        noisy, clean = (
+            prior.replace(inputs=inputs, noise=s).sample(key, n, QUERIES) for s in (NOISE, 0)
+        )
+
+        def fit(y: Array) -> tuple[Array, Array, Array]:
+            prompt = noisy.prompt.replace(y=y)
+            direct = reference.local_polynomial(degree, bandwidth, prompt)
+            out = direct if model is None else predict(model, prompt)
+            return out.mean, out.ok, jnp.abs(out.mean - direct.mean)
+
+        (mean, smooth), ok, distance = jax.vmap(fit)(jnp.stack([noisy.prompt.y, clean.prompt.y]))
+        errors = {
+            "risk": mean - noisy.truth,
+            "bias": smooth - noisy.truth,
+            "variance": mean - smooth,
+        }
+        return {name: jnp.mean(e**2) for name, e in errors.items()} | {
+            "ok": ok.mean(),
+            "distance": distance.max(),
+        }
+
+    return jax.lax.map(one, keys)
+
+
+def draw(tables: dict, figure: Any) -> None:
+    direct, constructed = (where(tables["risk"], method=m) for m in ("direct", "transformer"))
+    for axes, part in zip(figure.subplots(1, 3), ("risk", "bias", "variance"), strict=True):
+        plot(axes, constructed, "n", part, "case", color="k", linestyle="", marker="x", label=None)
+        plot(axes, direct, "n", part, "case")
+        axes.set(
+            ylabel="bias²" if part == "bias" else part, title="Lines: direct. Crosses: transformer"
+        )
