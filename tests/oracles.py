@@ -1,5 +1,7 @@
 """The mathematics in NumPy and float64, written without reference to the library."""
 
+import itertools
+
 import numpy as np
 from scipy import special
 from scipy.spatial.distance import cdist
@@ -72,3 +74,25 @@ def descent_iterates(x, y, penalty, preconditioner, schedule):
         velocity = momentum * velocity - step_size * preconditioner @ gradient
         w = w + velocity
         yield w
+
+
+def local_design(degree, bandwidth, x, y, point, root=None):
+    """The monomials and the labels, each times the root of its weight."""
+    u = (x - point) / bandwidth
+    powers = [
+        p for p in itertools.product(range(degree + 1), repeat=x.shape[1]) if sum(p) <= degree
+    ]
+    powers.sort(key=lambda p: (sum(p), [-k for k in p]))
+    s = np.maximum(1 - np.abs(u).sum(1), 0) if root is None else root(np.linalg.norm(u, axis=1))
+    return s[:, None] * np.prod(u[:, None] ** np.array(powers), axis=-1), s * y
+
+
+def local_polynomial(degree, bandwidth, x, y, query, root=None, ridge=0):
+    def fit(point):
+        features, labels = local_design(degree, bandwidth, x, y, point, root)
+        penalty = np.sqrt(ridge) * np.eye(features.shape[1])
+        return np.linalg.lstsq(np.vstack([features, penalty]), np.append(labels, 0 * penalty[0]))[
+            0
+        ][0]
+
+    return np.array([fit(point) for point in query])

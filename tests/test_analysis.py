@@ -99,3 +99,14 @@ def test_the_terms_bound_the_total_and_each_answers_to_its_own_cause():
 
     coarse, fine = terms(), terms(64, 4, 1024, 2048)
     assert all(after < before / 5 for before, after in zip(coarse, fine, strict=True))
+
+
+def test_a_rates_interval_covers_the_truth_as_often_as_it_says():
+    sizes, rng = np.array([10, 100, 1000]), np.random.default_rng(0)
+    fits = [
+        analysis.fit_rate(sizes, sizes[:, None] ** -0.7 * rng.exponential(size=(3, 200)), 0.8)
+        for _ in range(300)
+    ]
+    assert np.mean([low < -0.7 < high for *_, (low, high) in fits]) == pytest.approx(0.8, abs=0.07)
+    with pytest.raises(ValueError, match="positive mean risks"):
+        analysis.fit_rate([1, 2], np.zeros((2, 5)))

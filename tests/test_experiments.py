@@ -56,6 +56,29 @@ def test_sacramento():
     assert tables["largest_error"][0]["mean"] < 0.01
 
 
+def test_local_construction():
+    tables = smoke("locpol-construction")
+    assert tables["variants"][0]["worst"] < 1e-6
+    assert tables["sizes"][0]["worst"] < 1 / 64
+
+
+def test_local_rate():
+    (constructed,) = [row for row in smoke("locpol-rate")["risk"] if row["method"] == "transformer"]
+    assert constructed["distance"]["mean"] < 1e-4 < constructed["variance"]["mean"]
+
+
+def test_local_pretraining():
+    risks = {(r["method"], r["n"]): r["risk"]["mean"] for r in smoke("locpol-pretrain")["risk"]}
+    assert max(risks["best linear", 35], risks["local cubic", 35]) < 6 < risks["transformer", 35]
+
+
+def test_the_shipped_fourier_model_beats_the_published_one():
+    risk = icl.evaluate(
+        jax.random.key(7), icl.pretrained("fourier-d3"), icl.priors.Fourier(), 2048, 15
+    )["risk"]
+    assert risk.mean + 2 * risk.stderr < 2.985e-5
+
+
 def test_the_shipped_model_is_calibrated_at_four_times_its_training_length():
     prior, model = icl.priors.GP(icl.kernels.RBF(0.8), 0.2, 16), icl.pretrained("gp-d16")
 

@@ -28,6 +28,9 @@ def weights(tasks):
         (lambda **k: priors.SparseLinear(4, 0.3, nonzero=2, **k), 2),
         (lambda **k: priors.ReLUNetwork(4, 0.3, hidden=20, **k), 4),
         (lambda **k: priors.DecisionTree(4, 0.3, **k), 1),
+        # ½·Σⱼ 4^−j·E 4^−v, and with vanishing frequencies ½·E a².
+        (lambda **k: priors.Holder(2, 0.3, 1, **k), 0.5 / np.log(4)),
+        (lambda **k: priors.Fourier(2, 0.3, frequency=1e-3, terms=8, **k), 0.5),
     ],
 )
 def test_second_moments(make, variance, x64, strict):
