@@ -124,7 +124,7 @@ def _distance(out: icl.Gaussian, exact: icl.Gaussian) -> float:
 
 def _scores(out: icl.Gaussian, task: icl.Task) -> list[str]:
     covered = jnp.abs(out.cdf(task.target) - 0.5) < 0.45
-    estimates = map(icl.train.Estimate, ((out.mean - task.target) ** 2, covered.astype(float)))
+    estimates = map(icl.analysis.Estimate, ((out.mean - task.target) ** 2, covered.astype(float)))
     return [f"{estimate.mean:.3f} ± {estimate.stderr:.3f}" for estimate in estimates]
 
 

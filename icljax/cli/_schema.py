@@ -31,6 +31,7 @@ KERNEL["Sum"] = Table({"first": KERNEL, "second": KERNEL}, {})
 INPUTS = {
     "Normal": Table({}, {"mean": NUMBERS, "scale": NUMBERS}),
     "Uniform": Table({}, {"low": NUMBERS, "high": NUMBERS}),
+    "Ball": Table({}, {}),
 }
 _OBSERVED = {"noise": float, "inputs": INPUTS}
 PRIOR: dict[str, Table] = {
@@ -43,7 +44,16 @@ PRIOR: dict[str, Table] = {
         {}, _OBSERVED | {"dim": int, "smoothness": float, "frequency": float, "terms": int}
     ),
     "Holder": Table({"dim": int}, _OBSERVED | {"smoothness": float, "octaves": int}),
+    "Besov": Table(
+        {"dim": int},
+        _OBSERVED
+        | {"smoothness": float, "levels": int, "wavelet": str, "shift": [float], "spread": [float]},
+    ),
 }
+PRIOR["MultiIndex"] = Table(
+    {"dim": int, "noise": float, "link": {"Besov": PRIOR["Besov"]}},
+    {"inputs": INPUTS, "frames": (str, [[[float]]]), "weights": [float]},
+)
 PRIOR["Mixture"] = Table({"priors": [PRIOR]}, {"weights": [float]})
 PRIOR["Pool"] = PRIOR["FixedPrompts"] = Table({"prior": PRIOR, "size": int}, {"seed": int})
 

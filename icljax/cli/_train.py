@@ -74,6 +74,8 @@ def _prior(table: dict) -> icl.priors.Prior:
     table = dict(table)
     if "priors" in table:
         table["priors"] = [_prior(part) for part in table["priors"]]
+    if "link" in table:
+        table["link"] = _prior(table["link"])
     if "prior" in table:
         table |= {"prior": _prior(table["prior"]), "key": jax.random.key(table.pop("seed", 0))}
     return _call(icl.priors, table)

@@ -17,6 +17,8 @@ class Diagnostics(Pytree):
         out_of_range: The prompt is beyond a hard limit of the construction.
         empty: There is no context to predict from, or none in a local estimator's window.
         thin: The window's points do not determine the local polynomial, to the solver's accuracy.
+        sample_size: The effective number of draws behind a sampled posterior.
+        collapsed: That number is too small to trust.
     """
 
     residual: Float[Array, " m"] | None = None
@@ -27,6 +29,8 @@ class Diagnostics(Pytree):
     out_of_range: Bool[Array, " m"] | None = None
     empty: Bool[Array, " m"] | None = None
     thin: Bool[Array, " m"] | None = None
+    sample_size: Float[Array, " m"] | None = None
+    collapsed: Bool[Array, " m"] | None = None
 
 
 def unflagged(ok: Array, diagnostics: Diagnostics) -> Array:
@@ -36,6 +40,7 @@ def unflagged(ok: Array, diagnostics: Diagnostics) -> Array:
         diagnostics.out_of_range,
         diagnostics.empty,
         diagnostics.thin,
+        diagnostics.collapsed,
     ):
         ok = ok if flag is None else ok & ~flag
     return ok

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from icljax.analysis import fit_rate
-from icljax.train import Estimate
+from icljax.analysis import Estimate, fit_rate
 
 Row = dict[str, Any]
 

@@ -24,6 +24,11 @@ NAMES = (
     "locpol-construction",
     "locpol-rate",
     "locpol-pretrain",
+    "adapt-smoothness",
+    "adapt-dimension",
+    "adapt-shift",
+    "adapt-capacity",
+    "adapt-single-index",
 )
 PRESETS = ("smoke", "cpu", "paper")
 FORMAT, VERSION, SEED = "icljax-result", 1, 2026

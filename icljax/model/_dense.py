@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from icljax._numerics import einsum, matmul
+from icljax._numerics import divide, einsum, matmul
 from icljax._scores import MAX_SCORES
 from icljax.model._layers import Attention, Block, Loop, Norm
 from icljax.model._maps import Fixed, Map, Mixed, PerLayer, Slot
@@ -87,7 +87,7 @@ def _block(block: Block, z: Array, mask: Array | None, n: int, first: int) -> Ar
 def _attend(head: Attention, q: Array, k: Array, v: Array, mask: Any, context: int) -> Array:
     """The first `context` columns of q belong to the context."""
     m, n, causal = q.shape[1], k.shape[1], head.keys == "causal" and context > 0
-    if head.kind != "softmax" or head.self_weight is not None or m * n > MAX_SCORES:
+    if head.kind != "softmax" or m * n > MAX_SCORES:
         parts = [(q[:, :context], True), (q[:, context:], False)] if causal else [(q, False)]
         return jnp.hstack([head._attend(a.T, k.T, (v.T,), None, mask, c)[0].T for a, c in parts])
     q, k, v = (a.reshape(head.heads, len(a) // head.heads, a.shape[1]) for a in (q, k, v))
@@ -97,8 +97,12 @@ def _attend(head: Attention, q: Array, k: Array, v: Array, mask: Any, context: i
     if mask is not None:
         logits = jnp.where(mask[None, :, None], logits, -jnp.inf)
     top = jax.lax.stop_gradient(logits).max(axis=1, keepdims=True)
-    scores = jnp.exp(logits - jnp.where(top == -jnp.inf, 0, top))
-    inverse = 1 / jnp.maximum(scores.sum(axis=1, keepdims=True), 0.5)  # it is 0, or at least 1
+    top = jnp.where(top == -jnp.inf, 0, top) if head.self_weight is None else jnp.maximum(top, 0)
+    scores = jnp.exp(logits - top)
+    total = scores.sum(axis=1, keepdims=True)
+    if head.self_weight is not None:
+        total += head.self_weight * jnp.exp(-top)
+    inverse = divide(jnp.ones_like(total), total)
     return (_times(v, _copy_transposed(v), scores) * inverse).reshape(head.heads * v.shape[1], m)
 
 

@@ -53,7 +53,7 @@ def init(
             and a mask of shape (m, n).
         head: `heads.Point()`, the default, `heads.Gaussian()` or `heads.Bins(edges)`.
         hidden: Units in each feed-forward step. The default is twice the width.
-        activation: "gelu" or "relu".
+        activation: "gelu", "relu" or "silu".
         gated: Multiply each hidden unit by a linear gate.
         fourier_features: How many learned frequencies of x to embed.
         causal: Each context point sees only those before it, for `predict_prefixes`.

@@ -14,6 +14,12 @@ from icljax._scores import KINDS, Columns, Rule, attend
 from icljax.model._maps import Map, join
 
 KEYS = ("context", "query", "causal", "all")
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    # Unlike jax.nn.relu, maximum has slope ½ at 0, so relu(a) − relu(−a) keeps slope 1.
+    "relu": lambda hidden: jnp.maximum(hidden, 0),
+    "gelu": jax.nn.gelu,
+    "silu": jax.nn.silu,
+}
 
 
 class Attention(Pytree):
@@ -105,7 +111,7 @@ class FeedForward(Pytree):
     Attributes:
         hidden: One column per hidden unit.
         output: Where each unit writes.
-        activation: "relu" or "gelu".
+        activation: "relu", "gelu" or "silu".
         gate: If given, multiplies each unit after its activation.
         bias: One number per unit.
     """
@@ -117,14 +123,13 @@ class FeedForward(Pytree):
     bias: Any = None
 
     def __post_init__(self) -> None:
-        _checks.one_of("activation", self.activation, ("relu", "gelu"))
+        _checks.one_of("activation", self.activation, ACTIVATIONS)
 
     def _activate(self, hidden: Array, gate: Array | None, axis: int = 1) -> Array:
         """`axis` is the one along which the units lie."""
         if self.bias is not None:
             hidden = hidden + jnp.expand_dims(self.bias, 1 - axis)
-        # Unlike jax.nn.relu, maximum has slope ½ at 0, so relu(a) − relu(−a) keeps slope 1.
-        units = jnp.maximum(hidden, 0) if self.activation == "relu" else jax.nn.gelu(hidden)
+        units = ACTIVATIONS[self.activation](hidden)
         return units if gate is None else units * gate
 
 

@@ -1,24 +1,32 @@
 """Distributions over tasks. `prior.sample(key, n, m)` draws one, and works under jit and vmap."""
 
 from icljax.priors._base import Prior, from_function
+from icljax.priors._besov import Besov
 from icljax.priors._combine import FixedPrompts, Mixture, Pool
 from icljax.priors._functions import GP, DecisionTree, Linear, ReLUNetwork, SparseLinear
-from icljax.priors._inputs import Normal, Uniform
+from icljax.priors._inputs import Ball, Normal, Uniform
+from icljax.priors._multi_index import MultiIndex
+from icljax.priors._shift import chi_square, shifted
 from icljax.priors._smooth import Fourier, Holder
 
 __all__ = [
     "GP",
+    "Ball",
+    "Besov",
     "DecisionTree",
     "FixedPrompts",
     "Fourier",
     "Holder",
     "Linear",
     "Mixture",
+    "MultiIndex",
     "Normal",
     "Pool",
     "Prior",
     "ReLUNetwork",
     "SparseLinear",
     "Uniform",
+    "chi_square",
     "from_function",
+    "shifted",
 ]

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from icljax import _checks
 from icljax._pytree import Pytree, static
-from icljax.prompt import Prompt, Task
+from icljax.distributions import GaussianMixture
+from icljax.priors import _posterior
+from icljax.prompt import Prompt, Task, sanitize
 
 
 class Prior(Pytree):
@@ -22,10 +24,41 @@ class Prior(Pytree):
 
     def posterior(self, prompt: Prompt) -> Any:
         """The exact posterior predictive distribution, for the priors that have one."""
+        prompt, finite = self._sanitize(prompt)
+        return _posterior.prediction(self._components(prompt, None, 0), finite, sampled=False)
+
+    def sampled_posterior(
+        self, key: PRNGKeyArray, prompt: Prompt, samples: int = 1024
+    ) -> GaussianMixture:
+        """The posterior by importance sampling from the prior, of whatever has no closed form.
+
+        `diagnostics.sample_size` is 1/Σw² over the draws. Below 50 the prediction is flagged
+        `collapsed`, which soon happens as the context grows or the noise shrinks.
+        """
+        _checks.key(key)
+        prompt, finite = self._sanitize(prompt)
+        found = self._components(prompt, key, _checks.integer("samples", samples))
+        return _posterior.prediction(found, finite, sampled=True)
+
+    def _components(self, prompt: Prompt, key: Any, samples: int) -> _posterior.Components:
+        """The hypotheses of the posterior. Without a key, they must be exact."""
         raise ValueError(
-            f"The prior {type(self).__name__} has no exact posterior. GP, Linear and their "
-            "mixtures have one, and from_function takes one as posterior=."
+            f"The prior {type(self).__name__} has no {'exact' if key is None else 'sampled'} "
+            "posterior. GP, Linear, Meyer wavelets, pools and their mixtures have an exact one, "
+            "and from_function takes one as posterior=. The other built-in functions have a "
+            "sampled_posterior."
         )
+
+    def _sanitize(self, prompt: Prompt) -> tuple[Prompt, Array]:
+        prompt, finite = sanitize(prompt)
+        for leaf in self._leaves():
+            if getattr(leaf, "dim", prompt.dim) != prompt.dim:
+                raise ValueError(f"The prior has dim={leaf.dim}, but x has shape {prompt.x.shape}.")
+        return prompt, finite
+
+    def _leaves(self) -> list:
+        """The priors that this one is made of, and that are made of no others."""
+        return [self]
 
     def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Any:
         function_key, data_key = jax.random.split(key)

@@ -1,22 +1,27 @@
 """Priors made of other priors."""
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
 
-from icljax import _checks, reference
-from icljax.distributions import GaussianMixture
+from icljax import _checks
+from icljax.priors import _posterior
 from icljax.priors._base import Prior, as_prior
-from icljax.priors._functions import GP, Linear
+from icljax.priors._functions import FunctionPrior
+from icljax.priors._posterior import Components
 from icljax.prompt import Prompt
 
 
 class Mixture(Prior):
     """Draws each task from one of `priors`, with probabilities in proportion to `weights`.
+
+    It has a `posterior` if its parts do, and they draw x alike.
 
     >>> parts = [icl.priors.Linear(dim=3), icl.priors.DecisionTree(dim=3)]
     >>> icl.priors.Mixture(parts, weights=[3, 1]).sample(jax.random.key(0), n=8).prompt.x.shape
@@ -33,16 +38,31 @@ class Mixture(Prior):
         given = [1.0] * len(self.priors) if self.weights is None else self.weights
         self._set(weights=_checks.weights(given, len(self.priors)))
 
-    def posterior(self, prompt: Prompt) -> GaussianMixture:
-        """The exact posterior, if every part is a GP or linear and all draw x alike."""
-        if not all(isinstance(prior, GP | Linear) for prior in self.priors):
-            return super().posterior(prompt)
-        alike = _same_inputs(self.priors)
-        if _checks.known(alike) is not None and not alike:
+    def posterior_weights(self, prompt: Prompt, key: Any = None, samples: int = 1024) -> Array:
+        """The posterior probability of each of `priors`. With a key, see `sampled_posterior`."""
+        parts = self._parts(self._sanitize(prompt)[0], key, _checks.integer("samples", samples))
+        evidence = jnp.stack([jax.nn.logsumexp(part.logits) for part in parts])
+        return jax.nn.softmax(evidence + jnp.log(self.weights).astype(evidence.dtype))
+
+    def _components(self, prompt: Prompt, key: Any, samples: int) -> Components:
+        return _posterior.joined(self._parts(prompt, key, samples), self.weights)
+
+    def _parts(self, prompt: Prompt, key: Any, samples: int) -> list[Components]:
+        keys = [None] * len(self.priors) if key is None else jax.random.split(key, len(self.priors))
+        if key is None and _stackable(self.priors):  # then what they share is computed once
+            stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *self.priors)
+            found = jax.vmap(lambda prior: prior._components(prompt, None, samples))(stacked)
+            parts = [Components(*arrays) for arrays in zip(*found, strict=True)]
+        else:
+            pairs = zip(self.priors, keys, strict=True)
+            parts = [prior._components(prompt, key, samples) for prior, key in pairs]
+        same = same_inputs(self._leaves())
+        if _checks.known(same) is not None and not same:
             raise ValueError("The parts draw x differently, and the posterior does not weigh x.")
-        kernels, noises = zip(*((p._kernel(), p.noise) for p in self.priors), strict=True)
-        out = reference.gp_mixture(kernels, jnp.stack(noises), prompt, self.weights)
-        return out.replace(logits=jnp.where(alike, out.logits, jnp.nan))
+        return [part._replace(logits=jnp.where(same, part.logits, jnp.nan)) for part in parts]
+
+    def _leaves(self) -> list:
+        return [leaf for prior in self.priors for leaf in prior._leaves()]
 
     def _has_reusable_functions(self) -> bool:
         return all(prior._has_reusable_functions() for prior in self.priors)
@@ -78,6 +98,9 @@ class _Finite(Prior):
             _checks.integer("size", self.size)
         self._set(prior=as_prior(self.prior))
 
+    def _leaves(self) -> list:
+        return self.prior._leaves()
+
     def _member(self, key: PRNGKeyArray) -> PRNGKeyArray:
         return jax.random.fold_in(self.key, jax.random.randint(key, (), 0, self.size))
 
@@ -85,7 +108,8 @@ class _Finite(Prior):
 class Pool(_Finite):
     """`size` functions drawn once from `prior`, each seen at fresh inputs with fresh noise.
 
-    `key` decides the functions. A larger pool with the same key contains the smaller one.
+    `key` decides the functions. A larger pool with the same key contains the smaller one. The
+    `posterior` weighs every function by its likelihood, so it needs some noise.
     """
 
     def __post_init__(self) -> None:
@@ -102,6 +126,18 @@ class Pool(_Finite):
     def _observe(self, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Any:
         return self.prior._observe(self._member(function_key), key, n, m)
 
+    def _components(self, prompt: Prompt, key: Any, samples: int) -> Components:
+        if not isinstance(self.prior, FunctionPrior):
+            raise ValueError(
+                "A pool has a posterior only if it is drawn from one kind of function."
+            )
+        size = _checks.integer("The size of a pool with a posterior", self.size)
+
+        def given(index: Array) -> Components:
+            return self.prior._given(jax.random.fold_in(self.key, index), prompt)
+
+        return _posterior.each(given, jnp.arange(size), jnp.ones(size))
+
 
 class FixedPrompts(_Finite):
     """A training set of `size` whole tasks from `prior`: the same inputs, labels and noise.
@@ -113,17 +149,24 @@ class FixedPrompts(_Finite):
         return self.prior._sample(self._member(key), n, m)
 
 
-def _same_inputs(priors: tuple) -> Any:
-    draws = [(prior.inputs, prior._active()) for prior in priors]
+def _stackable(priors: Sequence) -> bool:
+    forms = {(jax.tree.structure(p), *map(jnp.shape, jax.tree.leaves(p))) for p in priors}
+    return len(forms) == 1 and isinstance(priors[0], FunctionPrior)
+
+
+def alike(values: Sequence) -> Any:
+    """Whether they are all equal. The answer is known while tracing if they are."""
+    xp: Any = jnp if any(_checks.known(value) is None for value in values) else np
+    stacked = xp.stack(xp.broadcast_arrays(*(xp.asarray(value, "float32") for value in values)))
+    return (stacked == stacked[:1]).all()
+
+
+def same_inputs(priors: Sequence) -> Any:
     if len({(jax.tree.structure(prior.inputs), prior.dim) for prior in priors}) > 1:
         return False
+    draws = [(p.inputs, p.dim if p.active_dim is None else p.active_dim) for p in priors]
     columns = zip(*map(jax.tree.leaves, draws), strict=True)
-    return jnp.stack(
-        [
-            (jnp.ptp(jnp.stack(jnp.broadcast_arrays(*c)).astype(float), axis=0) == 0).all()
-            for c in columns
-        ]
-    ).all()
+    return functools.reduce(operator.and_, map(alike, columns))
 
 
 def population(prior: Prior) -> Prior:

@@ -1,6 +1,7 @@
 """Priors that draw a function, then observe it with noise at random inputs."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -12,8 +13,10 @@ from icljax import _checks, kernels, reference
 from icljax._numerics import float_type, matmul
 from icljax._pytree import static
 from icljax.distributions import Gaussian
+from icljax.priors import _posterior
 from icljax.priors._base import Prior
 from icljax.priors._inputs import Custom, Inputs, Normal
+from icljax.priors._posterior import Components
 from icljax.prompt import Prompt, Task
 from icljax.reference._gp import rounding_floor
 
@@ -60,6 +63,19 @@ class FunctionPrior(Prior):
         """The function's values, and the standard deviation of what to add to them."""
         return self._function(key, x), noise
 
+    def _components(self, prompt: Prompt, key: Any, samples: int) -> Components:
+        if key is None:
+            return super()._components(prompt, key, samples)
+        keys = jax.random.split(key, samples)
+        return _posterior.each(lambda key: self._given(key, prompt), keys, None)
+
+    def _given(self: Any, function_key: PRNGKeyArray, prompt: Prompt) -> Components:
+        """The hypothesis that the function is the one that this key draws."""
+        if _checks.known(self.noise) == 0:
+            raise ValueError("Without noise, a function that misses any label has no weight.")
+        function = functools.partial(self._function, function_key)
+        return _posterior.one_function(function, self.noise, prompt)
+
     def _active(self: Any) -> Array:
         return jnp.arange(self.dim) < (self.dim if self.active_dim is None else self.active_dim)
 
@@ -90,8 +106,8 @@ class GP(FunctionPrior):
     def posterior(self, prompt: Prompt) -> Gaussian:
         return reference.gp(self.kernel, self.noise, prompt)
 
-    def _kernel(self) -> kernels.Kernel:
-        return self.kernel
+    def _components(self, prompt: Prompt, key: Any, samples: int) -> Components:
+        return _posterior.gaussian_process(self.kernel, self.noise, prompt)
 
     def _default_inputs(self) -> Inputs:
         return Normal(scale=1 / math.sqrt(self.dim))
@@ -119,10 +135,10 @@ class Linear(FunctionPrior):
         self._set(variance=_checks.nonnegative("variance", self.variance, ndim=1))
 
     def posterior(self, prompt: Prompt) -> Gaussian:
-        return reference.gp(self._kernel(), self.noise, prompt)
+        return reference.gp(kernels.Linear(self.variance), self.noise, prompt)
 
-    def _kernel(self) -> kernels.Kernel:
-        return kernels.Linear(self.variance)
+    def _components(self, prompt: Prompt, key: Any, samples: int) -> Components:
+        return _posterior.gaussian_process(kernels.Linear(self.variance), self.noise, prompt)
 
     def _function(self, key: PRNGKeyArray, x: Array) -> Array:
         variance = kernels.per_dimension("variance", self.variance, self.dim).astype(x.dtype)

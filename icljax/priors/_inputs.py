@@ -54,6 +54,14 @@ class Uniform(Inputs):
         return low + (high - low) * jax.random.uniform(key, shape, dtype)
 
 
+class Ball(Inputs):
+    """Uniform in the unit ball."""
+
+    def __call__(self, key: PRNGKeyArray, shape: tuple[int, int], dtype: DTypeLike) -> Array:
+        z = jax.random.normal(key, (shape[0], shape[1] + 2), dtype)  # a sphere, seen from the side
+        return z[:, :-2] / jnp.linalg.norm(z, axis=1, keepdims=True)
+
+
 class Custom(Inputs):
     function: Any = static()
 

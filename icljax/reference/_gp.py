@@ -25,12 +25,12 @@ def gp(kernel: Kernel, noise: Any, prompt: Prompt) -> Gaussian:
     >>> print(f"{out.mean[0]:.3f} {out.variance[0]:.3f}")
     1.990 0.015
     """
-    return _posterior(kernel, _noise(kernel, noise), prompt)
+    return posterior_and_evidence(kernel, _noise(kernel, noise), prompt)[0]
 
 
 def gp_log_marginal_likelihood(kernel: Kernel, noise: Any, prompt: Prompt) -> Float[Array, ""]:
     """log p(y | x) for the prompt's context, or NaN where `gp` would not be `ok`."""
-    return _log_marginal_likelihood(kernel, _noise(kernel, noise), prompt)
+    return _evidence(kernel, _noise(kernel, noise), prompt)
 
 
 def rounding_floor(gram: Float[Array, "n n"]) -> Float[Array, ""]:
@@ -45,26 +45,23 @@ def _noise(kernel: Kernel, noise: Any) -> Array:
 
 
 @jax.jit
-def _posterior(kernel: Kernel, noise: Array, prompt: Prompt) -> Gaussian:
+def posterior_and_evidence(kernel: Kernel, noise: Array, prompt: Prompt) -> tuple[Gaussian, Array]:
     prompt, finite = sanitize(prompt)
     noise = noise.astype(prompt.dtype)
     factor, whitened, singular = _factor(kernel, noise, prompt)
     k = jnp.where(keep(prompt)[:, None], kernel(prompt.x, prompt.query), 0)
     v = solve_triangular(factor, k, lower=True)
     variance = jnp.maximum(kernel.diagonal(prompt.query) - jnp.sum(v**2, axis=0), 0) + noise**2
-    return Gaussian(
+    out = Gaussian(
         jnp.where(finite, matmul(whitened, v), jnp.nan),
         jnp.where(finite, variance, jnp.nan),
         Diagnostics(diverged=jnp.broadcast_to(singular, finite.shape)),
     )
-
-
-@jax.jit
-def _log_marginal_likelihood(kernel: Kernel, noise: Array, prompt: Prompt) -> Array:
-    prompt, _ = sanitize(prompt)
-    factor, whitened, singular = _factor(kernel, noise.astype(prompt.dtype), prompt)
     terms = whitened**2 / 2 + jnp.log(jnp.diag(factor)) + math.log(2 * math.pi) / 2
-    return jnp.where(singular, jnp.nan, -jnp.where(keep(prompt), terms, 0).sum())
+    return out, jnp.where(singular, jnp.nan, -jnp.where(keep(prompt), terms, 0).sum())
+
+
+_evidence = jax.jit(lambda *arguments: posterior_and_evidence(*arguments)[1])
 
 
 def _factor(kernel: Kernel, noise: Array, prompt: Prompt) -> tuple[Array, Array, Array]:

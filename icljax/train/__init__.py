@@ -3,7 +3,6 @@
 from icljax.train._checkpoint import load_checkpoint
 from icljax.train._curriculum import Curriculum
 from icljax.train._driver import NonFiniteLoss, Run
-from icljax.train._evaluate import Estimate
 from icljax.train._gradient import value_and_grad
 from icljax.train._optimizer import muon, relative_adam
 from icljax.train._recipe import Recipe
@@ -12,7 +11,6 @@ from icljax.train._trainable import weight_names
 
 __all__ = [
     "Curriculum",
-    "Estimate",
     "Info",
     "NonFiniteLoss",
     "Recipe",

@@ -1,17 +1,16 @@
 """Scores on fresh tasks, with standard errors."""
 
 import functools
-import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from icljax import _checks
-from icljax._pytree import Pytree
+from icljax.analysis import Estimate
 from icljax.distributions import Point
 from icljax.model import Transformer, predict
 from icljax.priors import Prior
@@ -21,32 +20,6 @@ from icljax.train import _losses
 from icljax.train._curriculum import context_range, draw
 
 _STREAM = 0x6576616C  # keeps these tasks apart from those that the same key trains on
-
-
-class Estimate(Pytree):
-    """A mean over independent tasks. `a - b` pairs two estimates made with the same key.
-
-    Attributes:
-        values: The score of each task, averaged over its queries.
-    """
-
-    values: Float[Array, " tasks"]
-
-    @property
-    def mean(self) -> Array:
-        return self.values.mean(axis=-1)
-
-    @property
-    def stderr(self) -> Array:
-        return self.values.std(axis=-1, ddof=1) / math.sqrt(self.values.shape[-1])
-
-    def __sub__(self, other: "Estimate") -> "Estimate":
-        return Estimate(self.values - other.values)
-
-    def __str__(self) -> str:
-        if self.values.ndim > 1:
-            return f"{self.mean} ± {self.stderr}"
-        return f"{self.mean:.4g} ± {self.stderr:.2g}"
 
 
 def evaluate(

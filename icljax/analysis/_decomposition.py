@@ -1,0 +1,116 @@
+"""Where a model's risk comes from, when its tasks have shifted."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from icljax import _checks, priors
+from icljax.analysis._estimate import Estimate
+from icljax.analysis._estimator import as_estimator
+
+
+class Decomposition(NamedTuple):
+    """f̂ is the model and m the pretraining prior's posterior mean. Means are over test tasks.
+
+    Attributes:
+        risk: E(f̂ − f)².
+        distance: E(f̂ − m)².
+        posterior_risk: E(m − f)².
+        bayes_risk: The risk of the test prior's own posterior mean, which nothing can beat.
+        distance_bound: E D + √(χ²·Var D), where D is a *pretraining* task's mean (f̂ − m)².
+            It bounds `distance` under every shift of that size.
+        risk_bound: (√distance_bound + √posterior_risk)², which bounds `risk`.
+        chi_square: Of the shift. If it is infinite, so are the bounds.
+        ok: The share of the predictions, the model's and the posteriors', that were ok.
+    """
+
+    risk: Estimate
+    distance: Estimate
+    posterior_risk: Estimate
+    bayes_risk: Estimate
+    distance_bound: Estimate
+    risk_bound: Estimate
+    chi_square: Array
+    ok: Estimate
+
+
+def risk_decomposition(
+    key: PRNGKeyArray,
+    model: Any,
+    train: priors.Prior,
+    test: priors.Prior,
+    tasks: int = 256,
+    context: int = 64,
+    queries: int = 16,
+) -> Decomposition:
+    """Splits the risk as in Ma, Wang and Samworth (arXiv 2510.23254).
+
+    Each risk is the test posterior's variance plus the squared distance from its mean. That has
+    the mean of the squared error, and far less noise. Both priors need an exact `posterior`.
+
+    Args:
+        key: Decides the tasks.
+        model: A `Transformer`, or a function from a prompt to a prediction.
+        train: The prior that the model was pretrained on.
+        test: The prior that it meets, such as one from `priors.shifted`.
+        tasks: How many to draw from each.
+        context: Their length.
+        queries: How many in each.
+    """
+    _checks.key(key)
+    chi_square = priors.chi_square(test, train)
+    keys = jax.random.split(key, (2, _checks.integer("tasks", tasks, 2)))
+    sizes = _checks.integer("context", context, 0), _checks.integer("queries", queries)
+    measure = functools.partial(_measure, as_estimator(model), train, sizes=sizes)
+    found, home = measure(test, keys[0]), measure(train, keys[1])["distance"]
+
+    def distance_bound(mean: Array, square: Array, _: Array) -> Array:
+        return mean + jnp.sqrt(chi_square * jnp.maximum(square - mean**2, 1e-30))
+
+    def risk_bound(mean: Array, square: Array, posterior: Array) -> Array:
+        return (jnp.sqrt(distance_bound(mean, square, posterior)) + jnp.sqrt(posterior)) ** 2
+
+    moments = jnp.stack([home, home**2, found["posterior_risk"]])
+    return Decomposition(
+        **{name: Estimate(values) for name, values in found.items()},
+        distance_bound=_of_means(distance_bound, moments),
+        risk_bound=_of_means(risk_bound, moments),
+        chi_square=chi_square,
+    )
+
+
+def function_variance(posterior: Any, prior: Any) -> Array:
+    """The posterior variance of f, which is that of y without the noise."""
+    while isinstance(prior, priors.Mixture):
+        prior = prior.priors[0]
+    return posterior.variance - prior.noise.astype(posterior.mean.dtype) ** 2
+
+
+@functools.partial(jax.jit, static_argnames="sizes")
+def _measure(model: Callable, train: Any, test: Any, keys: Array, sizes: tuple) -> dict:
+    def one(key: PRNGKeyArray) -> dict:
+        prompt = test.sample(key, *sizes).prompt
+        out, ours, best = model(prompt), train.posterior(prompt), test.posterior(prompt)
+        least = function_variance(best, test)
+        found = {
+            "risk": least + (out.mean - best.mean) ** 2,
+            "distance": (out.mean - ours.mean) ** 2,
+            "posterior_risk": least + (ours.mean - best.mean) ** 2,
+            "bayes_risk": least,
+            "ok": (out.ok & ours.ok & best.ok).astype(least.dtype),
+        }
+        return jax.tree.map(jnp.mean, found)
+
+    return jax.lax.map(one, keys)
+
+
+def _of_means(function: Callable, columns: Array) -> Estimate:
+    """A function of the rows' means, by the delta method."""
+    means = columns.mean(axis=1)
+    value, slopes = jax.value_and_grad(lambda m: function(*m))(means)
+    effects = jnp.sum(slopes[:, None] * (columns - means[:, None]), axis=0)
+    return Estimate(value + jnp.where(jnp.isfinite(value), effects, 0))

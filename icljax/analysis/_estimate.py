@@ -1,0 +1,38 @@
+"""Means over tasks, with standard errors."""
+
+import math
+
+from jaxtyping import Array, Float
+
+from icljax._pytree import Pytree
+
+
+class Estimate(Pytree):
+    """A mean over independent tasks. `a - b` and `a / b` pair two that were made on the same ones.
+
+    Attributes:
+        values: The score of each task, averaged over its queries. For a ratio, they are each
+            task's first-order effect on it, so that `stderr` is that of the delta method.
+    """
+
+    values: Float[Array, " tasks"]
+
+    @property
+    def mean(self) -> Array:
+        return self.values.mean(axis=-1)
+
+    @property
+    def stderr(self) -> Array:
+        return self.values.std(axis=-1, ddof=1) / math.sqrt(self.values.shape[-1])
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        return Estimate(self.values - other.values)
+
+    def __truediv__(self, other: "Estimate") -> "Estimate":
+        ratio, unit = (self.mean / other.mean)[..., None], other.mean[..., None]
+        return Estimate(ratio + (self.values - ratio * other.values) / unit)
+
+    def __str__(self) -> str:
+        if self.values.ndim > 1:
+            return f"{self.mean} ± {self.stderr}"
+        return f"{self.mean:.4g} ± {self.stderr:.2g}"

@@ -1,0 +1,89 @@
+"""Scoring against a mixture's oracles, and the local polynomial baseline."""
+
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from icljax import priors, reference
+from icljax.analysis import Estimate
+from icljax.distributions import GaussianMixture
+from icljax.model import Transformer, predict
+from icljax.prompt import Prompt
+
+QUERIES = 16
+
+
+class Grid(NamedTuple):
+    """The candidates of a local polynomial with Gaussian weights."""
+
+    bandwidths: tuple[float, ...]
+    ridges: tuple[float, ...]
+    degrees: tuple[int, ...] = (0, 1, 2)
+
+
+def first(prompts: Prompt, n: int) -> Prompt:
+    return prompts.replace(x=prompts.x[:, :n], y=prompts.y[:, :n])
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def tasks(prior: priors.Prior, keys: Array, n: int) -> Any:
+    return jax.lax.map(lambda key: prior.sample(key, n, QUERIES), keys)
+
+
+@jax.jit
+def oracles(prior: priors.Prior, prompts: Prompt) -> GaussianMixture:
+    return jax.lax.map(prior.posterior, prompts)
+
+
+@jax.jit
+def means(model: Transformer, prompts: Prompt) -> Array:
+    return jax.lax.map(lambda prompt: predict(model, prompt).mean, prompts)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def cross_validated(grid: Grid, prompts: Prompt) -> Array:
+    """In each task, the candidate with the least leave-one-out error."""
+    pairs = jnp.array(list(itertools.product(grid.bandwidths, grid.ridges)), prompts.dtype)
+
+    def candidate(prompt: Prompt, degree: int, pair: Array) -> tuple[Array, Array]:
+        arguments: Any = (degree, pair[0], prompt), {"kernel": "gaussian", "ridge": pair[1]}
+        error = reference.cross_validation_error(*arguments[0], **arguments[1])
+        return error, reference.local_polynomial(*arguments[0], **arguments[1]).mean
+
+    def one(prompt: Prompt) -> Array:
+        found = [jax.lax.map(functools.partial(candidate, prompt, d), pairs) for d in grid.degrees]
+        errors, fits = map(jnp.concatenate, zip(*found, strict=True))
+        return fits[jnp.argmin(errors)]
+
+    return jax.lax.map(one, prompts)
+
+
+def among(oracle: GaussianMixture, components: Any) -> Array:
+    """The posterior mean of an oracle who is told that the component is one of these."""
+    weights = jax.nn.softmax(oracle.logits[..., np.array(components)])
+    return jnp.sum(weights * oracle.means[..., np.array(components)], axis=-1)
+
+
+def risks(methods: dict, oracle: GaussianMixture, true: Any, noise: float) -> dict[str, Estimate]:
+    """The true component's posterior variance, plus each method's squared distance from its mean.
+
+    That has the mean of the squared error against f, and far less noise.
+    """
+    index = np.broadcast_to(np.reshape(true, (-1, 1, 1)), (*oracle.mean.shape, 1))
+    mean, variance = (
+        np.take_along_axis(np.asarray(a, float), index, axis=-1)[..., 0]
+        for a in (oracle.means, oracle.variances)
+    )
+    return {
+        name: Estimate(np.mean(variance - noise**2 + (np.asarray(fit) - mean) ** 2, axis=1))  # type: ignore[arg-type]
+        for name, fit in methods.items()
+    }
+
+
+def relative(found: dict[str, Estimate], name: str) -> dict[str, Any]:
+    return {"risk": found[name].values, "ratio": (found[name] / found["mixture oracle"]).values}

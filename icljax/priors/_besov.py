@@ -1,0 +1,170 @@
+"""Random wavelet series, as in Ma, Wang and Samworth (arXiv 2510.23254)."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from icljax import _checks, kernels
+from icljax._numerics import einsum, matmul
+from icljax._pytree import static
+from icljax.priors import _wavelets
+from icljax.priors._functions import FunctionPrior
+from icljax.priors._inputs import Inputs, Uniform
+from icljax.priors._posterior import Components, gaussian_process
+from icljax.prompt import Prompt
+
+_MOST_COEFFICIENTS, _MOST_LEVELS = 2**24, 13
+
+
+class Besov(FunctionPrior):
+    """f = Σ sₑ·ξₑ·ψₑ on [0, 1]^dim, where sₑ is in proportion to 2^(−level·(smoothness + dim/2)).
+
+    The ψ are products of one wavelet in each dimension, and a product's level is the largest of
+    its factors'. By default x is uniform.
+
+    Attributes:
+        smoothness: α. The minimax risk falls like n^(−2α/(2α + dim)).
+        levels: J. Keep 2^J well above (n/noise²)^(1/(2α + dim)), or the rate turns parametric.
+        wavelet: "meyer" is periodic, with standard normal ξ and Σ sₑ² = 1, and has an exact
+            `posterior`. "db6" is the paper's: Daubechies-6, with ξ uniform on [−1, 1] and a factor
+            of 2 in s. Its level 0 holds the scaling functions, with s = 2^(1 − dim/2).
+        shift, spread: The first few ξ, in order of level, become shift + spread·ξ.
+
+    >>> prior = icl.priors.Besov(dim=1, noise=1.0, smoothness=2, levels=5)
+    >>> prior.posterior(prior.sample(jax.random.key(0), n=64, m=3).prompt).mean.shape
+    (3,)
+    """
+
+    dim: int = static()
+    noise: Any = 0.0
+    smoothness: Any = 2.0
+    levels: int = static(default=6)
+    wavelet: str = static(default="meyer")
+    shift: Any = dataclasses.field(default=None, kw_only=True)
+    spread: Any = dataclasses.field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _checks.one_of("wavelet", self.wavelet, _wavelets.BASES)
+        self._set(levels=_checks.integer("levels", self.levels))
+        self._set(smoothness=_checks.positive("smoothness", self.smoothness))
+        if self.levels > _MOST_LEVELS or self._size() > _MOST_COEFFICIENTS:
+            raise ValueError(
+                f"levels={self.levels} is too many in {self.dim} dimension(s): the limits are "
+                f"{_MOST_LEVELS} levels and {_MOST_COEFFICIENTS:,} coefficients."
+            )
+        for name, check in (("shift", _checks.finite), ("spread", _checks.nonnegative)):
+            if (given := getattr(self, name)) is not None:
+                self._set(**{name: (values := check(name, given, ndim=1))})
+                if values.ndim != 1 or len(values) > self._size():
+                    raise ValueError(
+                        f"{name} must list one number for each of the first coefficients, of "
+                        f"which there are {self._size()}; got shape {values.shape}."
+                    )
+
+    def _default_inputs(self) -> Inputs:
+        return Uniform(0.0, 1.0)
+
+    def _size(self) -> int:
+        return sum(_wavelets.BASES[self.wavelet].sizes(self.levels)) ** self.dim
+
+    def _layout(self) -> tuple[np.ndarray, np.ndarray]:
+        return _layout(self.wavelet, self.levels, self.dim)
+
+    def _level_scales(self, dtype: Any) -> Float[Array, " levels"]:
+        levels = jnp.arange(self.levels, dtype=dtype)
+        scales = 2 ** (-levels * (self.smoothness.astype(dtype) + self.dim / 2))
+        if self.wavelet == "db6":
+            return 2 * scales.at[0].set(2 ** (-self.dim / 2))
+        counts = jnp.asarray(np.bincount(self._layout()[1]), dtype)
+        return scales / jnp.sqrt(jnp.sum(counts * scales**2))
+
+    def _moved(self, count: int, dtype: Any) -> tuple[Array, Array]:
+        """The shift and the spread of the first `count` coefficients."""
+
+        def padded(values: Array | None, rest: float) -> Array:
+            full = jnp.full(count, rest, dtype)
+            return full if values is None else full.at[: len(values)].set(values.astype(dtype))
+
+        return padded(self.shift, 0), padded(self.spread, 1)
+
+    def _moved_count(self) -> int:
+        return max((len(a) for a in (self.shift, self.spread) if a is not None), default=0)
+
+    def _blocks(self, x: Array) -> list[list[Array]]:
+        return [_wavelets.BASES[self.wavelet].blocks(t, self.levels) for t in x.T]
+
+    def _function(self, key: PRNGKeyArray, x: Array) -> Array:
+        size, (order, levels) = self._size(), self._layout()
+        uniform = functools.partial(jax.random.uniform, minval=-1)
+        draws = (jax.random.normal if self.wavelet == "meyer" else uniform)(key, (size,), x.dtype)
+        shift, spread = self._moved(size, x.dtype)
+        ranked = self._level_scales(x.dtype)[levels] * (shift + spread * draws)
+        first, *rest = (jnp.hstack(blocks) for blocks in self._blocks(x))
+        side = first.shape[1]
+        values = matmul(first, ranked[np.argsort(order)].reshape(side, -1))
+        for factor in rest:
+            values = einsum(
+                "ne,nef->nf", factor, values.reshape(len(x), side, values.shape[1] // side)
+            )
+        return values[:, 0]
+
+    def _moved_terms(self, x: Array) -> Float[Array, "n moved"]:
+        """sₑ·ψₑ(x) for the coefficients that `shift` or `spread` reaches."""
+        order, levels = (a[: self._moved_count()] for a in self._layout())
+        factors = [jnp.hstack(blocks) for blocks in self._blocks(x)]
+        indices = np.unravel_index(order, [factor.shape[1] for factor in factors])
+        terms = math.prod(factor[:, i] for factor, i in zip(factors, indices, strict=True))
+        return terms * self._level_scales(x.dtype)[levels][None]
+
+    def _components(self, prompt: Prompt, key: Any, samples: int) -> Components:
+        if self.wavelet != "meyer":
+            return super()._components(prompt, key, samples)
+
+        def mean(x: Array) -> Array:
+            return matmul(self._moved_terms(x), self._moved(self._moved_count(), x.dtype)[0])
+
+        shifted = self.shift is not None
+        return gaussian_process(_Covariance(self), self.noise, prompt, mean if shifted else None)
+
+
+class _Covariance(kernels.Kernel):
+    """Σ sₑ²·ψₑ(a)·ψₑ(b), a level at a time. The products of wavelets are never formed."""
+
+    prior: Besov
+
+    def _matrix(self, a: Array, b: Array) -> Array:
+        return self._sum(a, b, lambda left, right: matmul(left, right.T))
+
+    def _diagonal(self, a: Array) -> Array:
+        return self._sum(a, a, lambda left, right: jnp.sum(left * right, axis=1))
+
+    def _sum(self, a: Array, b: Array, inner: Any) -> Array:
+        prior, variances = self.prior, self.prior._level_scales(a.dtype) ** 2
+        sides = list(zip(prior._blocks(a), prior._blocks(b), strict=True))
+        total, so_far = 0, [0] * prior.dim
+        # The product of the sums up to a level holds every term of that level or a lower one.
+        for level, drop in enumerate(variances - jnp.append(variances[1:], 0 * variances[0])):
+            so_far = [
+                s + inner(p[level], q[level]) for s, (p, q) in zip(so_far, sides, strict=True)
+            ]
+            total += drop * math.prod(so_far)
+        if prior.spread is not None:
+            change = prior._moved(prior._moved_count(), a.dtype)[1] ** 2 - 1
+            total += inner(prior._moved_terms(a) * change[None], prior._moved_terms(b))
+        return jnp.asarray(total)
+
+
+@functools.cache
+def _layout(wavelet: str, levels: int, dim: int) -> tuple[np.ndarray, np.ndarray]:
+    """In order of level: each coefficient's place among the products, and its level."""
+    line = np.repeat(np.arange(levels), _wavelets.BASES[wavelet].sizes(levels))
+    grid = functools.reduce(np.maximum.outer, [line] * dim).ravel()
+    order = np.argsort(grid, kind="stable")
+    return order, grid[order]

@@ -1,0 +1,101 @@
+"""Functions that vary along a few hidden directions."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from icljax import _checks
+from icljax._numerics import matmul
+from icljax._pytree import static
+from icljax.priors import _posterior
+from icljax.priors._besov import Besov
+from icljax.priors._functions import FunctionPrior
+from icljax.priors._inputs import Ball, Inputs
+from icljax.priors._posterior import Components
+from icljax.prompt import Prompt
+
+
+class MultiIndex(FunctionPrior):
+    """f(x) = g((Uᵀx + 1)/2), by default at x uniform in the unit ball.
+
+    For a random smoothness or effective dimension, make a `Mixture` of these.
+
+    Attributes:
+        link: The `Besov` prior of g. Its `dim` is the effective dimension r. Its noise and inputs
+            play no part.
+        frames: Where U comes from. None is uniform on all orthonormal frames. "coordinates" is
+            every choice of r axes. An array of shape (frames, dim, r) lists them. With a finite
+            list and a "meyer" link, the `posterior` is exact.
+        weights: Of the listed frames. The default is equal.
+
+    >>> prior = icl.priors.MultiIndex(3, 0.1, icl.priors.Besov(1, levels=3), "coordinates")
+    >>> out = prior.posterior(prior.sample(jax.random.key(0), n=64).prompt)
+    >>> print(out.weights.shape, out.weights.max() > 0.99)  # the data reveal the axis
+    (1, 3) True
+    """
+
+    dim: int = static()
+    noise: Any
+    link: Besov
+    frames: Any = None
+    weights: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _checks.instance("link", self.link, Besov, "a priors.Besov")
+        if self.link.dim > self.dim:
+            raise ValueError(f"The link has dim={self.link.dim}, which exceeds dim={self.dim}.")
+        if self.frames is not None:
+            self._set(frames=_frames(self.frames, self.dim, self.link.dim))
+            given = [1.0] * len(self.frames) if self.weights is None else self.weights
+            self._set(weights=_checks.weights(given, len(self.frames)))
+        elif self.weights is not None:
+            raise ValueError("weights need a list of frames.")
+
+    def _default_inputs(self) -> Inputs:
+        return Ball()
+
+    def _frame(self, key: PRNGKeyArray, dtype: Any) -> Float[Array, "d r"]:
+        if self.frames is not None:
+            chosen = jax.random.choice(key, len(self.frames), p=self.weights / self.weights.sum())
+            return self.frames[chosen].astype(dtype)
+        q, r = jnp.linalg.qr(jax.random.normal(key, (self.dim, self.link.dim), dtype))
+        return jnp.where(jnp.diag(r)[None] < 0, -q, q)
+
+    def _function(self, key: PRNGKeyArray, x: Array) -> Array:
+        frame_key, link_key = jax.random.split(key)
+        return self.link._function(link_key, _project(x, self._frame(frame_key, x.dtype)))
+
+    def _components(self, prompt: Prompt, key: Any, samples: int) -> Components:
+        if self.link.wavelet != "meyer" or (self.frames is None and key is None):
+            return super()._components(prompt, key, samples)
+
+        def given(frame: Array) -> Components:
+            seen = prompt.replace(x=_project(prompt.x, frame), query=_project(prompt.query, frame))
+            return self.link.replace(noise=self.noise)._components(seen, None, samples)
+
+        if self.frames is not None:
+            return _posterior.each(given, self.frames.astype(prompt.dtype), self.weights)
+        frames = jax.vmap(lambda k: self._frame(k, prompt.dtype))(jax.random.split(key, samples))
+        return _posterior.each(given, frames, None)
+
+
+def _project(x: Array, frame: Array) -> Array:
+    return (matmul(x, frame) + 1) / 2
+
+
+def _frames(given: Any, dim: int, rank: int) -> Array:
+    if isinstance(given, str):
+        _checks.one_of("frames, if it is a name,", given, ("coordinates",))
+        given = [np.eye(dim)[:, list(axes)] for axes in itertools.combinations(range(dim), rank)]
+    frames = _checks.floats("frames", given)
+    if frames.shape[1:] != (dim, rank) or not len(frames):
+        raise ValueError(f"frames must have shape (frames, {dim}, {rank}); got {frames.shape}.")
+    known = _checks.known(given)
+    if known is not None and not np.allclose(known.swapaxes(1, 2) @ known, np.eye(rank), atol=1e-4):
+        raise ValueError("The columns of each frame must be orthonormal.")
+    return frames

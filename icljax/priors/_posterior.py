@@ -1,0 +1,77 @@
+"""Posteriors as mixtures of normal components, which are exact or sampled."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.stats import norm
+from jaxtyping import Array, Bool, Float
+
+from icljax.distributions import Diagnostics, GaussianMixture
+from icljax.kernels import Kernel
+from icljax.prompt import Prompt, keep
+from icljax.reference._gp import posterior_and_evidence
+
+LEAST_SAMPLE_SIZE = 50
+
+
+class Components(NamedTuple):
+    """Along the last axis: hypotheses, each with a normal prediction at every query.
+
+    `logits` are the logs of the prior weight times the evidence, or NaN if rounding decides that.
+    """
+
+    logits: Float[Array, " c"]
+    means: Float[Array, "m c"]
+    variances: Float[Array, "m c"]
+    sampled: Bool[Array, " c"]
+
+
+def gaussian_process(
+    kernel: Kernel, noise: Array, prompt: Prompt, mean: Callable | None = None
+) -> Components:
+    if mean is not None:
+        prompt = prompt.replace(y=prompt.y - mean(prompt.x))
+    out, evidence = posterior_and_evidence(kernel, noise, prompt)
+    means = out.mean if mean is None else out.mean + mean(prompt.query)
+    return Components(evidence[None], means[:, None], out.variance[:, None], jnp.zeros(1, bool))
+
+
+def one_function(function: Callable, noise: Array, prompt: Prompt) -> Components:
+    noise, n = noise.astype(prompt.dtype), len(prompt.x)
+    values = function(jnp.vstack([prompt.x, prompt.query]))
+    evidence = jnp.where(keep(prompt), norm.logpdf(prompt.y, values[:n], noise), 0).sum()
+    means = values[n:, None]
+    return Components(evidence[None], means, jnp.full_like(means, noise**2), jnp.zeros(1, bool))
+
+
+def each(hypothesis: Callable[[Any], Components], items: Array, weights: Any) -> Components:
+    """One hypothesis for each item. Without weights, the items are draws from the prior."""
+    found = jax.lax.map(hypothesis, items)
+    found = Components(*(jnp.moveaxis(a[..., 0], 0, -1) for a in found))
+    if weights is None:
+        found, weights = found._replace(sampled=~found.sampled), jnp.ones(len(items))
+    return found._replace(logits=found.logits + _log_shares(weights, found.logits))
+
+
+def joined(parts: Sequence[Components], weights: Array) -> Components:
+    shares = _log_shares(weights, parts[0].logits)
+    parts = [p._replace(logits=p.logits + share) for p, share in zip(parts, shares, strict=True)]
+    return Components(*(jnp.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True)))
+
+
+def prediction(found: Components, finite: Bool[Array, " m"], sampled: bool) -> GaussianMixture:
+    singular = jnp.broadcast_to(jnp.isnan(found.logits).any(), finite.shape)
+    diagnostics = Diagnostics(diverged=singular)
+    if sampled:
+        weights = jax.nn.softmax(jax.lax.stop_gradient(found.logits), where=found.sampled)
+        size = jnp.broadcast_to(1 / jnp.sum(weights**2), finite.shape)
+        diagnostics = diagnostics.replace(sample_size=size, collapsed=~(size >= LEAST_SAMPLE_SIZE))
+    means = jnp.where(finite[:, None], found.means, jnp.nan)
+    logits = jnp.broadcast_to(found.logits[None], means.shape)
+    return GaussianMixture(logits, means, found.variances, diagnostics)
+
+
+def _log_shares(weights: Array, like: Array) -> Array:
+    return jnp.log(weights / weights.sum()).astype(like.dtype)

@@ -1,0 +1,114 @@
+"""Test distributions that differ from the pretraining one, and their χ² divergence from it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from icljax import _checks
+from icljax.priors._base import Prior
+from icljax.priors._besov import Besov
+from icljax.priors._combine import Mixture, alike, same_inputs
+from icljax.priors._multi_index import MultiIndex
+
+
+def shifted(prior: Prior, chi_square: Any, coefficients: int = 4) -> Prior:
+    """A prior whose χ² divergence from this one is `chi_square`, shared by the first coefficients.
+
+    Normal coefficients move up. Uniform ones keep to the top of their range, so the shift of Ma
+    et al. is `chi_square=2**11 - 1` on 11 coefficients.
+
+    >>> prior = icl.priors.Besov(dim=1, noise=1.0)
+    >>> print(f"{icl.priors.chi_square(icl.priors.shifted(prior, 10), prior):.3f}")
+    10.000
+    """
+    size, count = _checks.nonnegative("chi_square", chi_square), coefficients
+    if isinstance(prior, Mixture):
+        return prior.replace(priors=[shifted(part, size, count) for part in prior.priors])
+    if isinstance(prior, MultiIndex):
+        return prior.replace(link=shifted(prior.link, size, count))
+    _checks.instance("prior", prior, Besov, "a Besov or MultiIndex prior, or a Mixture of them")
+    assert isinstance(prior, Besov)
+    if _checks.integer("coefficients", count) > prior._size():
+        raise ValueError(f"coefficients={count}, but the prior has only {prior._size()}.")
+    shift, spread = prior._moved(max(count, prior._moved_count()), prior.dtype)
+    each = (jnp.log1p(size) / count).astype(prior.dtype)
+    if prior.wavelet == "meyer":
+        return prior.replace(shift=shift.at[:count].add(spread[:count] * jnp.sqrt(each)))
+    narrow = spread.at[:count].multiply(jnp.exp(-each))
+    return prior.replace(shift=shift + (spread - narrow), spread=narrow)
+
+
+def chi_square(test: Prior, train: Prior) -> Float[Array, ""]:
+    """χ²(test, train) in closed form, or `inf` if it is infinite or overflows.
+
+    It is the divergence between the laws of the parameters: the level, the frame and the
+    coefficients. That bounds the divergence between functions, and between prompts. Two mixtures
+    are compared part by part, and a single prior with the part of a mixture that gives the least.
+
+    >>> smooth, rough = (icl.priors.Besov(1, smoothness=alpha) for alpha in (2, 1))
+    >>> print(icl.priors.chi_square(rough, smooth))
+    inf
+    """
+    return jnp.expm1(_log_moment(test, train))
+
+
+def _log_moment(test: Any, train: Any) -> Array:
+    """log(1 + χ²), which adds over independent parameters."""
+    if isinstance(train, Mixture):
+        if not isinstance(test, Mixture):
+            parts = jnp.stack([_log_moment(test, part) for part in train.priors])
+            return jnp.min(parts - jnp.log(train.weights / train.weights.sum()))
+        if len(test.priors) == len(train.priors):
+            parts = jnp.stack(list(map(_log_moment, test.priors, train.priors)))
+            return _choice(test.weights, train.weights, parts)
+    if type(test) is not type(train) or not isinstance(test, Besov | MultiIndex):
+        raise ValueError(
+            "χ² has a closed form between two Besov priors, two MultiIndex priors, or mixtures of "
+            f"equally many; got {type(test).__name__} and {type(train).__name__}."
+        )
+    same = alike([test.noise, train.noise]) & same_inputs((test, train))
+    if _checks.known(same) is not None and not same:
+        raise ValueError("χ² measures a shift in f, so the priors need the same noise and inputs.")
+    if isinstance(test, Besov):
+        return jnp.where(same, _coefficients(test, train), jnp.nan)
+    return jnp.where(same, _coefficients(test.link, train.link) + _frames(test, train), jnp.nan)
+
+
+def _choice(test: Array, train: Array, given: Any = 0.0) -> Array:
+    """For a choice among options, where `given` is the log moment of what follows each."""
+    q, p = test / test.sum(), train / train.sum()
+    terms = 2 * jnp.log(jnp.where(q > 0, q, 1)) - jnp.log(p) + given
+    return jnp.maximum(jax.nn.logsumexp(jnp.where(q > 0, terms, -jnp.inf)), 0)
+
+
+def _frames(test: MultiIndex, train: MultiIndex) -> Any:
+    if test.frames is None and train.frames is None:
+        return 0.0
+    if test.frames is None or train.frames is None or test.link.dim != train.link.dim:
+        return jnp.inf
+
+    def mass(prior: MultiIndex) -> Array:  # on each of the test's frames, which may repeat
+        equal = (jnp.abs(test.frames[:, None] - prior.frames[None]) < 1e-6).all(axis=(2, 3))
+        return jnp.where(equal, prior.weights[None], 0).sum(axis=1) / prior.weights.sum()
+
+    q = test.weights / test.weights.sum()
+    return jnp.maximum(jnp.log(jnp.where(q > 0, q * mass(test) / mass(train), 0).sum()), 0)
+
+
+def _coefficients(test: Besov, train: Besov) -> Any:
+    if (test.dim, test.levels, test.wavelet) != (train.dim, train.levels, train.wavelet):
+        return jnp.inf
+    dtype, levels = train.dtype, train._layout()[1]
+    ratio = (test._level_scales(dtype) / train._level_scales(dtype))[levels]
+    (shift, spread), (centre, unit) = (p._moved(len(levels), dtype) for p in (test, train))
+    # In the units of the pretraining coefficient. One that is constant must stay so.
+    gap, width, fixed = ratio * shift - centre, ratio * spread, unit == 0
+    delta = jnp.where(fixed, jnp.where(gap == 0, 0, jnp.inf), gap / jnp.where(fixed, 1, unit))
+    tau = jnp.where(fixed, jnp.where(width == 0, 1, jnp.inf), width / jnp.where(fixed, 1, unit))
+    if train.wavelet == "db6":
+        inside = jnp.abs(delta) + tau <= 1 + 8 * jnp.finfo(dtype).eps
+        return jnp.where(inside, -jnp.log(tau), jnp.inf).sum()
+    room = jnp.where(tau**2 < 2, 2 - tau**2, 1)
+    return jnp.where(tau**2 < 2, delta**2 / room - jnp.log(tau**2 * room) / 2, jnp.inf).sum()
