@@ -1,6 +1,17 @@
 """Transformers that run statistical algorithms in context, as literal JAX weights."""
 
-from icljax import analysis, attention, construct, heads, kernels, model, priors, reference, train
+from icljax import (
+    analysis,
+    attention,
+    construct,
+    heads,
+    kernels,
+    model,
+    priors,
+    reference,
+    symbols,
+    train,
+)
 from icljax.distributions import Binned, Diagnostics, Gaussian, GaussianMixture, Point
 from icljax.model import (
     Registers,
@@ -45,6 +56,7 @@ __all__ = [
     "priors",
     "reference",
     "save",
+    "symbols",
     "trace",
     "train",
     "untie",

@@ -15,11 +15,13 @@ from icljax.construct._least_squares_target import LeastSquaresTarget
 from icljax.construct._local_attention import Rectified
 from icljax.construct._local_target import LocalPolynomialTarget
 from icljax.model import _maps
+from icljax.symbols import TokenModel
 
 # These tags and the classes' field names are the file format. A new field needs a default that
 # keeps the old behaviour; any other change needs a new version and a migration.
 TYPES: dict[str, Any] = {
     "transformer": model.Transformer,
+    "token_model": TokenModel,
     "embedding": model.Embedding,
     "block": model.Block,
     "loop": model.Loop,

@@ -6,6 +6,7 @@ import os
 import uuid
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +16,21 @@ from jax.typing import DTypeLike
 from icljax import _checks, _codec
 from icljax._numerics import float_type
 from icljax.model import Transformer
+from icljax.symbols import TokenModel
 
 FORMAT, VERSION = "icljax-model", 1
 
 
-def save(path: str | os.PathLike, model: Transformer) -> None:
+def save(path: str | os.PathLike, model: Transformer | TokenModel) -> None:
     """Writes a model to one file. A failure raises, and leaves any earlier file as it was.
 
     An attention function of your own is stored by name alone: pass it to `load` again.
     """
     import safetensors.numpy
 
-    _checks.instance("model", model, Transformer, "an icljax.Transformer, such as run.model")
+    _checks.instance(
+        "model", model, Transformer | TokenModel, "a Transformer or a TokenModel, such as run.model"
+    )
     tree, arrays = _codec.encode(model)
     if any(_checks.known(array) is None for array in arrays.values()):
         raise ValueError("A model cannot be saved inside jit, vmap or grad.")
@@ -42,7 +46,7 @@ def load(
     *,
     dtype: DTypeLike | None = None,
     attention: Callable | dict | None = None,
-) -> Transformer:
+) -> Any:
     """Reads a model that `save` wrote. Nothing in the file is executed.
 
     Args:

@@ -40,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _reproduce(options: argparse.Namespace) -> None:
     if options.list:
         for name in _run.NAMES:
-            print(f"{name:21}{_run.module(name).__doc__}".splitlines()[0])
+            print(f"{name:22}{_run.module(name).__doc__}".splitlines()[0])
     elif options.name is None:
         raise ValueError("Name an experiment. icljax reproduce --list shows them.")
     else:

@@ -30,7 +30,9 @@ def where(rows: Iterable[Row], **labels: Any) -> list[Row]:
     return [row for row in rows if all(row[name] == value for name, value in labels.items())]
 
 
-def plot(axes: Any, rows: list[Row], x: str, y: str, *groups: str, **style: Any) -> None:
+def plot(
+    axes: Any, rows: list[Row], x: str, y: str, *groups: str, log: bool = True, **style: Any
+) -> None:
     """One curve with error bars for each combination of the labels `groups`."""
     for values in dict.fromkeys(tuple(row[name] for name in groups) for row in rows):
         curve = where(rows, **dict(zip(groups, values, strict=True)))
@@ -40,7 +42,7 @@ def plot(axes: Any, rows: list[Row], x: str, y: str, *groups: str, **style: Any)
         )
         options = {"label": ", ".join(names) or y, "marker": "o", "markersize": 3} | style
         axes.errorbar([row[x] for row in curve], mean, stderr, **options)
-    axes.set(xscale="log", yscale="log", xlabel=x, ylabel=y)
+    axes.set(xscale="log", yscale="log" if log else "linear", xlabel=x, ylabel=y)
     ticks = sorted({row[x] for row in rows})
     axes.set_xticks(ticks, map(str, ticks))
     axes.set_xticks([], minor=True)

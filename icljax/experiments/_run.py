@@ -29,6 +29,10 @@ NAMES = (
     "adapt-shift",
     "adapt-capacity",
     "adapt-single-index",
+    "symbols-certificates",
+    "symbols-geometry",
+    "symbols-abstraction",
+    "symbols-multipliers",
 )
 PRESETS = ("smoke", "cpu", "paper")
 FORMAT, VERSION, SEED = "icljax-result", 1, 2026

@@ -1,0 +1,41 @@
+"""Classifying strings of symbols that training never saw (Guan and Bradic, arXiv 2605.07120).
+
+The bounds and the kernel are our own derivations of that paper's mechanisms, not its theorems.
+"""
+
+from icljax.symbols._abstraction import Abstraction, abstract
+from icljax.symbols._certify import Certificate, certify
+from icljax.symbols._data import diversity
+from icljax.symbols._graph import CollisionGraph, collision_graph
+from icljax.symbols._kernel import FrozenKernel, check_symmetry
+from icljax.symbols._logistic import Logistic, logistic_regression
+from icljax.symbols._model import Strings, TokenModel, encode, init
+from icljax.symbols._probability import SampledCosts, a_priori_interval, sampled_costs
+from icljax.symbols._substitution import Substitution, sample
+from icljax.symbols._templates import copying, equality, majority
+
+__all__ = [
+    "Abstraction",
+    "Certificate",
+    "CollisionGraph",
+    "FrozenKernel",
+    "Logistic",
+    "SampledCosts",
+    "Strings",
+    "Substitution",
+    "TokenModel",
+    "a_priori_interval",
+    "abstract",
+    "certify",
+    "check_symmetry",
+    "collision_graph",
+    "copying",
+    "diversity",
+    "encode",
+    "equality",
+    "init",
+    "logistic_regression",
+    "majority",
+    "sample",
+    "sampled_costs",
+]

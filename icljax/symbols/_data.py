@@ -1,0 +1,83 @@
+"""A user's strings, checked and numbered."""
+
+import collections
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from icljax import _checks
+from icljax.symbols._templates import checked, is_wildcard, literals, substitution, tokens
+
+
+class Data(NamedTuple):
+    """One row per string. `wild` marks the wildcards, and the task's literals are 0, 1, ..."""
+
+    symbols: np.ndarray
+    wild: np.ndarray
+    colours: np.ndarray
+    labels: np.ndarray
+    literals: int
+
+    def rows(self, index: Any) -> "Data":
+        return Data(*(a[index] for a in self[:4]), self.literals)  # type: ignore[call-arg]
+
+    def fresh_copies(self, copy: int) -> np.ndarray:
+        """The strings with new wildcard values. Two values of `copy` share none."""
+        first = (self.symbols[:, :, None] == self.symbols[:, None]).argmax(axis=2)
+        return np.where(self.wild, self.literals + copy * first.shape[1] + first, self.symbols)
+
+    def refined(self) -> "Data":
+        """A wildcard that takes the value of a literal becomes that literal, in a new colour."""
+        data = self._replace(wild=self.symbols >= self.literals)
+        keys = np.column_stack([self.colours, data.fresh_copies(0)])
+        return data._replace(colours=np.unique(keys, axis=0, return_inverse=True)[1].ravel())
+
+
+def pairs(labels: Mapping, train: Any) -> Iterator[tuple[Any, Any]]:
+    """Each string with its template, which it is known to fit."""
+    _checks.instance("train", train, Mapping, "a dict from each template to a list of its strings")
+    for template, strings in train.items():
+        _checks.one_of("A template in train", template, labels)
+        if isinstance(strings, str) or not hasattr(strings, "__iter__"):
+            raise ValueError(f"train[{template!r}] must be a list of strings; got {strings!r}.")
+        for text in strings:
+            substitution(template, text)
+            yield template, text
+
+
+def numbered(labels: Any, train: Any, test: Any = None) -> Data:
+    """The training strings, in order, and then the test string if there is one."""
+    labels = checked(labels, signs=True)
+    found = list(pairs(labels, train))
+    if not found:
+        raise ValueError("train holds no strings.")
+    if test is not None:
+        if not isinstance(test, tuple | list) or len(test) != 2:
+            raise ValueError(f"test must be (template, string), as ('ABA', 'xyx'); got {test!r}.")
+        template = test[0] if isinstance(test[0], str) else tokens(test[0])
+        _checks.one_of("The test's template", template, labels)
+        found += pairs(labels, {template: [test[1]]})
+    number = {literal: i for i, literal in enumerate(literals(*labels))}
+    count, colour = len(number), {template: i for i, template in enumerate(labels)}
+    return Data(
+        np.array([[number.setdefault(s, len(number)) for s in tokens(text)] for _, text in found]),
+        np.array([list(map(is_wildcard, tokens(template))) for template, _ in found]),
+        np.array([colour[template] for template, _ in found]),
+        np.array([float(labels[template]) for template, _ in found]),
+        count,
+    )
+
+
+def diversity(train: Mapping) -> float:
+    """ρ of a data set: one over the greatest share of a template's strings that use one symbol.
+
+    >>> icl.symbols.diversity({"ABA": ["aca", "ada", "bcb", "bdb"]})
+    2.0
+    """
+    uses: collections.Counter = collections.Counter()
+    totals: collections.Counter = collections.Counter()
+    for template, text in pairs(train, train):
+        totals[template] += 1
+        uses.update((template, symbol) for symbol in substitution(template, text).values())
+    return min((totals[template] / count for (template, _), count in uses.items()), default=np.inf)

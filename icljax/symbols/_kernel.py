@@ -1,0 +1,150 @@
+"""Kernels on strings. Each maps integer arrays of shapes (m, T) and (n, T) to an (m, n) matrix."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from icljax import _checks
+from icljax.symbols import _moments
+from icljax.symbols._templates import pattern, tokens
+
+LONGEST_EXACT, LONGEST = 5, 64
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenKernel:
+    """One wide attention layer at its random start, and then random cosine features.
+
+        C(x, x′)ⱼₗ = 1[xⱼ = x′ₗ] + gamma²·1[j = l]
+        P(x)ᵢⱼ = softmaxⱼ(beta·(g[xⱼ] + gamma·hⱼ) + key_query·C(x, x)ᵢⱼ)
+        J(x, x′) = (E tr[P·C·P′ᵀ] + value_output²·tr[EP·C·EP′ᵀ])/T
+        K(x, x′) = exp(J(x, x′) − J(x, x)/2 − J(x′, x′)/2)
+
+    Each g and h is −√3, 0 or √3, with chances 1/6, 2/3 and 1/6. The expectation is exact, which
+    limits strings to 5 tokens. The result is a NumPy array of float64.
+
+    Attributes:
+        beta: The size of the random scores.
+        gamma: The size of the position embeddings.
+        key_query, value_output: The two identity multipliers.
+        samples: For strings of up to 64 tokens: average over this many fixed draws of h, and
+            drop the joint effects of symbols that two different strings share. The kernel stays
+            positive semi-definite and exactly symmetric, so its certificates hold.
+
+    >>> print(icl.symbols.FrozenKernel()(["aba"], ["cdc", "aca"]).round(6))
+    [[0.223087 0.646226]]
+    """
+
+    beta: float = 1.0
+    gamma: float = 1.0
+    key_query: float = 1.0
+    value_output: float = 1.0
+    samples: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("beta", "gamma", "key_query", "value_output"):
+            _checks.finite(name, getattr(self, name))
+            object.__setattr__(self, name, float(getattr(self, name)))
+        if self.samples is not None:
+            _checks.integer("samples", self.samples)
+
+    def __call__(self, a: Any, b: Any = None) -> np.ndarray:
+        a, b = as_numbers(a, a if b is None else b)
+        length, limit = a.shape[1], LONGEST_EXACT if self.samples is None else LONGEST
+        if length > limit:
+            advice = "Use FrozenKernel(samples=128)" if length <= LONGEST else "Bring your own"
+            raise ValueError(f"This kernel takes at most {limit} tokens, not {length}. {advice}.")
+        _, first, inverse = np.unique(_joint_codes(a, b), return_index=True, return_inverse=True)
+        examples = zip(a[first // len(b)].tolist(), b[first % len(b)].tolist(), strict=True)
+        values = np.array([_value(self, min(pattern(x + z), pattern(z + x))) for x, z in examples])
+        return values[inverse].reshape(len(a), len(b))
+
+
+def check_symmetry(kernel: Callable, strings: Any) -> None:
+    """Raises if renaming the symbols of these strings changes the kernel between them."""
+    (numbers,) = as_numbers(strings)
+    before, eps = evaluate(kernel, numbers, numbers)
+    rng, count = np.random.default_rng(0), numbers.max() + 1
+    for names in (np.roll(np.arange(count), 1), rng.permutation(2 * count), rng.permutation(count)):
+        change = np.abs(evaluate(kernel, names[numbers], names[numbers])[0] - before).max()
+        if change > 64 * eps * np.abs(before).max():
+            raise ValueError(f"Renaming the symbols changes the kernel, by {change:.2g}.")
+
+
+def evaluate(kernel: Callable, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, float]:
+    """The matrix in float64, and the precision that it came in."""
+    matrix = np.asarray(kernel(a, b))
+    if matrix.shape != (len(a), len(b)) or not np.isfinite(matrix).all():
+        raise ValueError(
+            f"For strings of shapes {a.shape} and {b.shape}, the kernel must return finite numbers "
+            f"of shape {len(a), len(b)}; got shape {matrix.shape}."
+        )
+    wide = matrix.astype(float)
+    if matrix.dtype.kind in "biu":
+        return wide, float(np.finfo(float).eps)
+    return wide, float(jnp.finfo(matrix.dtype).eps)
+
+
+def or_default(kernel: Any, numbers: np.ndarray) -> Callable:
+    if kernel is None or type(kernel) is FrozenKernel:
+        return kernel or FrozenKernel()
+    if not callable(kernel):
+        raise ValueError(f"kernel must be a function of two arrays of strings; got {kernel!r}.")
+    check_symmetry(kernel, numbers[:: -(-len(numbers) // 64)])
+    return kernel
+
+
+def as_numbers(*lists: Any) -> list[np.ndarray]:
+    """Lists of strings as arrays in which equal symbols have equal numbers."""
+    if any(isinstance(strings, str) for strings in lists):
+        raise ValueError("A kernel takes lists of strings, such as ['aba'].")
+    number: dict = {}
+    rows = [[[number.setdefault(s, len(number)) for s in tokens(x)] for x in xs] for xs in lists]
+    lengths = {len(row) for each in rows for row in each}
+    if len(lengths) != 1 or 0 in lengths or not all(rows):
+        raise ValueError(f"A kernel needs strings of one length; got lengths {sorted(lengths)}.")
+    return list(map(np.array, rows))
+
+
+def _joint_codes(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """A number for each pair of strings, equal for pairs that a renaming makes equal."""
+    length = a.shape[1]
+    left, right = (
+        np.unique((x[:, :, None] == x[:, None]).argmax(2), axis=0, return_inverse=True)[1].ravel()
+        for x in (a, b)
+    )
+    codes = left[:, None] * (right.max() + 1) + right
+    for column in b.T:
+        if codes.max() > 2**55:
+            codes = np.unique(codes, return_inverse=True)[1].reshape(codes.shape)
+        match = np.zeros(codes.shape, np.int8)
+        for place in range(length):
+            match[a[:, place, None] == column] = place + 1
+        codes = codes * (length + 1) + match
+    return codes
+
+
+@functools.lru_cache(maxsize=2**16)
+def _value(kernel: FrozenKernel, joint: tuple) -> float:
+    a, b = joint[: len(joint) // 2], joint[len(joint) // 2 :]
+    own = _inner(kernel, a, a) + _inner(kernel, pattern(b), pattern(b))
+    return math.exp(_inner(kernel, a, b) - own / 2)
+
+
+@functools.lru_cache(maxsize=2**12)
+def _inner(kernel: FrozenKernel, a: tuple, b: tuple) -> float:
+    """J(a, b)."""
+    layer = _moments.Layer(kernel.beta, kernel.gamma, kernel.key_query, kernel.samples)
+    shared, c = sorted(set(a) & set(b)), _moments.overlap(layer, a, b)
+    left, right = (
+        _moments.given(layer, pattern(x), tuple(pattern(x)[x.index(s)] for s in shared))
+        for x in (a, b)
+    )
+    means = _moments.mean(layer, pattern(a)).T @ _moments.mean(layer, pattern(b))
+    total = np.sum(c * (left.T @ right + kernel.value_output**2 * means))
+    return float(total + (_moments.remainder(layer, pattern(a)) if a == b else 0)) / len(a)

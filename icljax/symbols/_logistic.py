@@ -1,0 +1,116 @@
+"""Kernel logistic regression, by Newton's method on the optimality condition of its dual."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import cho_solve
+from jaxtyping import Array, Bool, Float
+
+from icljax import _checks
+from icljax._numerics import common_float, epsilon, matmul
+
+_MOST_STEPS, _SHORTEST_STEP = 200, 2.0**-30
+
+
+class Logistic(NamedTuple):
+    """A fit. The score of a new point x is Σ K(x, xᵢ)·coefficientsᵢ.
+
+    Attributes:
+        coefficients: c = weight·y·α/(ridge·Σ weight).
+        dual: α, between 0 and 1.
+        scores: At the training points.
+        residual: The largest entry of scores − K·c.
+        ok: Whether that is as small as rounding allows.
+    """
+
+    coefficients: Float[Array, " n"]
+    dual: Float[Array, " n"]
+    scores: Float[Array, " n"]
+    residual: Float[Array, ""]
+    ok: Bool[Array, ""]
+
+
+def logistic_regression(gram: Any, labels: Any, ridge: Any, weights: Any = None) -> Logistic:
+    """Minimises mean log(1 + exp(−y·f(x))) + ridge·‖f‖²/2, without an intercept.
+
+    It works under jit and vmap. Derivatives come from the implicit function theorem, and so do
+    not pass through the iterations.
+
+    Args:
+        gram: The positive semi-definite kernel matrix.
+        labels: Each is +1 or −1.
+        ridge: λ.
+        weights: Of the points in the mean. A weight of 0 marks padding.
+
+    >>> fit = icl.symbols.logistic_regression(jnp.eye(2), [1, -1], ridge=0.5)
+    >>> print(f"{fit.scores[0]:.4f}", fit.ok)
+    0.4011 True
+    """
+    gram, y = _checks.floats("gram", gram), _checks.real("labels", labels)
+    if y.ndim != 1 or gram.shape != 2 * y.shape or not y.size:
+        raise ValueError(f"gram must be (n, n) and labels (n,); got {gram.shape} and {y.shape}.")
+    if (known := _checks.known(labels)) is not None and not np.isin(known, (1, -1)).all():
+        raise ValueError("Each label must be +1 or −1.")
+    weights = np.ones(len(y)) if weights is None else weights
+    arrays = (gram, y, _checks.positive("ridge", ridge), _checks.weights(weights, len(y)))
+    return fit(*(array.astype(common_float(gram)) for array in arrays))
+
+
+@jax.jit
+def fit(gram: Array, y: Array, ridge: Array, weights: Array) -> Logistic:
+    shares = weights / (ridge * weights.sum())
+    scores = _scores(gram, y, shares)
+    dual = jax.nn.sigmoid(-y * scores)
+    c = shares * y * dual
+    residual = jnp.abs(scores - matmul(gram, c)).max()
+    # A rounding error in one score moves the others by the slope of its coefficient.
+    size = matmul(jnp.abs(gram), jnp.abs(c) * (1 + jnp.abs(scores))).max()
+    ok = (residual <= 64 * epsilon(gram) * size) & (jnp.abs(y) == 1).all()
+    return Logistic(c, dual, scores, residual, ok)
+
+
+def _pull(gram: Array, y: Array, shares: Array, scores: Array) -> Array:
+    """K·c, which equals the scores at the optimum."""
+    return matmul(gram, shares * y * jax.nn.sigmoid(-y * scores))
+
+
+def _solve(gram: Array, shares: Array, scores: Array, b: Array) -> Array:
+    """(I + K·W)⁻¹·b, through the symmetric I + √W·K·√W, whose eigenvalues are at least 1."""
+    curvature = shares * jax.nn.sigmoid(scores) * jax.nn.sigmoid(-scores)
+    root = jnp.where(curvature > 0, jnp.sqrt(jnp.where(curvature > 0, curvature, 1)), 0)
+    factor = jnp.linalg.cholesky(jnp.eye(len(b), dtype=b.dtype) + root[:, None] * gram * root[None])
+    return b - matmul(gram, root * cho_solve((factor, True), root * b))
+
+
+@jax.custom_jvp
+def _scores(gram: Array, y: Array, shares: Array) -> Array:
+    def miss(scores: Array) -> Array:
+        return scores - _pull(gram, y, shares, scores)
+
+    def advance(state: tuple) -> tuple:
+        scores, count, _ = state
+        size = jnp.linalg.norm(error := miss(scores))
+        direction = _solve(gram, shares, scores, error)
+
+        def fails(step: Array) -> Array:
+            return ~(jnp.linalg.norm(miss(scores - step * direction)) < (1 - step / 4) * size)
+
+        step = jax.lax.while_loop(
+            lambda step: (step > _SHORTEST_STEP) & fails(step), lambda s: s / 2, jnp.ones_like(size)
+        )
+        moved = step > _SHORTEST_STEP
+        floor = matmul(jnp.abs(gram), shares * jax.nn.sigmoid(-y * scores))
+        going = moved & (size > 2 * epsilon(y) * jnp.linalg.norm(floor))
+        return jnp.where(moved, scores - step * direction, scores), count + 1, going
+
+    start = (jnp.zeros_like(y), 0, True)
+    return jax.lax.while_loop(lambda s: s[2] & (s[1] < _MOST_STEPS), advance, start)[0]
+
+
+@_scores.defjvp
+def _scores_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    scores = _scores(*primals)
+    _, change = jax.jvp(lambda *arguments: _pull(*arguments, scores), primals, tangents)
+    return scores, _solve(primals[0], primals[2], scores, change)

@@ -1,0 +1,162 @@
+"""A trainable one-layer transformer over tokens, with identity multipliers."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from icljax import _checks, attention
+from icljax._numerics import float_type, matmul
+from icljax._pytree import Pytree
+from icljax.model import Norm
+from icljax.priors import Prior
+from icljax.symbols._data import pairs
+from icljax.symbols._templates import checked, is_sign, substitution, tokens
+
+
+class Strings(Prior):
+    """Numbered strings. As a prior, a task is n of them, drawn with replacement.
+
+    Attributes:
+        tokens: One string to a row.
+        classes: The number of the symbol to copy; or 1 for a label of +1, and 0 for −1.
+    """
+
+    tokens: Int[Array, "n length"]
+    classes: Int[Array, " n"]
+
+    def _sample(self, key: PRNGKeyArray, n: int, m: int) -> "Strings":
+        rows = jax.random.randint(key, (n,), 0, len(self.tokens))
+        return Strings(self.tokens[rows], self.classes[rows])
+
+
+def encode(labels: Mapping, strings: Mapping, vocabulary: Any) -> Strings:
+    """Numbers each token by its place in `vocabulary`, which lists the test's symbols too.
+
+    >>> print(icl.symbols.encode({"AB>": "A"}, {"AB>": ["yx>"]}, vocabulary="xy>").tokens)
+    [[1 0 2]]
+    """
+    labels, number = checked(labels), {token: i for i, token in enumerate(tokens(vocabulary))}
+    signs, rows, classes = all(map(is_sign, labels.values())), [], []
+    for template, text in pairs(labels, strings):
+        answer = substitution(template, text).get(labels[template], labels[template])
+        if missing := [t for t in (*tokens(text), *[answer] * (not signs)) if t not in number]:
+            raise ValueError(f"The vocabulary lacks {missing[0]!r}.")
+        rows.append([number[token] for token in tokens(text)])
+        classes.append(int(answer > 0) if signs else number[answer])
+    if not rows:
+        raise ValueError("strings holds no strings.")
+    return Strings(jnp.array(rows), jnp.array(classes))
+
+
+class TokenModel(Pytree):
+    """Pre-norm attention and a GELU step, read at the last token. Make one with `init`.
+
+    With X the normalised input, head h adds key_query[h]·X·Xᵀ to its scores, and the layer adds
+    Σ value_output[h]·Aₕ·X to its output (Boix-Adserà et al., arXiv 2310.09753). A multiplier that
+    is None is absent. Without a `readout`, the logits are inner products with the embeddings.
+    """
+
+    embedding: Float[Array, "vocabulary width"]
+    positions: Float[Array, "length width"]
+    query: Float[Array, "heads width size"]
+    key: Float[Array, "heads width size"]
+    value: Float[Array, "heads width size"]
+    output: Float[Array, "heads width size"]
+    hidden: Float[Array, "width units"]
+    hidden_output: Float[Array, "units width"]
+    readout: Float[Array, "classes width"] | None
+    key_query: Float[Array, " heads"] | None
+    value_output: Float[Array, " heads"] | None
+
+    def __call__(self, string: Any) -> Float[Array, " classes"]:
+        """The logits for one string of token numbers. They are NaN if one is out of range."""
+        string = _checks.real("string", string)
+        if string.shape != self.positions.shape[:1] or string.dtype.kind not in "iu":
+            raise ValueError(
+                f"Expected {len(self.positions)} token numbers; got {string.dtype} of shape "
+                f"{string.shape}. Use jax.vmap for a batch."
+            )
+        rows = self.embedding.at[string].get(mode="fill", wrap_negative_indices=False)
+        z, norm = rows + self.positions, Norm()._apply
+        x = norm(z)
+
+        def head(query: Array, key: Array, value: Array, output: Array, a: Any, b: Any) -> Array:
+            # Each query moves to the keys' side, so that only the last token is projected.
+            q = matmul(matmul(x[-1:], query), key.T) / math.sqrt(query.shape[1])
+            seen = attention.softmax(q if a is None else q + a * x[-1:], x, x)
+            out = matmul(matmul(seen, value), output.T)
+            return out if b is None else out + b * seen
+
+        weights = (self.query, self.key, self.value, self.output)
+        z = z[-1:] + jax.vmap(head)(*weights, self.key_query, self.value_output).sum(axis=0)
+        z += matmul(jax.nn.gelu(matmul(norm(z), self.hidden)), self.hidden_output)
+        classes = self.embedding if self.readout is None else self.readout
+        return matmul(classes, norm(z)[0]) / math.sqrt(z.shape[1])
+
+    def loss(self, strings: Strings) -> Float[Array, ""]:
+        """The mean cross-entropy. Pass `loss=TokenModel.loss` to `pretrain`."""
+        logs = jax.nn.log_softmax(self._logits(strings))
+        return -jnp.take_along_axis(logs, strings.classes[:, None], axis=1).mean()
+
+    def errors(self, strings: Strings) -> Float[Array, " n"]:
+        """1 for each string that it gets wrong, and 0 for each that it gets right."""
+        logits = self._logits(strings)
+        wrong = (logits.argmax(axis=1) != strings.classes).astype(logits.dtype)
+        return jnp.where(jnp.isfinite(logits).all(axis=1), wrong, jnp.nan)
+
+    def _logits(self, strings: Strings) -> Array:
+        _checks.instance("strings", strings, Strings, "the result of symbols.encode")
+        return jax.vmap(self.__call__)(strings.tokens)
+
+
+def init(
+    key: PRNGKeyArray,
+    vocabulary: int,
+    length: int,
+    width: int = 64,
+    heads: int = 4,
+    *,
+    copy: bool = False,
+    key_query: bool = True,
+    value_output: bool = True,
+    dtype: DTypeLike | None = None,
+) -> TokenModel:
+    """Random weights, with the multipliers at 0.
+
+    Args:
+        key: Seeds the weights.
+        vocabulary: The number of tokens, those that training never sees included.
+        length: Of the strings.
+        width: Of the embeddings.
+        heads: Of the attention.
+        copy: Output a token. Otherwise, one of two classes.
+        key_query, value_output: Whether to have each multiplier.
+        dtype: Of the weights.
+    """
+    _checks.key(key)
+    sizes = {"vocabulary": vocabulary, "length": length, "width": width, "heads": heads}
+    for name, size in sizes.items():
+        _checks.integer(name, size)
+    if width % heads:
+        raise ValueError(f"width={width} must be a multiple of heads={heads}.")
+    dtype, keys = float_type(dtype), iter(jax.random.split(key, 9))
+
+    def normal(*shape: int, fan_in: int = 1) -> Array:
+        return jax.random.normal(next(keys), shape, dtype) / math.sqrt(fan_in)
+
+    query, key, value, output = (
+        normal(heads, width, width // heads, fan_in=3 * width) for _ in range(4)
+    )
+    return TokenModel(
+        *(normal(vocabulary, width), normal(length, width), query, key, value, output),
+        hidden=normal(width, 2 * width, fan_in=width),
+        hidden_output=normal(2 * width, width, fan_in=6 * width),
+        readout=None if copy else normal(2, width),
+        key_query=jnp.zeros(heads, dtype) if key_query else None,
+        value_output=jnp.zeros(heads, dtype) if value_output else None,
+    )

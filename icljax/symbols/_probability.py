@@ -1,0 +1,153 @@
+"""What holds with high probability, before the training strings are drawn."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from icljax import _checks
+from icljax.symbols import _ideal, _substitution
+from icljax.symbols._certify import NAMES, certify
+from icljax.symbols._data import numbered
+from icljax.symbols._kernel import FrozenKernel, evaluate, or_default
+from icljax.symbols._templates import checked, literals, wildcards
+
+
+def a_priori_interval(
+    labels: Mapping,
+    n: Any,
+    template: Any,
+    ridge: float,
+    *,
+    diversity: float | None = None,
+    rates: tuple[float, float, float] | None = None,
+    failure: float = 0.1,
+    deviation: float | None = None,
+    kernel: Callable | None = None,
+) -> tuple[float, float]:
+    """Holds the score of a fresh test string, for all but a share `failure` of training sets.
+
+    The strings must be drawn independently. Its centre is S₀.
+
+    Args:
+        labels, ridge, kernel: As for `certify`.
+        n: As for `sample`.
+        template: Of the test string.
+        diversity: ρ of the substitutions, from which union bounds give the rates.
+        rates: In its place, bounds on the chances of an edge, of a wedge, and of an edge to the
+            test string, over all templates.
+        failure: η.
+        deviation: A bound on how far a collision can move the kernel. The default is 1 for a
+            `FrozenKernel`, and otherwise twice the largest K(x, x).
+
+    >>> task = icl.symbols.equality()
+    >>> low, high = icl.symbols.a_priori_interval(task, 128, "ABA", 0.1, diversity=5000)
+    >>> print(f"{low:.4f} {high:.4f}")
+    0.0102 0.0180
+    """
+    labels, eta = checked(labels, signs=True), _share("failure", failure)
+    _checks.positive("ridge", ridge)
+    edge, wedge, test = _rates(labels, diversity, rates)
+    counts = _substitution.counts(labels, n)
+    # A template is a string of its own, with its wildcards as their values.
+    data = numbered(labels, {t: [t] * min(1, counts[t]) for t in counts}, (template, template))
+    kernel = or_default(kernel, data.symbols)
+    level = _ideal.templates(kernel, data.rows(slice(-1)), data.rows([-1]))
+    level = level._replace(counts=np.array([counts[t] for t in labels if counts.get(t)]))
+    if deviation is None:
+        largest = evaluate(kernel, data.symbols, data.symbols)[0].max()
+        deviation = 1.0 if type(kernel) is FrozenKernel else 2 * largest
+    _checks.nonnegative("deviation", deviation)
+
+    solution, total = _ideal.solve(level, float(ridge)), level.counts.sum()
+    h, v = (total * np.abs(a).max() for a in (solution.c, solution.v))
+    m = math.sqrt(edge / total + wedge)
+    mean = test + v * edge
+    spread = math.sqrt(2 / (eta * total)) * (math.sqrt(test) + 2 * v * m)
+    curved = (m * (math.sqrt(test) + v * m) / ridge + total * solution.u * h * m**2) / (2 * eta)
+    radius = deviation * h * (mean + spread + deviation * curved)
+    return float(solution.score - radius), float(solution.score + radius)
+
+
+@dataclasses.dataclass(frozen=True)
+class SampledCosts:
+    """The result of `sampled_costs`.
+
+    Attributes:
+        costs: For each certificate, and for the "best" in each draw: a number that its cost B
+            exceeds in at most a share `failure` of training sets.
+        confidence: The chance that this is so, for any one of them taken alone.
+        margin: Γ. A cost below it certifies the label.
+    """
+
+    costs: dict[str, float]
+    confidence: float
+    margin: float
+
+
+def sampled_costs(
+    key: PRNGKeyArray,
+    labels: Mapping,
+    n: Any,
+    law: Any,
+    test: tuple,
+    ridge: float,
+    *,
+    failure: float = 0.1,
+    confidence: float = 0.95,
+    draws: int = 100,
+    kernel: Callable | None = None,
+) -> SampledCosts:
+    """Bounds each cost's upper quantile by an order statistic of `draws` training sets.
+
+    `labels`, `n` and `law` are those of `sample`, and the rest those of `certify`. The confidence
+    is binomial, and needs no assumption about the costs.
+    """
+    rank, level = order_statistic(
+        _checks.integer("draws", draws),
+        _share("failure", failure),
+        _share("confidence", confidence),
+    )
+    rng, labels = _substitution.generator(key), checked(labels, signs=True)
+    found = [
+        certify(labels, _substitution.draw(rng, labels, n, law), test, ridge, kernel)
+        for _ in range(draws)
+    ]
+    costs = np.array([[*c.costs.values(), min(c.costs.values())] for c in found])
+    bounds = np.sort(costs, axis=0)[rank - 1].tolist()
+    return SampledCosts(dict(zip((*NAMES, "best"), bounds, strict=True)), level, found[0].margin)
+
+
+def order_statistic(draws: int, failure: float, confidence: float) -> tuple[int, float]:
+    """The least k for which the k-th smallest draw is above the quantile with that confidence."""
+    from scipy.special import bdtr
+
+    levels = bdtr(np.arange(draws), draws, 1 - failure)
+    if levels[-1] < confidence:
+        needed = math.ceil(math.log1p(-confidence) / math.log1p(-failure))
+        raise ValueError(f"That failure rate and confidence need at least {needed} draws.")
+    rank = int(np.argmax(levels >= confidence)) + 1
+    return rank, float(levels[rank - 1])
+
+
+def _rates(labels: Mapping, diversity: Any, rates: Any) -> tuple:
+    if (diversity is None) == (rates is None):
+        raise ValueError("Give either diversity or rates.")
+    if rates is None:
+        if not diversity >= 1:
+            raise ValueError(f"diversity must be at least 1; got {diversity}.")
+        d, fixed = max(len(wildcards(t)) for t in labels), len(literals(*labels))
+        shares = (d + 2 * fixed, fixed + (d + fixed) ** 2 / diversity, fixed)
+        return tuple(min(1, share / diversity) for share in shares)
+    if _checks.nonnegative("rates", rates, ndim=1).shape != (3,):
+        raise ValueError(f"rates must be three numbers; got {rates}.")
+    return tuple(map(float, rates))
+
+
+def _share(name: str, value: float) -> float:
+    if not _checks.positive(name, value) < 1:
+        raise ValueError(f"{name} must lie between 0 and 1; got {value}.")
+    return float(value)

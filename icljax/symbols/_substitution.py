@@ -1,0 +1,134 @@
+"""Laws that give wildcards their values, and data drawn from them."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from icljax import _checks
+from icljax.symbols._templates import Tokens, checked, literals, tokens, wildcards
+
+
+@dataclasses.dataclass(frozen=True)
+class Substitution:
+    """Draws each wildcard from an alphabet, given that all differ and avoid the literals.
+
+    Attributes:
+        alphabet: The symbols, or a number n for `range(n)`.
+        zipf: The i-th symbol has a weight of i^−zipf. At 0 the law is uniform.
+        cluster: Cuts the alphabet into runs of this many symbols. A string keeps to one run.
+
+    >>> law = icl.symbols.Substitution(100)
+    >>> print(round(law.diversity({"ABA": 1})), law.fresh(2).alphabet)
+    50 (100, 101)
+    """
+
+    alphabet: Any
+    zipf: float = 0.0
+    cluster: int | None = None
+
+    def __post_init__(self) -> None:
+        given = self.alphabet
+        counted = isinstance(given, int | np.integer)
+        alphabet = tokens(range(_checks.integer("alphabet", given)) if counted else given)
+        if not alphabet or len(set(alphabet)) < len(alphabet):
+            raise ValueError("The alphabet must list at least one symbol, and each only once.")
+        object.__setattr__(self, "alphabet", alphabet)
+        _checks.nonnegative("zipf", self.zipf)
+        if self.cluster is not None and len(alphabet) % _checks.integer("cluster", self.cluster):
+            raise ValueError(f"cluster={self.cluster} must divide the {len(alphabet)} symbols.")
+
+    def fresh(self, size: int) -> "Substitution":
+        """A uniform law on `size` integers, none of which is in this alphabet."""
+        start = 1 + max((s for s in self.alphabet if isinstance(s, int | np.integer)), default=-1)
+        return Substitution(range(start, start + _checks.integer("size", size)))
+
+    def diversity(self, labels: Mapping) -> float:
+        """ρ: one over the greatest chance that a template gives some symbol to a wildcard."""
+        most = max(self._chances(template).max() for template in checked(labels))
+        return float(1 / most) if most else np.inf
+
+    def _weights(self, template: Any) -> np.ndarray:
+        """One row for each cluster."""
+        banned = set(literals(template))
+        usable = np.array([symbol not in banned for symbol in self.alphabet])
+        weights = usable * np.arange(1.0, len(usable) + 1) ** -self.zipf
+        weights = weights.reshape(-1, self.cluster or len(weights))
+        if not _tail_sums(weights, count := len(wildcards(template)))[-1].any():
+            raise ValueError(
+                f"{template!r} needs {count} different symbols that are not its literals, and the "
+                f"{'clusters have' if self.cluster else 'alphabet has'} too few."
+            )
+        return weights
+
+    def _chances(self, template: Any) -> np.ndarray:
+        weights, count = self._weights(template), len(wildcards(template))
+        after, before = _tail_sums(weights, count), _tail_sums(weights[:, ::-1], count)[..., ::-1]
+        others = sum(before[k, :, :-1] * after[count - 1 - k, :, 1:] for k in range(count))
+        return weights * others / after[-1, :, 0].sum()
+
+    def _draw(self, rng: np.random.Generator, template: Any, n: int) -> list[Tokens]:
+        """Takes each string's symbols in the alphabet's order, exactly, and then shuffles them."""
+        names, weights = wildcards(template), self._weights(template)
+        sums, chosen = _tail_sums(weights, len(names)), np.zeros((n, len(names)), int)
+        clusters = rng.choice(len(weights), n, p=sums[-1, :, 0] / sums[-1, :, 0].sum())
+        for cluster in np.unique(clusters):
+            (rows,) = np.nonzero(clusters == cluster)
+            start = np.zeros(len(rows), int)
+            for column, tail in enumerate(sums[:0:-1, cluster]):
+                start = np.searchsorted(-tail, -tail[start] * rng.random(len(rows)))
+                chosen[rows, column] = cluster * weights.shape[1] + start - 1
+        values = ([self.alphabet[i] for i in row] for row in rng.permuted(chosen, axis=1))
+        maps = (dict(zip(names, row, strict=True)) for row in values)
+        return [tuple(given.get(t, t) for t in tokens(template)) for given in maps]
+
+
+def sample(key: PRNGKeyArray, labels: Mapping, n: Any, law: Any) -> dict[Any, list[Tokens]]:
+    """Strings of each template, as `certify` and `encode` take them. This runs outside jit.
+
+    Args:
+        key: Decides the strings.
+        labels: The task.
+        n: A total, which the templates share as equally as they can, or a dict of their counts.
+        law: A `Substitution`, or a dict with one for each template.
+
+    >>> law = icl.symbols.Substitution("xy")
+    >>> icl.symbols.sample(jax.random.key(0), {"AAx": 1}, 2, law)
+    {'AAx': [('y', 'y', 'x'), ('y', 'y', 'x')]}
+    """
+    return draw(generator(key), checked(labels), n, law)
+
+
+def generator(key: PRNGKeyArray) -> np.random.Generator:
+    _checks.key(key)
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+
+def draw(rng: np.random.Generator, labels: Mapping, n: Any, law: Any) -> dict:
+    found = {}
+    for template, count in counts(labels, n).items():
+        own: Any = law.get(template) if isinstance(law, Mapping) else law
+        _checks.instance(f"The law of {template!r}", own, Substitution, "a Substitution")
+        found[template] = own._draw(rng, template, count)
+    return found
+
+
+def counts(labels: Mapping, n: Any) -> dict:
+    if not isinstance(n, Mapping):
+        share, extra = divmod(_checks.integer("n", n), len(labels))
+        return {template: share + (i < extra) for i, template in enumerate(labels)}
+    for template in n:
+        _checks.one_of("A template in n", template, labels)
+    return {template: _checks.integer("A count", count, 0) for template, count in n.items()}
+
+
+def _tail_sums(weights: np.ndarray, count: int) -> np.ndarray:
+    """Entry (k, row, i) sums the products of k different weights from place i on."""
+    sums = np.zeros((count + 1, len(weights), weights.shape[1] + 1))
+    sums[0] = 1
+    for k in range(count):
+        sums[k + 1, :, :-1] = np.cumsum((weights * sums[k, :, 1:])[:, ::-1], axis=1)[:, ::-1]
+    return sums

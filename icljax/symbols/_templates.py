@@ -1,0 +1,136 @@
+"""Templates. A task is a dict from each template to its label.
+
+A template is a string, or a tuple of tokens. A capital letter is a wildcard, and any other token
+is a literal. A label is +1 or −1, or for copying, the wildcard or literal to output.
+"""
+
+import itertools
+import string
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from icljax import _checks
+
+Tokens = tuple[Hashable, ...]
+_WILDCARDS = frozenset(string.ascii_uppercase)
+
+
+def equality(positive: Any = "ABA", negative: Any = "ABB") -> dict:
+    """Tell one pattern of equal symbols from another."""
+    if tokens(positive) == tokens(negative):
+        raise ValueError(f"The two patterns are both {positive!r}.")
+    keys = (p if isinstance(p, str) else tokens(p) for p in (positive, negative))
+    return checked(dict(zip(keys, (1, -1), strict=True)))
+
+
+def majority(length: int = 5) -> dict:
+    """Is the last symbol the commoner of two? `length` is odd.
+
+    >>> icl.symbols.majority(3)
+    {'ABA': 1, 'BAA': 1, 'BBA': -1}
+    """
+    if _checks.integer("length", length, 3) % 2 == 0 or length > 11:
+        raise ValueError(f"length must be odd and at most 11; got {length}.")
+    words = ("".join(start) + "A" for start in itertools.product("AB", repeat=length - 1))
+    return {word: 1 if 2 * word.count("A") > length else -1 for word in words if "B" in word}
+
+
+def copying(length: int = 2, position: int = 0) -> dict:
+    """Repeat one of `length` symbols, on seeing the literal ">".
+
+    >>> icl.symbols.copying()
+    {'AB>': 'A'}
+    """
+    if not _checks.integer("position", position, 0) < _checks.integer("length", length) <= 26:
+        raise ValueError(f"position < length <= 26 must hold; got {position} and {length}.")
+    return {string.ascii_uppercase[:length] + ">": string.ascii_uppercase[position]}
+
+
+def tokens(text: Any) -> Tokens:
+    try:
+        found = tuple(text.tolist() if hasattr(text, "tolist") else text)
+        hash(found)
+    except TypeError:
+        raise ValueError(f"Expected a string or a list of tokens; got {text!r}.") from None
+    return found
+
+
+def is_wildcard(token: Hashable) -> bool:
+    return token in _WILDCARDS
+
+
+def wildcards(template: Any) -> list:
+    return list(dict.fromkeys(filter(is_wildcard, tokens(template))))
+
+
+def literals(*templates: Any) -> list:
+    return list(dict.fromkeys(t for each in templates for t in tokens(each) if not is_wildcard(t)))
+
+
+def pattern(items: Iterable[Hashable]) -> tuple[int, ...]:
+    """Numbers the symbols in order of appearance, which keeps only their equalities."""
+    seen: dict = {}
+    return tuple(seen.setdefault(item, len(seen)) for item in items)
+
+
+def is_sign(label: Any) -> bool:
+    return isinstance(label, int | float | np.number) and label in (1, -1)
+
+
+def substitution(template: Any, text: Any) -> dict:
+    """The value of each wildcard in a string. Raises if the template cannot produce it."""
+    slots, values = tokens(template), tokens(text)
+    pairs = list(zip(slots, values, strict=False))
+    if pattern(slots) != pattern(values) or any(a != b for a, b in pairs if not is_wildcard(a)):
+        raise ValueError(
+            f"{text!r} does not fit the template {template!r}. Each wildcard takes a symbol of "
+            "its own, which is none of that template's literals."
+        )
+    return {slot: value for slot, value in pairs if is_wildcard(slot)}
+
+
+def checked(labels: Any, signs: bool = False) -> dict:
+    """Refuses a task whose labels are malformed or contradict each other."""
+    if not isinstance(labels, Mapping) or not labels:
+        raise ValueError("labels must be a dict of templates, such as {'ABA': 1, 'ABB': -1}.")
+    lengths = {len(tokens(template)) for template in labels}
+    if len(lengths) > 1 or 0 in lengths:
+        raise ValueError(f"The templates must have one length, not 0; got {sorted(lengths)}.")
+    if not all(map(is_sign, labels.values())):
+        for template, label in labels.items():
+            if signs and not is_sign(label):
+                raise ValueError(f"The label of {template!r} must be +1 or −1; got {label!r}.")
+            if not signs and label not in (*wildcards(template), *literals(*labels)):
+                raise ValueError(
+                    f"The labels must all be +1 or −1, or all be tokens to copy; {template!r} has "
+                    f"{label!r}."
+                )
+    groups: dict = {}
+    for template in labels:
+        groups.setdefault(pattern(tokens(template)), []).append(template)
+    for group in groups.values():
+        for first, second in itertools.combinations(group, 2):
+            _check_pair(first, second, labels)
+    return dict(labels)
+
+
+def _check_pair(first: Any, second: Any, labels: Mapping) -> None:
+    """Tries the one string that could fit both of two templates with equal patterns."""
+    taken = literals(*labels)
+    names = itertools.chain(string.ascii_lowercase, (f"s{i}" for i in itertools.count()))
+    fresh = dict(zip(wildcards(first), (n for n in names if n not in taken), strict=False))
+    example: Any = tuple(
+        a if not is_wildcard(a) else b if not is_wildcard(b) else fresh[a]
+        for a, b in zip(tokens(first), tokens(second), strict=True)
+    )
+    try:
+        answers = {substitution(t, example).get(labels[t], labels[t]) for t in (first, second)}
+    except ValueError:
+        return
+    if len(answers) > 1:
+        example = (
+            "".join(example) if isinstance(first, str) and isinstance(second, str) else example
+        )
+        raise ValueError(f"{first!r} and {second!r} both give {example!r}, with different labels.")
