@@ -115,7 +115,7 @@ class Bins(Head):
         return self.edges.shape[-1] - 1
 
     def _predict(self, outputs: Array, shift: Any, scale: Any) -> distributions.Binned:
-        return distributions.Binned(self.edges, outputs, self.tails)
+        return distributions.Binned(jax.lax.stop_gradient(self.edges), outputs, self.tails)
 
 
 class ReLUNetwork(Pytree):

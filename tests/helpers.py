@@ -56,7 +56,7 @@ CONSTRUCTIONS = {
     "whitening": _least_squares(lambda s: {"solver": "whitening", "spectrum": (0.6 * s, 90)}),
     "newton": _least_squares(lambda s: {"solver": "newton", "ridge": 0.1 * s}),
     "local": lambda s=1.0, dtype=None: icl.construct.local_polynomial(
-        2, 1, 3.1 * s, 16, 3.0, tolerance=1e-2, products="gated", dtype=dtype
+        2, 1, 6.1 * s, 16, 3.0, tolerance=1e-2, products="gated", dtype=dtype
     ),
 }
 
@@ -65,13 +65,13 @@ def standard(dtype=None, depth=2, **options):
     return icl.init(KEY, 2, width=8, depth=depth, heads=2, dtype=dtype, **options)
 
 
-def perturbed(tree, size=0.02):
+def perturbed(tree, size=0.02, zeros=1.0):
     """Moves every leaf, zeros included."""
     rng = np.random.default_rng(1)
 
     def move(leaf):
         gain, offset = size * rng.normal(size=(2, *leaf.shape))
-        return jnp.asarray(np.asarray(leaf) * (1 + gain) + offset, leaf.dtype)
+        return jnp.asarray(np.asarray(leaf) * (1 + gain) + zeros * offset, leaf.dtype)
 
     return jax.tree.map(move, tree)
 

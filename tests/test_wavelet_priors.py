@@ -219,7 +219,7 @@ def test_the_decomposition_adds_up_and_its_bounds_hold():
     found = icl.analysis.risk_decomposition(KEY, shrunk, train, test, 2000, 8, 4)
     tasks = draws(test, 8000, 8)
     direct = np.mean((jax.jit(jax.vmap(shrunk))(tasks.prompt) - tasks.truth) ** 2)
-    assert found.risk.mean == pytest.approx(direct, rel=0.07)
+    assert found.risk.mean == pytest.approx(float(direct), rel=0.07)
     assert found.bayes_risk.mean < found.posterior_risk.mean < found.risk.mean
     assert found.distance.mean < found.distance_bound.mean < found.risk_bound.mean
     assert found.risk.mean < found.risk_bound.mean

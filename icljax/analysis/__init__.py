@@ -1,9 +1,12 @@
-"""Measurements of predictions, one number per query and fit for jit and vmap; and of rates."""
+"""Measurements of predictions, of rates, and of what a model has learned."""
 
 from icljax.analysis._decomposition import Decomposition, risk_decomposition
 from icljax.analysis._estimate import Estimate
 from icljax.analysis._intervals import coverage, interval_width
+from icljax.analysis._iterates import iterates
+from icljax.analysis._probes import Probes, probe, similarity
 from icljax.analysis._rates import Orders, Rate, fit_rate, local_polynomial_orders
+from icljax.analysis._sensitivity import equivalent_kernel, gradient_agreement, query_gradient
 from icljax.analysis._terms import Terms, total_variation_terms
 from icljax.analysis._total_variation import bin_total_variation, total_variation
 
@@ -11,14 +14,21 @@ __all__ = [
     "Decomposition",
     "Estimate",
     "Orders",
+    "Probes",
     "Rate",
     "Terms",
     "bin_total_variation",
     "coverage",
+    "equivalent_kernel",
     "fit_rate",
+    "gradient_agreement",
     "interval_width",
+    "iterates",
     "local_polynomial_orders",
+    "probe",
+    "query_gradient",
     "risk_decomposition",
+    "similarity",
     "total_variation",
     "total_variation_terms",
 ]

@@ -116,6 +116,12 @@ def _grid(out: Any) -> Array:
 def _cdf(exact: Any, points: Array, out: Any, truncate: bool) -> Array:
     if not truncate:
         return exact.cdf(points)
+    if isinstance(exact, Gaussian):
+        z, ends = (
+            (a - exact.mean[None]) / jnp.sqrt(exact.variance)[None] for a in (points, _edges(out))
+        )
+        low, high = jnp.broadcast_to(ends[:1], z.shape), ends[-1:]
+        return jnp.clip(_mass(low, z) / _mass(low, high), 0, 1)
     low, high = (exact.cdf(_edges(out)[end])[None] for end in (0, -1))
     return jnp.clip((exact.cdf(points) - low) / (high - low), 0, 1)
 

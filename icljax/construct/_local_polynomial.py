@@ -67,7 +67,7 @@ def local_polynomial(
     >>> x = jnp.linspace(-1, 1, 32)
     >>> out = icl.predict(model, icl.Prompt(x, x**2, query=[0.3, 5]))
     >>> print(f"{out.mean[0]:.4f}", out.ok, model.depth)
-    0.0900 [ True False] 33
+    0.0900 [ True False] 31
     """
     _checks.one_of("solver", solver, SOLVERS)
     _checks.one_of("products", products, ("relu", "gated"))

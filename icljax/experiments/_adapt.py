@@ -15,7 +15,7 @@ from icljax.analysis._decomposition import function_variance
 from icljax.experiments._rows import Row, row
 from icljax.model import Transformer, init, predict
 from icljax.prompt import Prompt
-from icljax.train import muon
+from icljax.train import muon, weight_names
 from icljax.train._curriculum import draw
 from icljax.train._pretrain import pretrain
 
@@ -115,6 +115,7 @@ def train(
     run = pretrain(
         *(key, model, prior, plan.steps, plan.batch_size, plan.bands[0][1], plan.queries),
         optimizer=optax.chain(optax.clip_by_global_norm(1.0), muon(plan.steps, plan.learning_rate)),
+        trainable=[name for name in weight_names(model) if not name.endswith("self_weight")],
         checkpoint_dir=out / "checkpoints" if plan.checkpoints else None,
         **options,
     )

@@ -40,7 +40,7 @@ class Config:
 
 
 PRESETS = {
-    "smoke": Config(_ppd.Budget(2, 2, 4), ("ours",), (100,), (16,), (64,), (64,)),
+    "smoke": Config(_ppd.Budget(2, 2, 4), ("ours",), (100,), (16,), (256,), (64,)),
     "cpu": Config(_ppd.Budget(600, 4, 256)),
     "paper": Config(_ppd.Budget(100_000, 128, 8192, checkpoints=True)),
 }

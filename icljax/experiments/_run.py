@@ -33,6 +33,7 @@ NAMES = (
     "symbols-geometry",
     "symbols-abstraction",
     "symbols-multipliers",
+    "linear-gd",
 )
 PRESETS = ("smoke", "cpu", "paper")
 FORMAT, VERSION, SEED = "icljax-result", 1, 2026

@@ -79,8 +79,11 @@ def _predict(model: Transformer, prompt: Prompt, fast: bool) -> Any:
 
 def finish(model: Transformer, outputs: Array, finite: Array, diagnostics: Diagnostics) -> Any:
     """Turns read-outs into the head's prediction."""
-    outputs = jnp.where(finite[:, None], outputs, jnp.nan)
     out = model.head._predict(outputs, *model.embedding._label_units())
+    # After the head, so that a NaN cannot reach the gradient of a weight that queries share.
+    for name in vars(out).keys() & {"mean", "variance", "logits"}:
+        values = getattr(out, name)
+        out._set(**{name: jnp.where(jnp.broadcast_to(finite, values.T.shape).T, values, jnp.nan)})
     out._set(diagnostics=combined(diagnostics, out.diagnostics))
     return out
 

@@ -8,6 +8,7 @@ from icljax.priors._inputs import Ball, Normal, Uniform
 from icljax.priors._multi_index import MultiIndex
 from icljax.priors._shift import chi_square, shifted
 from icljax.priors._smooth import Fourier, Holder
+from icljax.priors._stress import stress_tests
 
 __all__ = [
     "GP",
@@ -29,4 +30,5 @@ __all__ = [
     "chi_square",
     "from_function",
     "shifted",
+    "stress_tests",
 ]

@@ -7,7 +7,9 @@ from icljax.reference._bandwidth import (
 )
 from icljax.reference._gp import gp, gp_log_marginal_likelihood
 from icljax.reference._gp_mixture import gp_mixture
+from icljax.reference._lasso import lasso
 from icljax.reference._local_polynomial import local_polynomial
+from icljax.reference._neighbours import nadaraya_watson, nearest_neighbours
 from icljax.reference._ridge import least_squares, ridge
 
 __all__ = [
@@ -16,8 +18,11 @@ __all__ = [
     "gp",
     "gp_log_marginal_likelihood",
     "gp_mixture",
+    "lasso",
     "least_squares",
     "local_polynomial",
+    "nadaraya_watson",
+    "nearest_neighbours",
     "rate_bandwidth",
     "ridge",
 ]

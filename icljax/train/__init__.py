@@ -7,6 +7,7 @@ from icljax.train._gradient import value_and_grad
 from icljax.train._optimizer import muon, relative_adam
 from icljax.train._recipe import Recipe
 from icljax.train._step import Info, State, start, step
+from icljax.train._table import Table
 from icljax.train._trainable import weight_names
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "Recipe",
     "Run",
     "State",
+    "Table",
     "load_checkpoint",
     "muon",
     "relative_adam",

@@ -11,12 +11,13 @@ from jaxtyping import Array, PRNGKeyArray
 
 from icljax import _checks
 from icljax.analysis import Estimate
+from icljax.analysis._estimator import as_estimator
 from icljax.distributions import Point
-from icljax.model import Transformer, predict
+from icljax.model import Transformer
 from icljax.priors import Prior
 from icljax.priors._base import Sampler, as_prior
 from icljax.priors._inputs import Custom
-from icljax.train import _losses
+from icljax.train import _losses, _table
 from icljax.train._curriculum import context_range, draw
 
 _STREAM = 0x6576616C  # keeps these tasks apart from those that the same key trains on
@@ -31,24 +32,29 @@ def evaluate(
     queries: int = 16,
     *,
     metrics: Sequence[str] | Mapping[str, str | Callable] | None = None,
-) -> dict[str, Estimate]:
-    """Scores a model on fresh tasks. The same key gives every model the same ones.
+    sizes: Sequence[int] | None = None,
+    baseline: str | None = None,
+) -> Any:
+    """Scores models on fresh tasks. The same key gives every model the same ones.
 
     Args:
         key: Decides the tasks. They differ from the ones that `pretrain` draws from it.
-        model: A `Transformer`, or a function from a prompt to a prediction, such as
-            `prior.posterior`. With metrics of your own, it is any pytree.
-        prior: A prior, or a function of (key, n, m).
+        model: A `Transformer`, or a function from a prompt to a prediction or to means, such as
+            `prior.posterior`; or a dict of them by name. With metrics of your own, any pytree.
+        prior: A prior, or a function of (key, n, m); or a dict of them by name.
         tasks: How many to draw.
         context: A length, or (shortest, longest).
         queries: How many in each task.
         metrics: Names of `pretrain`'s losses, or a dict whose values may also be functions of
             (model, task). The default is those of "squared_error", "risk", "log_loss" and "crps"
             that apply.
+        sizes: Context lengths to score one by one, in the place of `context`.
+        baseline: The name of the model that the others are paired with. The default is the first.
 
     Returns:
         An `Estimate` for each metric, and under "ok" the share of predictions that were. No
         prediction is left out of a score; outside jit, a warning says if any was not ok.
+        Given a dict of models or of priors, or `sizes`, it returns a `train.Table` of them all.
 
     >>> prior, key = icl.priors.Linear(dim=2, noise=0.1), jax.random.key(0)
     >>> shallow = icl.evaluate(key, icl.construct.least_squares(dim=2, depth=2), prior)
@@ -57,6 +63,18 @@ def evaluate(
     True
     """
     _checks.key(key)
+    if _table.are_estimators(model) or isinstance(prior, Mapping) or sizes is not None or baseline:
+
+        def score(model: Any, prior: Any, context: Any) -> dict[str, Estimate]:
+            return _evaluate(key, model, prior, tasks, context, queries, metrics)
+
+        return _table.table(score, model, prior, [context] if sizes is None else sizes, baseline)
+    return _evaluate(key, model, prior, tasks, context, queries, metrics)
+
+
+def _evaluate(
+    key: PRNGKeyArray, model: Any, prior: Any, tasks: int, context: Any, queries: int, metrics: Any
+) -> dict[str, Estimate]:
     if isinstance(metrics, str):
         metrics = [metrics]
     named = metrics if isinstance(metrics, Mapping) else {name: name for name in metrics or ()}
@@ -84,7 +102,7 @@ def evaluate(
             f"{1 - ok.mean():.2%} of the predictions were not ok, and are included in the scores. "
             "Their diagnostics say why.",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     return results
 
@@ -112,14 +130,7 @@ def _scores(
         if not named and not defaults:
             return found
         _losses.check_task(task)
-        if not isinstance(model, Transformer) and not callable(model):
-            raise ValueError(
-                "model must be a Transformer or a function of a prompt, unless you pass metrics "
-                f"of your own; got {type(model).__name__}."
-            )
-        out = predict(model, task.prompt) if isinstance(model, Transformer) else model(task.prompt)
-        if not hasattr(out, "ok"):
-            raise ValueError("The model must return a prediction, such as icljax.Point(mean).")
+        out = as_estimator(model)(task.prompt)
         if defaults:
             names = ["squared_error"] + ["risk"] * (task.truth is not None)
             named |= {n: n for n in names + ["log_loss", "crps"] * (not isinstance(out, Point))}

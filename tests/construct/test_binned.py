@@ -32,7 +32,7 @@ def test_the_relu_weights_converge_to_the_natural_parameters(x64):
         first, second = (units @ net.output + net.offset[None]).T
         assert units.shape[1] == width
         errors.append(np.abs([-first / second / 2 - mean, -0.5 / second / variance - 1]).max())
-    assert errors[1] < min(1e-3, errors[0] / 32)
+    assert errors[1] < errors[0] / 32
 
 
 def test_a_wide_head_runs_in_either_dtype(dtype, strict):

@@ -50,7 +50,8 @@ def differentiate(model, prompt, fast=True):
 @each_model
 def test_paths_padding_and_queries(name, x64):
     """One test, so that the checks share a compiled gradient."""
-    model, bare = helpers.perturbed(MODELS[name]()), helpers.prompt()
+    zeros = 1e-14 if name == "local" else 1  # its marker is 2⁻⁴⁰, and its read-out 2⁴⁰
+    model, bare = helpers.perturbed(MODELS[name](), zeros=zeros), helpers.prompt()
     prompt = helpers.padded(bare)
     (values, _), gradients = differentiate(model, prompt)
 

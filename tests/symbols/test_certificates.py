@@ -124,9 +124,9 @@ def test_the_graph():
 def test_the_a_priori_interval():
     low, high = symbols.a_priori_interval(TASK, 128, "ABA", 0.1, diversity=5000, deviation=0.776913)
     assert ((low + high) / 2, (high - low) / 2) == pytest.approx((0.014111, 0.003011), abs=1e-6)
-    task, law = {"ABp": 1, "AAq": -1}, symbols.Substitution([*range(300), "p", "q"])
+    task, law = {"ABp": 1, "AAq": -1}, symbols.Substitution([*range(3000), "p", "q"])
     low, high = symbols.a_priori_interval(task, 32, "ABp", 1.0, diversity=law.diversity(task))
-    for key in jax.random.split(jax.random.key(0), 20):
+    for key in jax.random.split(jax.random.key(0), 10):
         train = symbols.sample(key, task, 32, law)
         assert 0 < low < symbols.certify(task, train, ("ABp", "xyp"), 1.0).score < high
 

@@ -1,0 +1,123 @@
+"""What each layer would predict, and which solver's steps that resembles."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from icljax import _checks
+from icljax._numerics import einsum, epsilon, matmul
+from icljax._pytree import Pytree, static
+from icljax.analysis._estimate import Estimate
+from icljax.analysis._sensitivity import cosine
+from icljax.model import Transformer, trace
+from icljax.priors._base import as_prior
+from icljax.prompt import Prompt, Task
+
+
+class Probes(Pytree):
+    """A linear read-out for each layer. Call it on a prompt, for one row of means per layer."""
+
+    model: Transformer | None
+    function: Callable | None = static()
+    weights: Float[Array, "layers width"]
+    offsets: Float[Array, " layers"]
+
+    def __call__(self, prompt: Prompt) -> Float[Array, "layers m"]:
+        features = _features(self.model, self.function, prompt)
+        weights, offsets = (a.astype(features.dtype) for a in (self.weights, self.offsets))
+        return einsum("lmw,lw->lm", features, weights) + offsets[:, None]
+
+
+def probe(
+    key: PRNGKeyArray,
+    model: Any,
+    prior: Any,
+    tasks: int = 1024,
+    context: int = 64,
+    queries: int = 4,
+) -> Probes:
+    """Fits each layer's query stream to the true values, by least squares on fresh tasks.
+
+    `model` is a `Transformer`, whose layer 0 is its embedding, or a function from a prompt to
+    features of shape (layers, m, width).
+
+    >>> key, prior = jax.random.key(0), icl.priors.Linear(dim=2)
+    >>> probes = icl.analysis.probe(key, icl.construct.least_squares(2, depth=3), prior, context=8)
+    >>> probes(prior.sample(key, n=8, m=5).prompt).shape
+    (4, 5)
+    """
+    source = (model, None) if isinstance(model, Transformer) else (None, model)
+    if not callable(model) and source[0] is None:
+        raise ValueError(f"model must be a Transformer or a function; got {type(model).__name__}.")
+
+    def example(task: Task) -> tuple[Array, Array]:
+        return _features(*source, task.prompt), _answers(task)
+
+    features, y = _each_task(example, key, prior, tasks, context, queries)
+    if y.size <= 2 * features.shape[-1]:
+        raise ValueError(f"{y.size} queries are too few to fit {features.shape[-1]} weights.")
+    x = features.swapaxes(0, 1).reshape(features.shape[1], y.size, -1)
+    return Probes(*source, *jax.lax.map(lambda x: _least_squares(x, y.ravel()), x))
+
+
+def similarity(
+    key: PRNGKeyArray,
+    layers: Callable,
+    steps: Callable,
+    prior: Any,
+    tasks: int = 256,
+    context: int = 64,
+    queries: int = 16,
+) -> Estimate:
+    """A map of shape (layers, steps): the cosine between two predictors' errors on a task.
+
+    Both are functions from a prompt to rows of means, such as the result of `probe` and a partial
+    of `iterates`. The measure is that of Fu et al. (arXiv 2310.17086).
+    """
+    _checks.integer("queries", queries, 2)
+
+    def compare(task: Task) -> Array:
+        errors = []
+        for name, function in (("layers", layers), ("steps", steps)):
+            rows = _checks.real(f"The result of {name}", function(task.prompt))
+            if rows.ndim != 2 or rows.shape[1] != queries:
+                raise ValueError(f"{name} must return shape ({name}, {queries}); got {rows.shape}.")
+            errors.append(rows - _answers(task)[None])
+        return cosine(errors[0][:, None], errors[1][None])
+
+    return Estimate(jnp.moveaxis(_each_task(compare, key, prior, tasks, context, queries), 0, -1))
+
+
+def _each_task(function: Callable, key: Array, prior: Any, tasks: int, n: int, m: int) -> Any:
+    _checks.key(key)
+    prior, keys = as_prior(prior), jax.random.split(key, _checks.integer("tasks", tasks, 2))
+    return jax.lax.map(lambda key: function(prior.sample(key, n, m)), keys)
+
+
+def _answers(task: Task) -> Array:
+    return task.target if task.truth is None else task.truth
+
+
+def _features(model: Transformer | None, function: Any, prompt: Prompt) -> Array:
+    m = len(prompt.query)
+    if model is not None:
+        stream = trace(model, prompt).stream
+        return stream[:, 0, stream.shape[2] - m :] if model.shared else stream[:, :, -1]
+    features = _checks.floats("The features", function(prompt))
+    if features.ndim != 3 or features.shape[1] != m:
+        raise ValueError(
+            f"The features must have shape (layers, {m}, width); got {features.shape}."
+        )
+    return features
+
+
+def _least_squares(x: Array, y: Array) -> tuple[Array, Array]:
+    """Columns are scaled first, since a construction's registers differ hugely in size."""
+    centre, spread = x[0] + (x - x[:1]).mean(axis=0), (x - x[:1]).std(axis=0)
+    spread = jnp.where(spread > 0, spread, jnp.inf)
+    scaled = (x - centre[None]) / spread[None]
+    weights = jnp.linalg.lstsq(scaled, (y - y.mean()).astype(x.dtype), 100 * epsilon(x))[0] / spread
+    return weights, y.mean() - matmul(centre, weights)

@@ -1,0 +1,90 @@
+"""Linear attention, trained from random weights, against tuned gradient descent."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from icljax import analysis, construct, priors, reference
+from icljax.experiments._rows import plot, row
+from icljax.model import Attention, Block, Embedding, Registers, Transformer, concat
+from icljax.prompt import Task
+from icljax.train._evaluate import evaluate
+from icljax.train._optimizer import schedule
+from icljax.train._pretrain import pretrain
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """The tasks are those of von Oswald et al. (arXiv 2212.07677)."""
+
+    steps: int
+    batch_size: int
+    tasks: int
+    depths: tuple[int, ...] = (1, 2, 3, 5)
+    dim: int = 10
+    context: int = 10
+
+
+PRESETS = {
+    "smoke": Config(400, 16, 64, (1,), 2),
+    "cpu": Config(3000, 64, 8192),
+    "paper": Config(50_000, 2048, 100_000),
+}
+
+
+def random_layers(key: PRNGKeyArray, dim: int, depth: int) -> Transformer:
+    """Tokens are (x, y), and each layer is one linear head with four dense matrices."""
+    r = Registers(x=dim, y=1)
+    weights = 0.3 * jax.random.normal(key, (depth, 4, dim + 1, dim + 1)) / (dim + 1) ** 0.5
+    heads = (Attention(*(concat(r.x, r.y) @ w for w in layer), mean=True) for layer in weights)
+    return Transformer(r, Embedding(dim), tuple(map(Block, heads)), r.y, shared=True)
+
+
+def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
+    import optax
+
+    model_key, train_key, test_key = jax.random.split(key, 3)
+    prior, rows = priors.Linear(config.dim, inputs=priors.Uniform(-1, 1)), []
+
+    def trained(model: Transformer, rate: float, trainable: Any = None) -> Transformer:
+        optimizer = optax.chain(
+            optax.clip_by_global_norm(1.0), optax.adam(schedule(config.steps, rate))
+        )
+        sizes = (config.steps, config.batch_size, config.context, 4)
+        options = {"optimizer": optimizer, "trainable": trainable, "micro_batch": config.batch_size}
+        return pretrain(train_key, model, prior, *sizes, **options).model
+
+    for depth in config.depths:
+        # Every step has a size of its own, tuned on as many tasks as the transformer sees.
+        sizes = jnp.linspace(0.5, 1.5, depth)
+        descent = trained(
+            construct.least_squares(config.dim, depth, step_size=sizes), 0.03, "step_size"
+        )
+        model = trained(random_layers(model_key, config.dim, depth), 0.005)
+
+        def agreement(model: Transformer, task: Task, other: Any = descent) -> jax.Array:
+            return analysis.gradient_agreement(model, other, task.prompt)
+
+        exact = functools.partial(agreement, other=reference.least_squares)
+        score = functools.partial(
+            evaluate, test_key, prior=prior, tasks=config.tasks, context=config.context
+        )
+        ours = score(model, metrics={"risk": "risk", "cosine": agreement, "exact_cosine": exact})
+        theirs = score(descent, metrics=["risk"])["risk"]
+        found = ours | {"descent_risk": theirs, "gain": theirs - ours["risk"]}
+        rows.append(row({"depth": depth}, {name: e.values for name, e in found.items()}))
+    return {"depth": rows}
+
+
+def draw(tables: dict, figure: Any) -> None:
+    risk, cosine = figure.subplots(1, 2)
+    plot(risk, tables["depth"], "depth", "descent_risk", label="tuned gradient descent")
+    plot(risk, tables["depth"], "depth", "risk", label="trained linear attention")
+    plot(cosine, tables["depth"], "depth", "exact_cosine", log=False, label="least squares")
+    plot(cosine, tables["depth"], "depth", "cosine", log=False, label="tuned gradient descent")
+    cosine.set_ylabel("cosine with the query gradient of")

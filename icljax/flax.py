@@ -1,0 +1,49 @@
+"""Any icljax model as a Flax NNX module. Needs `pip install 'icljax[flax]'`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from icljax._pytree import leaf_name
+from icljax.model import Transformer, predict
+from icljax.train._trainable import select
+
+__all__ = ["Module"]
+
+
+class Module(nnx.Module):
+    """Holds the weights as NNX variables. `.model` gives them back as an icljax model.
+
+    Args:
+        model: A `Transformer`, or a callable pytree such as a `symbols.TokenModel`.
+        trainable: Which weights are `nnx.Param`, as in `pretrain`. False makes none of them so.
+
+    >>> from icljax.flax import Module
+    >>> layer = Module(icl.construct.least_squares(dim=1, depth=3, step_size=0.5))
+    >>> print(layer(icl.Prompt([1, -1], [2, -2], query=[1])).mean, layer.model.depth)
+    [1.75] 3
+    """
+
+    def __init__(self, model: Any, trainable: Any = None):
+        if not isinstance(model, Transformer) and not callable(model):
+            raise ValueError(f"model must be an icljax model; got {type(model).__name__}.")
+        leaves, self._structure = jax.tree.flatten_with_path(model)
+        flags = [False] * len(leaves) if trainable is False else select(model, trainable)
+        self._names = tuple(leaf_name(path).replace(".", "/") for path, _ in leaves)
+        self.weights = nnx.Dict(
+            {
+                name: (nnx.Param if flag else nnx.Variable)(jnp.asarray(leaf))
+                for name, (_, leaf), flag in zip(self._names, leaves, flags, strict=True)
+            }
+        )
+
+    @property
+    def model(self) -> Any:
+        return jax.tree.unflatten(self._structure, [self.weights[n][...] for n in self._names])
+
+    def __call__(self, prompt: Any) -> Any:
+        """The prediction for one prompt, or a token model's logits for one string."""
+        model = self.model
+        return predict(model, prompt) if isinstance(model, Transformer) else model(prompt)

@@ -1,0 +1,69 @@
+"""The out-of-distribution prompts of Garg et al. (arXiv 2208.01066)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from icljax import _checks
+from icljax._numerics import matmul
+from icljax._pytree import static
+from icljax.priors._base import Prior
+from icljax.priors._functions import FunctionPrior
+
+
+def stress_tests(prior: Prior, scale: Any = 2.0, noise: Any = 1.0) -> dict[str, Prior]:
+    """The prior, then four that differ from it, by name, as `evaluate` takes them.
+
+    "scaled inputs" multiplies x by `scale`. "skewed covariance" shrinks the i-th axis of a random
+    frame by 1/i, and keeps the total variance. "orthants" puts the context in one random orthant
+    and the queries in another. "label noise" adds noise of standard deviation `noise`.
+
+    >>> list(icl.priors.stress_tests(icl.priors.Linear(dim=3)))
+    ['unchanged', 'scaled inputs', 'skewed covariance', 'orthants', 'label noise']
+    """
+    _checks.instance("prior", prior, Prior, "a prior from icljax.priors")
+    if not all(isinstance(leaf, FunctionPrior) for leaf in prior._leaves()):
+        raise ValueError("A sampler draws its own inputs, so they cannot be changed from outside.")
+    scale, noise = _checks.positive("scale", scale), _checks.nonnegative("noise", noise)
+    kinds = ("scaled inputs", "skewed covariance", "orthants")
+    noisy = _each(prior, lambda part: part.replace(noise=jnp.hypot(part.noise, noise)))
+    moved = {kind: _Moved(prior, scale, kind) for kind in kinds}
+    return {"unchanged": prior} | moved | {"label noise": noisy}
+
+
+class _Moved(Prior):
+    prior: Prior
+    scale: Array
+    kind: str = static()
+
+    def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Any:
+        def moved(part: Any) -> Any:
+            def inputs(key: PRNGKeyArray, shape: tuple[int, int], dtype: Any) -> Array:
+                return self._move(jax.random.fold_in(key, 1), part.inputs(key, shape, dtype), n)
+
+            return part.replace(inputs=inputs)
+
+        return _each(self.prior, moved)._sample(key, n, m)
+
+    def _move(self, key: PRNGKeyArray, x: Array, n: int) -> Array:
+        dim = x.shape[1]
+        if self.kind == "scaled inputs":
+            return self.scale.astype(x.dtype) * x
+        if self.kind == "orthants":
+            signs = jax.random.rademacher(key, (2, dim), x.dtype)
+            return jnp.abs(x) * signs[(jnp.arange(len(x)) >= n).astype(int)]
+        frame = jnp.linalg.qr(jax.random.normal(key, (dim, dim), x.dtype))[0]
+        lengths = 1 / jnp.arange(1, dim + 1, dtype=x.dtype)
+        lengths /= jnp.sqrt(jnp.mean(lengths**2))
+        return matmul(matmul(x, frame * lengths[None]), frame.T)
+
+
+def _each(prior: Prior, change: Any) -> Prior:
+    def is_part(node: Any) -> bool:
+        return isinstance(node, FunctionPrior)
+
+    return jax.tree.map(
+        lambda node: change(node) if is_part(node) else node, prior, is_leaf=is_part
+    )

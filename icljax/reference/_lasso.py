@@ -1,0 +1,60 @@
+"""The lasso, by coordinate descent."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from icljax import _checks
+from icljax._numerics import divide, epsilon, matmul
+from icljax.distributions import Diagnostics, Point
+from icljax.prompt import Prompt, sanitize
+from icljax.reference._ridge import design
+
+_MOST_SWEEPS = 20_000
+
+
+def lasso(penalty: Any, prompt: Prompt) -> Point:
+    """Predicts with the w that minimises mean((y − x·w)²) + penalty·‖w‖₁. There is no intercept.
+
+    `penalty` is twice scikit-learn's alpha. A fit that has not converged is flagged `diverged`.
+
+    >>> print(icl.reference.lasso(1.0, icl.Prompt([1, -1], [2, -2], query=[2])).mean.round(4))
+    [3.]
+    """
+    return _predict(_checks.positive("penalty", penalty), prompt)
+
+
+@jax.jit
+def _predict(penalty: Array, prompt: Prompt) -> Point:
+    prompt, finite = sanitize(prompt)
+    x, y = design(prompt)
+    gram, b, threshold = matmul(x.T, x), matmul(y, x), penalty.astype(x.dtype) / 2
+    w, converged = _descend(*jax.lax.stop_gradient((gram, b, threshold)))
+    # A Newton step on the non-zero weights finishes the fit, and carries its derivative.
+    active = jnp.where((w != 0)[:, None] & (w != 0)[None], gram, 0)
+    miss = jnp.where(w != 0, b - matmul(gram, w) - threshold * jnp.sign(w), 0)
+    w += matmul(jnp.linalg.pinv(jax.lax.stop_gradient(active), hermitian=True), miss)
+    flags = (jnp.broadcast_to(flag, finite.shape) for flag in (~converged, prompt.size == 0))
+    diagnostics = Diagnostics(**dict(zip(("diverged", "empty"), flags, strict=True)))
+    return Point(jnp.where(finite, matmul(prompt.query, w), jnp.nan), diagnostics)
+
+
+def _descend(gram: Array, b: Array, threshold: Array) -> tuple[Array, Array]:
+    def update(i: Array, w: Array) -> Array:
+        pull = b[i] - matmul(gram[i], w) + gram[i, i] * w[i]
+        return w.at[i].set(divide(pull - jnp.clip(pull, -threshold, threshold), gram[i, i]))
+
+    def unfinished(w: Array) -> Array:
+        slope = b - matmul(gram, w)
+        allowed = jnp.where(w == 0, jnp.clip(slope, -threshold, threshold), threshold * jnp.sign(w))
+        rounding = 8 * epsilon(b) * (jnp.abs(b) + matmul(jnp.abs(gram), jnp.abs(w)))
+        return (jnp.abs(slope - allowed) > rounding + epsilon(b) ** 0.5 * threshold).any()
+
+    _, w = jax.lax.while_loop(
+        lambda state: (state[0] < _MOST_SWEEPS) & unfinished(state[1]),
+        lambda state: (state[0] + 1, jax.lax.fori_loop(0, len(b), update, state[1])),
+        (0, jnp.zeros_like(b)),
+    )
+    return w, ~unfinished(w)

@@ -1,0 +1,44 @@
+"""Averages of nearby labels."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from icljax import _checks
+from icljax._numerics import divide
+from icljax.distributions import Diagnostics, Point
+from icljax.prompt import Prompt, keep, sanitize
+from icljax.reference._local_polynomial import local_polynomial
+
+
+def nearest_neighbours(k: int, prompt: Prompt) -> Point:
+    """The mean label of the k nearest points, or of all if there are fewer. Earlier ones win ties.
+
+    >>> print(icl.reference.nearest_neighbours(2, icl.Prompt([0, 1, 5], [2, 4, 9], [0])).mean)
+    [3.]
+    """
+    return _predict(_checks.integer("k", k), prompt)
+
+
+def nadaraya_watson(bandwidth: Any, prompt: Prompt, *, kernel: str = "gaussian") -> Point:
+    """The kernel-weighted mean of the labels: `local_polynomial` of degree 0."""
+    return local_polynomial(0, bandwidth, prompt, kernel=kernel)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _predict(k: int, prompt: Prompt) -> Point:
+    prompt, finite = sanitize(prompt)
+    kept = keep(prompt)
+
+    def one(query: jax.Array) -> jax.Array:
+        closeness = jnp.where(kept, -jnp.sum((prompt.x - query[None]) ** 2, axis=1), -jnp.inf)
+        nearest = jax.lax.top_k(closeness, min(k, len(kept)))[1]
+        total = jnp.where(kept[nearest], prompt.y[nearest], 0).sum()
+        return divide(total, kept[nearest].sum().astype(total.dtype))
+
+    mean = jax.lax.map(one, prompt.query, batch_size=256)
+    empty = jnp.broadcast_to(prompt.size == 0, finite.shape)
+    finite &= jnp.isfinite(prompt.x).all()
+    return Point(jnp.where(finite, mean, jnp.nan), Diagnostics(empty=empty))

@@ -1,0 +1,11 @@
+"""Transformers behind scikit-learn's interface. Needs `pip install 'icljax[sklearn]'`.
+
+They take arrays and DataFrames in raw units, and compute in float64 whatever JAX's mode.
+"""
+
+from icljax.sklearn._base import RangeWarning
+from icljax.sklearn._gp import GPRegressor
+from icljax.sklearn._local import LocalPolynomialRegressor
+from icljax.sklearn._pretrained import PretrainedRegressor
+
+__all__ = ["GPRegressor", "LocalPolynomialRegressor", "PretrainedRegressor", "RangeWarning"]

@@ -1,0 +1,140 @@
+"""Checking, scaling and padding a table, and running a model on it."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from icljax.distributions import Point
+from icljax.model import predict
+from icljax.prompt import Prompt
+
+QUERIES = 32  # in each call, so that one compiled program serves any number
+
+
+class RangeWarning(UserWarning):
+    """The data lie outside what the model was built or trained for."""
+
+
+class Regressor(RegressorMixin, BaseEstimator):
+    """Subclasses set `model_` and `context_` in `_fit`, from standardised data."""
+
+    model_: Any
+    context_: tuple[np.ndarray, np.ndarray]
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Chooses the hyperparameters, builds the model, and keeps the data as its context."""
+        x, y = validate_data(self, X, y, dtype=float, ensure_all_finite=False, y_numeric=True)
+        x, self.x_shift_, scale = _standardised(self._finite(x))
+        y, self.y_shift_, self.y_scale_ = _standardised(y.astype(float))
+        self.x_scale_ = np.where(scale > 0, scale, 1)
+        with jax.enable_x64(True):
+            self._fit(x, y)
+        self.model_ = jax.device_get(self.model_)  # as NumPy, float64 survives a pickle
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The mean for each row."""
+        return self._measure(X, lambda out: [out.mean])[0] + self._to_labels()[0]
+
+    def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
+        raise NotImplementedError
+
+    def _inputs(self, x: np.ndarray) -> np.ndarray:
+        """Standardised inputs, as the model takes them."""
+        return widened(x, self.model_.dim)
+
+    def _check(self, out: Any) -> Iterator[tuple[Any, str, type[Warning]]]:
+        """Each kind of trouble: which predictions have it, what to say, and how."""
+        yield ~out.ok, "are not to be trusted: the solver failed", ConvergenceWarning
+
+    def _to_labels(self) -> tuple[float, float]:
+        """The shift and the scale that take the model's output to raw units."""
+        return self.y_shift_, self.y_scale_
+
+    def _measure(self, X: Any, measure: Any) -> np.ndarray:
+        """Rows of a function of the prediction, in the labels' units but not yet shifted."""
+        check_is_fitted(self, "model_")
+        x = validate_data(self, X, dtype=float, ensure_all_finite=False, reset=False)
+        query = self._inputs((self._finite(x) - self.x_shift_) / self.x_scale_)
+        values, trouble = [], []
+        with jax.enable_x64(True):
+            for start in range(0, len(x), QUERIES):
+                out = predict(self.model_, padded(*self.context_, query[start : start + QUERIES]))
+                values.append(np.asarray(measure(out)))
+                trouble.append(list(self._check(out)))
+        said = np.zeros(len(x), bool)
+        for kind in zip(*trouble, strict=True):
+            rows = np.concatenate([flags for flags, *_ in kind])[: len(x)] & ~said
+            if rows.any():
+                warnings.warn(f"{rows.sum()} of {len(x)} rows {kind[0][1]}.", kind[0][2], 3)
+            said |= rows
+        return self._to_labels()[1] * np.hstack(values)[:, : len(x)]
+
+    def _finite(self, x: np.ndarray) -> np.ndarray:
+        for row, column in np.argwhere(~np.isfinite(x))[:1]:
+            name = getattr(self, "feature_names_in_", range(x.shape[1]))[column]
+            kind = "NaN" if np.isnan(x[row, column]) else "infinity"
+            raise ValueError(f"Column {name!r} of X contains {kind}, first in row {row}.")
+        return x
+
+
+class DistributionRegressor(Regressor):
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The mean for each row, and if asked, the standard deviation of y, noise included."""
+
+        def moments(out: Any) -> list:
+            return [out.mean, _distribution(out).variance ** 0.5] if return_std else [out.mean]
+
+        mean, *deviation = self._measure(X, moments)
+        mean = mean + self._to_labels()[0]
+        return (mean, *deviation) if return_std else mean
+
+    def predict_quantiles(self, X: Any, quantiles: Any = (0.05, 0.5, 0.95)) -> np.ndarray:
+        """Of y: one row for each of X, and one column for each quantile."""
+        levels = np.reshape(np.asarray(quantiles, float), (-1, 1))
+        if not ((levels > 0) & (levels < 1)).all():
+            raise ValueError(f"quantiles must lie between 0 and 1; got {quantiles}.")
+        found = self._measure(X, lambda out: _distribution(out).quantile(levels))
+        return found.T + self._to_labels()[0]
+
+
+def padded_size(n: int) -> int:
+    return 64 if n <= 64 else n + -n % 256
+
+
+def padded(x: np.ndarray, y: np.ndarray, query: np.ndarray) -> Prompt:
+    """A prompt of one of a few shapes, since each new shape is compiled."""
+    n, extra = len(x), padded_size(len(x)) - len(x)
+    query = query[np.minimum(np.arange(QUERIES), len(query) - 1)]
+    return Prompt(
+        np.pad(x, ((0, extra), (0, 0))), np.pad(y, (0, extra)), query, np.arange(n + extra) < n
+    )
+
+
+def widened(x: np.ndarray, dim: int) -> np.ndarray:
+    return np.pad(x, ((0, 0), (0, dim - x.shape[1])))
+
+
+def spread_rows(n: int, most: int) -> np.ndarray:
+    """A fixed sample of the rows, for choosing hyperparameters on a large table."""
+    return np.sort(np.random.default_rng(0).permutation(n)[:most])
+
+
+def _standardised(values: np.ndarray) -> tuple[np.ndarray, Any, Any]:
+    """A constant has a scale of exactly 0, so constant labels are predicted exactly."""
+    offsets = values - values[0]
+    scale = offsets.std(axis=0)
+    scaled = (offsets - offsets.mean(axis=0)) / np.where(scale > 0, scale, 1)
+    return scaled, values[0] + offsets.mean(axis=0), scale
+
+
+def _distribution(out: Any) -> Any:
+    if isinstance(out, Point):
+        raise ValueError("This model predicts only a mean, so it has no deviation or quantiles.")
+    return out

@@ -1,0 +1,69 @@
+"""A constructed local polynomial, with its degree and bandwidth by cross-validation."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from icljax import _checks, construct, reference
+from icljax.sklearn import _base
+
+_BANDWIDTHS = np.geomspace(0.05, 25.6, 19)  # for each column, as the window is an L1 ball
+_MOST_ROWS, _MOST_MONOMIALS = 2048, 21
+
+
+class LocalPolynomialRegressor(_base.Regressor):
+    """Local polynomial regression by `construct.local_polynomial`, with gated products.
+
+    What is not given has the least leave-one-out error, on up to 2,048 rows. Predictions are
+    clipped to twice the labels' greatest distance from their mean.
+
+    Args:
+        degree: The default tries 0, 1 and 2, as far as the rows and columns allow.
+        bandwidth: In standard deviations of each column.
+        tolerance: That of the constructor. It sets the depth.
+
+    Attributes:
+        model_: The transformer, which takes standardised data.
+        degree_, bandwidth_: Those in use.
+    """
+
+    def __init__(
+        self, degree: int | None = None, bandwidth: float | None = None, tolerance: float = 1e-6
+    ):
+        self.degree, self.bandwidth, self.tolerance = degree, bandwidth, tolerance
+
+    def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
+        varying = x.any(axis=0)  # a constant column would make every window thin
+        self.columns_ = np.flatnonzero(varying) if varying.any() else np.arange(1)
+        x = x[:, self.columns_]
+        (n, dim), rows = x.shape, _base.spread_rows(len(x), _MOST_ROWS)
+        most = min(_MOST_MONOMIALS, n // 4) if varying.any() else 0
+        degrees = [0] + [p for p in (1, 2) if math.comb(dim + p, p) <= most]
+        degrees = degrees if self.degree is None else [_checks.integer("degree", self.degree, 0)]
+        bandwidths = dim * _BANDWIDTHS[::-1] if self.bandwidth is None else [self.bandwidth]
+        options = [(degree, h) for degree in degrees for h in bandwidths]
+        if len(options) > 1 and n > 1:
+            prompt = _base.padded(x[rows], y[rows], x)
+            options.sort(key=lambda pair: float(reference.cross_validation_error(*pair, prompt)))
+        self.degree_, self.bandwidth_ = options[0]
+        self.context_, bound = (x, y), 2 * np.abs(y).max() or 1.0
+        self.model_ = construct.local_polynomial(
+            *(dim, self.degree_, self.bandwidth_, _base.padded_size(n), bound),
+            tolerance=self.tolerance,
+            products="gated",
+        )
+
+    def _inputs(self, x: np.ndarray) -> np.ndarray:
+        return x[:, self.columns_]
+
+    def _check(self, out: Any) -> Iterator[tuple[Any, str, type[Warning]]]:
+        empty, thin = out.diagnostics.empty, out.diagnostics.thin
+        yield (
+            empty,
+            "have no training point within the bandwidth, and get y's mean",
+            _base.RangeWarning,
+        )
+        yield thin, "have too few neighbours to fix the polynomial", _base.RangeWarning
+        yield from super()._check(out)

@@ -1,0 +1,60 @@
+"""The direction of imports, and the public names."""
+
+import ast
+import graphlib
+import importlib
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parents[1] / "icljax"
+# A part imports only from the rows above its own, and from earlier in its row.
+ORDER = """
+_pytree _numerics _checks _machine _monomials _distance
+prompt kernels _scores attention distributions heads
+model reference priors
+construct analysis plot symbols _codec storage train
+flax sklearn experiments
+cli __main__
+""".split()  # noqa: SIM905
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def name(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+
+
+FILES = {name(path): path for path in PACKAGE.rglob("*.py") if name(path) != "icljax.__init__"}
+
+
+def test_imports_point_one_way():
+    wrong = []
+    for module, path in FILES.items():
+        own = ORDER.index(module.split(".")[1])
+        for target in imports(path):
+            root, part, *_ = [*target.split("."), "cli"]  # only the command may take the whole
+            if (root == "icljax" and ORDER.index(part) > own) or target.startswith("jax._src"):
+                wrong.append((module, target))
+    assert not wrong
+
+
+def test_the_modules_form_no_cycle():
+    def modules(path):
+        return {m for t in imports(path) for m in (t, t.rpartition(".")[0]) if m in FILES}
+
+    graph = {module: modules(path) for module, path in FILES.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
+
+
+@pytest.mark.parametrize("module", [m for m in FILES if "._" not in m.removesuffix(".__init__")])
+def test_a_public_module_lists_and_documents_its_names(module):
+    module = importlib.import_module(module.removesuffix(".__init__"))
+    assert all(getattr(module, name).__doc__ for name in module.__all__)

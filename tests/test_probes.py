@@ -1,0 +1,143 @@
+import functools
+
+import helpers
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+from scipy.sparse.linalg import cg
+from sklearn.linear_model import Lasso
+from sklearn.neighbors import KNeighborsRegressor
+
+import icljax as icl
+from icljax import analysis, reference
+
+KEY, RBF = helpers.KEY, icl.kernels.RBF(0.8)
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+def path(solver, steps, prompt, **options):
+    return jax.jit(lambda p: analysis.iterates(solver, steps, p, **options))(prompt)
+
+
+@pytest.mark.parametrize("solver", ["gd", "richardson", "chebyshev", "newton_schulz", "cg"])
+def test_every_solver_ends_at_the_exact_estimator(solver):
+    prompt, short = helpers.prompt(), helpers.prompt(n=3, dim=5)
+    found = path(solver, 600, helpers.padded(prompt), kernel=RBF, noise=0.7)
+    helpers.close(found[-1], reference.gp(RBF, 0.7, prompt).mean, 1e-8)
+    assert not found[0].any()
+    if solver != "richardson":  # whose preconditioner picks another of the exact fits
+        helpers.close(path(solver, 2000, short)[-1], reference.least_squares(short).mean, 1e-6)
+
+
+def test_the_early_steps_are_each_solvers_own():
+    prompt = helpers.prompt(dim=5)
+    x, y, query = map(np.asarray, (prompt.x, prompt.y, prompt.query))
+    a, b = x.T @ x / 12 + 0.1 * np.eye(5), x.T @ y / 12
+    helpers.close(path("cg", 2, prompt, ridge=0.1)[2], query @ cg(a, b, maxiter=2)[0], 1e-10)
+    # Three Newton–Schulz steps equal eight of gradient descent.
+    newton, descent = (path(s, 8, prompt, ridge=0.1) for s in ("newton_schulz", "gd"))
+    helpers.close(newton[3], descent[8], 1e-10)
+    model = icl.construct.least_squares(5, 4, solver="chebyshev", ridge=0.1, spectrum=(0.1, 1))
+    found = path("chebyshev", 4, prompt, ridge=0.1, spectrum=(0.1, 1))
+    helpers.close(found[4], icl.predict(model, prompt).mean, 1e-10)
+
+
+def test_probes_match_each_layer_of_a_construction_to_its_step():
+    prior, model = icl.priors.Linear(4), icl.construct.least_squares(4, 4, step_size=0.4)
+    probes = analysis.probe(KEY, model, prior, 512, 12)
+    steps = functools.partial(analysis.iterates, "gd", 6, step_size=0.4)
+    found = analysis.similarity(jax.random.key(1), probes, steps, prior, 64, 12)
+    assert found.mean.shape == found.stderr.shape == (5, 7)
+    assert found.mean.argmax(axis=1).tolist() == [0, 1, 2, 3, 4]
+    assert icl.plot.similarity(found, Figure().subplots()).images[0].get_array().shape == (5, 7)
+
+
+def test_a_probe_of_your_own_features_undoes_their_scale():
+    def features(prompt):
+        fit = reference.least_squares(prompt).mean
+        return jnp.stack([1e9 * fit + 3, 0 * fit + 0.1], axis=1)[None]
+
+    prior = icl.priors.Linear(2)
+    task, probes = (
+        prior.sample(jax.random.key(1), 8, 3),
+        analysis.probe(KEY, features, prior, 16, 8),
+    )
+    helpers.close(probes(task.prompt)[0], task.truth, 1e-8)
+    with pytest.raises(ValueError, match=r"shape \(layers, 4, width\)"):
+        analysis.probe(KEY, lambda prompt: prompt.query, prior)
+
+
+def test_sensitivities_are_those_of_the_gp():
+    prompt, model = helpers.prompt(), icl.construct.gp(RBF, 0.5, 2, 40, 16)
+    gram = np.asarray(RBF(prompt.x)) + 0.25 * np.eye(12)
+    weights = np.linalg.solve(gram, RBF(prompt.x, prompt.query)).T
+    found = jax.jit(analysis.equivalent_kernel)(model, helpers.padded(prompt))
+    helpers.close(found, np.pad(weights, ((0, 0), (1, 2))), 1e-6)
+
+    def opposite(prompt):
+        return -3 * reference.gp(RBF, 0.5, prompt).mean
+
+    helpers.close(
+        jax.jit(lambda p: analysis.gradient_agreement(model, opposite, p))(prompt), -1, 1e-6
+    )
+
+
+@pytest.mark.parametrize("n", [4, 30])
+def test_the_baselines_equal_scikit_learns(n):
+    prompt = helpers.prompt(n=n, dim=6)
+    padded, x, y, query = helpers.padded(prompt), prompt.x, prompt.y, prompt.query
+    peer = Lasso(0.02, fit_intercept=False, tol=1e-14, max_iter=10**6).fit(x, y)
+    assert reference.lasso(0.04, padded).ok.all()
+    helpers.close(reference.lasso(0.04, padded).mean, peer.predict(query), 1e-8)
+    slopes = jax.jit(lambda p: analysis.equivalent_kernel(lambda p: reference.lasso(0.04, p), p))
+    active = np.flatnonzero(peer.coef_)
+    helpers.close(slopes(prompt), query[:, active] @ np.linalg.pinv(x[:, active]), 1e-8)
+    peer = KNeighborsRegressor(min(5, n)).fit(x, y)
+    helpers.close(reference.nearest_neighbours(5, padded).mean, peer.predict(query), 1e-12)
+    weights = np.exp(-np.sum((query[:, None] - x[None]) ** 2, axis=2) / 2)
+    helpers.close(reference.nadaraya_watson(1, padded).mean, weights @ y / weights.sum(1), 1e-12)
+
+
+def test_stress_tests_move_the_inputs_or_the_noise():
+    tests = icl.priors.stress_tests(icl.priors.Mixture([icl.priors.Linear(3, 0.3)]), 2, 0.4)
+    tasks = jax.jit(lambda: {name: prior.sample(KEY, 8000, 9) for name, prior in tests.items()})()
+    x = {name: np.asarray(task.prompt.x) for name, task in tasks.items()}
+    helpers.close(x["scaled inputs"], 2 * x["unchanged"], 1e-12)
+    spectrum = np.linalg.eigvalsh(np.cov(x["skewed covariance"].T))
+    np.testing.assert_allclose(spectrum, np.array([4, 9, 36]) * 3 / 49, rtol=0.06)
+    for points in (x["orthants"], tasks["orthants"].prompt.query):
+        assert len(np.unique(np.sign(points), axis=0)) == 1
+    for name, task in tasks.items():
+        w, squares, *_ = np.linalg.lstsq(x[name], task.prompt.y)
+        assert (squares[0] / 8000) ** 0.5 == pytest.approx(
+            0.5 if "noise" in name else 0.3, rel=0.03
+        )
+        np.testing.assert_allclose(task.prompt.query @ w, task.truth, atol=0.1)
+
+
+def test_a_table_pairs_its_estimators_on_shared_tasks():
+    prior = icl.priors.Linear(2, 0.5)
+    models = {"zero": lambda prompt: 0 * prompt.query[:, 0], "bayes": prior.posterior}
+    table = icl.evaluate(KEY, models, {"linear": prior}, 32, sizes=[2, 8], baseline="bayes")
+    frame = pd.DataFrame(table).set_index(["context", "estimator", "metric"])
+    alone = [icl.evaluate(KEY, model, prior, 32, 8)["risk"] for model in models.values()]
+    gap, cell = alone[0] - alone[1], frame.loc[8, "zero", "risk"]
+    found = cell[["mean", "difference", "difference_stderr"]].to_numpy(float)
+    helpers.close(found, np.array([alone[0].mean, gap.mean, gap.stderr]), 1e-12)
+    assert len(frame) == 2 * (3 + 5) == len(str(table).splitlines()) - 1
+    with pytest.raises(ValueError, match="baseline must be one of 'zero', 'bayes'"):
+        icl.evaluate(KEY, models, prior, baseline="ridge")
+
+
+def test_plots_show_the_numbers_that_they_are_given():
+    trace = icl.trace(icl.construct.least_squares(2, 3), helpers.prompt())
+    registers, attention, calibration = Figure().subplots(1, 3)
+    (line,) = icl.plot.registers(trace, "fit", axes=registers).lines
+    helpers.close(line.get_ydata(), trace["fit"][:, 0, -1, 0], 0)
+    (image,) = icl.plot.attention(trace, 1, axes=attention).images
+    helpers.close(np.asarray(image.get_array()), trace.attention[1][0, 0], 0)
+    icl.plot.calibration(icl.Gaussian([0, 0, 0, 0], 1), [-1, 1, 2, 3], axes=calibration)
+    assert calibration.lines[1].get_ydata()[50] == 0.25
