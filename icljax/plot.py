@@ -1,4 +1,4 @@
-"""Pictures of what a model does. Each draws on `axes`, or on pyplot's current ones, and returns them."""
+"""Pictures of what a model does. Each draws on `axes`, or on pyplot's, and returns them."""
 
 from typing import Any
 

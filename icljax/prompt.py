@@ -10,6 +10,8 @@ from icljax import _checks
 from icljax._numerics import common_float
 from icljax._pytree import Pytree
 
+__all__ = ["Prompt", "Task"]
+
 
 class Prompt(Pytree):
     """A context of `n` labelled points and `m` queries, all in `d` dimensions.

@@ -18,6 +18,8 @@ from icljax._numerics import float_type
 from icljax.model import Transformer
 from icljax.symbols import TokenModel
 
+__all__ = ["load", "pretrained", "save"]
+
 FORMAT, VERSION = "icljax-model", 1
 
 

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
@@ -9,8 +7,7 @@ import pytest
 import icljax as icl
 from icljax import cli
 from icljax.experiments import _run
-
-ROOT = Path(__file__).parents[1]
+from icljax.experiments._rows import where
 
 
 def smoke(name):
@@ -91,5 +88,57 @@ def test_the_shipped_model_is_calibrated_at_four_times_its_training_length():
         icl.pretrained("gp")
 
 
-def test_the_docs_tables_match_the_recorded_results():
-    subprocess.run([sys.executable, ROOT / "benchmarks/write_tables.py", "--check"], check=True)
+def test_adaptivity_to_smoothness():
+    risks = {(r["smoothness"], r["method"]): r for r in smoke("adapt-smoothness")["risk"]}
+    assert risks[3, "mixture oracle"]["ratio"] == {"mean": 1, "stderr": 0}
+    for other in ("assumes 0.5", "mixture oracle", "transformer", "local polynomial"):
+        assert risks[3, "known level"]["risk"]["mean"] < risks[3, other]["risk"]["mean"]
+
+
+def test_adaptivity_to_dimension():
+    rows = where(smoke("adapt-dimension")["risk"], smoothness=1, r=2)
+    assert min(rows, key=lambda row: row["risk"]["mean"])["method"] == "known level and frame"
+
+
+def test_shift():
+    still, moved = smoke("adapt-shift")["risk"]
+    assert (still["chi_square_from_mixture"], moved["chi_square_from_mixture"]) == (3, 43)
+    assert moved["bayes_risk"]["mean"] < moved["risk"]["mean"] < moved["risk_bound"]["mean"]
+
+
+def test_capacity():
+    (untrained,) = smoke("adapt-capacity")["prompts"]
+    assert untrained["distance"]["mean"] > untrained["posterior_risk"]["mean"] / 2 > 0
+
+
+def test_single_index():
+    rows = where(smoke("adapt-single-index")["risk"], method="local polynomial")
+    assert len(rows) == 8
+    assert all(row["above_transformer"]["mean"] < 0 for row in rows)  # which is untrained
+
+
+def test_certificates():
+    tables = smoke("symbols-certificates")
+    (bounds,) = tables["quantiles"]
+    assert bounds["observed"] < bounds["sampled"] < bounds["margin"] < bounds["a_priori"]
+    assert [row["violations"] for row in tables["random"]] == [0] * 5
+
+
+def test_geometry():
+    found = [(row["diversity"], row["verdict"]) for row in smoke("symbols-geometry")["sets"]]
+    assert found == [(2, "right"), (2, "wrong"), (1, "right"), (4, "wrong")]
+
+
+def test_abstraction():
+    tag, echo = smoke("symbols-abstraction")["star"]
+    assert echo["score_after"] < 0 < tag["score_before"] < tag["score_after"]
+
+
+def test_multipliers():
+    (cell,) = smoke("symbols-multipliers")["error"]
+    assert cell["error"]["mean"] < 0.5
+
+
+def test_linear_attention_becomes_gradient_descent():
+    (cell,) = smoke("linear-gd")["depth"]
+    assert cell["cosine"]["mean"] > 0.99

@@ -49,9 +49,16 @@ def test_probes_match_each_layer_of_a_construction_to_its_step():
     prior, model = icl.priors.Linear(4), icl.construct.least_squares(4, 4, step_size=0.4)
     probes = analysis.probe(KEY, model, prior, 512, 12)
     steps = functools.partial(analysis.iterates, "gd", 6, step_size=0.4)
-    found = analysis.similarity(jax.random.key(1), probes, steps, prior, 64, 12)
-    assert found.mean.shape == found.stderr.shape == (5, 7)
+    prompt = prior.sample(jax.random.key(1), 12, 50).prompt
+    for fitted, step in zip(probes(prompt)[1:], steps(prompt)[1:5], strict=True):
+        assert np.corrcoef(fitted, step)[0, 1] > 0.99  # a probe may rescale a step
+
+    def layers(prompt):
+        return icl.trace(model, prompt)["fit"][:, :, -1, 0]
+
+    found = analysis.similarity(jax.random.key(1), layers, steps, prior, 64, 12)
     assert found.mean.argmax(axis=1).tolist() == [0, 1, 2, 3, 4]
+    helpers.close(np.diag(found.mean), 1, 1e-9)
     assert icl.plot.similarity(found, Figure().subplots()).images[0].get_array().shape == (5, 7)
 
 

@@ -44,8 +44,8 @@ def iterates(
         spectrum: Bounds (lo, hi) on A's eigenvalues. The default is to compute them.
 
     >>> prompt = icl.Prompt([1, -1], [2, -2], query=[1])
-    >>> print(icl.analysis.iterates("gd", 3, prompt, step_size=0.5)[:, 0].round(3))
-    [0.   1.   1.5  1.75]
+    >>> print(*(f"{v:.2f}" for v in icl.analysis.iterates("gd", 3, prompt, step_size=0.5)[:, 0]))
+    0.00 1.00 1.50 1.75
     """
     _checks.one_of("solver", solver, SOLVERS)
     steps, (prompt, finite) = _checks.integer("steps", steps), sanitize(prompt)

@@ -3,3 +3,5 @@
 An experiment's module has a docstring whose first line describes it, `PRESETS`, a function
 `run(key, config, out)` that returns tables of rows, and `draw(tables, figure)`.
 """
+
+__all__: list[str] = []

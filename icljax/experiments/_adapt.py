@@ -20,6 +20,8 @@ from icljax.train._curriculum import draw
 from icljax.train._pretrain import pretrain
 
 NOISE, SMOOTHNESS = 1.0, (0.5, 1, 2, 3)
+# A softmax average cannot tell how many points it has. A constant in its denominator can.
+_SELF_WEIGHT = 16.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +35,8 @@ class Training:
     depth: int = 4
     heads: int = 4
     hidden: int = 128
-    activation: str = "gelu"
-    gated: bool = False
-    sink: float | None = None
-    decay: float = 0.5
     queries: int = 32
-    learning_rate: float = 6e-3
+    learning_rate: float = 0.012
     checkpoints: bool = False
 
 
@@ -62,25 +60,22 @@ def start(
 ) -> Transformer:
     """Random weights. The Fourier features start at 1, 2, ... `cycles` a period on each axis."""
     dim = prior._leaves()[0].dim
-    options: dict = {"hidden": plan.hidden, "activation": plan.activation, "gated": plan.gated}
     sizes = (dim, plan.width, plan.depth, plan.heads)
-    model = init(key, *sizes, fourier_features=dim * cycles, **options)
+    model = init(key, *sizes, hidden=plan.hidden, fourier_features=dim * cycles)
     model = pretrain(key, model, prior, steps=0, context=8).model  # stores the prior's scales
     if cycles:
         old, counts = model.embedding, jnp.arange(1.0, cycles + 1)
         frequencies = jnp.kron(jnp.diag(old.x_scale), 2 * math.pi / period * counts[None])
-        weights = counts**-plan.decay  # the low frequencies carry most of f
+        weights = counts**-0.75  # the low frequencies carry most of f
         weights = jnp.tile(2 * weights / jnp.sqrt(jnp.mean(weights**2)), 2 * dim)
         projection = old.projection.at[dim + 3 :].multiply(weights[:, None])
         model = model.replace(embedding=old.replace(frequencies=frequencies, projection=projection))
-    if plan.sink is None:
-        return model
+    heads = [
+        block.attention[0].replace(self_weight=jnp.array(_SELF_WEIGHT)) for block in model.blocks
+    ]  # type: ignore[union-attr]
     return model.replace(
-        blocks=[
-            block.replace(attention=block.attention[0].replace(self_weight=jnp.array(plan.sink)))  # type: ignore[union-attr]
-            for block in model.blocks
-        ]
-    )
+        blocks=[b.replace(attention=h) for b, h in zip(model.blocks, heads, strict=True)]
+    )  # type: ignore[call-arg]
 
 
 def distil(

@@ -122,7 +122,7 @@ def certify(
 
 
 class _Collisions:
-    """The kernel's deviations from its values between templates. A method gives (centre, radius)."""
+    """The kernel's deviations from its template values. A method gives (centre, radius)."""
 
     def __init__(self, gram: np.ndarray, k: np.ndarray, level: _ideal.Templates, ridge: float):
         self.gram, self.k, self.level, self.mu = gram, k, level, ridge * len(k)

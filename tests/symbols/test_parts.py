@@ -90,7 +90,7 @@ def test_the_sampled_kernel_is_close_and_keeps_the_invariants_on_long_strings():
     gram = sampled(texts)
     assert np.linalg.eigvalsh(gram).min() > -1e-12
     np.testing.assert_array_equal(sampled(17 - 3 * texts[::-1]), gram[::-1, ::-1])
-    with pytest.raises(ValueError, match="at most 5 tokens, not 20.*samples"):
+    with pytest.raises(ValueError, match=r"at most 5 tokens, not 20.*samples"):
         symbols.FrozenKernel()(texts)
 
 

@@ -1,0 +1,69 @@
+"""Of docs/adaptivity.md."""
+
+from icljax.experiments._rows import where
+
+from .common import among, listing, pivot, rows
+
+LEVEL, CASE = {"smoothness": "β"}, {"smoothness": "β", "r": "r"}
+COMPARED = ("transformer", "mixture oracle", "known level", "local polynomial")
+
+
+def adapt_ratios() -> str:
+    return pivot(where(rows("adapt-smoothness", "risk"), method="transformer"), LEVEL, "n", "ratio")
+
+
+def adapt_risks() -> str:
+    return pivot(
+        where(rows("adapt-smoothness", "risk"), n=256), {"method": ""}, "smoothness", "risk"
+    )
+
+
+def adapt_slopes() -> str:
+    found = among(rows("adapt-smoothness", "slope"), "method", *COMPARED)
+    return pivot(found, LEVEL | {"theory": "Theory"}, "method", "slope")
+
+
+def adapt_dimension() -> str:
+    found = among(among(rows("adapt-dimension", "risk"), "n", 32, 128), "method", *COMPARED)
+    ratios = [
+        row | {"method": "transformer / oracle", "risk": row["ratio"]}
+        for row in where(found, method="transformer")
+    ]
+    return pivot(found + ratios, CASE | {"n": "n"}, "method", "risk")
+
+
+def adapt_dimension_slopes() -> str:
+    found = among(rows("adapt-dimension", "slope"), "method", *COMPARED)
+    return pivot(found, CASE | {"theory": "By r", "ambient": "By d"}, "method", "slope")
+
+
+def adapt_shift_ratios() -> str:
+    return pivot(where(rows("adapt-shift", "risk"), kappa=10), LEVEL, "n", "ratio")
+
+
+def adapt_shift_terms() -> str:
+    found = where(rows("adapt-shift", "risk"), smoothness=1, n=64)
+    terms = ("risk", "posterior_risk", "bayes_risk", "distance", "distance_bound", "risk_bound")
+    return listing(found, kappa="κ", **{term: f"`{term}`" for term in terms})
+
+
+def adapt_sizes() -> str:
+    names = {"width": "Width", "depth": "Depth", "parameters": "Parameters"}
+    return listing(rows("adapt-capacity", "size"), **names, distance="Distance")
+
+
+def adapt_prompts() -> str:
+    return listing(rows("adapt-capacity", "prompts"), prompts="Prompts", distance="Distance")
+
+
+def adapt_single_index() -> str:
+    found = rows("adapt-single-index", "risk")
+    falls = [
+        row | {"method": "its fall from the last α", "risk": row.get("fall")}
+        for row in where(found, method="transformer")
+    ]
+    ordered = sorted(
+        where(found, method="transformer") + falls + where(found, method="local polynomial"),
+        key=lambda row: row["kappa"],
+    )
+    return pivot(ordered, {"kappa": "χ²", "method": ""}, "smoothness", "risk")

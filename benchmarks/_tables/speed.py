@@ -1,0 +1,81 @@
+"""Of docs/speed.md."""
+
+from .common import benchmark, markdown
+
+
+def timings(times: dict, names: dict[str, str], base: str) -> str:
+    def line(name: str) -> list:
+        ms, (low, high) = times[name]["ms"], times[name]["ms_range"]
+        ratio = f"{ms / times[base]['ms']:.2f}"
+        return [names[name], f"{ms:.0f} ({low:.0f}–{high:.0f})", ratio, times[name]["compile_s"]]
+
+    return markdown(["", "ms (range)", "Ratio to the first", "Compile, s"], map(line, names))
+
+
+def gp_gradient() -> str:
+    names = {
+        "richardson": "icljax, Richardson",
+        "chebyshev": "icljax, Chebyshev",
+        "cholesky": "icljax, exact GP",
+        "torch_scores_once": "PyTorch, Richardson, scores formed once",
+        "torch_scores_in_each_layer": "PyTorch, Richardson, scores in each layer",
+    }
+    return timings(benchmark("gp_gradient")["times"], names, "richardson")
+
+
+def long_context() -> str:
+    result = benchmark("long_context")
+    fields = ("n", "seconds", "numpy_seconds", "compile_s", "peak_mb", "largest_difference")
+    names = {"least_squares": "Gradient descent", "gp_linear": "Linear GP", "gp_kernel": "RBF GP"}
+    header = ["", "n", "s", "NumPy, s", "Compile, s", "Peak MB", "Largest difference"]
+    return markdown(header, ([text, *(result[k][f] for f in fields)] for k, text in names.items()))
+
+
+def training_step() -> str:
+    result = benchmark("training_step")
+    names = {n: n.replace("torch", "PyTorch").replace("_", ", ") for n in result["times"]}
+    peak = f"{result['fraction_of_peak']:.0%} of the {result['peak_gflops']} GFLOP/s"
+    note = f"\nicljax's products run at {peak} that one large product reaches.\n"
+    return timings(result["times"], names, "icljax") + note
+
+
+def training_scaling() -> str:
+    sizes = benchmark("training_step")["scaling"].items()
+    body = ([n.replace("_", " "), round(r["ms"]), r["compile_s"], r["peak_mb"]] for n, r in sizes)
+    return markdown(["", "ms", "Compile, s", "Peak MB"], body)
+
+
+def binned_gp() -> str:
+    result = benchmark("binned_gp")
+    gaps = result["log_loss_above_exact"]
+    header = ["Minutes", *(f"n in {n}" if "," in n else f"n = {n}" for n in gaps)]
+    return markdown(header, [[result["minutes"], *gaps.values()]])
+
+
+def local_polynomial() -> str:
+    names = {
+        "float64": "icljax, float64",
+        "float32": "icljax, float32",
+        "statsmodels": "statsmodels",
+    }
+    return timings(benchmark("local_polynomial")["times"], names, "float64")
+
+
+def certificates() -> str:
+    sizes = benchmark("certificates")["sizes"]
+    least = next(iter(sizes.values()))["icljax"]["ms"]
+
+    def line(n: str) -> list:
+        ours, peer = sizes[n]["icljax"], sizes[n]["scikit-learn"]["ms"]
+        ratios = (f"{ours['ms'] / base:.1f}" for base in (least, peer))
+        return [n, round(ours["ms"]), *ratios, ours["compile_s"]]
+
+    header = ["n", "ms", "Growth", "Ratio to scikit-learn's fit", "Compile, s"]
+    return markdown(header, map(line, sizes))
+
+
+def import_time() -> str:
+    result = benchmark("import_time")
+    return markdown(
+        ["`import jax`, s", "`import icljax` adds, s"], [[result["jax"], result["icljax"]]]
+    )

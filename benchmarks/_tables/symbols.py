@@ -1,0 +1,65 @@
+"""Of docs/symbols.md."""
+
+from .common import among, cell, listing, pivot, rows
+
+SETTING = {"vocabulary": "Symbols", "n": "n", "ridge": "λ"}
+
+
+def symbols_certified() -> str:
+    def show(row: dict) -> str:
+        return f"{row['certified']['mean']:.0%} ({10 ** row['log10_slack']['mean']:.1f})"
+
+    return pivot(rows("symbols-certificates", "certificates"), SETTING, "certificate", show)
+
+
+def symbols_quantiles() -> str:
+    found = among(rows("symbols-certificates", "quantiles"), "sweep", "vocabulary")
+    names = {"margin": "Γ", "observed": "Observed", "sampled": "Sampled", "a_priori": "A priori"}
+    return listing(found, vocabulary="Symbols", **names, right="Share right")
+
+
+def symbols_random() -> str:
+    names = {"violations": "Violations", "most_of_radius_used": "Most of the radius used"}
+    found = rows("symbols-certificates", "random")
+    return listing(
+        found, certificate="", instances="Instances", **names, sign_decided="Sign decided"
+    )
+
+
+def symbols_sets() -> str:
+    graph = {"edge_rate": "Edge rate", "wedge_rate": "Wedge rate", "spectral_norm": "‖Δ‖"}
+    found = rows("symbols-geometry", "sets")
+    return listing(found, set="", diversity="ρ", **graph, score="Score", verdict="Verdict")
+
+
+def symbols_laws() -> str:
+    shares = {
+        "right": "Right",
+        "certified_right": "Certified right",
+        "certified_wrong": "Certified wrong",
+    }
+    return listing(rows("symbols-geometry", "laws"), law="Law of ABA", diversity="ρ", **shares)
+
+
+def symbols_star() -> str:
+    names = ("gain", "extra_cost", "score_before", "score_after", "verdict_before", "verdict_after")
+    headings = {name: name.replace("_", " ").capitalize() for name in names}
+    return listing(rows("symbols-abstraction", "star"), prompt="", **headings)
+
+
+def symbols_prompts() -> str:
+    names = ("gain", "extra_cost", "helps", "right_before", "right_after")
+    headings = {name: name.replace("_", " ").capitalize() for name in names}
+    return listing(rows("symbols-abstraction", "sampled"), prompt="", **headings)
+
+
+def symbols_needed() -> str:
+    found = rows("symbols-multipliers", "needed")
+    return pivot(found, {"task": ""}, "multipliers", lambda row: row["n"] or "more than 2048")
+
+
+def symbols_slopes() -> str:
+    def show(row: dict) -> str:
+        return f"{cell(row['slope'])} ({row['from']}–{row['to']})"
+
+    return pivot(rows("symbols-multipliers", "slope"), {"task": ""}, "multipliers", show)

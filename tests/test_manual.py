@@ -1,0 +1,69 @@
+"""The notebooks and the docs. Blocks that begin with >>> run as doctests."""
+
+import json
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import matplotlib
+import pytest
+
+from icljax import cli
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TEXT = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
+def test_a_notebook_runs_and_draws(path, monkeypatch):
+    matplotlib.use("agg")
+    monkeypatch.setenv("ICLJAX_SMALL", "1")
+    names, cells = {}, json.loads(path.read_text(encoding="utf-8"))["cells"]
+    for cell in cells:
+        if cell["cell_type"] == "code":
+            exec(compile("".join(cell["source"]), f"{path.name}:{cell['id']}", "exec"), names)
+    saved = [
+        out
+        for cell in cells
+        for out in cell.get("outputs", ())
+        if "image/png" in out.get("data", ())
+    ]
+    assert len(names["plt"].get_fignums()) == len(saved) > 0
+    names["plt"].close("all")
+
+
+def test_the_other_python_blocks_run():
+    blocks = re.findall(r"```python\n(?!>>>)(.*?)```", TEXT, re.DOTALL)
+    assert blocks
+    for block in blocks:
+        subprocess.run([sys.executable, "-c", block], check=True)
+
+
+def test_the_commands_parse():
+    commands = re.findall(r"^    icljax ([^#\n]*)", TEXT, re.MULTILINE)
+    assert commands
+    for command in commands:
+        cli._parser().parse_args(shlex.split(re.sub(r"\[.*?\]", "", command)))
+    targets = re.search(r"\.PHONY:(.*)", (ROOT / "Makefile").read_text())[1].split()
+    assert set(re.findall(r"(?:^    |`)make ([\w-]+)", TEXT, re.MULTILINE)) <= set(targets)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("script", ["docs/write_api.py", "benchmarks/write_tables.py"])
+def test_generated_pages_are_current(script, monkeypatch):
+    monkeypatch.syspath_prepend((ROOT / script).parent)
+    monkeypatch.setattr(sys, "argv", [script, "--check"])
+    runpy.run_path(str(ROOT / script), run_name="__main__")
