@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 JAX ?= jax
+PYTHONS ?= python3.11 python3.12
 export JAX
 BIN := $(VENV)/bin
 
-.PHONY: demo test benchmark always
+.PHONY: demo test test-wheel benchmark always
 
 demo: $(VENV)/.core
 	$(BIN)/icljax demo

@@ -95,6 +95,9 @@ def pretrained(name: str, *, dtype: DTypeLike | None = None) -> Transformer:
     "fourier-d3" is a standard linear-attention model for `priors.Fourier()`, trained on 15 to 35
     points. It predicts a mean.
 
+    "besov-d1" is a standard softmax model for the equal mixture of `priors.Besov(1, 1.0, α, 9)`
+    over α = 0.5, 1, 2 and 3, trained on 16 to 256 points. It predicts a mean.
+
     >>> icl.pretrained("gp-d16").depth
     32
     """
