@@ -16,6 +16,17 @@ test: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n auto --maxprocesses 4
 
+# The copy holds no source, so the tests can import only the wheel.
+test-wheel:
+	set -e; work=$$(mktemp -d); trap 'rm -rf $$work' EXIT; \
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $$work .; \
+	cp -R README.md Makefile pyproject.toml conftest.py benchmarks docs examples notebooks tests $$work; \
+	cd $$work; for python in $(PYTHONS); do \
+	  $$python -m venv --clear .venv; \
+	  .venv/bin/pip install --quiet "$$(echo icljax-*.whl)[test]"; \
+	  .venv/bin/pytest -q -n auto --maxprocesses 4 tests docs README.md; \
+	done
+
 benchmark: $(VENV)/.benchmark
 	for script in benchmarks/[a-z]*.py; do $(BIN)/python $$script || exit 1; done
 

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-PACKAGE = Path(__file__).parents[1] / "icljax"
+import icljax
+
+PACKAGE = Path(icljax.__file__).parent
 # A part imports only from the rows above its own, and from earlier in its row.
 ORDER = """
 _pytree _numerics _checks _machine _monomials _distance
