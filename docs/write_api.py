@@ -40,7 +40,9 @@ def signature(name: str, value: Any) -> str:
         and inspect.isclass(value)
     ):
         return name
-    given = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    given = [
+        p for p in inspect.signature(function).parameters.values() if p.name not in ("self", "cls")
+    ]
     return f"{name}{inspect.Signature(list(map(plain, given)))}"
 
 

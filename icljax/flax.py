@@ -16,6 +16,8 @@ __all__ = ["Module"]
 class Module(nnx.Module):
     """Holds the weights as NNX variables. `.model` gives them back as an icljax model.
 
+    A model fresh from `init` keeps its unit scales for x and y, even in a later `pretrain`.
+
     Args:
         model: A `Transformer`, or a callable pytree such as a `symbols.TokenModel`.
         trainable: Which weights are `nnx.Param`, as in `pretrain`. False makes none of them so.
@@ -29,6 +31,8 @@ class Module(nnx.Module):
     def __init__(self, model: Any, trainable: Any = None):
         if not isinstance(model, Transformer) and not callable(model):
             raise ValueError(f"model must be an icljax model; got {type(model).__name__}.")
+        if isinstance(model, Transformer) and (flag := model.embedding.calibrated) is not None:
+            model = model.replace(embedding=model.embedding.replace(calibrated=jnp.ones_like(flag)))
         leaves, self._structure = jax.tree.flatten_with_path(model)
         flags = [False] * len(leaves) if trainable is False else select(model, trainable)
         self._names = tuple(leaf_name(path).replace(".", "/") for path, _ in leaves)

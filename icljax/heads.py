@@ -12,7 +12,7 @@ from icljax._numerics import epsilon, matmul
 from icljax._pytree import Pytree, static
 from icljax.distributions._binned import checked_edges
 
-__all__ = ["Bins", "Gaussian", "Head", "MomentBins", "Moments", "Point", "ReLUNetwork"]
+__all__ = ["Bins", "Gaussian", "Head", "Moments", "Point"]
 
 
 class Head(Pytree):

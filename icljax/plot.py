@@ -12,7 +12,7 @@ __all__ = ["attention", "calibration", "registers", "similarity"]
 
 
 def registers(
-    trace: Trace, *names: str, token: int = -1, sequence: int = 0, axes: Any = None
+    trace: Trace, *names: str, token: int = -1, sequence: int = -1, axes: Any = None
 ) -> Any:
     """One token's registers, layer by layer. The default is every register of the last query."""
     _checks.instance("trace", trace, Trace, "the result of icljax.trace")
@@ -25,10 +25,11 @@ def registers(
     return axes
 
 
-def attention(trace: Trace, layer: int, head: int = 0, sequence: int = 0, axes: Any = None) -> Any:
-    """The weight that each token gives to each key. The queries come last."""
+def attention(trace: Trace, layer: int, head: int = 0, sequence: int = -1, axes: Any = None) -> Any:
+    """The weight that each token gives to each key. Layer 0, the embedding, has none."""
     _checks.instance("trace", trace, Trace, "the result of icljax.trace")
-    weights = np.asarray(trace.attention[layer])[sequence, head]
+    _checks.one_of("layer", layer, range(1, len(trace.attention) + 1))
+    weights = np.asarray(trace.attention[layer - 1])[sequence, head]
     limit = np.nanmax(np.abs(weights)) or 1
     axes = _image(axes, weights, "weight", cmap="RdBu_r", vmin=-limit, vmax=limit)
     axes.set(xlabel="key", ylabel="token", title=f"layer {layer}, head {head}")

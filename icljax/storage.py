@@ -21,6 +21,8 @@ from icljax.symbols import TokenModel
 __all__ = ["load", "pretrained", "save"]
 
 FORMAT, VERSION = "icljax-model", 1
+# The shortest and longest contexts that each was trained on.
+SHIPPED = {"gp-d16": (64, 256), "fourier-d3": (15, 35), "besov-d1": (16, 256)}
 
 
 def save(path: str | os.PathLike, model: Transformer | TokenModel) -> None:
@@ -101,9 +103,8 @@ def pretrained(name: str, *, dtype: DTypeLike | None = None) -> Transformer:
     >>> icl.pretrained("gp-d16").depth
     32
     """
-    folder = Path(__file__).parent / "weights"
-    _checks.one_of("name", name, sorted(path.stem for path in folder.glob("*.safetensors")))
-    return load(folder / f"{name}.safetensors", dtype=dtype)
+    _checks.one_of("name", name, SHIPPED)
+    return load(Path(__file__).parent / "weights" / f"{name}.safetensors", dtype=dtype)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

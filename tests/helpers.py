@@ -54,7 +54,7 @@ CONSTRUCTIONS = {
     ),
     "chebyshev": _least_squares(lambda s: {"solver": "chebyshev", "spectrum": (0.1 * s, 3)}),
     "whitening": _least_squares(lambda s: {"solver": "whitening", "spectrum": (0.6 * s, 90)}),
-    "newton": _least_squares(lambda s: {"solver": "newton", "ridge": 0.1 * s}),
+    "newton_schulz": _least_squares(lambda s: {"solver": "newton_schulz", "ridge": 0.1 * s}),
     "local": lambda s=1.0, dtype=None: icl.construct.local_polynomial(
         2, 1, 6.1 * s, 16, 3.0, tolerance=1e-2, products="gated", dtype=dtype
     ),

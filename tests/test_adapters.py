@@ -63,7 +63,7 @@ def test_raw_units_constants_and_bad_cells(kind):
 def test_warnings():
     x, y, truth = table()
     far = x.assign(year=x.year + 500)
-    with pytest.warns(ConvergenceWarning, match="not converged in 4 layers"):
+    with pytest.warns(ConvergenceWarning, match="not have converged in 4 layers"):
         GPRegressor(depth=4).fit(x, truth).predict(x)
     with pytest.warns(RangeWarning, match="64 of 64 rows have no training point"):
         assert LocalPolynomialRegressor().fit(x, y).predict(far) == pytest.approx(y.mean())
@@ -71,6 +71,8 @@ def test_warnings():
         fitted = PretrainedRegressor("fourier-d3").fit(x, y)
     with pytest.warns(RangeWarning, match="outside the range"):
         fitted.predict(far)
+    with pytest.warns(RangeWarning, match="outside the range"):
+        PretrainedRegressor().fit(x, y).predict(far)
     with pytest.raises(ValueError, match="only a mean"):
         fitted.predict(x, return_std=True)
 
@@ -94,7 +96,9 @@ def test_a_flax_module_trains_what_it_is_told_to_and_gives_the_model_back():
     slope = jax.jit(jax.grad(lambda m: icl.predict(m, prompt).mean.sum()))(model).tied["step_size"]
     assert jnp.abs(slope).min() > 0
     helpers.close(layer.model, model.with_tied(step_size=model.tied["step_size"] - slope), 1e-6)
-    for other in (helpers.standard(loop=True), icl.symbols.init(helpers.KEY, 3, 2, 4, 1)):
+    standard = Module(helpers.standard(loop=True)).model
+    assert standard.embedding.calibrated == 1
+    for other in (standard, icl.symbols.init(helpers.KEY, 3, 2, 4, 1)):
         back = nnx.merge(*nnx.split(Module(other))).model
         assert jax.tree.structure(back) == jax.tree.structure(other)
         helpers.close(back, other, 0)

@@ -102,6 +102,7 @@ def test_the_baselines_equal_scikit_learns(n):
     slopes = jax.jit(lambda p: analysis.equivalent_kernel(lambda p: reference.lasso(0.04, p), p))
     active = np.flatnonzero(peer.coef_)
     helpers.close(slopes(prompt), query[:, active] @ np.linalg.pinv(x[:, active]), 1e-8)
+    assert not reference.lasso(0.04, prompt.replace(y=y.at[0].set(np.nan))).ok.any()
     peer = KNeighborsRegressor(min(5, n)).fit(x, y)
     helpers.close(reference.nearest_neighbours(5, padded).mean, peer.predict(query), 1e-12)
     weights = np.exp(-np.sum((query[:, None] - x[None]) ** 2, axis=2) / 2)
@@ -128,8 +129,8 @@ def test_stress_tests_move_the_inputs_or_the_noise():
 def test_a_table_pairs_its_estimators_on_shared_tasks():
     prior = icl.priors.Linear(2, 0.5)
     models = {"zero": lambda prompt: 0 * prompt.query[:, 0], "bayes": prior.posterior}
-    table = icl.evaluate(KEY, models, {"linear": prior}, 32, sizes=[2, 8], baseline="bayes")
-    frame = pd.DataFrame(table).set_index(["context", "estimator", "metric"])
+    table = icl.evaluate(KEY, models, {"linear": prior}, 32, contexts=[2, 8], baseline="bayes")
+    frame = pd.DataFrame(table).set_index(["context", "model", "metric"])
     alone = [icl.evaluate(KEY, model, prior, 32, 8)["risk"] for model in models.values()]
     gap, cell = alone[0] - alone[1], frame.loc[8, "zero", "risk"]
     found = cell[["mean", "difference", "difference_stderr"]].to_numpy(float)
@@ -143,8 +144,8 @@ def test_plots_show_the_numbers_that_they_are_given():
     trace = icl.trace(icl.construct.least_squares(2, 3), helpers.prompt())
     registers, attention, calibration = Figure().subplots(1, 3)
     (line,) = icl.plot.registers(trace, "fit", axes=registers).lines
-    helpers.close(line.get_ydata(), trace["fit"][:, 0, -1, 0], 0)
+    helpers.close(line.get_ydata(), trace["fit"][:, -1, -1, 0], 0)
     (image,) = icl.plot.attention(trace, 1, axes=attention).images
-    helpers.close(np.asarray(image.get_array()), trace.attention[1][0, 0], 0)
+    helpers.close(np.asarray(image.get_array()), trace.attention[0][-1, 0], 0)
     icl.plot.calibration(icl.Gaussian([0, 0, 0, 0], 1), [-1, 1, 2, 3], axes=calibration)
     assert calibration.lines[1].get_ydata()[50] == 0.25

@@ -82,6 +82,6 @@ def test_a_failed_save_keeps_the_old_file(monkeypatch):
     icl.save("model", old := MODELS["gd"]())
     monkeypatch.setattr(storage.os, "fsync", full)
     with pytest.raises(OSError, match="No space"):
-        icl.save("model", MODELS["newton"]())
+        icl.save("model", MODELS["newton_schulz"]())
     helpers.close(icl.load("model"), old, 0)
     assert os.listdir() == ["model"]

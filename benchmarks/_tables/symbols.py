@@ -55,7 +55,7 @@ def symbols_prompts() -> str:
 
 def symbols_needed() -> str:
     found = rows("symbols-multipliers", "needed")
-    return pivot(found, {"task": ""}, "multipliers", lambda row: row["n"] or "more than 2048")
+    return pivot(found, {"task": ""}, "multipliers", lambda row: row["n"] or "more than 1024")
 
 
 def symbols_slopes() -> str:

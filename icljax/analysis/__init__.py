@@ -7,7 +7,7 @@ from icljax.analysis._iterates import iterates
 from icljax.analysis._probes import Probes, probe, similarity
 from icljax.analysis._rates import Orders, Rate, fit_rate, local_polynomial_orders
 from icljax.analysis._sensitivity import equivalent_kernel, gradient_agreement, query_gradient
-from icljax.analysis._terms import Terms, total_variation_terms
+from icljax.analysis._terms import TotalVariationTerms, total_variation_terms
 from icljax.analysis._total_variation import bin_total_variation, total_variation
 
 __all__ = [
@@ -16,7 +16,7 @@ __all__ = [
     "Orders",
     "Probes",
     "Rate",
-    "Terms",
+    "TotalVariationTerms",
     "bin_total_variation",
     "coverage",
     "equivalent_kernel",

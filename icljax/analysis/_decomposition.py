@@ -11,6 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 from icljax import _checks, priors
 from icljax.analysis._estimate import Estimate
 from icljax.analysis._estimator import as_estimator
+from icljax.priors._combine import alike
 
 
 class Decomposition(NamedTuple):
@@ -63,13 +64,16 @@ def risk_decomposition(
     """
     _checks.key(key)
     chi_square = priors.chi_square(test, train)
+    same = alike([part.noise for prior in (train, test) for part in prior._leaves()])
+    if _checks.known(same) is not None and not same:
+        raise ValueError("Every part of both priors must have the same noise.")
     keys = jax.random.split(key, (2, _checks.integer("tasks", tasks, 2)))
     sizes = _checks.integer("context", context, 0), _checks.integer("queries", queries)
     measure = functools.partial(_measure, as_estimator(model), train, sizes=sizes)
     found, home = measure(test, keys[0]), measure(train, keys[1])["distance"]
 
     def distance_bound(mean: Array, square: Array, _: Array) -> Array:
-        return mean + jnp.sqrt(chi_square * jnp.maximum(square - mean**2, 1e-30))
+        return mean + jnp.sqrt(chi_square) * jnp.sqrt(jnp.maximum(square - mean**2, 1e-30))
 
     def risk_bound(mean: Array, square: Array, posterior: Array) -> Array:
         return (jnp.sqrt(distance_bound(mean, square, posterior)) + jnp.sqrt(posterior)) ** 2
@@ -85,9 +89,9 @@ def risk_decomposition(
 
 def function_variance(posterior: Any, prior: Any) -> Array:
     """The posterior variance of f, which is that of y without the noise."""
-    while isinstance(prior, priors.Mixture):
-        prior = prior.priors[0]
-    return posterior.variance - prior.noise.astype(posterior.mean.dtype) ** 2
+    noises = [part.noise for part in prior._leaves()]
+    variance = posterior.variance - noises[0].astype(posterior.mean.dtype) ** 2
+    return jnp.where(alike(noises), variance, jnp.nan)
 
 
 @functools.partial(jax.jit, static_argnames="sizes")

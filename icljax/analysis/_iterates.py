@@ -31,6 +31,7 @@ def iterates(
     """The mean at each query after 0, 1, ... `steps` steps on A·w = b, from w = 0.
 
     By default that is the system of `reference.ridge`. With a kernel, it is that of `reference.gp`.
+    Only "richardson" normalises it, so the others match a GP built with `attention="kernel"`.
 
     Args:
         solver: "gd" steps along the residual, and "richardson" first divides each entry by its
@@ -55,7 +56,9 @@ def iterates(
     if spectrum is None:
         values = jnp.linalg.eigvalsh(jax.lax.stop_gradient(a))
         hi = jnp.where(values[-1] > 0, values[-1], 1)
-        lo = jnp.min(values, where=values > 8 * len(b) * epsilon(b) * hi, initial=hi)
+        lo = jnp.min(values, where=values > 2 * (prompt.dim + 4) * epsilon(b) * hi, initial=hi)
+        added = jnp.asarray(noise**2 if kernel else 0 if ridge is None else ridge, b.dtype)
+        lo = jnp.where(added > 0, jnp.clip(values[0], added, hi), lo)  # then A has no null space
     else:
         lo, hi = _schedules.interval(spectrum, b.dtype)
 

@@ -16,7 +16,7 @@ class Rate(NamedTuple):
     interval: tuple[float, float]
 
 
-def fit_rate(sizes: Any, risks: Any, level: float = 0.95) -> Rate:
+def fit_rate(sizes: Any, risks: Any, confidence: float = 0.95) -> Rate:
     """The least-squares slope of the log of the mean risk against the log of the size.
 
     The interval covers the sampling of tasks, by the delta method, and not any bend in the curve.
@@ -25,7 +25,7 @@ def fit_rate(sizes: Any, risks: Any, level: float = 0.95) -> Rate:
         sizes: At least two different context lengths.
         risks: For each size, an `Estimate` or one number per task. Each size needs equally many
             tasks, which may be the same ones or fresh.
-        level: Of the interval.
+        confidence: Of the interval.
 
     >>> print(f"{icl.analysis.fit_rate([10, 1000], [[3, 5], [0.03, 0.05]]).slope:.1f}")
     -1.0
@@ -43,12 +43,12 @@ def fit_rate(sizes: Any, risks: Any, level: float = 0.95) -> Rate:
     means = values.mean(axis=1)
     if np.ptp(logs) == 0 or not np.all(np.isfinite(means) & (means > 0)):
         raise ValueError(f"A rate needs different sizes and positive mean risks; got {means}.")
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1; got {level}.")
+    if not 0 < confidence < 1:
+        raise ValueError(f"confidence must lie between 0 and 1; got {confidence}.")
     weights = (logs - logs.mean()) / np.sum((logs - logs.mean()) ** 2)
     slope = float(weights @ np.log(means))
     stderr = float(np.std((weights / means) @ values, ddof=1) / math.sqrt(values.shape[1]))
-    margin = NormalDist().inv_cdf((1 + level) / 2) * stderr
+    margin = NormalDist().inv_cdf((1 + confidence) / 2) * stderr
     return Rate(slope, stderr, (slope - margin, slope + margin))
 
 

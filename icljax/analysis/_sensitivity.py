@@ -1,6 +1,7 @@
 """How a prediction answers to the labels and to the query.
 
-Each `model` is a `Transformer`, or a differentiable function from a prompt to a prediction.
+Each `model` is a `Transformer`, or a differentiable function from a prompt to a prediction. A
+prediction that is not `ok` gives NaN.
 """
 
 from typing import Any
@@ -44,9 +45,10 @@ def cosine(a: Array, b: Array) -> Array:
 def _gradients(model: Any, prompt: Prompt) -> tuple[Array, Array]:
     model, finite = as_estimator(model), sanitize(prompt)[1]
 
-    def mean(y: Array, query: Array) -> Array:
-        return model(prompt.replace(y=y, query=query[None])).mean[0]
+    def mean(y: Array, query: Array) -> tuple[Array, Array]:
+        out = model(prompt.replace(y=y, query=query[None]))
+        return out.mean[0], out.ok[0]
 
-    value, slopes = jax.vmap(jax.value_and_grad(mean, (0, 1)), (None, 0))(prompt.y, prompt.query)
-    valid = (finite & jnp.isfinite(value))[:, None]
+    slopes, ok = jax.vmap(jax.grad(mean, (0, 1), has_aux=True), (None, 0))(prompt.y, prompt.query)
+    valid = (finite & ok)[:, None]
     return jnp.where(valid, slopes[0], jnp.nan), jnp.where(valid, slopes[1], jnp.nan)

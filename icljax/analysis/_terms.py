@@ -11,7 +11,7 @@ from icljax.model import Transformer, predict
 from icljax.prompt import Prompt
 
 
-class Terms(NamedTuple):
+class TotalVariationTerms(NamedTuple):
     """Total variations along a chain, so `total` is at most the sum of the other four.
 
     Attributes:
@@ -29,7 +29,9 @@ class Terms(NamedTuple):
     total: Array
 
 
-def total_variation_terms(exact: Gaussian, model: Transformer, prompt: Prompt) -> Terms:
+def total_variation_terms(
+    exact: Gaussian, model: Transformer, prompt: Prompt
+) -> TotalVariationTerms:
     """Splits the error of a model from `construct.binned`, as in Kang, Lee and Cheng's bound."""
     head = getattr(model, "head", None)
     _checks.instance("The model's head", head, heads.MomentBins, "from icljax.construct.binned")
@@ -37,7 +39,7 @@ def total_variation_terms(exact: Gaussian, model: Transformer, prompt: Prompt) -
     solved = predict(model.replace(head=heads.Moments(head.floor)), prompt)
     limit = predict(model.replace(head=head.replace(network=None)), prompt)
     out = predict(model, prompt)
-    return Terms(
+    return TotalVariationTerms(
         solver=total_variation(exact, solved),
         tail=solved.cdf(head.edges[0]) + (1 - solved.cdf(head.edges[-1])),
         bins=total_variation(solved, limit, truncate=True),

@@ -18,7 +18,7 @@ OPTIONS = {
     "momentum": ("step_size", "momentum", "preconditioner"),
     "chebyshev": ("preconditioner",),
     "whitening": (),
-    "newton": (),
+    "newton_schulz": (),
 }
 
 
@@ -46,17 +46,17 @@ def least_squares(
     Args:
         dim: The dimension of x.
         depth: The number of layers.
-        solver: "gd" needs a depth proportional to H's condition number. "momentum" and
-            "chebyshev" need its square root. "whitening" (without ridge) and "newton" (with or
-            without) need its logarithm.
+        solver: "gd" needs a depth proportional to H's condition number. "momentum" and "chebyshev"
+            need its square root. "whitening" (without ridge) and "newton_schulz" (with or without)
+            need its logarithm.
         step_size: One number, or one per layer. The default is the best for `spectrum`, or 0.5.
         ridge: The penalty, relative to the mean of the squared errors.
         momentum: As `step_size`, for the "momentum" solver.
         preconditioner: The positive definite matrix P, or its diagonal.
         spectrum: Bounds (lo, hi) on the eigenvalues of P·H, which "chebyshev" needs. For
-            "whitening" and "newton", hi is a hard limit that defaults to 16·dim + ridge, and lo
-            defaults to the least that the depth can resolve, down to 1e-7·hi for "whitening"
-            and 1e-5·hi for "newton".
+            "whitening" and "newton_schulz", hi is a hard limit that defaults to 16·dim + ridge, and
+            lo defaults to the least that the depth can resolve, down to 1e-7·hi for "whitening" and
+            1e-5·hi for "newton_schulz".
         dtype: Of the weights.
 
     >>> model = icl.construct.least_squares(dim=2, depth=16, solver="whitening")
@@ -75,7 +75,7 @@ def least_squares(
     penalized = not (isinstance(ridge, int | float) and ridge == 0)
     stated = None if spectrum is None else _schedules.interval(spectrum, dtype)
 
-    if solver in ("whitening", "newton"):
+    if solver in ("whitening", "newton_schulz"):
         steps = _checks.integer(f"The depth of a {solver} model", depth, 2) - 1
         if solver == "whitening" and penalized and _checks.known(ridge) != 0:
             raise ValueError(

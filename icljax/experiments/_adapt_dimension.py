@@ -21,7 +21,7 @@ from icljax.prompt import Prompt
 DIM, FRAMES = 3, 3  # three axes, and three pairs of them
 CASES = tuple(itertools.product((1, 2), (1, 2)))  # the smoothness, and r
 BANDS = ((24, 48), (48, 128))
-GRID = scores.Grid((0.1, 0.15, 0.22, 0.33, 0.5, 1), (0.1, 1))
+GRID = scores.Grid((0.1, 0.15, 0.22, 0.33, 0.5, 1), (0.3, 1, 3), (0, 1))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,6 +24,7 @@ class Grid(NamedTuple):
     bandwidths: tuple[float, ...]
     ridges: tuple[float, ...]
     degrees: tuple[int, ...] = (0, 1, 2)
+    periodic: bool = False  # fit on a circle of circumference 1
 
 
 def first(prompts: Prompt, n: int) -> Prompt:
@@ -51,11 +52,16 @@ def cross_validated(grid: Grid, prompts: Prompt) -> Array:
     pairs = jnp.array(list(itertools.product(grid.bandwidths, grid.ridges)), prompts.dtype)
 
     def candidate(prompt: Prompt, degree: int, pair: Array) -> tuple[Array, Array]:
-        arguments: Any = (degree, pair[0], prompt), {"kernel": "gaussian", "ridge": pair[1]}
-        error = reference.cross_validation_error(*arguments[0], **arguments[1])
-        return error, reference.local_polynomial(*arguments[0], **arguments[1]).mean
+        options: dict[str, Any] = {"kernel": "gaussian", "ridge": pair[1]}
+        error = reference.cross_validation_error(degree, pair[0], prompt, **options)
+        return error, reference.local_polynomial(degree, pair[0], prompt, **options).mean
+
+    def wrapped(x: Array) -> Array:
+        return jnp.hstack([jnp.cos(2 * jnp.pi * x), jnp.sin(2 * jnp.pi * x)]) / (2 * jnp.pi)
 
     def one(prompt: Prompt) -> Array:
+        if grid.periodic:
+            prompt = prompt.replace(x=wrapped(prompt.x), query=wrapped(prompt.query))
         found = [jax.lax.map(functools.partial(candidate, prompt, d), pairs) for d in grid.degrees]
         errors, fits = map(jnp.concatenate, zip(*found, strict=True))
         return fits[jnp.argmin(errors)]

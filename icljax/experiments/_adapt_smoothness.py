@@ -14,7 +14,7 @@ from icljax.experiments._adapt import SMOOTHNESS, Training
 from icljax.experiments._rows import Row, plot, row, slope_row, where
 
 BANDS = ((16, 40), (40, 100), (100, 256))
-GRID = scores.Grid((0.01, 0.02, 0.035, 0.06, 0.1, 0.2, 0.5), (0.1, 1))
+GRID = scores.Grid((0.012, 0.02, 0.035, 0.06, 0.1, 0.2), (1, 3), (0, 1), periodic=True)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -31,7 +31,7 @@ class Config:
 
 
 PRESETS = {
-    "smoke": Config(400, 16, 64, (1,), 2),
+    "smoke": Config(800, 16, 64, (1,), 2),
     "cpu": Config(3000, 64, 8192),
     "paper": Config(50_000, 2048, 100_000),
 }
@@ -65,7 +65,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
         descent = trained(
             construct.least_squares(config.dim, depth, step_size=sizes), 0.03, "step_size"
         )
-        model = trained(random_layers(model_key, config.dim, depth), 0.005)
+        model = trained(random_layers(model_key, config.dim, depth), 0.02 / depth)
 
         def agreement(model: Transformer, task: Task, other: Any = descent) -> jax.Array:
             return analysis.gradient_agreement(model, other, task.prompt)

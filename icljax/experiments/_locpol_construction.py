@@ -42,7 +42,7 @@ class Config:
 
 PRESETS = {
     "smoke": Config(2, 0, CASES[:1], (1e-2,), ("gd",), ("gated products",), (64,)),
-    "cpu": Config(16, 30_000),
+    "cpu": Config(16, 5000),
     "paper": Config(256, 10**7),
 }
 

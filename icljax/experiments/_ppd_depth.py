@@ -116,6 +116,6 @@ def draw(tables: dict, figure: Any) -> None:
             published.BINS, np.exp(published.BY_BINS[family]), style, label=f"published, {family}"
         )
     plot(bins, tables["bins"], "bins", "tv", "family")
-    for term in analysis.Terms._fields:
+    for term in analysis.TotalVariationTerms._fields:
         plot(width, where(tables["width"], family="rbf"), "width", term)
     width.set(ylabel="tv", title="rbf, with a ReLU head")

@@ -36,18 +36,18 @@ class Config:
 
     seeds: int
     steps: int
-    sizes: tuple[int, ...] = (8, 16, 32, 64, 128, 256, 512, 1024, 2048)
+    sizes: tuple[int, ...] = (8, 16, 32, 64, 128, 256, 512, 1024)
     batch: int = 64
     width: int = 64
-    rates: tuple[float, ...] = (0.003, 0.02)
+    rates: tuple[float, ...] = (0.02, 0.1)
     tasks: tuple[str, ...] = tuple(TASKS)
     variants: tuple[str, ...] = tuple(VARIANTS)
 
 
 PRESETS = {
-    "smoke": Config(2, 60, (16,), 16, 32, (0.02,), ("copy",), ("both",)),
-    "cpu": Config(3, 400),
-    "paper": Config(10, 20_000, batch=1024, width=128, rates=(1e-4, 3e-4, 1e-3, 3e-3, 1e-2)),
+    "smoke": Config(2, 60, (64,), 16, 32, (0.05,), ("copy",), ("both",)),
+    "cpu": Config(4, 400),
+    "paper": Config(10, 20_000, batch=1024, width=128, rates=(1e-3, 3e-3, 0.01, 0.03, 0.1)),
 }
 
 
@@ -75,14 +75,18 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
                 )
             solved = [n for n in curve if all(curve[m].mean() <= TARGET for m in curve if m >= n)]
             tables["needed"].append(row(labels | {"n": min(solved, default=None)}))
-            # A rate shows between chance and the first size at which no seed errs.
-            falling = list(itertools.takewhile(lambda n: curve[n].any(), curve))  # noqa: B023
-            if len(falling) > 1:
+            if len(falling := _falling(curve, 1.0 if task == "copy" else 0.5)) > 1:
                 ends = {"from": falling[0], "to": falling[-1]}
                 tables["slope"].append(
                     slope_row(labels | ends, falling, [curve[n] for n in falling])
                 )
     return tables
+
+
+def _falling(curve: dict, chance: float) -> list[int]:
+    """The sizes from the last that is near chance, to the last before no seed errs."""
+    start = max((n for n in curve if curve[n].mean() > 0.8 * chance), default=0)
+    return list(itertools.takewhile(lambda n: curve[n].any(), (n for n in curve if n >= start)))
 
 
 def _data(key: PRNGKeyArray, task: dict, n: int, most: int) -> tuple[Strings, ...]:
@@ -94,7 +98,7 @@ def _data(key: PRNGKeyArray, task: dict, n: int, most: int) -> tuple[Strings, ..
         rng = generator(jax.random.fold_in(key, i))
         counts = dict(zip(task, _balanced(rng, task, size), strict=True))
         strings = draw_strings(rng, task, counts, symbols.Substitution(alphabet))
-        found.append(symbols.encode(task, strings, vocabulary))
+        found.append(symbols.tokenize(task, strings, vocabulary))
     return jax.tree.map(lambda a: a[np.arange(most) % n], found[0]), *found[1:]
 
 

@@ -80,6 +80,13 @@ class Sampler(Prior):
     def posterior(self, prompt: Prompt) -> Any:
         return super().posterior(prompt) if self.exact is None else self.exact(prompt)
 
+    def _components(self, prompt: Prompt, key: Any, samples: int) -> _posterior.Components:
+        if self.exact is None:
+            return super()._components(prompt, key, samples)
+        raise ValueError(
+            "A posterior of your own gives no evidence, so it cannot be mixed or sampled."
+        )
+
     def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Any:
         task = self.function(key, n, m)
         if task is None or isinstance(task, Prompt):

@@ -21,7 +21,7 @@ from icljax.prompt import Prompt
 class Mixture(Prior):
     """Draws each task from one of `priors`, with probabilities in proportion to `weights`.
 
-    It has a `posterior` if its parts do, and they draw x alike.
+    It has a `posterior` if its parts are built in, have one, and draw x alike.
 
     >>> parts = [icl.priors.Linear(dim=3), icl.priors.DecisionTree(dim=3)]
     >>> icl.priors.Mixture(parts, weights=[3, 1]).sample(jax.random.key(0), n=8).prompt.x.shape
@@ -39,10 +39,19 @@ class Mixture(Prior):
         self._set(weights=_checks.weights(given, len(self.priors)))
 
     def posterior_weights(self, prompt: Prompt, key: Any = None, samples: int = 1024) -> Array:
-        """The posterior probability of each of `priors`. With a key, see `sampled_posterior`."""
-        parts = self._parts(self._sanitize(prompt)[0], key, _checks.integer("samples", samples))
+        """The posterior probability of each of `priors`.
+
+        With a key it is that of `sampled_posterior`, and NaN where that is `collapsed`.
+        """
+        prompt, weights = self._sanitize(prompt)[0], self.weights
+        prompt = prompt.replace(query=prompt.x[:1])
+        parts = self._parts(prompt, key, _checks.integer("samples", samples))
+        out = _posterior.prediction(
+            _posterior.joined(parts, weights), jnp.ones(1, bool), key is not None
+        )
         evidence = jnp.stack([jax.nn.logsumexp(part.logits) for part in parts])
-        return jax.nn.softmax(evidence + jnp.log(self.weights).astype(evidence.dtype))
+        found = jax.nn.softmax(evidence + jnp.log(weights).astype(evidence.dtype))
+        return jnp.where(out.ok.all(), found, jnp.nan)
 
     def _components(self, prompt: Prompt, key: Any, samples: int) -> Components:
         return _posterior.joined(self._parts(prompt, key, samples), self.weights)

@@ -19,12 +19,13 @@ LEAST_SAMPLE_SIZE = 50
 class Components(NamedTuple):
     """Along the last axis: hypotheses, each with a normal prediction at every query.
 
-    `logits` are the logs of the prior weight times the evidence, or NaN if rounding decides that.
+    `logits` are the logs of the prior weight times the evidence. Rounding decides a `singular` one.
     """
 
     logits: Float[Array, " c"]
     means: Float[Array, "m c"]
     variances: Float[Array, "m c"]
+    singular: Bool[Array, " c"]
     sampled: Bool[Array, " c"]
 
 
@@ -33,9 +34,11 @@ def gaussian_process(
 ) -> Components:
     if mean is not None:
         prompt = prompt.replace(y=prompt.y - mean(prompt.x))
-    out, evidence = posterior_and_evidence(kernel, noise, prompt)
+    out, evidence, singular = posterior_and_evidence(kernel, noise, prompt)
     means = out.mean if mean is None else out.mean + mean(prompt.query)
-    return Components(evidence[None], means[:, None], out.variance[:, None], jnp.zeros(1, bool))
+    return Components(
+        evidence[None], means[:, None], out.variance[:, None], singular[None], jnp.zeros(1, bool)
+    )
 
 
 def one_function(function: Callable, noise: Array, prompt: Prompt) -> Components:
@@ -43,7 +46,9 @@ def one_function(function: Callable, noise: Array, prompt: Prompt) -> Components
     values = function(jnp.vstack([prompt.x, prompt.query]))
     evidence = jnp.where(keep(prompt), norm.logpdf(prompt.y, values[:n], noise), 0).sum()
     means = values[n:, None]
-    return Components(evidence[None], means, jnp.full_like(means, noise**2), jnp.zeros(1, bool))
+    return Components(
+        evidence[None], means, jnp.full_like(means, noise**2), *jnp.zeros((2, 1), bool)
+    )
 
 
 def each(hypothesis: Callable[[Any], Components], items: Array, weights: Any) -> Components:
@@ -62,7 +67,7 @@ def joined(parts: Sequence[Components], weights: Array) -> Components:
 
 
 def prediction(found: Components, finite: Bool[Array, " m"], sampled: bool) -> GaussianMixture:
-    singular = jnp.broadcast_to(jnp.isnan(found.logits).any(), finite.shape)
+    singular = jnp.broadcast_to(found.singular.any(), finite.shape)
     diagnostics = Diagnostics(diverged=singular)
     if sampled:
         weights = jax.nn.softmax(jax.lax.stop_gradient(found.logits), where=found.sampled)

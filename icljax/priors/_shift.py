@@ -108,7 +108,8 @@ def _coefficients(test: Besov, train: Besov) -> Any:
     delta = jnp.where(fixed, jnp.where(gap == 0, 0, jnp.inf), gap / jnp.where(fixed, 1, unit))
     tau = jnp.where(fixed, jnp.where(width == 0, 1, jnp.inf), width / jnp.where(fixed, 1, unit))
     if train.wavelet == "db6":
-        inside = jnp.abs(delta) + tau <= 1 + 8 * jnp.finfo(dtype).eps
+        rounding = 8 * jnp.finfo(dtype).eps * (jnp.abs(centre) + unit)
+        inside = (jnp.abs(gap) + width <= unit + rounding) & jnp.isfinite(tau)
         return jnp.where(inside, -jnp.log(tau), jnp.inf).sum()
     room = jnp.where(tau**2 < 2, 2 - tau**2, 1)
     return jnp.where(tau**2 < 2, delta**2 / room - jnp.log(tau**2 * room) / 2, jnp.inf).sum()

@@ -45,7 +45,9 @@ def _noise(kernel: Kernel, noise: Any) -> Array:
 
 
 @jax.jit
-def posterior_and_evidence(kernel: Kernel, noise: Array, prompt: Prompt) -> tuple[Gaussian, Array]:
+def posterior_and_evidence(
+    kernel: Kernel, noise: Array, prompt: Prompt
+) -> tuple[Gaussian, Array, Array]:
     prompt, finite = sanitize(prompt)
     noise = noise.astype(prompt.dtype)
     factor, whitened, singular = _factor(kernel, noise, prompt)
@@ -58,10 +60,13 @@ def posterior_and_evidence(kernel: Kernel, noise: Array, prompt: Prompt) -> tupl
         Diagnostics(diverged=jnp.broadcast_to(singular, finite.shape)),
     )
     terms = whitened**2 / 2 + jnp.log(jnp.diag(factor)) + math.log(2 * math.pi) / 2
-    return out, jnp.where(singular, jnp.nan, -jnp.where(keep(prompt), terms, 0).sum())
+    return out, -jnp.where(keep(prompt), terms, 0).sum(), singular
 
 
-_evidence = jax.jit(lambda *arguments: posterior_and_evidence(*arguments)[1])
+@jax.jit
+def _evidence(kernel: Kernel, noise: Array, prompt: Prompt) -> Array:
+    _, evidence, singular = posterior_and_evidence(kernel, noise, prompt)
+    return jnp.where(singular, jnp.nan, evidence)
 
 
 def _factor(kernel: Kernel, noise: Array, prompt: Prompt) -> tuple[Array, Array, Array]:

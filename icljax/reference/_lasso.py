@@ -31,13 +31,14 @@ def _predict(penalty: Array, prompt: Prompt) -> Point:
     prompt, finite = sanitize(prompt)
     x, y = design(prompt)
     gram, b, threshold = matmul(x.T, x), matmul(y, x), penalty.astype(x.dtype) / 2
+    finite &= jnp.isfinite(gram).all() & jnp.isfinite(b).all()
     w, converged = _descend(*jax.lax.stop_gradient((gram, b, threshold)))
     # A Newton step on the non-zero weights finishes the fit, and carries its derivative.
     active = jnp.where((w != 0)[:, None] & (w != 0)[None], gram, 0)
     miss = jnp.where(w != 0, b - matmul(gram, w) - threshold * jnp.sign(w), 0)
     w += matmul(jnp.linalg.pinv(jax.lax.stop_gradient(active), hermitian=True), miss)
-    flags = (jnp.broadcast_to(flag, finite.shape) for flag in (~converged, prompt.size == 0))
-    diagnostics = Diagnostics(**dict(zip(("diverged", "empty"), flags, strict=True)))
+    diverged, empty = (jnp.broadcast_to(f, finite.shape) for f in (~converged, prompt.size == 0))
+    diagnostics = Diagnostics(diverged=diverged, empty=empty)
     return Point(jnp.where(finite, matmul(prompt.query, w), jnp.nan), diagnostics)
 
 

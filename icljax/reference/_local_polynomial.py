@@ -108,7 +108,8 @@ class Smoother(Pytree):
         if self.ridge is not None:  # one more observation for each coefficient, saying 0
             rows = jnp.hstack([rows, jnp.eye(count + 1, count, dtype=y.dtype)])
             weights = jnp.append(weights, self.ridge)
-        weights /= jnp.where(empty, 1, heaviest)
+            heaviest = jax.lax.stop_gradient(weights).max()
+        weights /= jnp.where(heaviest > jnp.finfo(y.dtype).tiny ** 0.9, heaviest, 1)
         least = jnp.sum(rows[:-1] ** 2 * weights[None], axis=1) * (1e3 * epsilon(y)) ** 2 + 1e-18
 
         # Each step removes the first row from the others. `wanted` is a further point of weight

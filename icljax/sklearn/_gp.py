@@ -72,20 +72,17 @@ class GPRegressor(_base.DistributionRegressor):
         needed = construct.gp_depth(kernel, noise, n, self.tolerance)
         enough = min(_DEEPEST, max(64, 1 << (needed - 1).bit_length()))
         depth = enough if self.depth is None else self.depth
+        self._shallow = depth < needed
         self.model_, self.context_ = construct.gp(kernel, noise, x.shape[1], depth, n), (x, y)
         self.lengthscale_ = np.asarray(kernel.lengthscale)[:columns] * self.x_scale_
         self.amplitude_, self.noise_ = (float(a) * self.y_scale_ for a in (kernel.amplitude, noise))
 
     def _check(self, out: Any) -> Iterator[tuple[Any, str, type[Warning]]]:
         yield from super()._check(out)
-        # The read-out's error is of the order of the two residuals' product.
-        left = np.asarray(out.diagnostics.residual) * np.asarray(out.diagnostics.query_residual)
-        far = (left > self.tolerance) & (np.asarray(out.diagnostics.error_bound) > self.tolerance)
-        yield (
-            far,
-            f"have not converged in {self.model_.depth} layers. Raise depth",
-            ConvergenceWarning,
-        )
+        if self._shallow:  # otherwise the depth is enough, and the bounds are too loose to say so
+            bound = np.maximum(out.diagnostics.error_bound, out.diagnostics.variance_bound)
+            text = f"may not have converged in {self.model_.depth} layers. Raise depth"
+            yield bound > self.tolerance, text, ConvergenceWarning
 
 
 def _hyperparameters(logs: Any, name: str) -> tuple[Any, Array]:

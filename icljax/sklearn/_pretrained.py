@@ -4,20 +4,18 @@ import itertools
 import math
 import os
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
 
 from icljax import storage
 from icljax._numerics import cast
 from icljax.distributions import Point
 from icljax.model import Transformer, predict
 from icljax.sklearn import _base
+from icljax.train._curriculum import context_range
 
-_TRAINED_ON = {"gp-d16": (64, 256), "fourier-d3": (15, 35), "besov-d1": (16, 256)}
 _GAINS, _FOLDS, _REACH = (1, 0.5, 0.25, 2), 4, math.sqrt(3)  # a uniform law's, in deviations
 
 
@@ -44,16 +42,17 @@ class PretrainedRegressor(_base.DistributionRegressor):
         model, (n, columns) = self._load(), x.shape
         if columns > model.dim:
             raise ValueError(f"X has {columns} columns, but the model takes at most {model.dim}.")
-        named = _TRAINED_ON.get(self.model) if isinstance(self.model, str) else None
-        shortest, longest = self.context or named or (n, n)
+        named = storage.SHIPPED.get(self.model) if isinstance(self.model, str) else None
+        shortest, longest = context_range(self.context or named or n)
         if not shortest <= n <= longest:
             text = f"The model was trained on {shortest} to {longest} rows, and X has {n}."
             warnings.warn(text, _base.RangeWarning, stacklevel=3)
 
         self.model_, rng = model, np.random.default_rng(0)
         zooms = 2.0 ** np.arange(-3, 3) / math.sqrt(columns)
-        if model.embedding.x_scale is not None:
+        if model.embedding.calibrated is not None:
             zooms = _REACH / (np.abs(x).max() or 1) * np.array([1, 0.7, 0.5, 0.25])
+        self._limit = np.abs(x).max() + 3  # on standardised x, for a construction
         folds = [f[: _base.QUERIES] for f in np.array_split(rng.permutation(n), _FOLDS) if len(f)]
 
         def loss(scales: tuple[float, float]) -> float:
@@ -64,7 +63,7 @@ class PretrainedRegressor(_base.DistributionRegressor):
                 mask = np.array(prompt.mask)
                 mask[held] = False
                 out = predict(model, prompt.replace(mask=mask))
-                total += _held_out(out, labels[held], self._label_unit())
+                total += _held_out(out, labels[held], self._label_units()[1])
             return total if np.isfinite(total) else np.inf
 
         self.zoom_, self.gain_ = min(itertools.product(zooms.tolist(), _GAINS), key=loss)
@@ -72,43 +71,41 @@ class PretrainedRegressor(_base.DistributionRegressor):
 
     def _load(self) -> Transformer:
         model = self.model
-        if isinstance(model, str) and model in _TRAINED_ON:
+        if isinstance(model, str) and model in storage.SHIPPED:
             model = storage.pretrained(model)
         elif isinstance(model, str | os.PathLike) and os.path.exists(model):
             model = storage.load(model)
         if not isinstance(model, Transformer):
-            names = ", ".join(map(repr, _TRAINED_ON))
+            names = ", ".join(map(repr, storage.SHIPPED))
             raise ValueError(
                 f"model must be one of {names}, a file or a Transformer; got {model!r}."
             )
         return jax.device_get(cast(model, float))
 
     def _inputs(self, x: np.ndarray) -> np.ndarray:
-        x, embedding = self.zoom_ * super()._inputs(x), self.model_.embedding
-        if embedding.x_scale is None:
-            return x
-        if outside := int((np.abs(x) > 1.05 * _REACH).any(axis=1).sum()):
-            text = (
-                f"{outside} of {len(x)} rows lie outside the range that the model was trained on."
-            )
+        embedding, limit = self.model_.embedding, self._limit
+        if embedding.calibrated is not None:  # the shipped ones were trained on uniform x
+            limit = (1.05 * _REACH if self.model in tuple(storage.SHIPPED) else 4) / self.zoom_
+        if outside := int((np.abs(x) > limit).any(axis=1).sum()):
+            text = f"{outside} of {len(x)} rows lie outside the range that the model was given."
             warnings.warn(text, _base.RangeWarning, stacklevel=4)
-        return embedding.x_shift + embedding.x_scale * x
+        x = self.zoom_ * super()._inputs(x)
+        return x if embedding.calibrated is None else embedding.x_shift + embedding.x_scale * x
 
-    def _label_unit(self) -> float:
-        return self.gain_ * float(self.model_.embedding._label_units()[1])
+    def _label_units(self) -> tuple[float, float]:
+        """What a standardised label is shifted by, and multiplied by."""
+        embedding = self.model_.embedding
+        if embedding.calibrated is None:
+            return 0.0, self.gain_
+        return float(embedding.y_shift), self.gain_ * float(embedding.y_scale)
 
     def _labels(self, y: np.ndarray) -> np.ndarray:
-        return float(self.model_.embedding._label_units()[0]) + self._label_unit() * y
+        shift, unit = self._label_units()
+        return shift + unit * y
 
     def _to_labels(self) -> tuple[float, float]:
-        scale = self.y_scale_ / self._label_unit()
-        return self.y_shift_ - scale * float(self.model_.embedding._label_units()[0]), scale
-
-    def _check(self, out: Any) -> Iterator[tuple[Any, str, type[Warning]]]:
-        yield from super()._check(out)
-        if out.diagnostics.query_residual is not None:
-            left = np.asarray(out.diagnostics.residual) * np.asarray(out.diagnostics.query_residual)
-            yield left > 0.1, "have not converged in this model's layers", ConvergenceWarning
+        shift, unit = self._label_units()
+        return self.y_shift_ - self.y_scale_ / unit * shift, self.y_scale_ / unit
 
 
 def _held_out(out: Any, y: np.ndarray, unit: float) -> float:

@@ -9,7 +9,7 @@ from icljax.symbols._data import diversity
 from icljax.symbols._graph import CollisionGraph, collision_graph
 from icljax.symbols._kernel import FrozenKernel, check_symmetry
 from icljax.symbols._logistic import Logistic, logistic_regression
-from icljax.symbols._model import Strings, TokenModel, encode, init
+from icljax.symbols._model import Strings, TokenModel, init, tokenize
 from icljax.symbols._probability import SampledCosts, a_priori_interval, sampled_costs
 from icljax.symbols._substitution import Substitution, sample
 from icljax.symbols._templates import copying, equality, majority
@@ -31,11 +31,11 @@ __all__ = [
     "collision_graph",
     "copying",
     "diversity",
-    "encode",
     "equality",
     "init",
     "logistic_regression",
     "majority",
     "sample",
     "sampled_costs",
+    "tokenize",
 ]

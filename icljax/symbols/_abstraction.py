@@ -64,6 +64,8 @@ def abstract(
         values, suffix = substitution(template, text), tokens(suffixes[template])
         if unknown := [t for t in suffix if is_wildcard(t) and t not in values]:
             raise ValueError(f"The prompt has a wildcard {unknown[0]} that {template!r} lacks.")
+        if text != template and (used := set(suffix) & set(values.values()) - set(values)):
+            raise ValueError(f"The prompt's {used.pop()!r} is already a symbol of {text!r}.")
         return (*tokens(text), *(values.get(t, t) for t in suffix))
 
     names = {template: longer(template, template) for template in labels}

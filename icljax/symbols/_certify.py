@@ -87,9 +87,7 @@ def certify(
     kernel = or_default(kernel, data.symbols)
     full, eps = evaluate(kernel, data.symbols, data.symbols)
     gram, k, n = full[:-1, :-1], full[-1, :-1], len(full) - 1
-    error = (64 * eps + 4 * n * np.finfo(float).eps) * np.abs(full).max()  # in any entry
-    if type(kernel) is not FrozenKernel:
-        _check_definite(full, error)
+    error = entry_error(kernel, full, eps, n)
 
     def collisions(data: Any) -> _Collisions:
         level = _ideal.templates(kernel, data.rows(slice(n)), data.rows([n]))
@@ -107,15 +105,11 @@ def certify(
         refined.anova(),
     ]
 
-    # An error e in the optimality condition moves the score by at most e·√(K(x, x)/16λ). Errors in
-    # the kernel also cost the dual up to error/4λ of its curvature.
     residual = max(plain.solution.residual, refined.solution.residual)
-    slack = 2 * (error / ridge + residual) * (1 + np.sqrt(full[-1, -1] / (16 * ridge)))
-    stretch = 1 + error / ridge if error < ridge else np.inf
-    intervals = {}
-    for name, (centre, radius) in zip(NAMES, found, strict=True):
-        radius = (radius + slack) * stretch
-        intervals[name] = (float(centre - radius), float(centre + radius))
+    intervals = {
+        name: widened(*ends, error, residual, ridge, full[-1, -1])
+        for name, ends in zip(NAMES, found, strict=True)
+    }
     fit = _ideal.logistic(gram, data.labels[:n], ridge, np.ones(n))
     ideal, label = _ideal.ideal_score(plain.level, ridge), int(data.labels[n])
     return Certificate(float(k @ fit.coefficients), ideal, plain.solution.score, label, intervals)
@@ -170,10 +164,25 @@ class _Collisions:
         return (zeta * r / self.mu + self.solution.u * r**2) / 4
 
 
-def _check_definite(gram: np.ndarray, error: float) -> None:
-    if np.abs(gram - gram.T).max() > error:
-        raise ValueError("The kernel must be the same both ways round: K(a, b) = K(b, a).")
-    try:
-        np.linalg.cholesky(gram + (len(gram) * error + 1e-300) * np.eye(len(gram)))
-    except np.linalg.LinAlgError:
-        raise ValueError("The kernel is not positive semi-definite on these strings.") from None
+def entry_error(kernel: Callable, gram: np.ndarray, eps: float, n: int) -> float:
+    """The rounding in any entry, sums over n included. It also checks a user's kernel."""
+    error = (64 * eps + 4 * n * np.finfo(float).eps) * np.abs(gram).max()
+    if type(kernel) is not FrozenKernel:
+        if np.abs(gram - gram.T).max() > error:
+            raise ValueError("The kernel must be the same both ways round: K(a, b) = K(b, a).")
+        if np.linalg.eigvalsh(gram)[0] < -len(gram) * error:
+            raise ValueError("The kernel is not positive semi-definite on these strings.")
+    return error
+
+
+def widened(
+    centre: float, radius: float, error: float, residual: float, ridge: float, diagonal: float
+) -> tuple[float, float]:
+    """An interval with room for rounding.
+
+    An error e in the optimality condition moves the score by at most e·√(K(x, x)/16λ). Errors in
+    the kernel also cost the dual up to error/4λ of its curvature.
+    """
+    slack = 2 * (error / ridge + residual) * (1 + np.sqrt(diagonal / (16 * ridge)))
+    radius = (radius + slack) * (1 + error / ridge) if error < ridge else np.inf
+    return float(centre - radius), float(centre + radius)

@@ -23,7 +23,7 @@ class Data(NamedTuple):
         return Data(*(a[index] for a in self[:4]), self.literals)  # type: ignore[call-arg]
 
     def fresh_copies(self, copy: int) -> np.ndarray:
-        """The strings with new wildcard values. Two values of `copy` share none."""
+        """The strings with new wildcard values. No two values of `copy` share any."""
         first = (self.symbols[:, :, None] == self.symbols[:, None]).argmax(axis=2)
         return np.where(self.wild, self.literals + copy * first.shape[1] + first, self.symbols)
 

@@ -22,7 +22,7 @@ class Logistic(NamedTuple):
         dual: α, between 0 and 1.
         scores: At the training points.
         residual: The largest entry of scores − K·c.
-        ok: Whether that is as small as rounding allows.
+        ok: Whether that is as small as rounding allows, and small beside the scores.
     """
 
     coefficients: Float[Array, " n"]
@@ -42,7 +42,8 @@ def logistic_regression(gram: Any, labels: Any, ridge: Any, weights: Any = None)
         gram: The positive semi-definite kernel matrix.
         labels: Each is +1 or −1.
         ridge: λ.
-        weights: Of the points in the mean. A weight of 0 marks padding.
+        weights: Of the points in the mean. A weight of 0 marks padding, which may hold anything
+            and gets a score of 0.
 
     >>> fit = icl.symbols.logistic_regression(jnp.eye(2), [1, -1], ridge=0.5)
     >>> print(f"{fit.scores[0]:.4f}", fit.ok)
@@ -51,10 +52,12 @@ def logistic_regression(gram: Any, labels: Any, ridge: Any, weights: Any = None)
     gram, y = _checks.floats("gram", gram), _checks.real("labels", labels)
     if y.ndim != 1 or gram.shape != 2 * y.shape or not y.size:
         raise ValueError(f"gram must be (n, n) and labels (n,); got {gram.shape} and {y.shape}.")
-    if (known := _checks.known(labels)) is not None and not np.isin(known, (1, -1)).all():
-        raise ValueError("Each label must be +1 or −1.")
     weights = np.ones(len(y)) if weights is None else weights
-    arrays = (gram, y, _checks.positive("ridge", ridge), _checks.weights(weights, len(y)))
+    kept = _checks.weights(weights, len(y)) > 0
+    gram, y = jnp.where(kept[:, None] & kept[None], gram, 0), jnp.where(kept, y, 1)
+    if (known := _checks.known(y)) is not None and not np.isin(known, (1, -1)).all():
+        raise ValueError("Each label must be +1 or −1.")
+    arrays = (gram, y, _checks.positive("ridge", ridge), jnp.asarray(weights))
     return fit(*(array.astype(common_float(gram)) for array in arrays))
 
 
@@ -67,7 +70,10 @@ def fit(gram: Array, y: Array, ridge: Array, weights: Array) -> Logistic:
     residual = jnp.abs(scores - matmul(gram, c)).max()
     # A rounding error in one score moves the others by the slope of its coefficient.
     size = matmul(jnp.abs(gram), jnp.abs(c) * (1 + jnp.abs(scores))).max()
-    ok = (residual <= 64 * epsilon(gram) * size) & (jnp.abs(y) == 1).all()
+    most = jnp.minimum(
+        64 * epsilon(gram) * size, epsilon(gram) ** (1 / 3) * (1 + jnp.abs(scores).max())
+    )
+    ok = (residual <= most) & (jnp.abs(y) == 1).all()
     return Logistic(c, dual, scores, residual, ok)
 
 

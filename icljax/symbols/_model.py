@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from icljax import _checks, attention
 from icljax._numerics import float_type, matmul
-from icljax._pytree import Pytree
+from icljax._pytree import Pytree, static
 from icljax.model import Norm
 from icljax.priors import Prior
 from icljax.symbols._data import pairs
@@ -24,20 +24,22 @@ class Strings(Prior):
     Attributes:
         tokens: One string to a row.
         classes: The number of the symbol to copy; or 1 for a label of +1, and 0 for −1.
+        copy: Which of those it is.
     """
 
     tokens: Int[Array, "n length"]
     classes: Int[Array, " n"]
+    copy: bool = static(default=False)
 
     def _sample(self, key: PRNGKeyArray, n: int, m: int) -> "Strings":
         rows = jax.random.randint(key, (n,), 0, len(self.tokens))
-        return Strings(self.tokens[rows], self.classes[rows])
+        return Strings(self.tokens[rows], self.classes[rows], self.copy)
 
 
-def encode(labels: Mapping, strings: Mapping, vocabulary: Any) -> Strings:
+def tokenize(labels: Mapping, strings: Mapping, vocabulary: Any) -> Strings:
     """Numbers each token by its place in `vocabulary`, which lists the test's symbols too.
 
-    >>> print(icl.symbols.encode({"AB>": "A"}, {"AB>": ["yx>"]}, vocabulary="xy>").tokens)
+    >>> print(icl.symbols.tokenize({"AB>": "A"}, {"AB>": ["yx>"]}, vocabulary="xy>").tokens)
     [[1 0 2]]
     """
     labels, number = checked(labels), {token: i for i, token in enumerate(tokens(vocabulary))}
@@ -50,7 +52,7 @@ def encode(labels: Mapping, strings: Mapping, vocabulary: Any) -> Strings:
         classes.append(int(answer > 0) if signs else number[answer])
     if not rows:
         raise ValueError("strings holds no strings.")
-    return Strings(jnp.array(rows), jnp.array(classes))
+    return Strings(jnp.array(rows), jnp.array(classes), not signs)
 
 
 class TokenModel(Pytree):
@@ -59,6 +61,9 @@ class TokenModel(Pytree):
     With X the normalised input, head h adds key_query[h]·X·Xᵀ to its scores, and the layer adds
     Σ value_output[h]·Aₕ·X to its output (Boix-Adserà et al., arXiv 2310.09753). A multiplier that
     is None is absent. Without a `readout`, the logits are inner products with the embeddings.
+
+    Each matrix has entries of size 1, and is divided by the root of its fan-in where it is used.
+    Adam then moves the multipliers as fast as the rest, before the matrices can memorise.
     """
 
     embedding: Float[Array, "vocabulary width"]
@@ -83,20 +88,19 @@ class TokenModel(Pytree):
             )
         rows = self.embedding.at[string].get(mode="fill", wrap_negative_indices=False)
         z, norm = rows + self.positions, Norm()._apply
-        x = norm(z)
+        x, width = norm(z), z.shape[1]
 
         def head(query: Array, key: Array, value: Array, output: Array, a: Any, b: Any) -> Array:
-            # Each query moves to the keys' side, so that only the last token is projected.
-            q = matmul(matmul(x[-1:], query), key.T) / math.sqrt(query.shape[1])
+            # The key's matrix moves to the query's side, so that only one token is projected.
+            q = _dense(_dense(x[-1:], query), key.T) / math.sqrt(width)
             seen = attention.softmax(q if a is None else q + a * x[-1:], x, x)
-            out = matmul(matmul(seen, value), output.T)
+            out = matmul(_dense(seen, value), output.T) / math.sqrt(width)
             return out if b is None else out + b * seen
 
         weights = (self.query, self.key, self.value, self.output)
         z = z[-1:] + jax.vmap(head)(*weights, self.key_query, self.value_output).sum(axis=0)
-        z += matmul(jax.nn.gelu(matmul(norm(z), self.hidden)), self.hidden_output)
-        classes = self.embedding if self.readout is None else self.readout
-        return matmul(classes, norm(z)[0]) / math.sqrt(z.shape[1])
+        z += _dense(jax.nn.gelu(_dense(norm(z), self.hidden)), self.hidden_output)
+        return _dense(norm(z), (self.embedding if self.readout is None else self.readout).T)[0]
 
     def loss(self, strings: Strings) -> Float[Array, ""]:
         """The mean cross-entropy. Pass `loss=TokenModel.loss` to `pretrain`."""
@@ -110,7 +114,9 @@ class TokenModel(Pytree):
         return jnp.where(jnp.isfinite(logits).all(axis=1), wrong, jnp.nan)
 
     def _logits(self, strings: Strings) -> Array:
-        _checks.instance("strings", strings, Strings, "the result of symbols.encode")
+        _checks.instance("strings", strings, Strings, "the result of symbols.tokenize")
+        if strings.copy != (self.readout is None):
+            raise ValueError(f"These strings need a model from init(..., copy={strings.copy}).")
         return jax.vmap(self.__call__)(strings.tokens)
 
 
@@ -146,17 +152,19 @@ def init(
         raise ValueError(f"width={width} must be a multiple of heads={heads}.")
     dtype, keys = float_type(dtype), iter(jax.random.split(key, 9))
 
-    def normal(*shape: int, fan_in: int = 1) -> Array:
-        return jax.random.normal(next(keys), shape, dtype) / math.sqrt(fan_in)
+    def normal(*shape: int) -> Array:
+        return jax.random.normal(next(keys), shape, dtype)
 
-    query, key, value, output = (
-        normal(heads, width, width // heads, fan_in=3 * width) for _ in range(4)
-    )
+    query, key, value, output = (normal(heads, width, width // heads) for _ in range(4))
     return TokenModel(
         *(normal(vocabulary, width), normal(length, width), query, key, value, output),
-        hidden=normal(width, 2 * width, fan_in=width),
-        hidden_output=normal(2 * width, width, fan_in=6 * width),
+        hidden=normal(width, 2 * width),
+        hidden_output=normal(2 * width, width),
         readout=None if copy else normal(2, width),
         key_query=jnp.zeros(heads, dtype) if key_query else None,
         value_output=jnp.zeros(heads, dtype) if value_output else None,
     )
+
+
+def _dense(x: Array, matrix: Array) -> Array:
+    return matmul(x, matrix) / math.sqrt(len(matrix))

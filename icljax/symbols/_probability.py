@@ -10,7 +10,7 @@ from jaxtyping import PRNGKeyArray
 
 from icljax import _checks
 from icljax.symbols import _ideal, _substitution
-from icljax.symbols._certify import NAMES, certify
+from icljax.symbols._certify import NAMES, certify, entry_error, widened
 from icljax.symbols._data import numbered
 from icljax.symbols._kernel import FrozenKernel, evaluate, or_default
 from icljax.symbols._templates import checked, literals, wildcards
@@ -57,8 +57,10 @@ def a_priori_interval(
     kernel = or_default(kernel, data.symbols)
     level = _ideal.templates(kernel, data.rows(slice(-1)), data.rows([-1]))
     level = level._replace(counts=np.array([counts[t] for t in labels if counts.get(t)]))
+    copies = np.vstack([data.fresh_copies(copy) for copy in range(8)])
+    gram, eps = evaluate(kernel, copies, copies)
+    error, largest = entry_error(kernel, gram, eps, level.counts.sum()), gram.max()
     if deviation is None:
-        largest = evaluate(kernel, data.symbols, data.symbols)[0].max()
         deviation = 1.0 if type(kernel) is FrozenKernel else 2 * largest
     _checks.nonnegative("deviation", deviation)
 
@@ -69,7 +71,7 @@ def a_priori_interval(
     spread = math.sqrt(2 / (eta * total)) * (math.sqrt(test) + 2 * v * m)
     curved = (m * (math.sqrt(test) + v * m) / ridge + total * solution.u * h * m**2) / (2 * eta)
     radius = deviation * h * (mean + spread + deviation * curved)
-    return float(solution.score - radius), float(solution.score + radius)
+    return widened(solution.score, radius, error, solution.residual, float(ridge), largest)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -87,7 +87,7 @@ class Substitution:
 
 
 def sample(key: PRNGKeyArray, labels: Mapping, n: Any, law: Any) -> dict[Any, list[Tokens]]:
-    """Strings of each template, as `certify` and `encode` take them. This runs outside jit.
+    """Strings of each template, as `certify` and `tokenize` take them. This runs outside jit.
 
     Args:
         key: Decides the strings.

@@ -32,7 +32,7 @@ def evaluate(
     queries: int = 16,
     *,
     metrics: Sequence[str] | Mapping[str, str | Callable] | None = None,
-    sizes: Sequence[int] | None = None,
+    contexts: Sequence[int] | None = None,
     baseline: str | None = None,
 ) -> Any:
     """Scores models on fresh tasks. The same key gives every model the same ones.
@@ -48,13 +48,13 @@ def evaluate(
         metrics: Names of `pretrain`'s losses, or a dict whose values may also be functions of
             (model, task). The default is those of "squared_error", "risk", "log_loss" and "crps"
             that apply.
-        sizes: Context lengths to score one by one, in the place of `context`.
+        contexts: Context lengths to score one by one, in the place of `context`.
         baseline: The name of the model that the others are paired with. The default is the first.
 
     Returns:
         An `Estimate` for each metric, and under "ok" the share of predictions that were. No
         prediction is left out of a score; outside jit, a warning says if any was not ok.
-        Given a dict of models or of priors, or `sizes`, it returns a `train.Table` of them all.
+        Given a dict of models or of priors, or `contexts`, it returns a `train.Table` of them all.
 
     >>> prior, key = icl.priors.Linear(dim=2, noise=0.1), jax.random.key(0)
     >>> shallow = icl.evaluate(key, icl.construct.least_squares(dim=2, depth=2), prior)
@@ -63,17 +63,31 @@ def evaluate(
     True
     """
     _checks.key(key)
-    if _table.are_estimators(model) or isinstance(prior, Mapping) or sizes is not None or baseline:
+    if (
+        _table.are_estimators(model)
+        or isinstance(prior, Mapping)
+        or contexts is not None
+        or baseline
+    ):
 
-        def score(model: Any, prior: Any, context: Any) -> dict[str, Estimate]:
-            return _evaluate(key, model, prior, tasks, context, queries, metrics)
+        def score(model: Any, prior: Any, context: Any, where: str) -> dict[str, Estimate]:
+            return _evaluate(key, model, prior, tasks, context, queries, metrics, where)
 
-        return _table.table(score, model, prior, [context] if sizes is None else sizes, baseline)
+        return _table.table(
+            score, model, prior, [context] if contexts is None else contexts, baseline
+        )
     return _evaluate(key, model, prior, tasks, context, queries, metrics)
 
 
 def _evaluate(
-    key: PRNGKeyArray, model: Any, prior: Any, tasks: int, context: Any, queries: int, metrics: Any
+    key: PRNGKeyArray,
+    model: Any,
+    prior: Any,
+    tasks: int,
+    context: Any,
+    queries: int,
+    metrics: Any,
+    where: str = "",
 ) -> dict[str, Estimate]:
     if isinstance(metrics, str):
         metrics = [metrics]
@@ -99,10 +113,10 @@ def _evaluate(
     ok = _checks.known(results["ok"].values) if "ok" in results else None
     if ok is not None and ok.min() < 1:
         warnings.warn(
-            f"{1 - ok.mean():.2%} of the predictions were not ok, and are included in the scores. "
-            "Their diagnostics say why.",
+            f"{1 - ok.mean():.2%} of the predictions{where} were not ok, and are included in the "
+            "scores. Their diagnostics say why.",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=5 if where else 3,
         )
     return results
 

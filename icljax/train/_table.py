@@ -8,7 +8,7 @@ from icljax.model import Transformer
 
 
 class Table(list):
-    """Rows for `pandas.DataFrame`: one for each prior, context length, estimator and metric.
+    """Rows for `pandas.DataFrame`: one for each prior, context length, model and metric.
 
     `difference` is the mean minus the baseline's, and `difference_stderr` is paired over their
     shared tasks. Both are None where the baseline lacks the metric.
@@ -28,21 +28,28 @@ class Table(list):
 def are_estimators(model: Any) -> bool:
     """Whether this is a dict of models, and not one model whose weights are a dict."""
     values = model.values() if isinstance(model, Mapping) else ()
-    return bool(values) and all(isinstance(v, Transformer) or callable(v) for v in values)
+    return any(isinstance(v, Transformer) or callable(v) for v in values)
 
 
-def table(score: Callable, model: Any, prior: Any, sizes: Any, baseline: str | None) -> Table:
-    """`score(model, prior, context)` gives a dict of estimates, on tasks that ignore the model."""
+def table(score: Callable, model: Any, prior: Any, contexts: Any, baseline: str | None) -> Table:
+    """`score(model, prior, context, where)` gives estimates, on tasks that ignore the model."""
     models = model if are_estimators(model) else {"model": model}
     priors = prior if isinstance(prior, Mapping) else {"prior": prior}
-    if not priors or not isinstance(sizes, Sequence) or not sizes:
-        raise ValueError("A table needs at least one prior, and a list of at least one size.")
+    contexts = contexts.tolist() if hasattr(contexts, "tolist") else contexts
+    if not priors or not isinstance(contexts, Sequence) or not contexts:
+        raise ValueError("A table needs at least one prior, and contexts a list of at least one.")
+    for name, given in models.items():
+        if models is model and not isinstance(given, Transformer) and not callable(given):
+            raise ValueError(f"The model {name!r} is neither a Transformer nor a function.")
     baseline = next(iter(models)) if baseline is None else baseline
     _checks.one_of("baseline", baseline, models)
     rows = Table()
     for prior_name, prior in priors.items():
-        for context in sizes:
-            found = {name: score(model, prior, context) for name, model in models.items()}
+        for context in contexts:
+            found = {}
+            for name, model in models.items():
+                where = f" of {name!r} on {prior_name!r} at context {context}"
+                found[name] = score(model, prior, context, where)
             for name, estimates in found.items():
                 for metric, estimate in estimates.items():
                     base = found[baseline].get(metric)
@@ -51,7 +58,7 @@ def table(score: Callable, model: Any, prior: Any, sizes: Any, baseline: str | N
                         {
                             "prior": prior_name,
                             "context": context,
-                            "estimator": name,
+                            "model": name,
                             "metric": metric,
                         }
                         | {"mean": float(estimate.mean), "stderr": float(estimate.stderr)}

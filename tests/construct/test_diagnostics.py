@@ -33,7 +33,7 @@ def test_editing_the_weights_cannot_leave_the_bound_stale(x64):
     assert (error <= out.diagnostics.error_bound).all()
 
 
-@pytest.mark.parametrize("name", ["gd", "whitening", "newton"])
+@pytest.mark.parametrize("name", ["gd", "whitening", "newton_schulz"])
 def test_the_least_squares_bound(name):
     prompt, model = helpers.prompt(), helpers.CONSTRUCTIONS[name]()
     out = icl.predict(model, prompt)

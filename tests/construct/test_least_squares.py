@@ -50,7 +50,9 @@ def test_each_layer_is_a_newton_schulz_step():
 
 def test_each_layer_is_a_newton_step():
     x, _, query = oracles.arrays(prompt := helpers.prompt(m=1))
-    trace = icl.trace(least_squares(2, 5, solver="newton", ridge=0.1, spectrum=(0.3, 2)), prompt)
+    trace = icl.trace(
+        least_squares(2, 5, solver="newton_schulz", ridge=0.1, spectrum=(0.3, 2)), prompt
+    )
     hessian, inverse, floor = (x.T @ x / len(x) + 0.1 * np.eye(2)) / 2, np.eye(2), 0.15
     for layer in range(1, 5):
         gain = 2 / (1 + floor)
@@ -79,7 +81,7 @@ def test_the_spectrum_predicts_the_rate(solver, rate):
         ("chebyshev", 100, 90),
         ("whitening", 1e2, 8),
         ("whitening", 1e8, 17),
-        ("newton", 1e6, 17),
+        ("newton_schulz", 1e6, 17),
     ],
 )
 def test_the_depth_function_is_enough_and_small(solver, condition, most):
@@ -91,7 +93,9 @@ def test_the_depth_function_is_enough_and_small(solver, condition, most):
     assert depth <= most
 
 
-@pytest.mark.parametrize(("solver", "penalty"), [("whitening", 0), ("newton", 0), ("newton", 0.05)])
+@pytest.mark.parametrize(
+    ("solver", "penalty"), [("whitening", 0), ("newton_schulz", 0), ("newton_schulz", 0.05)]
+)
 @pytest.mark.parametrize("n", [1, 12])
 def test_the_defaults_converge_even_when_underdetermined(solver, penalty, n, dtype):
     prompt = helpers.prompt(n, dtype=dtype)

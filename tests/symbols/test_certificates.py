@@ -93,6 +93,10 @@ def test_a_float32_kernel_never_certifies_a_score_that_is_zero():
         found = symbols.certify(labels, train, ("Ap", "xp"), ridge, blind)
         assert found.score > 0
         assert found.verdict == "undecided"
+        low, high = symbols.a_priori_interval(
+            labels, 6, "Ap", ridge, diversity=np.inf, kernel=blind
+        )
+        assert low < 0 < high
 
 
 def test_your_own_kernel_is_checked():

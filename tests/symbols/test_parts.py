@@ -114,6 +114,10 @@ def test_logistic_regression_equals_a_primal_optimiser_and_has_exact_gradients()
         primal = optimize.root(gradient, np.zeros(8), method="lm", tol=1e-15).x
         np.testing.assert_allclose(ours, x @ primal, atol=1e-6)
     check_grads(jax.jit(lambda *a: scores(*a)[0]), (x, 0.1), 1, eps=1e-6)
+    gram, signs = np.pad(x @ x.T, (0, 1), constant_values=np.nan), np.append(y, 0)
+    padded = symbols.logistic_regression(gram, signs, 1.0, np.append(weights, 0))
+    np.testing.assert_allclose(padded.scores[:11], found[0, :11], atol=1e-12)
+    assert not symbols.logistic_regression(np.float32(x[:, :2] @ x[:, :2].T), y, 1e-8).ok
     assert not symbols.logistic_regression(-x @ x.T, y, 1e-2, weights).ok
 
 
@@ -128,9 +132,9 @@ def test_the_token_model_is_the_published_layer(x64):
     z = w.embedding[[3, 1, 3]] + w.positions
     x = norm(z)
     for h in range(2):
-        a = special.softmax(x @ w.query[h] @ (x @ w.key[h]).T / 2 + w.key_query[h] * x @ x.T, 1)
-        z = z + a @ x @ w.value[h] @ w.output[h].T + w.value_output[h] * a @ x
-    z = z + jax.nn.gelu(norm(z) @ w.hidden) @ w.hidden_output
+        a = special.softmax(x @ w.query[h] @ (x @ w.key[h]).T / 8 / 2 + w.key_query[h] * x @ x.T, 1)
+        z = z + a @ x @ w.value[h] @ w.output[h].T / 8 + w.value_output[h] * a @ x
+    z = z + jax.nn.gelu(norm(z) @ w.hidden / 8**0.5) @ w.hidden_output / 4
     call = jax.jit(symbols.TokenModel.__call__)
     expected = w.embedding @ norm(z)[-1] / 8**0.5
     np.testing.assert_allclose(call(model, jnp.array([3, 1, 3])), expected, atol=1e-12)
@@ -138,4 +142,4 @@ def test_the_token_model_is_the_published_layer(x64):
     icl.save("model", model)
     np.testing.assert_allclose(call(icl.load("model"), jnp.array([3, 1, 3])), expected, atol=1e-12)
     with pytest.raises(ValueError, match="lacks 'y'"):
-        symbols.encode({"AB": 1}, {"AB": ["xy"]}, "x")
+        symbols.tokenize({"AB": 1}, {"AB": ["xy"]}, "x")
