@@ -36,7 +36,8 @@ def table(n=64, seed=0):
 @each_regressor
 @pytest.mark.filterwarnings("ignore")
 def test_scikit_learns_checks(kind):
-    results = check_estimator(kind())
+    # On noise-free data the default depth is in the thousands, and slow.
+    results = check_estimator(kind(depth=64) if kind is GPRegressor else kind())
     assert sum(result["status"] == "passed" for result in results) > 40
 
 

@@ -54,7 +54,7 @@ def probe(
         raise ValueError(f"model must be a Transformer or a function; got {type(model).__name__}.")
 
     def example(task: Task) -> tuple[Array, Array]:
-        return _features(*source, task.prompt), _answers(task)
+        return _features(source[0], source[1], task.prompt), _answers(task)
 
     features, y = _each_task(example, key, prior, tasks, context, queries)
     if y.size <= 2 * features.shape[-1]:

@@ -80,7 +80,7 @@ def least_squares(
         if solver == "whitening" and penalized and _checks.known(ridge) != 0:
             raise ValueError(
                 "Whitening makes the inputs' covariance the identity, which leaves no way to "
-                "add a ridge. Use solver='newton', whose depth is also logarithmic."
+                "add a ridge. Use solver='newton_schulz', whose depth is also logarithmic."
             )
         layers = _whitening if solver == "whitening" else _newton
         hi = 16 * dim + penalty

@@ -128,7 +128,7 @@ def make_plan(
         steps = len(gains := _local_solvers.whitening_gains(interval[0], tolerance))
     else:
         interval = spectrum or (lo / 4, 2 * hi)
-        steps = _depth.first_order_steps(solver, *interval, tolerance)
+        steps = _depth.first_order_steps(solver, interval[0], interval[1], tolerance)
     check_fits(max(degree, 1) * (levels + 1), steps * (solver == "chebyshev"))
     if steps >= 2**31:
         raise ValueError(f"That takes {steps:.1e} layers. Use solver='newton_schulz'.")

@@ -48,7 +48,8 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     storage.save(out / "model.safetensors", model)
 
     rows: list[Row] = []
-    keys, last = jax.random.split(test_key, config.tasks), {}  # every α has the same draws
+    last: dict = {}
+    keys = jax.random.split(test_key, config.tasks)  # every α has the same draws
     for kappa, part in itertools.product((0, 2**SCALING_FUNCTIONS - 1), prior.priors):
         tasks = scores.tasks(priors.shifted(part, kappa, SCALING_FUNCTIONS), keys, CONTEXT)
         fits = {

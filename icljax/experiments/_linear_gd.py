@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from icljax import analysis, construct, priors, reference
+from icljax import analysis, construct, priors
 from icljax.experiments._rows import plot, row
 from icljax.model import Attention, Block, Embedding, Registers, Transformer, concat
 from icljax.prompt import Task
@@ -31,7 +31,7 @@ class Config:
 
 
 PRESETS = {
-    "smoke": Config(800, 16, 64, (1,), 2),
+    "smoke": Config(800, 16, 64, (1,), 5),
     "cpu": Config(3000, 64, 8192),
     "paper": Config(50_000, 2048, 100_000),
 }
@@ -40,8 +40,9 @@ PRESETS = {
 def random_layers(key: PRNGKeyArray, dim: int, depth: int) -> Transformer:
     """Tokens are (x, y), and each layer is one linear head with four dense matrices."""
     r = Registers(x=dim, y=1)
-    weights = 0.3 * jax.random.normal(key, (depth, 4, dim + 1, dim + 1)) / (dim + 1) ** 0.5
-    heads = (Attention(*(concat(r.x, r.y) @ w for w in layer), mean=True) for layer in weights)
+    weights = 0.1 * jax.random.normal(key, (depth, 4, dim + 1, dim + 1)) / (dim + 1) ** 0.5
+    maps = ([concat(r.x, r.y) @ w for w in layer] for layer in weights)
+    heads = (Attention(q, k, v, o, mean=True) for q, k, v, o in maps)
     return Transformer(r, Embedding(dim), tuple(map(Block, heads)), r.y, shared=True)
 
 
@@ -60,21 +61,19 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
         return pretrain(train_key, model, prior, *sizes, **options).model
 
     for depth in config.depths:
-        # Every step has a size of its own, tuned on as many tasks as the transformer sees.
-        sizes = jnp.linspace(0.5, 1.5, depth)
-        descent = trained(
-            construct.least_squares(config.dim, depth, step_size=sizes), 0.03, "step_size"
-        )
+        # Every step has a size of its own, tuned on as many tasks as the transformer sees. The best
+        # sizes are too long to converge on some tasks, which the target would flag.
+        start = construct.least_squares(config.dim, depth, step_size=jnp.linspace(0.5, 1.5, depth))
+        descent = trained(start.replace(target=None), 0.03, "step_size")
         model = trained(random_layers(model_key, config.dim, depth), 0.02 / depth)
 
         def agreement(model: Transformer, task: Task, other: Any = descent) -> jax.Array:
             return analysis.gradient_agreement(model, other, task.prompt)
 
-        exact = functools.partial(agreement, other=reference.least_squares)
         score = functools.partial(
             evaluate, test_key, prior=prior, tasks=config.tasks, context=config.context
         )
-        ours = score(model, metrics={"risk": "risk", "cosine": agreement, "exact_cosine": exact})
+        ours = score(model, metrics={"risk": "risk", "cosine": agreement})
         theirs = score(descent, metrics=["risk"])["risk"]
         found = ours | {"descent_risk": theirs, "gain": theirs - ours["risk"]}
         rows.append(row({"depth": depth}, {name: e.values for name, e in found.items()}))
@@ -85,6 +84,5 @@ def draw(tables: dict, figure: Any) -> None:
     risk, cosine = figure.subplots(1, 2)
     plot(risk, tables["depth"], "depth", "descent_risk", label="tuned gradient descent")
     plot(risk, tables["depth"], "depth", "risk", label="trained linear attention")
-    plot(cosine, tables["depth"], "depth", "exact_cosine", log=False, label="least squares")
-    plot(cosine, tables["depth"], "depth", "cosine", log=False, label="tuned gradient descent")
-    cosine.set_ylabel("cosine with the query gradient of")
+    plot(cosine, tables["depth"], "depth", "cosine", log=False)
+    cosine.set_ylabel("cosine with descent's query gradient")

@@ -79,7 +79,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     def risk(means: Any) -> np.ndarray:
         return np.mean((np.asarray(means) - tasks.truth) ** 2, axis=1) / UNIT
 
-    methods = {
+    methods: dict[str, Any] = {
         "transformer": lambda prompts: _means(model, prompts),
         "local cubic": _local_cubics,
         "best linear": lambda prompts: best_linear(prior, prompts),

@@ -45,7 +45,7 @@ class LocalPolynomialRegressor(_base.Regressor):
         options = [(degree, h) for degree in degrees for h in bandwidths]
         if len(options) > 1 and n > 1:
             prompt = _base.padded(x[rows], y[rows], x[_base.spread_rows(n, _base.QUERIES)])
-            options.sort(key=lambda pair: float(reference.cross_validation_error(*pair, prompt)))
+            options.sort(key=lambda o: float(reference.cross_validation_error(o[0], o[1], prompt)))
             filled = (pair for pair in options if _filled(*pair, prompt))
             options[0] = next(filled, options[0])
         self.degree_, self.bandwidth_ = options[0]
@@ -71,4 +71,6 @@ class LocalPolynomialRegressor(_base.Regressor):
 
 def _filled(degree: int, bandwidth: float, prompt: Prompt) -> bool:
     """A column with few distinct values makes every window thin at a high degree."""
-    return not degree or np.mean(reference.local_polynomial(degree, bandwidth, prompt).ok) > 0.9
+    return (
+        not degree or float(reference.local_polynomial(degree, bandwidth, prompt).ok.mean()) > 0.9
+    )

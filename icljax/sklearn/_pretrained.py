@@ -1,6 +1,6 @@
 """A pretrained model, with the data scaled to suit it."""
 
-import itertools
+import functools
 import math
 import os
 import warnings
@@ -55,6 +55,7 @@ class PretrainedRegressor(_base.DistributionRegressor):
         self._limit = np.abs(x).max() + 3  # on standardised x, for a construction
         folds = [f[: _base.QUERIES] for f in np.array_split(rng.permutation(n), _FOLDS) if len(f)]
 
+        @functools.cache
         def loss(scales: tuple[float, float]) -> float:
             self.zoom_, self.gain_ = scales
             inputs, labels, total = self._inputs(x), self._labels(y), 0.0
@@ -66,7 +67,8 @@ class PretrainedRegressor(_base.DistributionRegressor):
                 total += _held_out(out, labels[held], self._label_units()[1])
             return total if np.isfinite(total) else np.inf
 
-        self.zoom_, self.gain_ = min(itertools.product(zooms.tolist(), _GAINS), key=loss)
+        zoom, _ = min(((zoom, 1) for zoom in zooms.tolist()), key=loss)
+        self.zoom_, self.gain_ = min(((zoom, gain) for gain in _GAINS), key=loss)
         self.context_ = (self._inputs(x), self._labels(y))
 
     def _load(self) -> Transformer:

@@ -118,5 +118,5 @@ def _scores(gram: Array, y: Array, shares: Array) -> Array:
 @_scores.defjvp
 def _scores_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     scores = _scores(*primals)
-    _, change = jax.jvp(lambda *arguments: _pull(*arguments, scores), primals, tangents)
+    _, change = jax.jvp(lambda k, y, shares: _pull(k, y, shares, scores), primals, tangents)
     return scores, _solve(primals[0], primals[2], scores, change)

@@ -107,7 +107,7 @@ def test_the_defaults_converge_even_when_underdetermined(solver, penalty, n, dty
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"solver": "whitening", "ridge": 0.1}, "solver='newton'"),
+        ({"solver": "whitening", "ridge": 0.1}, "solver='newton_schulz'"),
         ({"momentum": 0.5}, "takes no momentum"),
         ({"solver": "chebyshev"}, "need spectrum"),
         ({"preconditioner": [[1, 2], [2, 1]]}, "positive definite"),
