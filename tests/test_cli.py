@@ -9,7 +9,7 @@ import pytest
 
 import icljax as icl
 from icljax import cli
-from icljax.cli import _schema
+from icljax.cli import _schema, _train
 
 ROOT = Path(__file__).parents[1]
 CONFIG = (ROOT / "tests/samples/config-v1.toml").read_text()
@@ -57,6 +57,19 @@ def test_mistakes_are_named_before_anything_is_written(old, new, message, capsys
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.toml")), ids=lambda path: path.stem)
 def test_the_examples_are_valid(path):
     assert _schema.read(path)["train"]["steps"] > 0
+
+
+def test_a_config_builds_a_multi_index_prior():
+    prior = """[prior]
+type = "MultiIndex"
+dim = 2
+noise = 1
+frames = "coordinates"
+link = { type = "Besov", dim = 1, levels = 2, shift = [0.5] }
+"""
+    Path("job.toml").write_text(prior + CONFIG[CONFIG.index("[model]") :])
+    built = _train._prior(_schema.read(Path("job.toml"))["prior"])
+    assert (built.frames.shape, built.link.shift.tolist()) == ((2, 2, 1), [0.5])
 
 
 def test_demo(capsys):

@@ -6,7 +6,7 @@ import pytest
 
 import icljax as icl
 from icljax import cli
-from icljax.experiments import _run
+from icljax.experiments import _adapt, _run
 from icljax.experiments._rows import where
 
 
@@ -86,6 +86,13 @@ def test_the_shipped_model_is_calibrated_at_four_times_its_training_length():
     assert found.mean == pytest.approx(0.9, abs=0.04)  # four standard errors
     with pytest.raises(ValueError, match="gp-d16"):
         icl.pretrained("gp")
+
+
+def test_the_shipped_wavelet_model_is_near_the_oracle():
+    prior, model = _adapt.besov_mixture(levels=5), icl.pretrained("besov-d1")
+    found = icl.analysis.risk_decomposition(jax.random.key(7), model, prior, prior, 128, 32)
+    assert 1 < (found.risk / found.bayes_risk).mean < 1.1
+    assert found.distance_bound.mean == pytest.approx(float(found.distance.mean), rel=0.5)
 
 
 def test_adaptivity_to_smoothness():

@@ -37,6 +37,11 @@ def test_released_files_predict_what_they_did(path):
     helpers.close(helpers.moments(out), np.loadtxt(path.with_suffix(".txt"), ndmin=2), 1e-4)
 
 
+def test_a_released_token_model_gives_the_logits_that_it_did():
+    logits = icl.load(SAMPLES / "tokens-v1.safetensors")([2, 0, 1])
+    helpers.close(logits, np.loadtxt(SAMPLES / "tokens-v1.txt"), 1e-4)
+
+
 def test_float64_narrows_only_when_asked():
     with jax.enable_x64(True):
         icl.save("model", MODELS["gd"]())

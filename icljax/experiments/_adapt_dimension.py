@@ -36,7 +36,7 @@ class Config:
 
 PRESETS = {
     "smoke": Config(_adapt.TINY, 6, (8,), (1, 1), 1, scores.Grid((0.5,), (1,), (0,))),
-    "cpu": Config(Training(3000, 4, BANDS), 180),
+    "cpu": Config(Training(2000, 4, BANDS), 180),
     "paper": Config(Training(200_000, 288, BANDS, 1024, 24, 16, 4096, checkpoints=True), 4096),
 }
 

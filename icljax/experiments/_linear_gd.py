@@ -25,14 +25,14 @@ class Config:
     steps: int
     batch_size: int
     tasks: int
-    depths: tuple[int, ...] = (1, 2, 3, 5)
+    depths: tuple[int, ...] = (1, 2, 4)
     dim: int = 10
     context: int = 10
 
 
 PRESETS = {
     "smoke": Config(800, 16, 64, (1,), 5),
-    "cpu": Config(3000, 64, 8192),
+    "cpu": Config(2000, 64, 8192),
     "paper": Config(50_000, 2048, 100_000),
 }
 

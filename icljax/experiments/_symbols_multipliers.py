@@ -46,7 +46,7 @@ class Config:
 
 PRESETS = {
     "smoke": Config(2, 60, (64,), 16, 32, (0.05,), ("copy",), ("both",)),
-    "cpu": Config(4, 400),
+    "cpu": Config(3, 400),
     "paper": Config(10, 20_000, batch=1024, width=128, rates=(1e-3, 3e-3, 0.01, 0.03, 0.1)),
 }
 

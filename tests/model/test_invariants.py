@@ -19,6 +19,13 @@ def _standard(**options):
     return lambda: helpers.standard(**options)
 
 
+def _with_self_weights():
+    model = helpers.standard(depth=1)
+    (block,) = model.blocks
+    head = block.attention[0].replace(self_weight=jnp.array(3.0))
+    return model.replace(blocks=[block.replace(attention=head)])
+
+
 def _own(q, k, v, mask):
     return jnp.where(mask, jnp.tanh(q @ k.T), 0) @ v
 
@@ -26,9 +33,10 @@ def _own(q, k, v, mask):
 MODELS = CONSTRUCTIONS | {
     "softmax": _standard(head=icl.heads.Gaussian(), fourier_features=3),
     "causal": _standard(causal=True, gated=True, activation="relu", loop=True),
-    "causal-linear": _standard(attention="linear", causal=True),
+    "causal-linear": _standard(attention="linear", causal=True, activation="silu"),
     "normalized": _standard(attention="normalized", head=icl.heads.Bins([-2, -1, 0, 2])),
     "learnable": lambda: icl.construct.learnable(CONSTRUCTIONS["gp-momentum"]()),
+    "self-weight": _with_self_weights,
     "own": _standard(attention=_own),
 }
 each_model = pytest.mark.parametrize("name", MODELS)
