@@ -18,6 +18,8 @@ ESTIMATORS = {
     "exact-gp": lambda s, prompt: icl.reference.gp(RBF(s), s, prompt).mean,
     "evidence": lambda s, prompt: icl.reference.gp_log_marginal_likelihood(RBF(s), s, prompt),
     "exact-ridge": lambda s, prompt: icl.reference.ridge(s, prompt).mean,
+    "exact-lasso": lambda s, prompt: icl.reference.lasso(s, prompt).mean,
+    "exact-wavelets": lambda s, prompt: icl.priors.Besov(2, s, s, 2).posterior(prompt).mean,
 }
 
 

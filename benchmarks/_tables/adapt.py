@@ -13,9 +13,10 @@ def adapt_ratios() -> str:
 
 
 def adapt_risks() -> str:
-    return pivot(
-        where(rows("adapt-smoothness", "risk"), n=256), {"method": ""}, "smoothness", "risk"
-    )
+    found = where(rows("adapt-smoothness", "risk"), n=256)
+    order = {name: str(place) for place, name in enumerate(COMPARED)}
+    found.sort(key=lambda row: order.get(row["method"], row["method"]))
+    return pivot(found, {"method": ""}, "smoothness", "risk")
 
 
 def adapt_slopes() -> str:

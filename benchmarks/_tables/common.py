@@ -65,7 +65,7 @@ def pivot(found: list[dict], down: dict[str, str], across: str, show: Any) -> st
             row[across]: show(row) for row in where(found, **dict(zip(down, labels, strict=True)))
         }
         body.append([*map(cell, labels), *(line.get(column, "") for column in columns)])
-    heads = (c if isinstance(c, str) else f"{across} = {cell(c)}" for c in columns)
+    heads = (c if isinstance(c, str) else f"{across} {cell(c)}" for c in columns)
     return markdown([*down.values(), *heads], body)
 
 
