@@ -30,13 +30,13 @@ class Config:
     tasks: int
     sizes: tuple[int, ...] = (32, 64, 128, 256, 512)
     levels: tuple[int, int] = (6, 4)
-    cycles: int = 6
+    cycles: int = 8
     grid: scores.Grid = GRID
 
 
 PRESETS = {
     "smoke": Config(_adapt.TINY, 6, (8,), (1, 1), 1, scores.Grid((0.5,), (1,), (0,))),
-    "cpu": Config(Training(2000, 4, BANDS), 180),
+    "cpu": Config(Training(5000, 4, BANDS, depth=5), 180),
     "paper": Config(Training(200_000, 288, BANDS, 1024, 24, 16, 4096, checkpoints=True), 4096),
 }
 
