@@ -14,7 +14,7 @@ test: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 # The copy holds no source, so the tests can import only the wheel.
 test-wheel:
@@ -24,7 +24,7 @@ test-wheel:
 	cd $$work; for python in $(PYTHONS); do \
 	  $$python -m venv --clear .venv; \
 	  .venv/bin/pip install --quiet "$$(echo icljax-*.whl)[test]"; \
-	  .venv/bin/pytest -q -n auto --maxprocesses 4 tests docs README.md; \
+	  .venv/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal tests docs README.md; \
 	done
 
 benchmark: $(VENV)/.benchmark

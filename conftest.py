@@ -10,6 +10,7 @@ import pytest
 import icljax
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share a GPU
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # and cores, on which its threads would spin
 # Nearly all of the tests' time goes to compiling tiny programs, and these flags halve it.
 _FLAGS = "--xla_cpu_parallel_codegen_split_count=1"
 if os.environ.get("JAX", "jax") == "jax":  # leave an accelerator's compiler as users have it
