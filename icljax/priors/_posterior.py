@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.stats import norm
 from jaxtyping import Array, Bool, Float
 
-from icljax.distributions import Diagnostics, GaussianMixture
+from icljax.distributions import Diagnostics, Gaussian, GaussianMixture
 from icljax.kernels import Kernel
 from icljax.prompt import Prompt, keep
 from icljax.reference._gp import posterior_and_evidence
@@ -44,7 +43,7 @@ def gaussian_process(
 def one_function(function: Callable, noise: Array, prompt: Prompt) -> Components:
     noise, n = noise.astype(prompt.dtype), len(prompt.x)
     values = function(jnp.vstack([prompt.x, prompt.query]))
-    evidence = jnp.where(keep(prompt), norm.logpdf(prompt.y, values[:n], noise), 0).sum()
+    evidence = jnp.where(keep(prompt), Gaussian(values[:n], noise**2).log_prob(prompt.y), 0).sum()
     means = values[n:, None]
     return Components(
         evidence[None], means, jnp.full_like(means, noise**2), *jnp.zeros((2, 1), bool)
