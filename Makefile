@@ -5,7 +5,7 @@ PYTHONS ?= python3.11 python3.12
 export JAX
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-wheel benchmark always
+.PHONY: demo test test-all test-wheel benchmark always
 
 demo: $(VENV)/.core
 	$(BIN)/icljax demo
@@ -14,7 +14,10 @@ test: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not slow"
+
+test-all: test
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m slow
 
 # The copy holds no source, so the tests can import only the wheel.
 test-wheel:

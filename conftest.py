@@ -1,5 +1,6 @@
 """Settings that the tests and the examples in the docs share."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -18,6 +19,8 @@ if os.environ.get("JAX", "jax") == "jax":  # leave an accelerator's compiler as 
 if jax.__version_info__ < (0, 11):
     _FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _FLAGS)
+gc.set_threshold(100_000)  # tracing makes many objects that live long
+jax.config.update("jax_include_full_tracebacks_in_locations", False)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parent / ".pytest_cache/jax"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

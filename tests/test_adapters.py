@@ -35,6 +35,7 @@ def table(n=64, seed=0):
 
 @each_regressor
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_scikit_learns_checks(kind):
     # On noise-free data the default depth is in the thousands, and slow.
     results = check_estimator(kind(depth=64) if kind is GPRegressor else kind())

@@ -167,4 +167,5 @@ def _layout(wavelet: str, levels: int, dim: int) -> tuple[np.ndarray, np.ndarray
     line = np.repeat(np.arange(levels), _wavelets.BASES[wavelet].sizes(levels))
     grid = functools.reduce(np.maximum.outer, [line] * dim).ravel()
     order = np.argsort(grid, kind="stable")
-    return order, grid[order]
+    # JAX remembers how it converted an array, so a cached one must suit both of its modes.
+    return order.astype(np.int32), grid[order].astype(np.int32)

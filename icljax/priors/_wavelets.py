@@ -30,10 +30,10 @@ def _meyer_blocks(t: Array, levels: int) -> list[Array]:
     blocks = []
     for level in range(levels):
         frequencies, matrix = _meyer_spectrum(level)
-        turns = t[:, None] * jnp.asarray(frequencies, t.dtype)[None]
+        turns = t[:, None] * jnp.asarray(frequencies.astype(t.dtype))[None]
         angles = 2 * math.pi * (turns - jnp.round(turns))
         waves = jnp.hstack([jnp.cos(angles), jnp.sin(angles)])
-        blocks.append(matmul(waves, jnp.asarray(matrix, t.dtype)))
+        blocks.append(matmul(waves, jnp.asarray(matrix.astype(t.dtype))))
     return [jnp.hstack([jnp.ones_like(blocks[0]), blocks[0]]), *blocks[1:]]
 
 
@@ -61,7 +61,7 @@ def _daubechies_blocks(t: Array, levels: int) -> list[Array]:
     """Every translate that meets [0, 1]: of the scaling function at level 0, then of wavelets."""
     blocks = []
     for level, size in enumerate(_daubechies_sizes(levels)):
-        table = jnp.asarray(_daubechies_tables()[min(level, 1)], t.dtype)
+        table = jnp.asarray(_daubechies_tables()[min(level, 1)].astype(t.dtype))
         # Only the translates by `cell`, and by the ten numbers below it, are non-zero at a point.
         cell = jnp.clip(jnp.floor(t * 2**level), 0, 2**level - 1)
         position = (t * 2**level - cell) * 2**_TABLE_LEVEL

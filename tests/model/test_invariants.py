@@ -71,7 +71,7 @@ def test_paths_padding_and_queries(name, x64):
             expected,
             (weights, *jax.tree.leaves(helpers.padded(icl.Prompt(x, y, query), filler=0))[:3]),
         ),
-        1e-9,
+        1e-8 if name == "local" else 1e-9,  # whose gradients reach 1e9
     )
 
     # Queries never affect each other.

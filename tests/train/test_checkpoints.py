@@ -125,6 +125,7 @@ def test_signals_save_first(name):
 
 
 @posix
+@pytest.mark.slow
 def test_ten_kills_leave_the_weights_of_an_unbroken_run(tmp_path):
     def finish(directory):
         process = job.launch(directory, cache=tmp_path / "cache")
