@@ -79,6 +79,7 @@ def test_warnings():
         fitted.predict(x, return_std=True)
 
 
+@pytest.mark.slow
 def test_the_gp_is_as_good_as_scikit_learns_on_diabetes():
     (x, y), folds = load_diabetes(return_X_y=True), KFold(3, shuffle=True, random_state=0)
     family = kernels.ConstantKernel() * kernels.RBF(3.0) + kernels.WhiteKernel()

@@ -32,6 +32,7 @@ def test_depth():
     assert terms["total"]["mean"] == pytest.approx(cell["tv"]["mean"], abs=0.05)
 
 
+@pytest.mark.slow
 def test_spectrum():
     tables = smoke("ppd-spectrum")
     tops = [row["top"]["mean"] for row in tables["spectrum"] if row["attention"] == "normalised"]
@@ -56,6 +57,7 @@ def test_sacramento():
     assert tables["largest_error"][0]["mean"] < 0.01
 
 
+@pytest.mark.slow
 def test_local_construction():
     tables = smoke("locpol-construction")
     assert tables["variants"][0]["worst"] < 1e-6
@@ -113,6 +115,7 @@ def test_adaptivity_to_dimension():
     assert min(rows, key=lambda row: row["risk"]["mean"])["method"] == "known level and frame"
 
 
+@pytest.mark.slow
 def test_shift():
     still, moved = smoke("adapt-shift")["risk"]
     # With so few wavelets, a rougher level is nearer than the shifted one's own, at 4κ + 3.
@@ -150,11 +153,13 @@ def test_abstraction():
     assert echo["score_after"] < 0 < tag["score_before"] < tag["score_after"]
 
 
+@pytest.mark.slow
 def test_multipliers():
     (cell,) = smoke("symbols-multipliers")["error"]
     assert cell["error"]["mean"] < 0.5
 
 
+@pytest.mark.slow
 def test_linear_attention_becomes_gradient_descent():
     (cell,) = smoke("linear-gd")["depth"]
     assert cell["cosine"]["mean"] > 0.99
