@@ -37,10 +37,10 @@ def squared_distance_by_products(a: Array, b: Array, scale: Array) -> Array:
 
 @squared_distance_by_products.defjvp
 def _by_products_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    centre = jax.lax.stop_gradient(primals[1].mean(axis=0, keepdims=True))
+    center = jax.lax.stop_gradient(primals[1].mean(axis=0, keepdims=True))
 
     def expanded(a: Array, b: Array, scale: Array) -> Array:
-        a, b = (jnp.clip((points - centre) * scale[None], -_FAR, _FAR) for points in (a, b))
+        a, b = (jnp.clip((points - center) * scale[None], -_FAR, _FAR) for points in (a, b))
         a2, b2 = (jnp.sum(points**2, axis=1, keepdims=True) for points in (a, b))
         left = jnp.hstack([-2 * a, a2, jnp.ones_like(a2)])
         return matmul(left, jnp.hstack([b, jnp.ones_like(b2), b2]).T)

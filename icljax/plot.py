@@ -17,9 +17,9 @@ def registers(
     """One token's registers, layer by layer. The default is every register of the last query."""
     _checks.instance("trace", trace, Trace, "the result of icljax.trace")
     axes = _current(axes)
-    for colour, name in enumerate(names or trace.registers.names):
+    for color, name in enumerate(names or trace.registers.names):
         values = np.asarray(trace[name])[:, sequence, token]
-        axes.plot(values, color=f"C{colour % 10}", linewidth=1)[0].set_label(name)
+        axes.plot(values, color=f"C{color % 10}", linewidth=1)[0].set_label(name)
     axes.set(xlabel="layer", ylabel="value")
     axes.legend()
     return axes

@@ -36,10 +36,10 @@ def gp(kernel, noise, x, y, query):
 
 
 def chebyshev_schedule(lo, hi, steps):
-    centre, radius = (hi + lo) / 2, (hi - lo) / 2
-    ratio, schedule = radius / centre, [(1 / centre, 0.0)]
+    center, radius = (hi + lo) / 2, (hi - lo) / 2
+    ratio, schedule = radius / center, [(1 / center, 0.0)]
     for _ in range(steps - 1):
-        following = 1 / (2 * centre / radius - ratio)
+        following = 1 / (2 * center / radius - ratio)
         schedule.append((2 * following / radius, ratio * following))
         ratio = following
     return schedule

@@ -104,7 +104,7 @@ def test_the_baselines_equal_scikit_learns(n):
     helpers.close(slopes(prompt), query[:, active] @ np.linalg.pinv(x[:, active]), 1e-8)
     assert not reference.lasso(0.04, prompt.replace(y=y.at[0].set(np.nan))).ok.any()
     peer = KNeighborsRegressor(min(5, n)).fit(x, y)
-    helpers.close(reference.nearest_neighbours(5, padded).mean, peer.predict(query), 1e-12)
+    helpers.close(reference.nearest_neighbors(5, padded).mean, peer.predict(query), 1e-12)
     weights = np.exp(-np.sum((query[:, None] - x[None]) ** 2, axis=2) / 2)
     helpers.close(reference.nadaraya_watson(1, padded).mean, weights @ y / weights.sum(1), 1e-12)
 

@@ -5,7 +5,7 @@ from icljax.analysis._estimate import Estimate
 from icljax.analysis._intervals import coverage, interval_width
 from icljax.analysis._iterates import iterates
 from icljax.analysis._probes import Probes, probe, similarity
-from icljax.analysis._rates import Orders, Rate, fit_rate, local_polynomial_orders
+from icljax.analysis._rates import LocalPolynomialOrders, Rate, fit_rate, local_polynomial_orders
 from icljax.analysis._sensitivity import equivalent_kernel, gradient_agreement, query_gradient
 from icljax.analysis._terms import TotalVariationTerms, total_variation_terms
 from icljax.analysis._total_variation import bin_total_variation, total_variation
@@ -13,7 +13,7 @@ from icljax.analysis._total_variation import bin_total_variation, total_variatio
 __all__ = [
     "Decomposition",
     "Estimate",
-    "Orders",
+    "LocalPolynomialOrders",
     "Probes",
     "Rate",
     "TotalVariationTerms",

@@ -5,11 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from icljax import _checks
 from icljax._numerics import einsum, epsilon, matmul
-from icljax._pytree import Pytree, static
+from icljax._pytree import Pytree
 from icljax.analysis._estimate import Estimate
 from icljax.analysis._sensitivity import cosine
 from icljax.model import Transformer, trace
@@ -18,15 +19,19 @@ from icljax.prompt import Prompt, Task
 
 
 class Probes(Pytree):
-    """A linear read-out for each layer. Call it on a prompt, for one row of means per layer."""
+    """A linear read-out for each layer. Call it on a prompt, for one row of means per layer.
 
-    model: Transformer | None
-    function: Callable | None = static()
+    Attributes:
+        features: Maps a prompt to what is read, of shape (layers, m, width).
+        weights, offsets: Of each layer's read-out.
+    """
+
+    features: Callable
     weights: Float[Array, "layers width"]
     offsets: Float[Array, " layers"]
 
     def __call__(self, prompt: Prompt) -> Float[Array, "layers m"]:
-        features = _features(self.model, self.function, prompt)
+        features = _read(self.features, prompt)
         weights, offsets = (a.astype(features.dtype) for a in (self.weights, self.offsets))
         return einsum("lmw,lw->lm", features, weights) + offsets[:, None]
 
@@ -49,18 +54,21 @@ def probe(
     >>> probes(prior.sample(key, n=8, m=5).prompt).shape
     (4, 5)
     """
-    source = (model, None) if isinstance(model, Transformer) else (None, model)
-    if not callable(model) and source[0] is None:
+    if isinstance(model, Transformer):
+        source = Partial(_query_streams, model)
+    elif callable(model):
+        source = Partial(lambda prompt: model(prompt))
+    else:
         raise ValueError(f"model must be a Transformer or a function; got {type(model).__name__}.")
 
     def example(task: Task) -> tuple[Array, Array]:
-        return _features(source[0], source[1], task.prompt), _answers(task)
+        return _read(source, task.prompt), _answers(task)
 
     features, y = _each_task(example, key, prior, tasks, context, queries)
     if y.size <= 2 * features.shape[-1]:
         raise ValueError(f"{y.size} queries are too few to fit {features.shape[-1]} weights.")
     x = features.swapaxes(0, 1).reshape(features.shape[1], y.size, -1)
-    return Probes(*source, *jax.lax.map(lambda x: _least_squares(x, y.ravel()), x))
+    return Probes(source, *jax.lax.map(lambda x: _least_squares(x, y.ravel()), x))
 
 
 def similarity(
@@ -101,12 +109,13 @@ def _answers(task: Task) -> Array:
     return task.target if task.truth is None else task.truth
 
 
-def _features(model: Transformer | None, function: Any, prompt: Prompt) -> Array:
-    m = len(prompt.query)
-    if model is not None:
-        stream = trace(model, prompt).stream
-        return stream[:, 0, stream.shape[2] - m :] if model.shared else stream[:, :, -1]
-    features = _checks.floats("The features", function(prompt))
+def _query_streams(model: Transformer, prompt: Prompt) -> Array:
+    stream, m = trace(model, prompt).stream, len(prompt.query)
+    return stream[:, 0, stream.shape[2] - m :] if model.shared else stream[:, :, -1]
+
+
+def _read(source: Callable, prompt: Prompt) -> Array:
+    features, m = _checks.floats("The features", source(prompt)), len(prompt.query)
     if features.ndim != 3 or features.shape[1] != m:
         raise ValueError(
             f"The features must have shape (layers, {m}, width); got {features.shape}."
@@ -116,8 +125,8 @@ def _features(model: Transformer | None, function: Any, prompt: Prompt) -> Array
 
 def _least_squares(x: Array, y: Array) -> tuple[Array, Array]:
     """Columns are scaled first, since a construction's registers differ hugely in size."""
-    centre, spread = x[0] + (x - x[:1]).mean(axis=0), (x - x[:1]).std(axis=0)
+    center, spread = x[0] + (x - x[:1]).mean(axis=0), (x - x[:1]).std(axis=0)
     spread = jnp.where(spread > 0, spread, jnp.inf)
-    scaled = (x - centre[None]) / spread[None]
+    scaled = (x - center[None]) / spread[None]
     weights = jnp.linalg.lstsq(scaled, (y - y.mean()).astype(x.dtype), 100 * epsilon(x))[0] / spread
-    return weights, y.mean() - matmul(centre, weights)
+    return weights, y.mean() - matmul(center, weights)

@@ -52,7 +52,7 @@ def fit_rate(sizes: Any, risks: Any, confidence: float = 0.95) -> Rate:
     return Rate(slope, stderr, (slope - margin, slope + margin))
 
 
-class Orders(NamedTuple):
+class LocalPolynomialOrders(NamedTuple):
     """Orders of growth, with every constant taken as 1.
 
     Attributes:
@@ -68,7 +68,7 @@ class Orders(NamedTuple):
     prompts: float
 
 
-def local_polynomial_orders(n: int, smoothness: float, dim: int) -> Orders:
+def local_polynomial_orders(n: int, smoothness: float, dim: int) -> LocalPolynomialOrders:
     """What the theorems of Ching et al. (arXiv 2601.15014) say of contexts of length n.
 
     >>> print(round(icl.analysis.local_polynomial_orders(25, smoothness=3, dim=3).prompts))
@@ -76,4 +76,4 @@ def local_polynomial_orders(n: int, smoothness: float, dim: int) -> Orders:
     """
     n, alpha = _checks.integer("n", n, 2), float(_checks.positive("smoothness", smoothness))
     risk, size = n ** (-2 * alpha / (2 * alpha + _checks.integer("dim", dim))), math.log(n)
-    return Orders(risk, size, size**3, size**3 / risk)
+    return LocalPolynomialOrders(risk, size, size**3, size**3 / risk)

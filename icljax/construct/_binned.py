@@ -23,7 +23,7 @@ from icljax.model import Transformer
 
 
 def binned(
-    model: Transformer, edges: Any, width: int | None = None, *, max_variance: Any = None
+    model: Transformer, edges: Any, hidden: int | None = None, *, max_variance: Any = None
 ) -> Transformer:
     """Ends a model from `gp` with a softmax over bins, so that it predicts a `Binned`.
 
@@ -32,12 +32,12 @@ def binned(
     Args:
         model: From `construct.gp`, trained or not.
         edges: Of the bins. They should be narrow beside the noise.
-        width: Hidden units in the ReLU head. None gives its limit, the closed form.
+        hidden: Units in the ReLU head. None gives its limit, the closed form.
         max_variance: The largest predictive variance that the ReLU head covers. The default is
             the prior's; a kernel with a linear part has none, so give it.
 
     >>> model = icl.construct.gp(icl.kernels.RBF(), noise=0.2, dim=1, depth=32, max_context=3)
-    >>> model = icl.construct.binned(model, jnp.linspace(-3, 3, 257), width=1024)
+    >>> model = icl.construct.binned(model, jnp.linspace(-3, 3, 257), hidden=1024)
     >>> out = icl.predict(model, icl.Prompt([0, 0.5, 1.5], [1, 2, -1], query=[1]))
     >>> print(f"{out.mean[0]:.2f} {out.variance[0]:.3f}")
     0.76 0.087
@@ -47,7 +47,7 @@ def binned(
         raise ValueError("binned needs a model from construct.gp. For init, use heads.Bins.")
     floor = target.noise**2
     head = heads.MomentBins(_checks.floats("edges", edges).astype(floor.dtype), model.head.floor)
-    if width is None:
+    if hidden is None:
         return model.replace(head=head)
     if max_variance is None:
         if (peak := target.kernel._peak()) is None:
@@ -56,19 +56,19 @@ def binned(
     top = _checks.positive("max_variance", max_variance).astype(floor.dtype)
     if (gap := _checks.known(top - floor)) is not None and gap <= 0:
         raise ValueError(f"max_variance must exceed noise² = {floor:.3g}; got {max_variance}.")
-    units = _checks.integer("width", width, 3)
+    units = _checks.integer("hidden", hidden, 3)
     return model.replace(head=head.replace(network=_network(head.edges, floor, top, units)))
 
 
-def _network(edges: Array, low: Array, high: Array, width: int) -> heads.ReLUNetwork:
+def _network(edges: Array, low: Array, high: Array, units: int) -> heads.ReLUNetwork:
     """The head measures μ from the middle of the edges. The box reaches a little beyond them."""
-    reach, third = 0.6 * (edges[-1] - edges[0]), width // 3
+    reach, third = 0.6 * (edges[-1] - edges[0]), units // 3
     # The difference errs by a relative (εμ/τ)²/3, and the interpolation by spacing²/(8εμ/τ).
     spacing = jnp.log(high / low) / third
     epsilon = jnp.minimum(0.5, 2 * spacing ** (2 / 3)) * low / reach
     ends = (low - epsilon * reach, high + epsilon * reach)
     knots, slopes, _ = _interpolate(jnp.log, *ends, third)  # the two logarithms' constants cancel
-    last_knots, last_slopes, start = _interpolate(lambda t: -0.5 / t, low, high, width - 2 * third)
+    last_knots, last_slopes, start = _interpolate(lambda t: -0.5 / t, low, high, units - 2 * third)
     ones, rest = jnp.ones_like(knots), jnp.zeros_like(last_knots)
     along_mean = jnp.concatenate([epsilon * ones, -epsilon * ones, rest])
     first = jnp.concatenate([slopes, -slopes, rest]) / (2 * epsilon)

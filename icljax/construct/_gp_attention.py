@@ -30,7 +30,7 @@ class KernelAttention:
 
     def embedding(self) -> Embedding:
         if self.kind == "softmax":  # logits err by eps·|x|², so keep x small
-            return Embedding(self.dim, centre=True, x_scale=Tied("lengthscale"))
+            return Embedding(self.dim, center=True, x_scale=Tied("lengthscale"))
         return Embedding(self.dim)
 
     def weights(self) -> dict[str, Any]:

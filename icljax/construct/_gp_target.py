@@ -113,8 +113,8 @@ class GPTarget(Target):
             return jnp.array(False)
         kept = keep(prompt)[:, None]
         lengthscale = per_dimension("lengthscale", self.kernel.lengthscale, prompt.dim)  # type: ignore[attr-defined]
-        centre = divide(jnp.where(kept, prompt.x, 0).sum(0), prompt.size.astype(prompt.dtype))
-        offsets = jnp.where(kept, (prompt.x - centre[None]) / lengthscale[None], 0)
+        center = divide(jnp.where(kept, prompt.x, 0).sum(0), prompt.size.astype(prompt.dtype))
+        offsets = jnp.where(kept, (prompt.x - center[None]) / lengthscale[None], 0)
         limit = _SOFTMAX_RADIUS * math.sqrt(float(jnp.finfo(jnp.float32).eps) / epsilon(offsets))
         return jnp.linalg.norm(offsets, axis=1).max() > limit
 

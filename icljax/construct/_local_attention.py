@@ -51,7 +51,7 @@ class LinearHeads:
             Attention(q, key, value, o, **options) for q, o in ((query, output), (-query, -output))
         ]
 
-    def centre(self, r: Registers) -> list[Attention]:
+    def center(self, r: Registers) -> list[Attention]:
         """Subtracts the query's x from every token's."""
         if self.kind == "softmax":
             return [Attention(r.one, r.one, -r.x, r.x, "softmax", "query")]

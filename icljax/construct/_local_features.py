@@ -55,7 +55,7 @@ class Features:
         clipped = relu.clip(concat(u, r.y * (1 / bound)), concat(r.u, r.label), r.one)
         weight = relu.Units(r.one - r.is_query - r.distance, window)
         blocks: list = [
-            Block(heads.centre(r), feed_forward=distance.layer()),
+            Block(heads.center(r), feed_forward=distance.layer()),
             Block(feed_forward=(weight + clipped).layer()),
         ]
         index = {e: i for i, e in enumerate(_monomials.exponents(self.dim, self.degree))}

@@ -19,7 +19,7 @@ from icljax.construct._local_target import LEAST_FLOOR, LocalPolynomialTarget
 from icljax.kernels import per_dimension
 from icljax.model import Embedding, Transformer
 
-SOLVERS = ("newton_schulz", "chebyshev", "gd")
+SOLVERS = ("whitening", "chebyshev", "gd")
 
 
 def local_polynomial(
@@ -29,7 +29,7 @@ def local_polynomial(
     max_context: int,
     bound: Any,
     *,
-    solver: str = "newton_schulz",
+    solver: str = "whitening",
     tolerance: float = 1e-6,
     products: str = "relu",
     attention: str = "linear",
@@ -49,8 +49,9 @@ def local_polynomial(
         bandwidth: One number, or one per dimension.
         max_context: A hard limit on the number of points.
         bound: On the labels' size. A larger one in a window is flagged.
-        solver: "newton_schulz" has a depth logarithmic in the window's condition number, and is
-            stable on any prompt. "chebyshev" needs its square root and "gd" all of it.
+        solver: "whitening" takes Newton–Schulz steps on the features. Its depth is logarithmic in
+            the window's condition number, and it is stable on any prompt. "chebyshev" needs that
+            number's square root and "gd" all of it.
         tolerance: The error to aim for at a well-filled window, as a share of `bound`. It sets
             the depth.
         products: "relu" approximates each product by several layers. "gated" is exact in one.
@@ -85,8 +86,8 @@ def local_polynomial(
         raise ValueError(f"tolerance must lie between 1e-15 and 1; got {tolerance}.")
     if attention == "softmax" and dtype != np.float64:
         raise ValueError("Softmax heads take a small difference of large sums. Use dtype=float64.")
-    if solver == "newton_schulz" and (density is not None or spectrum is not None):
-        raise ValueError("Newton–Schulz needs no density or spectrum. They are for the others.")
+    if solver == "whitening" and (density is not None or spectrum is not None):
+        raise ValueError("Whitening needs no density or spectrum. They are for the others.")
     bandwidth = per_dimension("bandwidth", _checks.positive("bandwidth", bandwidth, 1), dim)
     density = _checks.positive("density", 2.0**-dim if density is None else density)
     numbers = cast((bandwidth, _checks.positive("bound", bound), density), dtype)
@@ -123,7 +124,7 @@ def make_plan(
     # An error in the features reaches the fit times the root of the condition number.
     levels = max(1, math.ceil(math.log(math.sqrt(hi / lo) / (4 * tolerance), 16)))
     features, gains = Features(dim, degree, levels), []
-    if solver == "newton_schulz":
+    if solver == "whitening":
         interval = max(min(tolerance, 0.01 * math.sqrt(lo)), LEAST_FLOOR[dtype.itemsize]), 1.0
         steps = len(gains := _local_solvers.whitening_gains(interval[0], tolerance))
     else:
@@ -131,7 +132,7 @@ def make_plan(
         steps = _depth.first_order_steps(solver, interval[0], interval[1], tolerance)
     check_fits(max(degree, 1) * (levels + 1), steps * (solver == "chebyshev"))
     if steps >= 2**31:
-        raise ValueError(f"That takes {steps:.1e} layers. Use solver='newton_schulz'.")
+        raise ValueError(f"That takes {steps:.1e} layers. Use solver='whitening'.")
     return Plan(features, n, solver, interval, steps, tuple(gains))
 
 
@@ -141,9 +142,9 @@ def _build(
 ) -> Transformer:
     features, n, dtype = plan.features, plan.max_context, bound.dtype
     floor, ceiling = lo, hi = cast(plan.interval, dtype)
-    if plan.solver == "newton_schulz":
+    if plan.solver == "whitening":
         r, marker = features.registers(fit=1), heads.marker
-        last, weights = _local_solvers.newton_schulz(r, heads, n, jnp.array(plan.gains, dtype))
+        last, weights = _local_solvers.whitening(r, heads, n, jnp.array(plan.gains, dtype))
     else:
         r, marker = features.registers(w=features.count, velocity=features.count), None
         mass, schedule = density * bandwidth.prod(), (2 / (lo + hi), None)

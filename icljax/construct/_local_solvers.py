@@ -22,7 +22,7 @@ def whitening_gains(floor: float, tolerance: float) -> list[float]:
     return gains
 
 
-def newton_schulz(r: Registers, heads: LinearHeads, n: int, gains: Array) -> tuple[list, dict]:
+def whitening(r: Registers, heads: LinearHeads, n: int, gains: Array) -> tuple[list, dict]:
     """f ← 1.5a·(f − a²/(3n)·Σᵢ (f·fᵢ)·fᵢ) whitens the features, whose singular values are ≤ √n.
 
     The query's marker goes through the same linear maps, so that one more head reads off the fit.

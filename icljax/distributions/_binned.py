@@ -78,13 +78,13 @@ class Binned(Pytree):
     @property
     @_broadcasts
     def mean(self) -> Float[Array, " m"]:
-        return self._average(self._centres())
+        return self._average(self._centers())
 
     @property
     @_broadcasts
     def variance(self) -> Float[Array, " m"]:
         within = self._by_bin(self._widths() ** 2 / 12, self._scales() ** 2 * (1 - _MEAN**2))
-        return self._average(within + (self._centres() - self.mean[..., None]) ** 2)
+        return self._average(within + (self._centers() - self.mean[..., None]) ** 2)
 
     @_broadcasts
     def log_prob(self, y: Any, *, clamp: bool = False) -> Array:
@@ -150,12 +150,12 @@ class Binned(Pytree):
     @_broadcasts
     def crps(self, y: Any) -> Array:
         """The continuous ranked probability score, ∫(cdf(t) − 1{y ≤ t})² dt. Lower is better."""
-        y, masses, centres = self._labels(y), self.masses, self._centres()
-        distance = self._average(2 * self._excess(y) + (y - centres))
+        y, masses, centers = self._labels(y), self.masses, self._centers()
+        distance = self._average(2 * self._excess(y) + (y - centers))
         # Half the mean distance between two draws: across bins, then within one.
         lead = 2 * jnp.cumsum(masses, axis=-1) - masses - 1
         gap = self._by_bin(self._widths() / 6, self._scales() * (2 - 2**0.5) / math.sqrt(math.pi))
-        return distance - self._average(lead * (centres - self.mean[..., None]) + masses * gap)
+        return distance - self._average(lead * (centers - self.mean[..., None]) + masses * gap)
 
     @_broadcasts
     def _cross_entropy(self, mean: Array, sd: Array) -> Array:
@@ -203,7 +203,7 @@ class Binned(Pytree):
     def _scales(self) -> Array:
         return self._widths() / _MEDIAN
 
-    def _centres(self) -> Array:
+    def _centers(self) -> Array:
         (low, high), shift = self._ends(), _MEAN * self._scales()
         return self._with_tails((low + high) / 2, high - shift, low + shift)
 

@@ -106,11 +106,11 @@ def parameters(model: Transformer) -> int:
 
 def draw(tables: dict, figure: Any) -> None:
     depth, size = figure.subplots(1, 2)
-    for colour, (dim, degree, *_) in enumerate(CASES):
+    for color, (dim, degree, *_) in enumerate(CASES):
         for solver, marker in zip(SOLVERS, "os^", strict=True):
             found = where(tables["solvers"], dim=dim, degree=degree, solver=solver)
             if points := [(row["blocks"], row["error"]["mean"]) for row in found if "error" in row]:
-                style = {"marker": marker, "color": f"C{colour}", "markersize": 4}
+                style = {"marker": marker, "color": f"C{color}", "markersize": 4}
                 depth.loglog(*np.transpose(points), label=f"{dim, degree}, {solver}", **style)
     depth.set(xlabel="blocks", ylabel="distance from the direct fit", title="(d, degree), solver")
     if depth.lines:

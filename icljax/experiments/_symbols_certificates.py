@@ -18,7 +18,7 @@ from icljax.symbols._substitution import generator
 from icljax.symbols._templates import checked
 
 TASK, TEST, FAILURE = symbols.equality(), ("ABA", "xyx"), 0.1
-CENTRE: dict[str, Any] = {"vocabulary": 100, "n": 64, "ridge": 0.03}
+CENTER: dict[str, Any] = {"vocabulary": 100, "n": 64, "ridge": 0.03}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +39,9 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     sweep_key, random_key = jax.random.split(key)
     tables: dict[str, list[Row]] = {"certificates": [], "quantiles": []}
     rank, _ = order_statistic(config.draws, FAILURE, 0.95)
-    for sweep in CENTRE:
+    for sweep in CENTER:
         for value in getattr(config, sweep):
-            setting = CENTRE | {sweep: value}
+            setting = CENTER | {sweep: value}
             law, n, ridge = (
                 symbols.Substitution(setting["vocabulary"]),
                 setting["n"],
@@ -108,7 +108,7 @@ def _rounded(values: dict) -> dict:
 
 def draw(tables: dict, figure: Any) -> None:
     figure.set_figheight(6)
-    for (top, bottom), sweep in zip(figure.subplots(2, 3).T, CENTRE, strict=True):
+    for (top, bottom), sweep in zip(figure.subplots(2, 3).T, CENTER, strict=True):
         for axes, score in ((top, "certified"), (bottom, "log10_slack")):
             if rows := where(tables["certificates"], sweep=sweep):
                 plot(axes, rows, sweep, score, "certificate", log=False)

@@ -21,7 +21,7 @@ class Embedding(Pytree):
 
     Attributes:
         dim: The dimension of x.
-        centre: Subtract the context's mean from x. Nothing else passes between tokens.
+        center: Subtract the context's mean from x. Nothing else passes between tokens.
         x_shift, x_scale: x becomes (x − x_shift)/x_scale.
         y_shift, y_scale: The same for y. The head undoes it.
         calibrated: 0 while the shifts and scales are placeholders, which training replaces.
@@ -31,7 +31,7 @@ class Embedding(Pytree):
     """
 
     dim: int = static()
-    centre: bool = static(default=False)
+    center: bool = static(default=False)
     x_shift: Any = None
     x_scale: Any = None
     y_shift: Any = None
@@ -53,7 +53,7 @@ class Embedding(Pytree):
 
     def _origin(self, prompt: Prompt) -> Array | None:
         """What is subtracted from x."""
-        if not self.centre:
+        if not self.center:
             return None if self.x_shift is None else jnp.broadcast_to(self.x_shift, (1, self.dim))
         kept = keep(prompt)[:, None]
         total = jnp.where(kept, prompt.x, 0).sum(axis=0, keepdims=True)

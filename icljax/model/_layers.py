@@ -138,16 +138,16 @@ class Norm(Pytree):
 
     Attributes:
         scale, bias: One number per column, applied afterwards.
-        centre: True for layer normalisation, False for RMS normalisation.
+        center: True for layer normalisation, False for RMS normalisation.
     """
 
     scale: Any = None
     bias: Any = None
-    centre: bool = static(default=True)
+    center: bool = static(default=True)
 
     def _apply(self, stream: Array, axis: int = 1) -> Array:
         z = stream.astype(common_float(stream))
-        if self.centre:
+        if self.center:
             z = z - z.mean(axis, keepdims=True)
         z = z * jax.lax.rsqrt(jnp.mean(z**2, axis, keepdims=True) + 1e-5)
         z = z.astype(stream.dtype)

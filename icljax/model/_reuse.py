@@ -64,7 +64,7 @@ def predict_prefixes(model: Transformer, prompt: Prompt) -> Any:
 def is_causal(model: Transformer) -> bool:
     """Whether no token of a bound model depends on a later one."""
     heads = [head for part in model.blocks for head in layer(part, model.tied).attention]
-    return model.shared and not model.embedding.centre and all(h.keys == "causal" for h in heads)
+    return model.shared and not model.embedding.center and all(h.keys == "causal" for h in heads)
 
 
 @jax.jit

@@ -9,8 +9,8 @@ from jaxtyping import Array, PRNGKeyArray
 from icljax import _checks
 from icljax._pytree import Pytree, static
 from icljax.distributions import GaussianMixture
-from icljax.priors import _posterior
 from icljax.prompt import Prompt, Task, sanitize
+from icljax.reference import _posterior
 
 
 class Prior(Pytree):

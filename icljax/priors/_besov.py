@@ -16,8 +16,8 @@ from icljax._pytree import static
 from icljax.priors import _wavelets
 from icljax.priors._functions import FunctionPrior
 from icljax.priors._inputs import Inputs, Uniform
-from icljax.priors._posterior import Components, gaussian_process
 from icljax.prompt import Prompt
+from icljax.reference._posterior import Components, gaussian_process
 
 _MOST_COEFFICIENTS, _MOST_LEVELS = 2**24, 13
 

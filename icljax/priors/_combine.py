@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from icljax import _checks
-from icljax.priors import _posterior
 from icljax.priors._base import Prior, as_prior
 from icljax.priors._functions import FunctionPrior
-from icljax.priors._posterior import Components
 from icljax.prompt import Prompt
+from icljax.reference import _posterior
+from icljax.reference._posterior import Components
 
 
 class Mixture(Prior):

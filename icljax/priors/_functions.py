@@ -13,12 +13,12 @@ from icljax import _checks, kernels, reference
 from icljax._numerics import float_type, matmul
 from icljax._pytree import static
 from icljax.distributions import Gaussian
-from icljax.priors import _posterior
 from icljax.priors._base import Prior
 from icljax.priors._inputs import Custom, Inputs, Normal
-from icljax.priors._posterior import Components
 from icljax.prompt import Prompt, Task
+from icljax.reference import _posterior
 from icljax.reference._gp import rounding_floor
+from icljax.reference._posterior import Components
 
 
 class FunctionPrior(Prior):

@@ -11,12 +11,12 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from icljax import _checks
 from icljax._numerics import matmul
 from icljax._pytree import static
-from icljax.priors import _posterior
 from icljax.priors._besov import Besov
 from icljax.priors._functions import FunctionPrior
 from icljax.priors._inputs import Ball, Inputs
-from icljax.priors._posterior import Components
 from icljax.prompt import Prompt
+from icljax.reference import _posterior
+from icljax.reference._posterior import Components
 
 
 class MultiIndex(FunctionPrior):

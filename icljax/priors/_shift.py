@@ -102,13 +102,13 @@ def _coefficients(test: Besov, train: Besov) -> Any:
         return jnp.inf
     dtype, levels = train.dtype, train._layout()[1]
     ratio = (test._level_scales(dtype) / train._level_scales(dtype))[levels]
-    (shift, spread), (centre, unit) = (p._moved(len(levels), dtype) for p in (test, train))
+    (shift, spread), (center, unit) = (p._moved(len(levels), dtype) for p in (test, train))
     # In the units of the pretraining coefficient. One that is constant must stay so.
-    gap, width, fixed = ratio * shift - centre, ratio * spread, unit == 0
+    gap, width, fixed = ratio * shift - center, ratio * spread, unit == 0
     delta = jnp.where(fixed, jnp.where(gap == 0, 0, jnp.inf), gap / jnp.where(fixed, 1, unit))
     tau = jnp.where(fixed, jnp.where(width == 0, 1, jnp.inf), width / jnp.where(fixed, 1, unit))
     if train.wavelet == "db6":
-        rounding = 8 * jnp.finfo(dtype).eps * (jnp.abs(centre) + unit)
+        rounding = 8 * jnp.finfo(dtype).eps * (jnp.abs(center) + unit)
         inside = (jnp.abs(gap) + width <= unit + rounding) & jnp.isfinite(tau)
         return jnp.where(inside, -jnp.log(tau), jnp.inf).sum()
     room = jnp.where(tau**2 < 2, 2 - tau**2, 1)

@@ -9,7 +9,7 @@ from icljax.reference._gp import gp, gp_log_marginal_likelihood
 from icljax.reference._gp_mixture import gp_mixture
 from icljax.reference._lasso import lasso
 from icljax.reference._local_polynomial import local_polynomial
-from icljax.reference._neighbours import nadaraya_watson, nearest_neighbours
+from icljax.reference._neighbors import nadaraya_watson, nearest_neighbors
 from icljax.reference._ridge import least_squares, ridge
 
 __all__ = [
@@ -22,7 +22,7 @@ __all__ = [
     "least_squares",
     "local_polynomial",
     "nadaraya_watson",
-    "nearest_neighbours",
+    "nearest_neighbors",
     "rate_bandwidth",
     "ridge",
 ]

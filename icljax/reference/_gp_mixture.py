@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
-
 from icljax import _checks
-from icljax.distributions import Diagnostics, GaussianMixture
+from icljax.distributions import GaussianMixture
 from icljax.kernels import Kernel
-from icljax.prompt import Prompt
-from icljax.reference._gp import gp, gp_log_marginal_likelihood
+from icljax.prompt import Prompt, sanitize
+from icljax.reference import _posterior
 
 
 def gp_mixture(
@@ -34,13 +32,10 @@ def gp_mixture(
     if noises.shape != (len(kernels),):
         raise ValueError(f"noises must be {len(kernels)} numbers; got shape {noises.shape}.")
     weights = _checks.weights([1] * len(kernels) if weights is None else weights, len(kernels))
-    pairs = list(zip(kernels, noises, strict=True))
-    parts = [gp(*pair, prompt) for pair in pairs]
-    evidence = jnp.stack([gp_log_marginal_likelihood(*pair, prompt) for pair in pairs])
-    means = jnp.column_stack([part.mean for part in parts])
-    return GaussianMixture(
-        jnp.broadcast_to(jnp.log(weights).astype(prompt.dtype) + evidence, means.shape),
-        means,
-        jnp.column_stack([part.variance for part in parts]),
-        Diagnostics(diverged=jnp.broadcast_to(jnp.isnan(evidence).any(), len(means))),
-    )
+    for kernel in kernels:
+        _checks.instance("Each of kernels", kernel, Kernel, "a kernel from icljax.kernels")
+    prompt, finite = sanitize(prompt)
+    parts = [
+        _posterior.gaussian_process(k, s, prompt) for k, s in zip(kernels, noises, strict=True)
+    ]
+    return _posterior.prediction(_posterior.joined(parts, weights), finite, sampled=False)

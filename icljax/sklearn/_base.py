@@ -30,8 +30,8 @@ class Regressor(RegressorMixin, BaseEstimator):
     def fit(self, X: Any, y: Any) -> Self:
         """Chooses the hyperparameters, builds the model, and keeps the data as its context."""
         x, y = validate_data(self, X, y, dtype=float, ensure_all_finite=False, y_numeric=True)
-        x, self.x_shift_, scale = _standardised(self._finite(x))
-        y, self.y_shift_, self.y_scale_ = _standardised(y.astype(float))
+        x, self.x_shift_, scale = _standardized(self._finite(x))
+        y, self.y_shift_, self.y_scale_ = _standardized(y.astype(float))
         self.x_scale_ = np.where(scale > 0, scale, 1)
         with jax.enable_x64(True):
             self._fit(x, y)
@@ -126,7 +126,7 @@ def spread_rows(n: int, most: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).permutation(n)[:most])
 
 
-def _standardised(values: np.ndarray) -> tuple[np.ndarray, Any, Any]:
+def _standardized(values: np.ndarray) -> tuple[np.ndarray, Any, Any]:
     """A constant has a scale of exactly 0, so constant labels are predicted exactly."""
     offsets = values - values[0]
     scale = offsets.std(axis=0)

@@ -121,8 +121,8 @@ class _Collisions:
     def __init__(self, gram: np.ndarray, k: np.ndarray, level: _ideal.Templates, ridge: float):
         self.gram, self.k, self.level, self.mu = gram, k, level, ridge * len(k)
         self.solution = _ideal.solve(level, ridge)
-        self.delta, self.xi = _graph.deviations(gram, level), k - level.test[level.colours]
-        c = self.solution.c[level.colours]
+        self.delta, self.xi = _graph.deviations(gram, level), k - level.test[level.colors]
+        c = self.solution.c[level.colors]
         self.r, self.s1 = self.delta @ c, self.solution.score + self.xi @ c
 
     def spectral(self) -> tuple[float, float]:
@@ -138,19 +138,19 @@ class _Collisions:
         return self.s1 - kr / 2, np.sqrt(kk * rr) / 2
 
     def degree(self) -> tuple[float, float]:
-        colours, count = self.level.colours, len(self.level.counts)
-        sums = np.abs(self.delta) @ np.eye(count)[colours]
-        most = np.array([sums[colours == colour].max(axis=0) for colour in range(count)])
+        colors, count = self.level.colors, len(self.level.counts)
+        sums = np.abs(self.delta) @ np.eye(count)[colors]
+        most = np.array([sums[colors == color].max(axis=0) for color in range(count)])
         return self._unsigned(most, most)
 
     def block_density(self) -> tuple[float, float]:
         size, square = (
-            _graph.block_means(np.abs(self.delta) ** p, self.level.colours) for p in (1, 2)
+            _graph.block_means(np.abs(self.delta) ** p, self.level.colors) for p in (1, 2)
         )
         return self._unsigned(size * self.level.counts, np.sqrt(square) * self.level.counts)
 
     def anova(self) -> tuple[float, float]:
-        v = self.solution.v[self.level.colours]
+        v = self.solution.v[self.level.colors]
         zeta = np.linalg.norm(self.xi - self.delta @ v)
         return self.s1 - v @ self.r, self._second_order(zeta, np.linalg.norm(self.r))
 
@@ -176,7 +176,7 @@ def entry_error(kernel: Callable, gram: np.ndarray, eps: float, n: int) -> float
 
 
 def widened(
-    centre: float, radius: float, error: float, residual: float, ridge: float, diagonal: float
+    center: float, radius: float, error: float, residual: float, ridge: float, diagonal: float
 ) -> tuple[float, float]:
     """An interval with room for rounding.
 
@@ -185,4 +185,4 @@ def widened(
     """
     slack = 2 * (error / ridge + residual) * (1 + np.sqrt(diagonal / (16 * ridge)))
     radius = (radius + slack) * (1 + error / ridge) if error < ridge else np.inf
-    return float(centre - radius), float(centre + radius)
+    return float(center - radius), float(center + radius)

@@ -15,7 +15,7 @@ class Data(NamedTuple):
 
     symbols: np.ndarray
     wild: np.ndarray
-    colours: np.ndarray
+    colors: np.ndarray
     labels: np.ndarray
     literals: int
 
@@ -30,8 +30,8 @@ class Data(NamedTuple):
     def refined(self) -> "Data":
         """A wildcard that takes the value of a literal becomes that literal, in a new colour."""
         data = self._replace(wild=self.symbols >= self.literals)
-        keys = np.column_stack([self.colours, data.fresh_copies(0)])
-        return data._replace(colours=np.unique(keys, axis=0, return_inverse=True)[1].ravel())
+        keys = np.column_stack([self.colors, data.fresh_copies(0)])
+        return data._replace(colors=np.unique(keys, axis=0, return_inverse=True)[1].ravel())
 
 
 def pairs(labels: Mapping, train: Any) -> Iterator[tuple[Any, Any]]:
@@ -59,11 +59,11 @@ def numbered(labels: Any, train: Any, test: Any = None) -> Data:
         _checks.one_of("The test's template", template, labels)
         found += pairs(labels, {template: [test[1]]})
     number = {literal: i for i, literal in enumerate(literals(*labels))}
-    count, colour = len(number), {template: i for i, template in enumerate(labels)}
+    count, color = len(number), {template: i for i, template in enumerate(labels)}
     return Data(
         np.array([[number.setdefault(s, len(number)) for s in tokens(text)] for _, text in found]),
         np.array([list(map(is_wildcard, tokens(template))) for template, _ in found]),
-        np.array([colour[template] for template, _ in found]),
+        np.array([color[template] for template, _ in found]),
         np.array([float(labels[template]) for template, _ in found]),
         count,
     )

@@ -17,14 +17,14 @@ class CollisionGraph:
 
     Attributes:
         templates: Those that have strings.
-        colours: Each string's index into `templates`.
+        colors: Each string's index into `templates`.
         labels: Each string's.
         edges: A boolean matrix.
         weights: yᵢ·yⱼ·Δᵢⱼ, where Δ is the kernel minus its value between fresh copies.
     """
 
     templates: tuple
-    colours: np.ndarray
+    colors: np.ndarray
     labels: np.ndarray
     edges: np.ndarray
     weights: np.ndarray
@@ -36,7 +36,7 @@ class CollisionGraph:
     @property
     def block_densities(self) -> np.ndarray:
         """For each two templates, the share of all nₐ·n_b entries that are edges."""
-        return block_means(self.edges, self.colours)
+        return block_means(self.edges, self.colors)
 
     @property
     def spectral_norm(self) -> float:
@@ -65,15 +65,15 @@ class CollisionGraph:
         places = np.column_stack([-np.sin(angles), np.cos(angles)])
         ends = np.argwhere(np.triu(self.edges))
         weights = self.weights[tuple(ends.T)]
-        colours = ["tab:red" if weight > 0 else "tab:blue" for weight in weights]
-        lines = LineCollection(list(places[ends]), colors=colours, alpha=0.6)
+        colors = ["tab:red" if weight > 0 else "tab:blue" for weight in weights]
+        lines = LineCollection(list(places[ends]), colors=colors, alpha=0.6)
         lines.set_linewidth(
             list(0.3 + 3 * np.abs(weights) ** 2 / (np.max(weights**2, initial=0) or 1))
         )
         axes.add_collection(lines)
         for index, template in enumerate(self.templates):
             style = {"color": f"C{(2, 4, 1, 5, 6, 7, 8, 9)[index % 8]}", "zorder": 3}
-            axes.scatter(*places[self.colours == index].T, label=str(template), **style)
+            axes.scatter(*places[self.colors == index].T, label=str(template), **style)
         axes.set_aspect("equal")
         axes.set_axis_off()
         axes.legend(fontsize=7, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=4)
@@ -95,8 +95,8 @@ def collision_graph(
     delta = deviations(evaluate(kernel, data.symbols, data.symbols)[0], level)
     edges, names = joined(data), list(labels)
     weights = np.where(edges, np.outer(data.labels, data.labels) * delta, 0)
-    templates = tuple(names[colour] for colour in np.unique(data.colours))
-    return CollisionGraph(templates, level.colours, data.labels, edges, weights)
+    templates = tuple(names[color] for color in np.unique(data.colors))
+    return CollisionGraph(templates, level.colors, data.labels, edges, weights)
 
 
 def joined(data: Data) -> np.ndarray:
@@ -110,12 +110,12 @@ def joined(data: Data) -> np.ndarray:
 
 def deviations(gram: np.ndarray, level: _ideal.Templates) -> np.ndarray:
     """Δ. Its diagonal is 0, but for rounding."""
-    delta = gram - level.between[np.ix_(level.colours, level.colours)]
-    delta[np.diag_indices_from(delta)] -= level.excess[level.colours]
+    delta = gram - level.between[np.ix_(level.colors, level.colors)]
+    delta[np.diag_indices_from(delta)] -= level.excess[level.colors]
     return delta
 
 
-def block_means(matrix: np.ndarray, colours: np.ndarray) -> np.ndarray:
-    members = np.eye(colours.max() + 1)[colours]
+def block_means(matrix: np.ndarray, colors: np.ndarray) -> np.ndarray:
+    members = np.eye(colors.max() + 1)[colors]
     members /= members.sum(axis=0)
     return members.T @ matrix @ members

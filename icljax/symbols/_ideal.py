@@ -15,14 +15,14 @@ class Templates(NamedTuple):
     """The kernel between fresh copies of the colours that have training strings.
 
     Attributes:
-        colours: Of each string, renumbered so that none is empty.
+        colors: Of each string, renumbered so that none is empty.
         counts, labels: Of each colour.
         between: N.
         excess: δ, by which a string against itself exceeds N.
         test: N between the test's template and each colour.
     """
 
-    colours: np.ndarray
+    colors: np.ndarray
     counts: np.ndarray
     labels: np.ndarray
     between: np.ndarray
@@ -41,12 +41,12 @@ class Solution(NamedTuple):
 
 
 def templates(kernel: Callable, train: Data, test: Data) -> Templates:
-    _, first, colours, counts = np.unique(train.colours, True, True, True)
+    _, first, colors, counts = np.unique(train.colors, True, True, True)
     one, other = (train.rows(first).fresh_copies(copy) for copy in (0, 1))
     between = evaluate(kernel, one, other)[0]
     excess = np.diag(evaluate(kernel, one, one)[0] - between)
     row = evaluate(kernel, test.fresh_copies(1), one)[0][0]
-    return Templates(colours, counts, train.labels[first], between, excess, row)
+    return Templates(colors, counts, train.labels[first], between, excess, row)
 
 
 def solve(level: Templates, ridge: float) -> Solution:

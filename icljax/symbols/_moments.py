@@ -37,8 +37,8 @@ def mean(layer: Layer, pattern: tuple) -> np.ndarray:
 def given(layer: Layer, pattern: tuple, shared: tuple) -> np.ndarray:
     """For a partner that has the symbols `shared` too. The last axis is that of P's columns."""
     if layer.samples is not None:
-        centre, effects, _ = _sampled(layer, pattern)
-        found = np.concatenate([centre[None], *(effects[s] for s in shared)])
+        center, effects, _ = _sampled(layer, pattern)
+        found = np.concatenate([center[None], *(effects[s] for s in shared)])
         return found.reshape(-1, len(pattern)) / math.sqrt(layer.samples)
     found = np.moveaxis(_enumerated(layer, pattern), shared, range(-3 - len(shared), -3))
     for _ in range(max(pattern) + 1 - len(shared)):
@@ -86,15 +86,15 @@ def _sampled(layer: Layer, pattern: tuple) -> tuple[np.ndarray, np.ndarray, floa
     rng, count, symbols = np.random.default_rng(0), layer.samples or 0, max(pattern) + 1
     # Each score takes its three values in nearly their exact proportions.
     places = rng.permuted(np.tile((np.arange(count) + 0.5) / count, (len(pattern), 1)), axis=1)
-    centres, effects, square = [], [], 0.0
+    centers, effects, square = [], [], 0.0
     c = overlap(layer, pattern, pattern)
     for h in _NODES[np.searchsorted([1 / 6, 5 / 6], places.T)]:
         g = rng.choice(_NODES, (_INNER, symbols), p=_MASSES)
         p = _attention(layer, pattern, g, h)
         polynomials = np.stack([g.T, (g.T**2 - 1) / math.sqrt(2)], axis=1)
-        centres.append(p.mean(axis=0))
-        effects.append(np.tensordot(polynomials, p - centres[-1], 1) / (_INNER - 1))
+        centers.append(p.mean(axis=0))
+        effects.append(np.tensordot(polynomials, p - centers[-1], 1) / (_INNER - 1))
         square += np.sum(p @ c * p) / _INNER
-    centre, effect = np.array(centres), np.stack(effects, axis=2)
-    kept = np.sum(centre @ c * centre) + np.sum(effect @ c * effect)
-    return centre, effect, max(0.0, square - kept) / count
+    center, effect = np.array(centers), np.stack(effects, axis=2)
+    kept = np.sum(center @ c * center) + np.sum(effect @ c * effect)
+    return center, effect, max(0.0, square - kept) / count

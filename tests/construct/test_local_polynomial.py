@@ -126,7 +126,7 @@ def test_relu_products(levels, x64):
         ({"bandwidth": 0}, "bandwidth must be positive"),
         ({"tolerance": 2}, "tolerance must lie"),
         ({"spectrum": (1, 2)}, "no density or spectrum"),
-        ({"degree": 9, "solver": "gd"}, "newton_schulz"),
+        ({"degree": 9, "solver": "gd"}, "whitening"),
     ],
 )
 def test_refusals_give_the_reason(change, message):

@@ -80,13 +80,13 @@ def test_any_pytree_any_task_and_any_loss():
         return {"tokens": jax.random.randint(key, (n,), 0, 5)}
 
     def loss(params, task):
-        return jnp.mean((params["centre"] - params["factor"] * task["tokens"]) ** 2)
+        return jnp.mean((params["center"] - params["factor"] * task["tokens"]) ** 2)
 
-    params = {"centre": 0.0, "factor": jnp.array(3)}
+    params = {"center": 0.0, "factor": jnp.array(3)}
     run = icl.pretrain(
         KEY, params, sampler, 100, loss=loss, optimizer=optax.sgd(0.05), evaluate_every=100
     )
-    assert (run.model["centre"], run.model["factor"]) == (pytest.approx(6, abs=0.1), 3)
+    assert (run.model["center"], run.model["factor"]) == (pytest.approx(6, abs=0.1), 3)
     assert run.evaluations[0]["loss"]["mean"] == pytest.approx(18, abs=0.5)
 
 

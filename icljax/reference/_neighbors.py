@@ -13,10 +13,10 @@ from icljax.prompt import Prompt, keep, sanitize
 from icljax.reference._local_polynomial import local_polynomial
 
 
-def nearest_neighbours(k: int, prompt: Prompt) -> Point:
+def nearest_neighbors(k: int, prompt: Prompt) -> Point:
     """The mean label of the k nearest points, or of all if there are fewer. Earlier ones win ties.
 
-    >>> print(icl.reference.nearest_neighbours(2, icl.Prompt([0, 1, 5], [2, 4, 9], [0])).mean)
+    >>> print(icl.reference.nearest_neighbors(2, icl.Prompt([0, 1, 5], [2, 4, 9], [0])).mean)
     [3.]
     """
     return _predict(_checks.integer("k", k), prompt)
