@@ -52,23 +52,36 @@ TYPES: dict[str, Any] = {
     "target.gp": GPTarget,
     "target.least_squares": LeastSquaresTarget,
 }
-_TAGS = {kind: tag for tag, kind in TYPES.items()}
+TAGS = {kind: tag for tag, kind in TYPES.items()}
 
 
 def encode(tree: Any) -> tuple[Any, dict[str, Any]]:
     """Returns JSON data, and the arrays that it names. The names are `leaf_name`'s."""
     arrays: dict[str, Any] = {}
+    functions: dict[str, Any] = {}
+
+    def setting(value: Any) -> Any:
+        if isinstance(value, model.Registers):
+            return {"type": "registers", "widths": [list(item) for item in value._widths.items()]}
+        if not callable(value):
+            return value.item() if isinstance(value, np.generic) else value
+        if functions.setdefault(name := function_name(value), value) != value:
+            raise ValueError(
+                f"Two different attention functions are both called {name}, and a file holds only "
+                "their names. Give each a name of its own."
+            )
+        return {"type": "function", "name": name}
 
     def visit(node: Any, path: tuple[str, ...]) -> Any:
         if node is None:
             return None
-        if type(node) in _TAGS:
+        if type(node) in TAGS:
             fields = {
-                f.name: _setting(value) if is_static(f) else visit(value, (*path, f.name))
+                f.name: setting(value) if is_static(f) else visit(value, (*path, f.name))
                 for f in dataclasses.fields(node)
                 for value in [getattr(node, f.name)]
             }
-            return {"type": _TAGS[type(node)], "fields": fields}
+            return {"type": TAGS[type(node)], "fields": fields}
         if type(node) in (tuple, list):
             items = [visit(item, (*path, str(i))) for i, item in enumerate(node)]
             return {"type": type(node).__name__, "items": items}
@@ -130,11 +143,3 @@ def decode(data: Any, arrays: Mapping[str, Any], attention: Any = None) -> Any:
 def function_name(function: Any) -> str:
     inner = getattr(function, "func", function)  # of a functools.partial
     return getattr(inner, "__name__", type(inner).__name__)
-
-
-def _setting(value: Any) -> Any:
-    if isinstance(value, model.Registers):
-        return {"type": "registers", "widths": [list(item) for item in value._widths.items()]}
-    if callable(value):
-        return {"type": "function", "name": function_name(value)}
-    return value.item() if isinstance(value, np.generic) else value

@@ -16,7 +16,10 @@ __all__ = ["Bins", "Gaussian", "Head", "Moments", "Point"]
 
 
 class Head(Pytree):
-    """The base of all heads. Training leaves their edges and networks alone."""
+    """The base of the heads here. It is not for subclassing.
+
+    Training leaves their edges and networks alone.
+    """
 
     @property
     def width(self) -> int:

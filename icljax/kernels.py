@@ -20,7 +20,7 @@ __all__ = ["RBF", "Kernel", "Linear", "Matern", "Sum"]
 
 
 class Kernel(Pytree):
-    """The base of all kernels."""
+    """The base of the kernels here. It is not for subclassing."""
 
     def __call__(self, a: Any, b: Any = None) -> Float[Array, "m n"]:
         """The matrix κ(aᵢ, bⱼ) between points of shapes (m, d) and (n, d); `b` defaults to `a`."""
@@ -41,7 +41,7 @@ class Kernel(Pytree):
         return Sum(self, other) if isinstance(other, Kernel) else NotImplemented
 
     def _matrix(self, a: Array, b: Array) -> Array:
-        raise NotImplementedError
+        raise ValueError("Use RBF, Matern, Linear or a sum of them. Kernel is not for subclassing.")
 
     def _diagonal(self, a: Array) -> Array:
         return jnp.broadcast_to(self._peak(), len(a))

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from flax import nnx
 from sklearn.datasets import load_diabetes
-from sklearn.exceptions import ConvergenceWarning
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from sklearn.model_selection import KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -56,10 +56,14 @@ def test_raw_units_constants_and_bad_cells(kind):
         expected = mean[:, None] + deviation[:, None] * [-1.644854, 0, 1.644854]
         np.testing.assert_allclose(fitted.predict_quantiles(new), expected, atol=1e-4)
         assert (constant.predict_quantiles(new) == 5000).all()
+    with pytest.warns(RangeWarning, match="'site' was constant in training"):
+        assert (fitted.predict(new.assign(site=9)) == fitted.predict(new)).all()
     with pytest.raises(ValueError, match="'site' of X contains infinity, first in row 3"):
         fitted.predict(new.assign(site=np.where(np.arange(200) < 3, 7, np.inf)))
     with pytest.raises(ValueError, match="Column 0 of X contains NaN"):
-        kind().fit([[np.nan], [1]], [0, 1])
+        fitted.fit([[np.nan], [1]], [0, 1])
+    with pytest.raises(NotFittedError):
+        fitted.predict([[1]])
 
 
 def test_warnings():

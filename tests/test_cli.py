@@ -1,3 +1,4 @@
+import inspect
 import json
 import re
 import subprocess
@@ -56,7 +57,25 @@ def test_mistakes_are_named_before_anything_is_written(old, new, message, capsys
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.toml")), ids=lambda path: path.stem)
 def test_the_examples_are_valid(path):
-    assert _schema.read(path)["train"]["steps"] > 0
+    config = _schema.read(path)
+    prior = _train._prior(config["prior"])
+    assert _train._model(helpers.KEY, config["model"], prior, path.parent).dim == prior.dim
+
+
+@pytest.mark.parametrize(
+    ("module", "tables"),
+    [
+        (icl.kernels, _schema.KERNEL),
+        (icl.priors, _schema.PRIOR | _schema.INPUTS),
+        (icl.construct, {name: _schema.MODEL[name] for name in ("gp", "least_squares")}),
+        (icl, {"init": _schema.MODEL["init"], "pretrain": _schema.TRAIN}),
+        (icl.train, {"Curriculum": _schema.CURRICULUM}),
+    ],
+)
+def test_each_key_of_a_config_is_an_argument(module, tables):
+    for name, table in tables.items():
+        arguments = inspect.signature(getattr(module, name)).parameters
+        assert {*table.required, *table.optional} - {"seed"} <= arguments.keys()
 
 
 def test_a_config_builds_a_multi_index_prior():

@@ -117,7 +117,9 @@ def test_results_of_vmap_keep_their_methods():
 @each_kind
 def test_labels_never_broadcast_to_a_square(kind):
     out = KINDS[kind]()
-    assert out.log_prob(np.ones((2, 1))).shape == (2,)
+    assert out.log_prob(np.ones((3, 1))).shape == (3, 2)
+    with pytest.raises(ValueError, match="one value per query or a grid"):
+        out.log_prob(np.ones((2, 1)))
     with pytest.raises(ValueError, match=r"y has shape \(3,\)"):
         out.crps(np.ones(3))
     with pytest.raises(ValueError, match="between 0 and 1"):

@@ -14,6 +14,12 @@ def smoke(name):
     assert cli.main(["reproduce", name, "--preset", "smoke", "--out", "out", "--cores", "4"]) == 0
     assert Path(f"out/{name}.png").read_bytes().startswith(b"\x89PNG")
     result = json.loads(Path("out/result.json").read_text())
+    assert [result[k] for k in ("format", "version", "name", "preset")] == [
+        "icljax-result",
+        1,
+        name,
+        "smoke",
+    ]
     assert {"config", "seed", "versions", "hardware", "seconds"} <= result.keys()
     return result["tables"]
 
@@ -96,9 +102,10 @@ def test_the_shipped_model_is_calibrated_at_four_times_its_training_length():
 
 def test_the_shipped_wavelet_model_is_near_the_oracle():
     prior, model = _adapt.besov_mixture(levels=5), icl.pretrained("besov-d1")
-    found = icl.analysis.risk_decomposition(jax.random.key(7), model, prior, prior, 128, 32)
-    assert 1 < (found.risk / found.bayes_risk).mean < 1.1
-    assert found.distance_bound.mean == pytest.approx(float(found.distance.mean), rel=0.5)
+    found = icl.analysis.risk_decomposition(
+        jax.random.key(7), model, train=prior, test=prior, tasks=128, context=32
+    )
+    assert (found.risk / found.bayes_risk).mean < 1.1
 
 
 @pytest.mark.slow

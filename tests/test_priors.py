@@ -106,3 +106,24 @@ def test_bins_from_a_prior_are_equally_likely():
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_default_inputs_follow_a_replaced_dimension():
+    wider = priors.GP(RBF(), 0.1, dim=2).replace(dim=16)
+    assert wider.sample(KEY, 64).prompt.x.std() == pytest.approx(0.25, rel=0.1)
+    with pytest.raises(ValueError, match="dim=16"):
+        wider.posterior(icl.Prompt([0, 1], [0, 1], [2]))
+
+
+def test_a_pool_is_scored_against_its_own_posterior():
+    pool = priors.Pool(KEY, priors.Linear(2, 0.1), 4)
+    models = {"bayes": pool.posterior, "zero": lambda prompt: 0 * prompt.query[:, 0]}
+    rows = icl.evaluate(KEY, models, pool, 8, 4, metrics=["posterior_mean"])
+    bayes, zero = (row["mean"] for row in rows if row["metric"] == "posterior_mean")
+    assert bayes < 1e-8 < 0.1 < zero
+
+
+def test_a_singular_posterior_gives_no_score():
+    prior = priors.GP(RBF(10.0), 0.0, 1)
+    found = icl.evaluate(KEY, lambda p: 0 * p.query[:, 0], prior, 2, metrics=["posterior_mean"])
+    assert np.isnan(found["posterior_mean"].mean)

@@ -42,7 +42,9 @@ def test_a_mixture_of_gps_is_a_ratio_of_joint_densities(x64):
     out = jax.jit(icl.priors.Mixture.posterior)(prior, helpers.padded(prompt))
     expected = joint(np.vstack([x, query]), np.append(y, 0.4)) / joint(x, y)
     helpers.close(out.log_prob(0.4), np.log(expected), 1e-10)
-    unlike = icl.priors.Mixture([icl.priors.GP(RBF(), 0.2, 2), icl.priors.Linear(2, 0.2)])
+    unlike = icl.priors.Mixture(
+        [icl.priors.GP(RBF(), 0.2, 2), icl.priors.Linear(2, 0.2, inputs=icl.priors.Normal())]
+    )
     with pytest.raises(ValueError, match="draw x differently"):
         unlike.posterior(prompt)
     assert not jax.jit(icl.priors.Mixture.posterior)(unlike, prompt).ok.any()
@@ -80,7 +82,9 @@ def test_gradients(x64):
     @jax.jit
     def function(s):
         mean = icl.reference.gp(RBF(s), s, prompt).mean + icl.reference.ridge(s, prompt).mean
-        return mean.sum() + icl.reference.gp_log_marginal_likelihood(RBF(s), s, prompt)
+        evidence = icl.reference.gp_log_marginal_likelihood
+        linear = evidence(icl.kernels.Linear(s), s, prompt)
+        return mean.sum() + evidence(RBF(s), s, prompt) + linear
 
     check_grads(function, (0.7,), 1)
     ridge = jax.jit(lambda s: icl.reference.ridge(s, prompt).mean.sum())
@@ -95,3 +99,38 @@ def test_no_context_and_a_bad_query():
     out = icl.reference.least_squares(prompt)
     assert jnp.isfinite(out.mean[0])
     assert not out.ok.any()
+
+
+@pytest.mark.parametrize("n", [0, 2, 3, 12])
+def test_a_linear_gp_on_either_side_of_its_rank(n, x64):
+    prompt, variance = helpers.prompt(n=12), np.array([0.5, 2])
+    prompt = prompt.replace(mask=np.arange(12) >= 12 - n)
+    x, y, query = (np.asarray(a) for a in (prompt.x[12 - n :], prompt.y[12 - n :], prompt.query))
+
+    def oracle(a, b):
+        return a * variance @ b.T
+
+    kernel, gram = icl.kernels.Linear(variance), oracle(x, x) + 0.09 * np.eye(n)
+    out = icl.reference.gp(kernel, 0.3, prompt)
+    helpers.close((out.mean, out.variance), oracles.gp(oracle, 0.3, x, y, query), 1e-12)
+    evidence = stats.multivariate_normal(cov=gram).logpdf(y) if n else 0
+    helpers.close(icl.reference.gp_log_marginal_likelihood(kernel, 0.3, prompt), evidence, 1e-10)
+
+
+@pytest.mark.parametrize("active", [5, 3])
+def test_a_linear_posterior_keeps_its_digits_at_small_noise(active):
+    prior = icl.priors.Linear(5, noise=0.02, active_dim=active)
+    prompt = jax.jit(prior.sample, static_argnums=(1, 2))(helpers.KEY, 512, 8).prompt
+    prompt = prompt.replace(query=prompt.query + 1e-3)
+    mean, variance = oracles.gp(lambda a, b: a @ b.T, 0.02, *oracles.arrays(prompt))
+    out = prior.posterior(prompt)
+    np.testing.assert_allclose(out.variance - 0.02**2, variance - 0.02**2, rtol=1e-3)
+    np.testing.assert_allclose(out.mean, mean, atol=5e-6)
+    assert out.ok.all()
+
+
+def test_gp_mixture_equals_the_posterior_of_a_mixture():
+    prompt, kernels = helpers.prompt(), [RBF(0.5), RBF(1.0)]
+    prior = icl.priors.Mixture([icl.priors.GP(k, 0.3, 2) for k in kernels], [1, 3])
+    out = icl.reference.gp_mixture(kernels, [0.3, 0.3], prompt, [1, 3])
+    helpers.close(out, jax.jit(icl.priors.Mixture.posterior)(prior, prompt), 1e-4)

@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 
 import icljax as icl
-from icljax import storage
+from icljax import _codec, storage
 
 SAMPLES = Path(__file__).parent / "samples"
 MODELS = helpers.CONSTRUCTIONS | {
@@ -29,11 +29,19 @@ def test_every_kind_of_model_comes_back_whole(name):
     helpers.close(loaded, model, 0)
 
 
+def mean_value(q, k, v, mask):
+    return mask @ v / len(k)
+
+
+def test_the_samples_hold_every_type_that_a_file_can():
+    text = "".join(path.read_text("latin-1") for path in SAMPLES.glob("*.safetensors"))
+    assert not [tag for tag in (*_codec.TYPES, "function") if f'type\\":\\"{tag}\\"' not in text]
+
+
 @pytest.mark.parametrize("path", sorted(SAMPLES.glob("model-v*.safetensors")), ids=lambda p: p.stem)
 def test_released_files_predict_what_they_did(path):
-    out = icl.predict(
-        icl.load(path), icl.Prompt([[0, 1], [1, 0], [1, 1]], [1, -1, 0.5], [0.3, 0.6])
-    )
+    model = icl.load(path, attention=mean_value if "function" in path.name else None)
+    out = icl.predict(model, icl.Prompt([[0, 1], [1, 0], [1, 1]], [1, -1, 0.5], [0.3, 0.6]))
     helpers.close(helpers.moments(out), np.loadtxt(path.with_suffix(".txt"), ndmin=2), 1e-4)
 
 
@@ -90,3 +98,10 @@ def test_a_failed_save_keeps_the_old_file(monkeypatch):
         icl.save("model", MODELS["newton_schulz"]())
     helpers.close(icl.load("model"), old, 0)
     assert os.listdir() == ["model"]
+
+
+def test_two_functions_of_one_name_are_refused():
+    model = helpers.standard(attention=lambda q, k, v, mask: mask @ v)
+    other = helpers.standard(attention=lambda q, k, v, mask: -(mask @ v))
+    with pytest.raises(ValueError, match="both called <lambda>"):
+        icl.save("model", model.replace(blocks=model.blocks + other.blocks))

@@ -216,7 +216,9 @@ def test_the_decomposition_adds_up_and_its_bounds_hold():
     def shrunk(prompt):
         return 0.5 * train.posterior(prompt).mean
 
-    found = icl.analysis.risk_decomposition(KEY, shrunk, train, test, 2000, 8, 4)
+    found = icl.analysis.risk_decomposition(
+        KEY, shrunk, train=train, test=test, tasks=2000, context=8, queries=4
+    )
     tasks = draws(test, 8000, 8)
     direct = np.mean((jax.jit(jax.vmap(shrunk))(tasks.prompt) - tasks.truth) ** 2)
     assert found.risk.mean == pytest.approx(float(direct), rel=0.07)

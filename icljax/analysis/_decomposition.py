@@ -42,6 +42,7 @@ class Decomposition(NamedTuple):
 def risk_decomposition(
     key: PRNGKeyArray,
     model: Any,
+    *,
     train: priors.Prior,
     test: priors.Prior,
     tasks: int = 256,
@@ -51,7 +52,8 @@ def risk_decomposition(
     """Splits the risk as in Ma, Wang and Samworth (arXiv 2510.23254).
 
     Each risk is the test posterior's variance plus the squared distance from its mean. That has
-    the mean of the squared error, and far less noise. Both priors need an exact `posterior`.
+    the mean of the squared error, and far less noise. Both priors need an exact `posterior`, and a
+    `priors.chi_square` between them: they are made of `Besov` or `MultiIndex` priors.
 
     Args:
         key: Decides the tasks.

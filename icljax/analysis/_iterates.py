@@ -52,6 +52,8 @@ def iterates(
     steps, (prompt, finite) = _checks.integer("steps", steps), sanitize(prompt)
     if step_size is not None and solver not in SOLVERS[:2]:
         raise ValueError(f"{solver!r} chooses its own steps, so it takes no step_size.")
+    if spectrum is not None and solver in ("richardson", "cg"):
+        raise ValueError(f"{solver!r} makes no use of a spectrum.")
     a, b, readout = _system(prompt, ridge, kernel, noise)
     if spectrum is None:
         values = jnp.linalg.eigvalsh(jax.lax.stop_gradient(a))

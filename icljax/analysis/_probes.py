@@ -15,6 +15,7 @@ from icljax.analysis._estimate import Estimate
 from icljax.analysis._sensitivity import cosine
 from icljax.model import Transformer, trace
 from icljax.priors._base import as_prior
+from icljax.priors._draw import context_range, draw
 from icljax.prompt import Prompt, Task
 
 
@@ -41,13 +42,13 @@ def probe(
     model: Any,
     prior: Any,
     tasks: int = 1024,
-    context: int = 64,
+    context: Any = 64,
     queries: int = 4,
 ) -> Probes:
     """Fits each layer's query stream to the true values, by least squares on fresh tasks.
 
     `model` is a `Transformer`, whose layer 0 is its embedding, or a function from a prompt to
-    features of shape (layers, m, width).
+    features of shape (layers, m, width). The other arguments are those of `icljax.evaluate`.
 
     >>> key, prior = jax.random.key(0), icl.priors.Linear(dim=2)
     >>> probes = icl.analysis.probe(key, icl.construct.least_squares(2, depth=3), prior, context=8)
@@ -77,7 +78,7 @@ def similarity(
     steps: Callable,
     prior: Any,
     tasks: int = 256,
-    context: int = 64,
+    context: Any = 64,
     queries: int = 16,
 ) -> Estimate:
     """A map of shape (layers, steps): the cosine between two predictors' errors on a task.
@@ -99,10 +100,10 @@ def similarity(
     return Estimate(jnp.moveaxis(_each_task(compare, key, prior, tasks, context, queries), 0, -1))
 
 
-def _each_task(function: Callable, key: Array, prior: Any, tasks: int, n: int, m: int) -> Any:
+def _each_task(function: Callable, key: Array, prior: Any, tasks: int, n: Any, m: int) -> Any:
     _checks.key(key)
     prior, keys = as_prior(prior), jax.random.split(key, _checks.integer("tasks", tasks, 2))
-    return jax.lax.map(lambda key: function(prior.sample(key, n, m)), keys)
+    return jax.lax.map(lambda key: function(draw(key, prior, context_range(n), m)), keys)
 
 
 def _answers(task: Task) -> Array:

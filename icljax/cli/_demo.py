@@ -123,8 +123,8 @@ def _distance(out: icl.Gaussian, exact: icl.Gaussian) -> float:
 
 
 def _scores(out: icl.Gaussian, task: icl.Task) -> list[str]:
-    covered = jnp.abs(out.cdf(task.target) - 0.5) < 0.45
-    estimates = map(icl.analysis.Estimate, ((out.mean - task.target) ** 2, covered.astype(float)))
+    covered = icl.analysis.coverage(out, task.target)
+    estimates = map(icl.analysis.Estimate, ((out.mean - task.target) ** 2, covered))
     return [f"{estimate.mean:.3f} ± {estimate.stderr:.3f}" for estimate in estimates]
 
 

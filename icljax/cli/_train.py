@@ -47,7 +47,7 @@ def run(path: Path, out: Path | None) -> None:
         icl.save(out / "model.safetensors", trained)
         print(f"Saved {out / 'model.safetensors'}. On fresh tasks, mean ± standard error:")
         sizes = {name: settings[name] for name in ("context", "queries") if name in settings}
-        tasks = settings.get("evaluate_tasks", 1024)
+        tasks = settings.get("evaluate_tasks", 256)
         for name, estimate in icl.evaluate(
             test_key, trained, population(prior), tasks, **sizes
         ).items():

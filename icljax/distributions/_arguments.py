@@ -10,9 +10,14 @@ from icljax import _checks
 
 
 def labels(y: Any, like: Array, name: str = "y") -> Array:
-    """Broadcasts `y` against the predictions. A column of one label per query is flattened."""
+    """Broadcasts `y` against the predictions."""
     y = _checks.real(name, y)
-    return _broadcast(name, y[..., 0] if y.shape == (*like.shape, 1) else y, like)
+    if y.shape == (*like.shape, 1) and like.size > 1:
+        raise ValueError(
+            f"{name} has shape {y.shape}, and the predictions {like.shape}, so it could be one "
+            f"value per query or a grid. Pass {name}[..., 0], or broadcast the grid in full."
+        )
+    return _broadcast(name, y, like)
 
 
 def probabilities(p: Any, like: Array) -> Array:

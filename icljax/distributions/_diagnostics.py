@@ -1,5 +1,7 @@
 """How far to trust each prediction."""
 
+from dataclasses import KW_ONLY
+
 from jaxtyping import Array, Bool, Float
 
 from icljax._pytree import Pytree
@@ -21,6 +23,7 @@ class Diagnostics(Pytree):
         collapsed: That number is too small to trust.
     """
 
+    _: KW_ONLY
     residual: Float[Array, " m"] | None = None
     query_residual: Float[Array, " m"] | None = None
     error_bound: Float[Array, " m"] | None = None

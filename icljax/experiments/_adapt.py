@@ -12,11 +12,10 @@ from jaxtyping import Array, PRNGKeyArray
 
 from icljax import priors
 from icljax.analysis._decomposition import function_variance
-from icljax.experiments._rows import Row, row
 from icljax.model import Transformer, init, predict
+from icljax.priors._draw import draw
 from icljax.prompt import Prompt
 from icljax.train import muon, weight_names
-from icljax.train._curriculum import draw
 from icljax.train._pretrain import pretrain
 
 NOISE, SMOOTHNESS = 1.0, (0.5, 1, 2, 3)
@@ -45,14 +44,6 @@ TINY = Training(2, 2, ((4, 8),), width=4, depth=1, heads=1, hidden=4)
 
 def besov_mixture(levels: int = 9) -> priors.Mixture:
     return priors.Mixture([priors.Besov(1, NOISE, float(alpha), levels) for alpha in SMOOTHNESS])
-
-
-def parameters(model: Transformer) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(model))
-
-
-def size_row(model: Transformer, seconds: int) -> Row:
-    return row({"parameters": parameters(model), "seconds": seconds})
 
 
 def start(

@@ -8,7 +8,7 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from icljax import priors
-from icljax.experiments import _adapt
+from icljax.experiments import _adapt, _models
 from icljax.experiments import _adapt_scores as scores
 from icljax.experiments._adapt import Training
 from icljax.experiments._rows import plot, row
@@ -49,8 +49,8 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     def trained(name: str, labels: dict, source: Any, plan: Training) -> dict:
         start = _adapt.start(train_key, plan, prior, config.cycles)
         model, seconds = _adapt.train(train_key, start, source, plan, out / name)
-        distance = ((scores.means(model, prompts) - oracle.mean) ** 2).mean(axis=1)
-        labels = labels | {"parameters": _adapt.parameters(model), "seconds": seconds}
+        distance = ((_models.predictions(model, prompts).mean - oracle.mean) ** 2).mean(axis=1)
+        labels = labels | {"parameters": _models.parameters(model), "seconds": seconds}
         return row(labels, {"distance": distance, "posterior_risk": least})
 
     sizes = []

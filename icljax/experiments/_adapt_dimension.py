@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from icljax import priors, storage
-from icljax.experiments import _adapt
+from icljax.experiments import _adapt, _models
 from icljax.experiments import _adapt_scores as scores
 from icljax.experiments._adapt import NOISE, Training
 from icljax.experiments._rows import Row, plot, row, slope_row, where
@@ -50,7 +50,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     model, seconds = _adapt.distil(train_key, start, prior, plan, out)
     storage.save(out / "model.safetensors", model)
     tables: dict[str, list[Row]] = {"risk": [], "slope": []}
-    tables["model"] = [_adapt.size_row(model, seconds)]
+    tables["model"] = [_models.size_row(model, seconds)]
 
     frames = np.arange(config.tasks) % FRAMES
     for index, (beta, r) in enumerate(CASES):
@@ -66,7 +66,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
                 name = "known level" if other == index else "assumes β = {}, r = {}".format(*level)
                 methods[name] = scores.among(oracle, FRAMES * other + np.arange(FRAMES))
             if n <= plan.bands[-1][1]:
-                methods["transformer"] = scores.means(model, prompts)
+                methods["transformer"] = _models.predictions(model, prompts).mean
                 methods["local polynomial"] = scores.cross_validated(config.grid, prompts)
             found = scores.risks(methods, oracle, true, NOISE)
             for name in found:

@@ -12,7 +12,6 @@ from jaxtyping import Array
 from icljax import priors, reference
 from icljax.analysis import Estimate
 from icljax.distributions import GaussianMixture
-from icljax.model import Transformer, predict
 from icljax.prompt import Prompt
 
 QUERIES = 16
@@ -39,11 +38,6 @@ def tasks(prior: priors.Prior, keys: Array, n: int) -> Any:
 @jax.jit
 def oracles(prior: priors.Prior, prompts: Prompt) -> GaussianMixture:
     return jax.lax.map(prior.posterior, prompts)
-
-
-@jax.jit
-def means(model: Transformer, prompts: Prompt) -> Array:
-    return jax.lax.map(lambda prompt: predict(model, prompt).mean, prompts)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -43,7 +43,12 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
         for kappa in config.shifts if every else (config.headline,):
             test = priors.shifted(prior.priors[level], kappa)
             found = analysis.risk_decomposition(
-                jax.random.fold_in(key, level), model, prior, test, config.tasks, n
+                jax.random.fold_in(key, level),
+                model,
+                train=prior,
+                test=test,
+                tasks=config.tasks,
+                context=n,
             )
             values = {name: getattr(found, name).values for name in (*TERMS, "ok")}
             values["ratio"] = (found.risk / found.posterior_risk).values

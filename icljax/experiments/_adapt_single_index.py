@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from icljax import priors, storage
-from icljax.experiments import _adapt
+from icljax.experiments import _adapt, _models
 from icljax.experiments import _adapt_scores as scores
 from icljax.experiments._adapt import Training
 from icljax.experiments._rows import Row, plot, row, where
@@ -53,7 +53,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     for kappa, part in itertools.product((0, 2**SCALING_FUNCTIONS - 1), prior.priors):
         tasks = scores.tasks(priors.shifted(part, kappa, SCALING_FUNCTIONS), keys, CONTEXT)
         fits = {
-            "transformer": scores.means(model, tasks.prompt),
+            "transformer": _models.predictions(model, tasks.prompt).mean,
             "local polynomial": scores.cross_validated(config.grid, tasks.prompt),
         }
         risks = {name: np.mean((fit - tasks.truth) ** 2, axis=1) for name, fit in fits.items()}
@@ -63,7 +63,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
             labels = {"kappa": kappa, "smoothness": float(part.link.smoothness), "method": name}
             rows.append(row(labels, values))
             last[kappa, name] = risk
-    return {"model": [_adapt.size_row(model, seconds)], "risk": rows}
+    return {"model": [_models.size_row(model, seconds)], "risk": rows}
 
 
 def draw(tables: dict, figure: Any) -> None:

@@ -8,7 +8,7 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from icljax import storage
-from icljax.experiments import _adapt
+from icljax.experiments import _adapt, _models
 from icljax.experiments import _adapt_scores as scores
 from icljax.experiments._adapt import SMOOTHNESS, Training
 from icljax.experiments._rows import Row, plot, row, slope_row, where
@@ -43,7 +43,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     )
     storage.save(out / "besov-d1.safetensors", model)
     tables: dict[str, list[Row]] = {"risk": [], "weight": [], "slope": []}
-    tables["model"] = [_adapt.size_row(model, seconds)]
+    tables["model"] = [_models.size_row(model, seconds)]
 
     for true, (beta, part) in enumerate(zip(SMOOTHNESS, prior.priors, strict=True)):
         keys = jax.random.split(jax.random.fold_in(test_key, true), config.tasks)
@@ -56,7 +56,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
                 for level, alpha in enumerate(SMOOTHNESS)
             }
             if n <= plan.bands[-1][1]:
-                methods["transformer"] = scores.means(model, prompts)
+                methods["transformer"] = _models.predictions(model, prompts).mean
                 methods["local polynomial"] = scores.cross_validated(config.grid, prompts)
             found = scores.risks(methods, oracle, true, _adapt.NOISE)
             tables["weight"].append(row(labels, {"on_truth": oracle.weights[:, 0, true]}))

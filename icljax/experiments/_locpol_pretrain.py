@@ -11,8 +11,9 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from icljax import _monomials, analysis, priors, reference, storage
+from icljax.experiments import _models
 from icljax.experiments._rows import plot, row, slope_row, where
-from icljax.model import Transformer, init, predict
+from icljax.model import Transformer, init
 from icljax.prompt import Prompt
 from icljax.train._pretrain import pretrain
 
@@ -63,8 +64,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
 
     began = time.monotonic()
     model = train("main", prior, config.steps, (min(config.sizes), longest), "risk")
-    weights = sum(leaf.size for leaf in jax.tree.leaves(model))
-    tables = {"model": [row({"parameters": weights, "seconds": round(time.monotonic() - began)})]}
+    tables = {"model": [_models.size_row(model, round(time.monotonic() - began))]}
     storage.save(out / "fourier-d3.safetensors", model)
 
     tasks = jax.lax.map(
@@ -80,7 +80,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
         return np.mean((np.asarray(means) - tasks.truth) ** 2, axis=1) / UNIT
 
     methods: dict[str, Any] = {
-        "transformer": lambda prompts: _means(model, prompts),
+        "transformer": lambda prompts: _models.predictions(model, prompts).mean,
         "local cubic": _local_cubics,
         "best linear": lambda prompts: best_linear(prior, prompts),
     }
@@ -104,14 +104,9 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     for size in config.pools:  # as in the theorem: fixed prompts, one length, noisy labels
         pool = priors.FixedPrompts(pool_key, prior, size)
         trained = train(f"pool-{size}", pool, config.pool_steps, POOL_CONTEXT, "squared_error")
-        scores = {"risk": risk(_means(trained, first(POOL_CONTEXT)))}
+        scores = {"risk": risk(_models.predictions(trained, first(POOL_CONTEXT)).mean)}
         tables["prompts"].append(row({"prompts": size, "threshold": threshold}, scores))
     return tables
-
-
-@jax.jit
-def _means(model: Transformer, prompts: Prompt) -> Array:
-    return jax.lax.map(lambda prompt: predict(model, prompt).mean, prompts)
 
 
 def local_cubic(prompt: Prompt) -> Array:

@@ -80,7 +80,7 @@ def _scores(
 
     def one(key: PRNGKeyArray) -> dict[str, Array]:
         def inputs(key: PRNGKeyArray, shape: tuple, dtype: Any) -> Array:
-            return prior.inputs(key, shape, dtype).at[n:].divide(4)
+            return prior._inputs(key, shape, dtype).at[n:].divide(4)
 
         noisy, clean = (
             prior.replace(inputs=inputs, noise=s).sample(key, n, QUERIES) for s in (NOISE, 0)

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from icljax import analysis, construct, heads, kernels, priors
-from icljax.model import Transformer, predict
+from icljax.model import Transformer
+from icljax.priors._draw import draw
 from icljax.prompt import Task
 from icljax.train import _optimizer, weight_names
-from icljax.train._curriculum import draw
 from icljax.train._pretrain import pretrain
 
 NOISE, LENGTHSCALE, BINS = 0.2, 0.8, 256
@@ -87,11 +87,6 @@ def train(
         checkpoint_dir=folder if budget.checkpoints else None,
     )
     return run.model, round(time.monotonic() - start)
-
-
-@jax.jit
-def predictions(model: Transformer, exam: Exam) -> Any:
-    return jax.lax.map(lambda prompt: predict(model, prompt), exam.tasks.prompt)
 
 
 @jax.jit

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from icljax import construct, storage
-from icljax.experiments import _ppd
+from icljax.experiments import _models, _ppd
 from icljax.experiments import _ppd_published as published
 from icljax.experiments._rows import Row, plot, row, where
 
@@ -66,7 +66,9 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
         )
 
     def score(model: Any, exam: _ppd.Exam) -> dict:
-        found = _ppd.scores(_ppd.predictions(construct.binned(model, edges), exam), exam)
+        found = _ppd.scores(
+            _models.predictions(construct.binned(model, edges), exam.tasks.prompt), exam
+        )
         return found | {
             "crps_above_exact": found["crps"] - exam.exact.crps(exam.tasks.target).mean(1)
         }

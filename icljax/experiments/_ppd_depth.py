@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from icljax import analysis, construct, kernels, priors
-from icljax.experiments import _ppd
+from icljax.experiments import _models, _ppd
 from icljax.experiments import _ppd_published as published
 from icljax.experiments._rows import plot, row, where
 from icljax.model import Transformer
@@ -63,7 +63,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
             model: Transformer, bins: int, exam: _ppd.Exam = exam, ends: tuple[Any, Any] = ends
         ) -> dict:
             binned = construct.binned(model, jnp.linspace(*ends, bins + 1))
-            return _ppd.scores(_ppd.predictions(binned, exam), exam)
+            return _ppd.scores(_models.predictions(binned, exam.tasks.prompt), exam)
 
         for solver, mode, depth in itertools.product(config.solvers, config.modes, config.depths):
             # Deep Chebyshev steps start near their best, and a large change makes them diverge.

@@ -12,7 +12,7 @@ from jaxtyping import PRNGKeyArray
 
 from icljax import analysis, heads, kernels, priors, storage
 from icljax.distributions import Gaussian, GaussianMixture
-from icljax.experiments import _ppd
+from icljax.experiments import _models, _ppd
 from icljax.experiments._rows import plot, row
 from icljax.model import init
 from icljax.train._pretrain import pretrain
@@ -60,7 +60,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
         # The fixed GP is chosen on these same tasks, which can only flatter it.
         parts = [_part(exact, jnp.full(exact.mean.shape, i)) for i in range(len(prior.priors))]
         methods = {
-            "pretrained": _ppd.predictions(model, exam),
+            "pretrained": _models.predictions(model, exam.tasks.prompt),
             "best fixed GP": max(parts, key=lambda p: float(p.log_prob(exam.tasks.target).mean())),
             "most probable GP": _part(exact, exact.logits.argmax(axis=-1)),
             "exact": exact,

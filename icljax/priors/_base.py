@@ -14,7 +14,7 @@ from icljax.reference import _posterior
 
 
 class Prior(Pytree):
-    """The base of all priors."""
+    """The base of all priors. Make one of your own with `from_function`, not by subclassing."""
 
     def sample(self, key: PRNGKeyArray, n: int, m: int = 1) -> Any:
         """Draws a `Task` with `n` context points and `m` queries."""
@@ -50,11 +50,14 @@ class Prior(Pytree):
         )
 
     def _sanitize(self, prompt: Prompt) -> tuple[Prompt, Array]:
-        prompt, finite = sanitize(prompt)
+        self._check_dim(prompt)
+        return sanitize(prompt)
+
+    def _check_dim(self, prompt: Prompt) -> None:
+        _checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
         for leaf in self._leaves():
             if getattr(leaf, "dim", prompt.dim) != prompt.dim:
                 raise ValueError(f"The prior has dim={leaf.dim}, but x has shape {prompt.x.shape}.")
-        return prompt, finite
 
     def _leaves(self) -> list:
         """The priors that this one is made of, and that are made of no others."""

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from icljax import _checks
+from icljax._pytree import static
 from icljax.priors._base import Prior, as_prior
 from icljax.priors._functions import FunctionPrior
 from icljax.prompt import Prompt
@@ -77,7 +78,7 @@ class Mixture(Prior):
         return all(prior._has_reusable_functions() for prior in self.priors)
 
     def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Any:
-        return self._choose(key, lambda prior, key: prior._sample(key, n, m))
+        return self._choose(key, lambda prior, key: prior.sample(key, n, m))
 
     def _observe(self, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Any:
         return self._choose(function_key, lambda prior, rest: prior._observe(rest, key, n, m))
@@ -118,10 +119,14 @@ class Pool(_Finite):
     """`size` functions drawn once from `prior`, each seen at fresh inputs with fresh noise.
 
     `key` decides the functions. A larger pool with the same key contains the smaller one. The
-    `posterior` weighs every function by its likelihood, so it needs some noise.
+    `posterior` weighs every function by its likelihood, so it needs some noise, and a `prior`
+    that is not a mixture. For one that is, mix pools.
     """
 
+    size: int = static()
+
     def __post_init__(self) -> None:
+        self._set(size=_checks.integer("size", self.size))
         super().__post_init__()
         if not self.prior._has_reusable_functions():
             raise ValueError(
@@ -140,12 +145,11 @@ class Pool(_Finite):
             raise ValueError(
                 "A pool has a posterior only if it is drawn from one kind of function."
             )
-        size = _checks.integer("The size of a pool with a posterior", self.size)
 
         def given(index: Array) -> Components:
             return self.prior._given(jax.random.fold_in(self.key, index), prompt)
 
-        return _posterior.each(given, jnp.arange(size), jnp.ones(size))
+        return _posterior.each(given, jnp.arange(self.size), jnp.ones(self.size))
 
 
 class FixedPrompts(_Finite):
@@ -155,7 +159,7 @@ class FixedPrompts(_Finite):
     """
 
     def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Any:
-        return self.prior._sample(self._member(key), n, m)
+        return self.prior.sample(self._member(key), n, m)
 
 
 def _stackable(priors: Sequence) -> bool:
@@ -171,9 +175,9 @@ def alike(values: Sequence) -> Any:
 
 
 def same_inputs(priors: Sequence) -> Any:
-    if len({(jax.tree.structure(prior.inputs), prior.dim) for prior in priors}) > 1:
+    if len({(jax.tree.structure(prior._inputs), prior.dim) for prior in priors}) > 1:
         return False
-    draws = [(p.inputs, p.dim if p.active_dim is None else p.active_dim) for p in priors]
+    draws = [(p._inputs, p.dim if p.active_dim is None else p.active_dim) for p in priors]
     columns = zip(*map(jax.tree.leaves, draws), strict=True)
     return functools.reduce(operator.and_, map(alike, columns))
 

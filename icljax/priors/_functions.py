@@ -37,13 +37,19 @@ class FunctionPrior(Prior):
     def __post_init__(self: Any) -> None:
         self._set(dim=_checks.integer("dim", self.dim), dtype=float_type(self.dtype))
         self._set(noise=_checks.nonnegative("noise", self.noise))
-        inputs = self._default_inputs() if self.inputs is None else self.inputs
-        if not callable(inputs):
-            raise ValueError(
-                "inputs must be priors.Normal(), priors.Uniform() or a function of "
-                f"(key, shape, dtype); got {inputs!r}."
-            )
-        self._set(inputs=inputs if isinstance(inputs, Inputs) else Custom(inputs))
+        if self.inputs is not None and not isinstance(self.inputs, Inputs):
+            if not callable(self.inputs):
+                raise ValueError(
+                    "inputs must be priors.Normal(), priors.Uniform() or a function of "
+                    f"(key, shape, dtype); got {self.inputs!r}."
+                )
+            self._set(inputs=Custom(self.inputs))
+
+    @property
+    def _inputs(self) -> Inputs:
+        """The default is found on use, so that it follows a replaced `dim`."""
+        with jax.ensure_compile_time_eval():
+            return self._default_inputs() if self.inputs is None else self.inputs
 
     def _default_inputs(self) -> Inputs:
         return Normal()
@@ -53,7 +59,7 @@ class FunctionPrior(Prior):
 
     def _observe(self: Any, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Task:
         x_key, noise_key = jax.random.split(key)
-        x = self.inputs(x_key, (n + m, self.dim), self.dtype)
+        x = self._inputs(x_key, (n + m, self.dim), self.dtype)
         x = jnp.where(self._active()[None], x, 0)
         f, noise = self._with_noise(function_key, x, self.noise.astype(x.dtype))
         y = f + noise * jax.random.normal(noise_key, f.shape, f.dtype)
@@ -104,6 +110,7 @@ class GP(FunctionPrior):
         super().__post_init__()
 
     def posterior(self, prompt: Prompt) -> Gaussian:
+        self._check_dim(prompt)
         return reference.gp(self.kernel, self.noise, prompt)
 
     def _components(self, prompt: Prompt, key: Any, samples: int) -> Components:
@@ -135,6 +142,7 @@ class Linear(FunctionPrior):
         self._set(variance=_checks.nonnegative("variance", self.variance, ndim=1))
 
     def posterior(self, prompt: Prompt) -> Gaussian:
+        self._check_dim(prompt)
         return reference.gp(kernels.Linear(self.variance), self.noise, prompt)
 
     def _components(self, prompt: Prompt, key: Any, samples: int) -> Components:

@@ -41,7 +41,7 @@ class _Moved(Prior):
     def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Any:
         def moved(part: Any) -> Any:
             def inputs(key: PRNGKeyArray, shape: tuple[int, int], dtype: Any) -> Array:
-                return self._move(jax.random.fold_in(key, 1), part.inputs(key, shape, dtype), n)
+                return self._move(jax.random.fold_in(key, 1), part._inputs(key, shape, dtype), n)
 
             return part.replace(inputs=inputs)
 

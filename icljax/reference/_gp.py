@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from icljax import _checks
 from icljax._numerics import epsilon, matmul
 from icljax.distributions import Diagnostics, Gaussian
-from icljax.kernels import Kernel
+from icljax.kernels import Kernel, Linear, per_dimension
 from icljax.prompt import Prompt, keep, sanitize
 
 
@@ -29,7 +29,7 @@ def gp(kernel: Kernel, noise: Any, prompt: Prompt) -> Gaussian:
 
 
 def gp_log_marginal_likelihood(kernel: Kernel, noise: Any, prompt: Prompt) -> Float[Array, ""]:
-    """log p(y | x) for the prompt's context, or NaN where `gp` would not be `ok`."""
+    """log p(y | x) for the prompt's context, or NaN if the labels have no density to rounding."""
     return _evidence(kernel, _noise(kernel, noise), prompt)
 
 
@@ -50,17 +50,21 @@ def posterior_and_evidence(
 ) -> tuple[Gaussian, Array, Array]:
     prompt, finite = sanitize(prompt)
     noise = noise.astype(prompt.dtype)
-    factor, whitened, singular = _factor(kernel, noise, prompt)
-    k = jnp.where(keep(prompt)[:, None], kernel(prompt.x, prompt.query), 0)
-    v = solve_triangular(factor, k, lower=True)
-    variance = jnp.maximum(kernel.diagonal(prompt.query) - jnp.sum(v**2, axis=0), 0) + noise**2
+    if isinstance(kernel, Linear) and len(prompt.x) > prompt.dim:
+        # Rounding would fill the null space of the larger Gram matrix, so use the smaller one.
+        rows = jnp.argsort(~keep(prompt))[: prompt.dim]
+        few = Prompt(prompt.x[rows], prompt.y[rows], prompt.query, keep(prompt)[rows])
+        ways = _by_weights(kernel, noise, prompt), _by_points(kernel, noise, few)
+        found = [jnp.where(prompt.size > prompt.dim, a, b) for a, b in zip(*ways, strict=True)]
+    else:
+        found = list(_by_points(kernel, noise, prompt))
+    mean, variance, evidence, singular = found
     out = Gaussian(
-        jnp.where(finite, matmul(whitened, v), jnp.nan),
-        jnp.where(finite, variance, jnp.nan),
+        jnp.where(finite, mean, jnp.nan),
+        jnp.where(finite, variance + noise**2, jnp.nan),
         Diagnostics(diverged=jnp.broadcast_to(singular, finite.shape)),
     )
-    terms = whitened**2 / 2 + jnp.log(jnp.diag(factor)) + math.log(2 * math.pi) / 2
-    return out, -jnp.where(keep(prompt), terms, 0).sum(), singular
+    return out, evidence - prompt.size.astype(prompt.dtype) * math.log(2 * math.pi) / 2, singular
 
 
 @jax.jit
@@ -69,14 +73,42 @@ def _evidence(kernel: Kernel, noise: Array, prompt: Prompt) -> Array:
     return jnp.where(singular, jnp.nan, evidence)
 
 
-def _factor(kernel: Kernel, noise: Array, prompt: Prompt) -> tuple[Array, Array, Array]:
-    """L with L·Lᵀ = K + noise²·I, then L⁻¹y, then whether rounding decides the answer."""
+def _by_points(kernel: Kernel, noise: Array, prompt: Prompt) -> tuple[Array, ...]:
+    """The mean and variance of f, the evidence up to a constant, and whether rounding decides."""
     kept = keep(prompt)
-    gram = jnp.where(kept[:, None] & kept[None], kernel(prompt.x), 0)
+    factor, singular = _factor(kernel(prompt.x), noise, kept)
+    whitened = solve_triangular(factor, jnp.where(kept, prompt.y, 0), lower=True)
+    k = jnp.where(kept[:, None], kernel(prompt.x, prompt.query), 0)
+    v = solve_triangular(factor, k, lower=True)
+    variance = jnp.maximum(kernel.diagonal(prompt.query) - jnp.sum(v**2, axis=0), 0)
+    evidence = -jnp.sum(whitened**2 / 2 + jnp.log(jnp.diag(factor)))
+    return matmul(whitened, v), variance, evidence, singular
+
+
+def _by_weights(kernel: Linear, noise: Array, prompt: Prompt) -> tuple[Array, ...]:
+    """The same, from the posterior of the weights. Without noise, the evidence is NaN."""
+    kept, dim = keep(prompt), prompt.dim
+    prior = per_dimension("variance", kernel.variance, dim).astype(prompt.dtype)
+    scale = jnp.where(prior > 0, jnp.sqrt(jnp.where(prior > 0, prior, 1)), 0)[None]
+    x, y = jnp.where(kept[:, None], prompt.x * scale, 0), jnp.where(kept, prompt.y, 0)
+    query, seen = prompt.query * scale, (x != 0).any(axis=0)  # an unseen weight keeps its prior
+    factor, singular = _factor(matmul(x.T, x), noise, seen)
+    weights = cho_solve((factor, True), matmul(y, x))
+    weights += cho_solve((factor, True), matmul(y - matmul(x, weights), x) - noise**2 * weights)
+    v = solve_triangular(factor, query.T, lower=True)
+    variance = jnp.sum(jnp.where(seen, noise**2, 1)[:, None] * v**2, axis=0)
+    sigma, spare = jnp.where(noise > 0, noise, 1), (prompt.size - seen.sum()).astype(y.dtype)
+    misfit = jnp.sum(((y - matmul(x, weights)) / sigma) ** 2) + jnp.sum(weights**2)
+    evidence = -misfit / 2 - jnp.log(jnp.diag(factor)).sum() - spare * jnp.log(sigma)
+    return matmul(query, weights), variance, jnp.where(noise > 0, evidence, jnp.nan), singular
+
+
+def _factor(gram: Array, noise: Array, kept: Array) -> tuple[Array, Array]:
+    """L with L·Lᵀ = gram + noise²·I where kept and I elsewhere, and whether rounding decides it."""
+    gram = jnp.where(kept[:, None] & kept[None], gram, 0)
     floor = rounding_floor(gram)
     factor = jnp.linalg.cholesky(gram + jnp.diag(jnp.where(kept, jnp.maximum(noise**2, floor), 1)))
     # An irregular vector finds the smallest eigenvalue, to which the floor may be negligible.
     irregular = jnp.where(kept, jnp.cos(jnp.cumsum(kept).astype(gram.dtype) ** 2), 0)
     inverse_norm = jnp.linalg.norm(cho_solve((jax.lax.stop_gradient(factor), True), irregular))
-    singular = (noise**2 < floor) & ~(floor * inverse_norm < 1e-3)
-    return factor, solve_triangular(factor, jnp.where(kept, prompt.y, 0), lower=True), singular
+    return factor, (noise**2 < floor) & ~(floor * inverse_norm < 1e-3)

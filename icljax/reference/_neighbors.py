@@ -23,7 +23,7 @@ def nearest_neighbors(k: int, prompt: Prompt) -> Point:
 
 
 def nadaraya_watson(bandwidth: Any, prompt: Prompt, *, kernel: str = "gaussian") -> Point:
-    """The kernel-weighted mean of the labels: `local_polynomial` of degree 0."""
+    """The kernel-weighted mean of the labels: `local_polynomial` of degree 0, with this kernel."""
     return local_polynomial(0, bandwidth, prompt, kernel=kernel)
 
 

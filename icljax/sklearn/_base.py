@@ -29,10 +29,11 @@ class Regressor(RegressorMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Chooses the hyperparameters, builds the model, and keeps the data as its context."""
+        self.__dict__.pop("model_", None)  # or a fit that fails would leave half of the old one
         x, y = validate_data(self, X, y, dtype=float, ensure_all_finite=False, y_numeric=True)
         x, self.x_shift_, scale = _standardized(self._finite(x))
         y, self.y_shift_, self.y_scale_ = _standardized(y.astype(float))
-        self.x_scale_ = np.where(scale > 0, scale, 1)
+        self.x_scale_ = np.where(scale > 0, scale, np.inf)  # so a constant column stays at 0
         with jax.enable_x64(True):
             self._fit(x, y)
         self.model_ = jax.device_get(self.model_)  # as NumPy, float64 survives a pickle
@@ -61,7 +62,13 @@ class Regressor(RegressorMixin, BaseEstimator):
         """Rows of a function of the prediction, in the labels' units but not yet shifted."""
         check_is_fitted(self, "model_")
         x = validate_data(self, X, dtype=float, ensure_all_finite=False, reset=False)
-        query = self._inputs((self._finite(x) - self.x_shift_) / self.x_scale_)
+        offsets = self._finite(x) - self.x_shift_
+        for column in np.flatnonzero(np.isinf(self.x_scale_) & offsets.any(axis=0))[:1]:
+            text = (
+                f"Column {self._name(column)} was constant in training, so its change is ignored."
+            )
+            warnings.warn(text, RangeWarning, 3)
+        query = self._inputs(offsets / self.x_scale_)
         values, trouble = [], []
         with jax.enable_x64(True):
             for start in range(0, len(x), QUERIES):
@@ -78,10 +85,14 @@ class Regressor(RegressorMixin, BaseEstimator):
 
     def _finite(self, x: np.ndarray) -> np.ndarray:
         for row, column in np.argwhere(~np.isfinite(x))[:1]:
-            name = getattr(self, "feature_names_in_", range(x.shape[1]))[column]
             kind = "NaN" if np.isnan(x[row, column]) else "infinity"
-            raise ValueError(f"Column {name!r} of X contains {kind}, first in row {row}.")
+            raise ValueError(
+                f"Column {self._name(column)} of X contains {kind}, first in row {row}."
+            )
         return x
+
+    def _name(self, column: Any) -> str:
+        return repr(getattr(self, "feature_names_in_", range(self.n_features_in_))[column])
 
 
 class DistributionRegressor(Regressor):

@@ -13,8 +13,8 @@ from icljax import storage
 from icljax._numerics import cast
 from icljax.distributions import Point
 from icljax.model import Transformer, predict
+from icljax.priors._draw import context_range
 from icljax.sklearn import _base
-from icljax.train._curriculum import context_range
 
 _GAINS, _FOLDS, _REACH = (1, 0.5, 0.25, 2), 4, math.sqrt(3)  # a uniform law's, in deviations
 

@@ -100,37 +100,37 @@ def sampled_costs(
     *,
     failure: float = 0.1,
     confidence: float = 0.95,
-    draws: int = 100,
+    samples: int = 100,
     kernel: Callable | None = None,
 ) -> SampledCosts:
-    """Bounds each cost's upper quantile by an order statistic of `draws` training sets.
+    """Bounds each cost's upper quantile by an order statistic of `samples` training sets.
 
     `labels`, `n` and `law` are those of `sample`, and the rest those of `certify`. The confidence
     is binomial, and needs no assumption about the costs.
     """
     rank, level = order_statistic(
-        _checks.integer("draws", draws),
+        _checks.integer("samples", samples),
         _share("failure", failure),
         _share("confidence", confidence),
     )
     rng, labels = _substitution.generator(key), checked(labels, signs=True)
     found = [
         certify(labels, _substitution.draw(rng, labels, n, law), test, ridge, kernel)
-        for _ in range(draws)
+        for _ in range(samples)
     ]
     costs = np.array([[*c.costs.values(), min(c.costs.values())] for c in found])
     bounds = np.sort(costs, axis=0)[rank - 1].tolist()
     return SampledCosts(dict(zip((*NAMES, "best"), bounds, strict=True)), level, found[0].margin)
 
 
-def order_statistic(draws: int, failure: float, confidence: float) -> tuple[int, float]:
+def order_statistic(samples: int, failure: float, confidence: float) -> tuple[int, float]:
     """The least k for which the k-th smallest draw is above the quantile with that confidence."""
     from scipy.special import bdtr
 
-    levels = bdtr(np.arange(draws), draws, 1 - failure)
+    levels = bdtr(np.arange(samples), samples, 1 - failure)
     if levels[-1] < confidence:
         needed = math.ceil(math.log1p(-confidence) / math.log1p(-failure))
-        raise ValueError(f"That failure rate and confidence need at least {needed} draws.")
+        raise ValueError(f"That failure rate and confidence need at least {needed} samples.")
     rank = int(np.argmax(levels >= confidence)) + 1
     return rank, float(levels[rank - 1])
 

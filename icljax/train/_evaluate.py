@@ -16,9 +16,9 @@ from icljax.distributions import Point
 from icljax.model import Transformer
 from icljax.priors import Prior
 from icljax.priors._base import Sampler, as_prior
+from icljax.priors._draw import context_range, draw
 from icljax.priors._inputs import Custom
 from icljax.train import _losses, _table
-from icljax.train._curriculum import context_range, draw
 
 _STREAM = 0x6576616C  # keeps these tasks apart from those that the same key trains on
 
@@ -38,7 +38,8 @@ def evaluate(
     """Scores models on fresh tasks. The same key gives every model the same ones.
 
     Args:
-        key: Decides the tasks. They differ from the ones that `pretrain` draws from it.
+        key: Decides the tasks. They differ from the ones that `pretrain` draws from it, unless
+            the prior is a finite set.
         model: A `Transformer`, or a function from a prompt to a prediction or to means, such as
             `prior.posterior`; or a dict of them by name. With metrics of your own, any pytree.
         prior: A prior, or a function of (key, n, m); or a dict of them by name.
@@ -52,9 +53,10 @@ def evaluate(
         baseline: The name of the model that the others are paired with. The default is the first.
 
     Returns:
-        An `Estimate` for each metric, and under "ok" the share of predictions that were. No
-        prediction is left out of a score; outside jit, a warning says if any was not ok.
-        Given a dict of models or of priors, or `contexts`, it returns a `train.Table` of them all.
+        An `Estimate` for each metric. Unless all are functions of yours, "ok" holds the share of
+        predictions that were, and outside jit a warning says if any was not. None is left out of
+        a score. A score against a posterior that is not ok is NaN. Given a dict of models or of
+        priors, or `contexts`, it returns a `train.Table` of them all.
 
     >>> prior, key = icl.priors.Linear(dim=2, noise=0.1), jax.random.key(0)
     >>> shallow = icl.evaluate(key, icl.construct.least_squares(dim=2, depth=2), prior)
@@ -63,6 +65,8 @@ def evaluate(
     True
     """
     _checks.key(key)
+    if contexts is not None and context != 64:
+        raise ValueError("Give context or contexts, not both. Each of contexts may be a range.")
     if (
         _table.are_estimators(model)
         or isinstance(prior, Mapping)

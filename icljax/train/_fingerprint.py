@@ -1,7 +1,7 @@
 """A record of everything that decides a run's weights, so that a changed run cannot resume.
 
 Settings and pytrees are recorded as they stand. Functions cannot be, so the record holds what
-they do to fixed inputs.
+they do to fixed inputs. The keys of the record, and those inputs, are part of the file format.
 """
 
 import dataclasses
@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from icljax import _codec, priors
 from icljax._pytree import Pytree, leaf_name
 from icljax.model import Registers
 from icljax.train._recipe import Recipe
@@ -136,7 +137,7 @@ def _summary(array: Array) -> Array:
 def _describe(name: str, node: Any, into: dict, values: bool) -> None:
     children: Any = ()
     if isinstance(node, Pytree):
-        into[name] = type(node).__name__
+        into[name] = _type_name(type(node))
         fields = dataclasses.fields(node)  # type: ignore[arg-type]
         children = [(f.name, getattr(node, f.name)) for f in fields if f.name != "remat"]
     elif node is None or isinstance(node, str | int | float):
@@ -155,6 +156,13 @@ def _describe(name: str, node: Any, into: dict, values: bool) -> None:
         )
     for key, child in children:
         _describe(f"{name}.{key}", child, into, values)
+
+
+def _type_name(kind: type) -> str:
+    """A name that a later release will give it too. The probes tell private priors apart."""
+    if kind in _codec.TAGS:
+        return _codec.TAGS[kind]
+    return kind.__name__ if kind.__name__ in priors.__all__ else "other"
 
 
 def _describe_leaf(leaf: Any, values: bool) -> Any:

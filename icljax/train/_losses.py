@@ -48,7 +48,7 @@ def score(name: str, out: Any, task: Task, prior: Prior) -> Array:
         return (out.mean - task.truth) ** 2
     exact = prior.posterior(task.prompt)
     if name == "posterior_mean":
-        return (out.mean - exact.mean) ** 2
+        return jnp.where(exact.ok, (out.mean - exact.mean) ** 2, jnp.nan)
     if name == "total_variation":
         return jnp.where(exact.ok, analysis.total_variation(exact, out), jnp.nan)
     if isinstance(out, Binned) and not out.tails:

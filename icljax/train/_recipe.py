@@ -11,8 +11,9 @@ from icljax import _checks
 from icljax._pytree import Pytree, static
 from icljax.model import Transformer
 from icljax.priors._base import as_prior
+from icljax.priors._draw import context_range, draw
 from icljax.train import _devices, _losses
-from icljax.train._curriculum import Curriculum, context_range, draw
+from icljax.train._curriculum import Curriculum
 
 
 class Recipe(Pytree):

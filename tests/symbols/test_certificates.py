@@ -137,7 +137,7 @@ def test_the_a_priori_interval():
 
 def test_sampled_costs_hold_on_fresh_draws():
     law, keys = symbols.Substitution(100), jax.random.split(jax.random.key(1), 100)
-    found = symbols.sampled_costs(jax.random.key(0), TASK, 16, law, FRESH, 0.1, draws=60)
+    found = symbols.sampled_costs(jax.random.key(0), TASK, 16, law, FRESH, 0.1, samples=60)
     fresh = [symbols.certify(TASK, symbols.sample(k, TASK, 16, law), FRESH, 0.1) for k in keys]
     assert 0.85 < np.mean([c.costs["CS"] <= found.costs["CS"] for c in fresh]) < 1
     rank, level = order_statistic(60, 0.1, 0.95)

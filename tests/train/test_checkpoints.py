@@ -72,6 +72,20 @@ def test_the_version_1_sample_resumes():
     helpers.close(train().model, train(checkpoint_dir=None).model, 1e-4)
 
 
+DEFAULTS = {
+    "muon": lambda: icl.init(helpers.KEY, 2, width=2, depth=1, heads=1),
+    "relative-adam": lambda: icl.construct.gp(icl.kernels.RBF(), 0.1, 2, 4, 8),
+}
+
+
+@pytest.mark.parametrize("name", DEFAULTS)
+def test_the_samples_of_the_default_optimisers_resume(name):
+    """Their arrays go by optax's names, so this fails if optax renames one."""
+    shutil.copytree(SAMPLES / f"checkpoint-v1-{name}", "run")
+    resumed = train(model=DEFAULTS[name](), optimizer=None, steps=2, callback=pytest.fail)
+    helpers.close(resumed.model, icl.train.load_checkpoint("run"), 0)
+
+
 def test_damaged_and_newer_checkpoints():
     shutil.copytree(SAMPLES / "checkpoint-v1", "run")
     path = Path("run/step_10/run/metadata")

@@ -1,0 +1,41 @@
+"""Tasks whose context length varies."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from icljax import _checks
+from icljax.priors._base import Prior
+from icljax.prompt import Task, keep
+
+
+def context_range(context: Any) -> tuple[int, int]:
+    """Reads a `context=` argument: one length, or the shortest and the longest."""
+    ends = context if isinstance(context, tuple | list) else (context, context)
+    if len(ends) == 2:
+        shortest, longest = (_checks.integer("context", end, 0) for end in ends)
+        if shortest <= longest:
+            return shortest, longest
+    raise ValueError(f"context must be a length or (shortest, longest); got {context}.")
+
+
+def draw(
+    key: PRNGKeyArray, prior: Prior, context: tuple[int, int], queries: int, limit: Any = None
+) -> Any:
+    """One task, padded to the longest context, whose true length is uniform on the range."""
+    task_key, length_key = jax.random.split(key)
+    shortest, longest = context
+    task = prior.sample(task_key, longest, queries)
+    if shortest == longest and limit is None:
+        return task
+    if not isinstance(task, Task):
+        raise ValueError(
+            f"Varying the context needs an icljax.Task to mask, but the prior drew a "
+            f"{type(task).__name__}. Give context as one number."
+        )
+    limit = longest if limit is None else limit
+    length = jax.random.randint(length_key, (), jnp.minimum(shortest, limit), limit + 1)
+    mask = keep(task.prompt) & (jnp.arange(longest) < length)
+    return task.replace(prompt=task.prompt.replace(mask=mask))
