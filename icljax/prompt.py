@@ -1,7 +1,9 @@
 """What a model is asked: labelled context points and unlabelled queries."""
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -56,6 +58,8 @@ class Prompt(Pytree):
             )
         y = _checks.column("y", self.y, x.shape[:-1], x_is)
         dtype = common_float(x, y, query)
+        _warn_if_blurred("x", self.x, dtype)
+        _warn_if_blurred("y", self.y, dtype)
         self._set(x=x.astype(dtype), y=y.astype(dtype), query=query.astype(dtype))
         if self.mask is not None:
             self._set(
@@ -95,6 +99,22 @@ class Task(Pytree):
         for name in ("target",) if self.truth is None else ("target", "truth"):
             labels = _checks.column(name, getattr(self, name), shape[:-1], f"query is {shape}")
             self._set(**{name: labels.astype(self.prompt.dtype)})
+
+
+def _warn_if_blurred(name: str, given: Any, dtype: np.dtype) -> None:
+    """Data with a large offset, such as timestamps, lose their differences in float32."""
+    if isinstance(given, jax.Array) or dtype != np.float32:
+        return
+    if (exact := _checks.known(given)) is None or exact.dtype.itemsize < 8 or exact.size < 2:
+        return
+    exact = exact.astype(float).reshape(
+        -1, exact.shape[-1] if name == "x" and exact.ndim > 1 else 1
+    )
+    with np.errstate(all="ignore"):
+        spread, error = np.ptp(exact, axis=0), np.abs(exact.astype(dtype) - exact).max(axis=0)
+        if np.any((error > 1e-3 * spread) & (spread > 1e-6 * error)):
+            text = f"float32 blurs the values of {name}. Subtract their offset, or use float64."
+            warnings.warn(text, RuntimeWarning, stacklevel=4)
 
 
 def keep(prompt: Prompt) -> Bool[Array, " n"]:

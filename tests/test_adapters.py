@@ -26,9 +26,9 @@ each_regressor = pytest.mark.parametrize(
 
 
 def table(n=64, seed=0):
-    """In awkward units, with a constant column."""
+    """In awkward units, with a column that is constant up to rounding."""
     rng = np.random.default_rng(seed)
-    x = pd.DataFrame({"year": 2000 + 10 * rng.random(n), "site": 7})
+    x = pd.DataFrame({"year": 2000 + 10 * rng.random(n), "site": np.resize([0.3, 0.1 + 0.2], n)})
     truth = 5000 + 30 * np.sin(x.year.to_numpy() / 2)
     return x, truth + 3 * rng.normal(size=n), truth
 
@@ -66,6 +66,14 @@ def test_raw_units_constants_and_bad_cells(kind):
         fitted.predict([[1]])
 
 
+@pytest.mark.parametrize("kind", [GPRegressor, LocalPolynomialRegressor])
+def test_copies_of_rows_leave_the_hyperparameters_alone(kind):
+    x, y, _ = table(20)
+    fits = kind().fit(x, y), kind().fit(pd.concat([x, x]), np.tile(y, 2))
+    once, twice = (getattr(fit, "noise_", None) or fit.bandwidth_ for fit in fits)
+    assert twice == pytest.approx(once, rel=1e-3)
+
+
 def test_warnings():
     x, y, truth = table()
     far = x.assign(year=x.year + 500)
@@ -79,6 +87,14 @@ def test_warnings():
         fitted.predict(far)
     with pytest.warns(RangeWarning, match="outside the range"):
         PretrainedRegressor().fit(x, y).predict(far)
+    with pytest.warns(RangeWarning, match="outside the range"):
+        GPRegressor().fit(x, y).predict(far)
+    with pytest.warns(RangeWarning, match="hardly better than the mean"):
+        PretrainedRegressor().fit(x, y[::-1][np.argsort(np.arange(64) % 7)])
+    with pytest.raises(ValueError, match="'year' of X holds times"):
+        GPRegressor().fit(x.assign(year=pd.date_range("2020", periods=64)), y)
+    with pytest.raises(ValueError, match="y contains NaN"):
+        GPRegressor().fit(x, pd.Series([None, *y[1:]], dtype=object))
     with pytest.raises(ValueError, match="only a mean"):
         fitted.predict(x, return_std=True)
 

@@ -43,6 +43,10 @@ def test_the_early_steps_are_each_solvers_own():
     model = icl.construct.least_squares(5, 4, solver="chebyshev", ridge=0.1, spectrum=(0.1, 1))
     found = path("chebyshev", 4, prompt, ridge=0.1, spectrum=(0.1, 1))
     helpers.close(found[4], icl.predict(model, prompt).mean, 1e-10)
+    model = icl.construct.least_squares(5, 4, spectrum=(0.1, 2))
+    helpers.close(
+        path("gd", 4, prompt, spectrum=(0.1, 2))[4], icl.predict(model, prompt).mean, 1e-10
+    )
 
 
 def test_probes_match_each_layer_of_a_construction_to_its_step():
@@ -53,10 +57,7 @@ def test_probes_match_each_layer_of_a_construction_to_its_step():
     for fitted, step in zip(probes(prompt)[1:], steps(prompt)[1:5], strict=True):
         assert np.corrcoef(fitted, step)[0, 1] > 0.99  # a probe may rescale a step
 
-    def layers(prompt):
-        return icl.trace(model, prompt)["fit"][:, :, -1, 0]
-
-    found = analysis.similarity(jax.random.key(1), layers, steps, prior, 64, 12)
+    found = analysis.similarity(jax.random.key(1), model, steps, prior, 64, (8, 12))
     assert found.mean.argmax(axis=1).tolist() == [0, 1, 2, 3, 4]
     helpers.close(np.diag(found.mean), 1, 1e-9)
     assert icl.plot.similarity(found, Figure().subplots()).images[0].get_array().shape == (5, 7)
@@ -143,9 +144,50 @@ def test_a_table_pairs_its_estimators_on_shared_tasks():
 def test_plots_show_the_numbers_that_they_are_given():
     trace = icl.trace(icl.construct.least_squares(2, 3), helpers.prompt())
     registers, attention, calibration = Figure().subplots(1, 3)
-    (line,) = icl.plot.registers(trace, "fit", axes=registers).lines
+    (line,) = icl.plot.registers(trace, "fit", ax=registers).lines
     helpers.close(line.get_ydata(), trace["fit"][:, -1, -1, 0], 0)
-    (image,) = icl.plot.attention(trace, 1, axes=attention).images
+    (image,) = icl.plot.attention(trace, 1, ax=attention).images
     helpers.close(np.asarray(image.get_array()), trace.attention[0][-1, 0], 0)
-    icl.plot.calibration(icl.Gaussian([0, 0, 0, 0], 1), [-1, 1, 2, 3], axes=calibration)
+    icl.plot.calibration(icl.Gaussian([0, 0, 0, 0], 1), [-1, 1, 2, 3], ax=calibration)
     assert calibration.lines[1].get_ydata()[50] == 0.25
+
+
+@pytest.mark.parametrize(("built", "solver"), [("richardson", "gd"), ("momentum", "chebyshev")])
+def test_the_iterates_of_a_gp_construction(built, solver):
+    prompt, spectrum = helpers.prompt(), (0.25, 13)
+    model = icl.construct.gp(RBF, 0.5, 2, 6, attention="kernel", solver=built, spectrum=spectrum)
+    found = path(solver, 5, prompt, kernel=RBF, noise=0.5, spectrum=spectrum)
+    helpers.close(found[5], icl.predict(model, prompt).mean, 1e-10)
+
+
+def test_tiny_gradients_keep_their_direction_and_zero_has_none():
+    prompt = helpers.prompt(dtype="float32")
+
+    def line(slope):
+        return lambda prompt: slope * prompt.query.sum(axis=1)
+
+    helpers.close(analysis.gradient_agreement(line(1e-25), line(-1e-25), prompt), -1, 1e-6)
+    assert np.isnan(analysis.gradient_agreement(line(0), line(0), prompt)).all()
+
+
+def test_a_function_gains_nothing_from_ignoring_the_mask():
+    models = {
+        "masked": functools.partial(reference.ridge, ridge=0.0),
+        "careless": lambda prompt: prompt.query @ jnp.linalg.lstsq(prompt.x, prompt.y)[0],
+    }
+    metrics = {"": lambda model, task: (icl.predict(model, task.prompt).mean - task.truth) ** 2}
+    rows = icl.evaluate(KEY, models, icl.priors.Linear(3), 32, (1, 4), metrics=metrics)
+    assert abs(rows[1]["difference"]) < 1e-8 < 0.1 < rows[1]["mean"]
+
+
+def test_numpy_is_refused_where_it_would_be_traced():
+    def sampler(key, n, m):
+        x = np.random.default_rng().normal(size=n + m)
+        return icl.Task(icl.Prompt(x[:n], x[:n], x[n:]), x[n:])
+
+    with pytest.raises(ValueError, match="ignores its key"):
+        icl.evaluate(KEY, reference.least_squares, sampler)
+    with pytest.raises(ValueError, match=r"of 'mine'.*pure_callback"):
+        icl.evaluate(KEY, {"mine": lambda p: np.asarray(p.query)[:, 0]}, icl.priors.Linear(1))
+    with pytest.raises(ValueError, match=r"contexts=\[4, 8\] to score each"):
+        icl.evaluate(KEY, reference.least_squares, icl.priors.Linear(1), context=[4, 8])

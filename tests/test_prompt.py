@@ -42,3 +42,10 @@ def test_a_batch_needs_vmap():
 def test_a_task_checks_its_answers():
     with pytest.raises(ValueError, match="target has shape"):
         icl.Task(icl.Prompt([0], [0], [1, 2]), target=[1])
+
+
+def test_float32_warns_when_it_merges_points():
+    times = 1.7e9 + 5 * np.arange(20)
+    with pytest.warns(RuntimeWarning, match="blurs the values of x"):
+        icl.Prompt(times, np.ones(20), [0])
+    assert icl.Prompt(np.c_[times - times[0], 0 * times + 0.1], np.ones(20), [0, 0]).dim == 2

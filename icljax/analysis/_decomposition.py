@@ -10,7 +10,8 @@ from jaxtyping import Array, PRNGKeyArray
 
 from icljax import _checks, priors
 from icljax.analysis._estimate import Estimate
-from icljax.analysis._estimator import as_estimator
+from icljax.model import predict
+from icljax.model._functions import as_pytree
 from icljax.priors._combine import alike
 
 
@@ -71,7 +72,7 @@ def risk_decomposition(
         raise ValueError("Every part of both priors must have the same noise.")
     keys = jax.random.split(key, (2, _checks.integer("tasks", tasks, 2)))
     sizes = _checks.integer("context", context, 0), _checks.integer("queries", queries)
-    measure = functools.partial(_measure, as_estimator(model), train, sizes=sizes)
+    measure = functools.partial(_measure, as_pytree(model), train, sizes=sizes)
     found, home = measure(test, keys[0]), measure(train, keys[1])["distance"]
 
     def distance_bound(mean: Array, square: Array, _: Array) -> Array:
@@ -97,10 +98,10 @@ def function_variance(posterior: Any, prior: Any) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames="sizes")
-def _measure(model: Callable, train: Any, test: Any, keys: Array, sizes: tuple) -> dict:
+def _measure(model: Any, train: Any, test: Any, keys: Array, sizes: tuple) -> dict:
     def one(key: PRNGKeyArray) -> dict:
         prompt = test.sample(key, *sizes).prompt
-        out, ours, best = model(prompt), train.posterior(prompt), test.posterior(prompt)
+        out, ours, best = predict(model, prompt), train.posterior(prompt), test.posterior(prompt)
         least = function_variance(best, test)
         found = {
             "risk": least + (out.mean - best.mean) ** 2,

@@ -1,6 +1,7 @@
 """Means over tasks, with standard errors."""
 
 import math
+from typing import Any
 
 from jaxtyping import Array, Float
 
@@ -25,12 +26,20 @@ class Estimate(Pytree):
     def stderr(self) -> Array:
         return self.values.std(axis=-1, ddof=1) / math.sqrt(self.values.shape[-1])
 
-    def __sub__(self, other: "Estimate") -> "Estimate":
-        return Estimate(self.values - other.values)
+    def __sub__(self, other: Any) -> "Estimate":
+        return Estimate(self.values - self._paired(other).values)
 
-    def __truediv__(self, other: "Estimate") -> "Estimate":
+    def __truediv__(self, other: Any) -> "Estimate":
+        other = self._paired(other)
         ratio, unit = (self.mean / other.mean)[..., None], other.mean[..., None]
         return Estimate(ratio + (self.values - ratio * other.values) / unit)
+
+    def _paired(self, other: Any) -> "Estimate":
+        if not isinstance(other, Estimate):  # a constant
+            return Estimate(0 * self.values + other)
+        if (ours := self.values.shape[-1]) != (theirs := other.values.shape[-1]):
+            raise ValueError(f"Estimates pair task by task, but these have {ours} and {theirs}.")
+        return other
 
     def __str__(self) -> str:
         if self.values.ndim > 1:

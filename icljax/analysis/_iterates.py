@@ -31,17 +31,18 @@ def iterates(
     """The mean at each query after 0, 1, ... `steps` steps on A·w = b, from w = 0.
 
     By default that is the system of `reference.ridge`. With a kernel, it is that of `reference.gp`.
-    Only "richardson" normalises it, so the others match a GP built with `attention="kernel"`.
+    These are the textbook iterations. The page on probing says which constructions equal them.
 
     Args:
         solver: "gd" steps along the residual, and "richardson" first divides each entry by its
-            row's absolute sum, as normalised attention does. "chebyshev" adds the best momenta.
+            row's absolute sum. "chebyshev" adds the best momenta to "gd".
             "newton_schulz" refines an inverse. "cg" is conjugate gradients.
         steps: How many.
         prompt: The data.
         ridge: The default is 0.
         kernel, noise: Of a GP.
-        step_size: For "gd" and "richardson". The defaults are 1/hi and 1.
+        step_size: For "gd" and "richardson". For "gd" the default is 1/hi, or given a `spectrum`,
+            2/(lo + hi). For "richardson" it is 1.
         spectrum: Bounds (lo, hi) on A's eigenvalues. The default is to compute them.
 
     >>> prompt = icl.Prompt([1, -1], [2, -2], query=[1])
@@ -71,7 +72,8 @@ def iterates(
     elif solver == "chebyshev":
         found = _descent(a, b, *_schedules.chebyshev(lo, hi, steps))
     else:
-        given = (1 / hi if solver == "gd" else 1) if step_size is None else step_size
+        best = 1 if solver == "richardson" else 1 / hi if spectrum is None else 2 / (lo + hi)
+        given = best if step_size is None else step_size
         sizes = _schedules.per_step("step_size", given, steps, b.dtype)
         unit = jnp.ones_like(b) if solver == "gd" else jnp.abs(a).sum(axis=1)
         found = _descent(divide(a, unit[:, None]), divide(b, unit), sizes, 0 * sizes)

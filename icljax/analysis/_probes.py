@@ -13,7 +13,9 @@ from icljax._numerics import einsum, epsilon, matmul
 from icljax._pytree import Pytree
 from icljax.analysis._estimate import Estimate
 from icljax.analysis._sensitivity import cosine
-from icljax.model import Transformer, trace
+from icljax.model import Transformer
+from icljax.model._functions import as_pytree, call
+from icljax.model._inspect import query_streams, read_layers
 from icljax.priors._base import as_prior
 from icljax.priors._draw import context_range, draw
 from icljax.prompt import Prompt, Task
@@ -56,9 +58,9 @@ def probe(
     (4, 5)
     """
     if isinstance(model, Transformer):
-        source = Partial(_query_streams, model)
+        source = Partial(query_streams, model)
     elif callable(model):
-        source = Partial(lambda prompt: model(prompt))
+        source = as_pytree(model)
     else:
         raise ValueError(f"model must be a Transformer or a function; got {type(model).__name__}.")
 
@@ -74,7 +76,7 @@ def probe(
 
 def similarity(
     key: PRNGKeyArray,
-    layers: Callable,
+    layers: Transformer | Callable,
     steps: Callable,
     prior: Any,
     tasks: int = 256,
@@ -84,14 +86,18 @@ def similarity(
     """A map of shape (layers, steps): the cosine between two predictors' errors on a task.
 
     Both are functions from a prompt to rows of means, such as the result of `probe` and a partial
-    of `iterates`. The measure is that of Fu et al. (arXiv 2310.17086).
+    of `iterates`. `layers` may also be a `Transformer`, whose own read-out then reads each layer.
+    The measure is that of Fu et al. (arXiv 2310.17086).
     """
     _checks.integer("queries", queries, 2)
+
+    if isinstance(layers, Transformer):
+        layers = Partial(read_layers, layers)
 
     def compare(task: Task) -> Array:
         errors = []
         for name, function in (("layers", layers), ("steps", steps)):
-            rows = _checks.real(f"The result of {name}", function(task.prompt))
+            rows = _checks.real(f"The result of {name}", call(function, task.prompt))
             if rows.ndim != 2 or rows.shape[1] != queries:
                 raise ValueError(f"{name} must return shape ({name}, {queries}); got {rows.shape}.")
             errors.append(rows - _answers(task)[None])
@@ -110,13 +116,13 @@ def _answers(task: Task) -> Array:
     return task.target if task.truth is None else task.truth
 
 
-def _query_streams(model: Transformer, prompt: Prompt) -> Array:
-    stream, m = trace(model, prompt).stream, len(prompt.query)
-    return stream[:, 0, stream.shape[2] - m :] if model.shared else stream[:, :, -1]
-
-
 def _read(source: Callable, prompt: Prompt) -> Array:
-    features, m = _checks.floats("The features", source(prompt)), len(prompt.query)
+    features, m = call(source, prompt), len(prompt.query)
+    if hasattr(features, "ok"):
+        raise ValueError(
+            "probe reads layers, not a prediction. For a Flax module, pass its .model."
+        )
+    features = _checks.floats("The features", features)
     if features.ndim != 3 or features.shape[1] != m:
         raise ValueError(
             f"The features must have shape (layers, {m}, width); got {features.shape}."

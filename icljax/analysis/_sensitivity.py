@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from icljax._numerics import divide
-from icljax.analysis._estimator import as_estimator
+from icljax.model import predict
 from icljax.prompt import Prompt, sanitize
 
 
@@ -31,22 +31,27 @@ def query_gradient(model: Any, prompt: Prompt) -> Float[Array, "m d"]:
 
 
 def gradient_agreement(model: Any, reference: Any, prompt: Prompt) -> Float[Array, " m"]:
-    """The cosine between two models' query gradients."""
-    return cosine(query_gradient(model, prompt), query_gradient(reference, prompt))
+    """The cosine between two models' query gradients, or NaN where either is zero."""
+    a, b = query_gradient(model, prompt), query_gradient(reference, prompt)
+    return jnp.where((a != 0).any(axis=-1) & (b != 0).any(axis=-1), cosine(a, b), jnp.nan)
 
 
 def cosine(a: Array, b: Array) -> Array:
     """Along the last axis. Zero agrees with zero alone."""
-    sizes = [jnp.linalg.norm(v, axis=-1, keepdims=True) for v in (a, b)]
-    found = jnp.sum(divide(a, sizes[0]) * divide(b, sizes[1]), axis=-1)
-    return jnp.where((sizes[0] + sizes[1])[..., 0] == 0, 1, found)
+
+    def unit(v: Array) -> Array:
+        v = divide(v, jnp.abs(v).max(axis=-1, keepdims=True))  # or its square could underflow
+        return divide(v, jnp.linalg.norm(v, axis=-1, keepdims=True))
+
+    zeros = (a == 0).all(axis=-1) & (b == 0).all(axis=-1)
+    return jnp.where(zeros, 1, jnp.sum(unit(a) * unit(b), axis=-1))
 
 
 def _gradients(model: Any, prompt: Prompt) -> tuple[Array, Array]:
-    model, finite = as_estimator(model), sanitize(prompt)[1]
+    finite = sanitize(prompt)[1]
 
     def mean(y: Array, query: Array) -> tuple[Array, Array]:
-        out = model(prompt.replace(y=y, query=query[None]))
+        out = predict(model, prompt.replace(y=y, query=query[None]))
         return out.mean[0], out.ok[0]
 
     slopes, ok = jax.vmap(jax.grad(mean, (0, 1), has_aux=True), (None, 0))(prompt.y, prompt.query)

@@ -12,6 +12,7 @@ import icljax as icl
 from icljax import _checks
 from icljax.cli import _schema
 from icljax.priors._combine import population
+from icljax.priors._draw import context_range
 from icljax.train._optimizer import schedule
 
 
@@ -47,6 +48,8 @@ def run(path: Path, out: Path | None) -> None:
         icl.save(out / "model.safetensors", trained)
         print(f"Saved {out / 'model.safetensors'}. On fresh tasks, mean ± standard error:")
         sizes = {name: settings[name] for name in ("context", "queries") if name in settings}
+        if "context" in sizes:
+            sizes["context"] = context_range(sizes["context"])
         tasks = settings.get("evaluate_tasks", 256)
         for name, estimate in icl.evaluate(
             test_key, trained, population(prior), tasks, **sizes

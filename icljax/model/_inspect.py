@@ -12,7 +12,7 @@ from icljax._pytree import Pytree, static
 from icljax.model import _plain
 from icljax.model._layers import Block
 from icljax.model._maps import Map
-from icljax.model._predict import check_arguments, embed, prepare
+from icljax.model._predict import check_arguments, embed, prepare, read_out
 from icljax.model._registers import Registers
 from icljax.model._transformer import Transformer, bind, layers
 from icljax.model._validate import validate
@@ -73,6 +73,22 @@ def _trace(model: Transformer, prompt: Prompt) -> Trace:
     sequences = queries[None] if model.shared else queries[:, None]
     stream, attention = jax.vmap(sequence, out_axes=(1, 0))(sequences)
     return Trace(stream, attention, registers)
+
+
+def query_streams(model: Transformer, prompt: Prompt) -> Float[Array, "depth+1 m width"]:
+    stream, m = trace(model, prompt).stream, len(prompt.query)
+    return stream[:, 0, stream.shape[2] - m :] if model.shared else stream[:, :, -1]
+
+
+def read_layers(model: Transformer, prompt: Prompt) -> Float[Array, "depth+1 m"]:
+    """The means that the model would predict if it ended at each layer."""
+    streams, model = query_streams(model, prompt), prepare(model, prompt)
+
+    def mean(z: Array) -> Array:
+        outputs = read_out(model, model.registers._split(z), prompt)
+        return model.head._predict(outputs, *model.embedding._label_units()).mean
+
+    return jax.vmap(mean)(streams)
 
 
 def untie(model: Transformer) -> Transformer:

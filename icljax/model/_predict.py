@@ -1,6 +1,7 @@
 """Running a model on a prompt."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from icljax._numerics import cast
 from icljax._scores import map_blocks
 from icljax.distributions import Diagnostics
 from icljax.distributions._diagnostics import combined
-from icljax.model import _dense, _loop, _plain
+from icljax.model import _dense, _functions, _loop, _plain
 from icljax.model._dataflow import Live, key_rows, written
 from icljax.model._fast import Rows, normed
 from icljax.model._maps import State, read, touched
@@ -23,11 +24,12 @@ from icljax.prompt import Prompt, keep, sanitize
 _CHUNK_NUMBERS = 2**25  # queries run together while their streams hold at most this many numbers
 
 
-def predict(model: Transformer, prompt: Prompt, *, fast: bool = True) -> Any:
+def predict(model: Transformer | Callable, prompt: Prompt, *, fast: bool = True) -> Any:
     """Runs the model on one prompt, in the prompt's dtype.
 
     Args:
-        model: Constructed, random or trained weights.
+        model: Constructed, random or trained weights. A function from a prompt to a prediction
+            or to means is called, so that one piece of code serves models and baselines.
         prompt: One prompt. Use `jax.vmap` for a batch.
         fast: False multiplies by the dense matrices and forms the scores in every layer. The
             results agree up to rounding.
@@ -40,6 +42,9 @@ def predict(model: Transformer, prompt: Prompt, *, fast: bool = True) -> Any:
     >>> print(f"{out.mean[0]:.4f} {out.variance[0]:.4f} {out.ok[0]}")
     0.7560 0.0871 True
     """
+    if callable(model):
+        _checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
+        return _functions.prediction(model, prompt)
     check_arguments(model, prompt)
     return _predict(model, prompt, fast)
 

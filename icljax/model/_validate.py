@@ -13,6 +13,10 @@ from icljax.model._transformer import Transformer, layer, per_layer_names
 
 def validate(model: Transformer) -> None:
     """Raises `ValueError` if a bound model is malformed."""
+    if model.embedding.projection is None and "y" not in model.registers.names:
+        raise ValueError(
+            f"The labels go to the register named y, but there is none in {model.registers}."
+        )
     for index, part in enumerate(model.blocks):
         where = f"blocks[{index}]"
         if not isinstance(part, Loop):

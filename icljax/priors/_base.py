@@ -92,6 +92,8 @@ class Sampler(Prior):
 
     def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Any:
         task = self.function(key, n, m)
+        if isinstance(key, jax.core.Tracer):
+            self._refuse_other_randomness(n, m)
         if task is None or isinstance(task, Prompt):
             raise ValueError(
                 f"The sampler returned {type(task).__name__}, which has no answers to train on. "
@@ -103,6 +105,22 @@ class Sampler(Prior):
                 f"{task.prompt.y.shape} and its target {task.target.shape}."
             )
         return task
+
+    def _refuse_other_randomness(self, n: int, m: int) -> None:
+        """Tracing would freeze the draws of NumPy's generator into one task."""
+        with jax.ensure_compile_time_eval():
+            key = jax.random.key(0)
+        first = jax.make_jaxpr(lambda key: self.function(key, n, m))(key)
+        (given,), eqns = first.jaxpr.invars, first.jaxpr.eqns
+        if any(variable is given for eqn in eqns for variable in eqn.invars):
+            return
+        with jax.ensure_compile_time_eval():
+            a, b = (map(_checks.known, jax.tree.leaves(self.function(key, n, m))) for _ in "ab")
+        if any(u is not None and u.tobytes() != v.tobytes() for u, v in zip(a, b, strict=True)):  # type: ignore[union-attr]
+            raise ValueError(
+                "The sampler ignores its key, yet gives a new task on each call. Under jit that "
+                "would be one task for ever. Draw with jax.random, not NumPy."
+            )
 
 
 def from_function(sampler: Callable, *, posterior: Callable | None = None) -> Prior:

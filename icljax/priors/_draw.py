@@ -24,7 +24,7 @@ def context_range(context: Any) -> tuple[int, int]:
 def draw(
     key: PRNGKeyArray, prior: Prior, context: tuple[int, int], queries: int, limit: Any = None
 ) -> Any:
-    """One task, padded to the longest context, whose true length is uniform on the range."""
+    """One task, padded with zeros to the longest context. Its length is uniform on the range."""
     task_key, length_key = jax.random.split(key)
     shortest, longest = context
     task = prior.sample(task_key, longest, queries)
@@ -38,4 +38,6 @@ def draw(
     limit = longest if limit is None else limit
     length = jax.random.randint(length_key, (), jnp.minimum(shortest, limit), limit + 1)
     mask = keep(task.prompt) & (jnp.arange(longest) < length)
-    return task.replace(prompt=task.prompt.replace(mask=mask))
+    # Cleared, or a function that ignored the mask would see the whole context.
+    x, y = jnp.where(mask[:, None], task.prompt.x, 0), jnp.where(mask, task.prompt.y, 0)
+    return task.replace(prompt=task.prompt.replace(x=x, y=y, mask=mask))

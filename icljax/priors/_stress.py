@@ -11,6 +11,7 @@ from icljax._numerics import matmul
 from icljax._pytree import static
 from icljax.priors._base import Prior
 from icljax.priors._functions import FunctionPrior
+from icljax.prompt import Prompt
 
 
 def stress_tests(prior: Prior, scale: Any = 2.0, noise: Any = 1.0) -> dict[str, Prior]:
@@ -37,6 +38,9 @@ class _Moved(Prior):
     prior: Prior
     scale: Array
     kind: str = static()
+
+    def posterior(self, prompt: Prompt) -> Any:
+        return self.prior.posterior(prompt)  # which is conditional on x, however that was drawn
 
     def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Any:
         def moved(part: Any) -> Any:

@@ -8,13 +8,14 @@ import jax
 import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import assert_all_finite, check_is_fitted, validate_data
 
 from icljax.distributions import Point
 from icljax.model import predict
 from icljax.prompt import Prompt
 
 QUERIES = 32  # in each call, so that one compiled program serves any number
+_ROUNDING = 4 * np.finfo(float).eps
 
 
 class RangeWarning(UserWarning):
@@ -30,7 +31,9 @@ class Regressor(RegressorMixin, BaseEstimator):
     def fit(self, X: Any, y: Any) -> Self:
         """Chooses the hyperparameters, builds the model, and keeps the data as its context."""
         self.__dict__.pop("model_", None)  # or a fit that fails would leave half of the old one
-        x, y = validate_data(self, X, y, dtype=float, ensure_all_finite=False, y_numeric=True)
+        options = {"dtype": float, "ensure_all_finite": False, "ensure_min_samples": 2}
+        x, y = validate_data(self, _without_dates(X), y, y_numeric=True, **options)
+        assert_all_finite(y, input_name="y")  # None becomes NaN only after the check above
         x, self.x_shift_, scale = _standardized(self._finite(x))
         y, self.y_shift_, self.y_scale_ = _standardized(y.astype(float))
         self.x_scale_ = np.where(scale > 0, scale, np.inf)  # so a constant column stays at 0
@@ -61,9 +64,11 @@ class Regressor(RegressorMixin, BaseEstimator):
     def _measure(self, X: Any, measure: Any) -> np.ndarray:
         """Rows of a function of the prediction, in the labels' units but not yet shifted."""
         check_is_fitted(self, "model_")
-        x = validate_data(self, X, dtype=float, ensure_all_finite=False, reset=False)
+        x = _without_dates(X)
+        x = validate_data(self, x, dtype=float, ensure_all_finite=False, reset=False)
         offsets = self._finite(x) - self.x_shift_
-        for column in np.flatnonzero(np.isinf(self.x_scale_) & offsets.any(axis=0))[:1]:
+        moved = np.abs(offsets).max(axis=0) > 8 * _ROUNDING * np.abs(self.x_shift_)
+        for column in np.flatnonzero(np.isinf(self.x_scale_) & moved)[:1]:
             text = (
                 f"Column {self._name(column)} was constant in training, so its change is ignored."
             )
@@ -137,11 +142,41 @@ def spread_rows(n: int, most: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).permutation(n)[:most])
 
 
+def tuning_rows(x: np.ndarray, y: np.ndarray, most: int) -> np.ndarray:
+    """`spread_rows`, without copies of a row, which would look like labels without noise.
+
+    Where one input has different labels, it is a repeated measurement, and all its rows stay.
+    """
+    _, first, group = np.unique(x, True, True, axis=0)
+    repeated = np.bincount(group, y != y[first][group]) > 0
+    rows = np.flatnonzero(repeated[group] | (first[group] == np.arange(len(x))))
+    return rows[spread_rows(len(rows), most)]
+
+
+def warn_of_range(outside: np.ndarray) -> None:
+    if count := int(outside.any(axis=1).sum()):
+        text = f"{count} of {len(outside)} rows lie outside the range that the model was given."
+        warnings.warn(text, RangeWarning, stacklevel=5)
+
+
+def _without_dates(X: Any) -> Any:
+    kinds = (
+        X.dtypes.items() if hasattr(X, "iloc") and X.ndim == 2 else [(0, getattr(X, "dtype", 0))]
+    )
+    for name, dtype in kinds:
+        if getattr(dtype, "kind", None) in ("m", "M"):
+            raise ValueError(
+                f"Column {name!r} of X holds times. Convert it to numbers, such as days."
+            )
+    return X
+
+
 def _standardized(values: np.ndarray) -> tuple[np.ndarray, Any, Any]:
     """A constant has a scale of exactly 0, so constant labels are predicted exactly."""
     offsets = values - values[0]
     scale = offsets.std(axis=0)
-    scaled = (offsets - offsets.mean(axis=0)) / np.where(scale > 0, scale, 1)
+    scale = scale * (scale > _ROUNDING * np.abs(values[0]))
+    scaled = (offsets - offsets.mean(axis=0)) / np.where(scale > 0, scale, np.inf)
     return scaled, values[0] + offsets.mean(axis=0), scale
 
 

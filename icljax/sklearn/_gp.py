@@ -20,6 +20,7 @@ _KERNELS: dict[str, Any] = {"rbf": kernels.RBF, "matern": functools.partial(kern
 # The amplitude, noise/amplitude and each lengthscale. The depth grows as the second shrinks.
 _LIMITS = np.log([(0.01, 30), (0.01, 100), (0.02, 1000)])
 _MOST_ROWS, _DEEPEST = 1024, 2**14
+_MARGIN = 3  # how far beyond a column's values a query may lie, in its standard deviations
 
 
 class GPRegressor(_base.DistributionRegressor):
@@ -35,7 +36,8 @@ class GPRegressor(_base.DistributionRegressor):
         tolerance: On the solver's error, in standard deviations of y.
 
     Attributes:
-        model_: The transformer, which takes standardised data.
+        model_: The transformer, which takes standardised data, with columns of zeros up to a
+            multiple of four.
         lengthscale_, amplitude_, noise_: In raw units.
 
     >>> from icljax.sklearn import GPRegressor
@@ -58,7 +60,7 @@ class GPRegressor(_base.DistributionRegressor):
         _checks.positive("tolerance", self.tolerance)
         n, columns = x.shape
         x = _base.widened(x, columns + -columns % 4)  # zeros change no distance
-        rows = _base.spread_rows(n, _MOST_ROWS)
+        rows = _base.tuning_rows(x, y, _MOST_ROWS)
         prompt, scales = _base.padded(x[rows], y[rows], x), x.shape[1] if self.ard else 1
 
         def objective(logs: np.ndarray) -> tuple[float, np.ndarray]:
@@ -76,6 +78,11 @@ class GPRegressor(_base.DistributionRegressor):
         self.model_, self.context_ = construct.gp(kernel, noise, x.shape[1], depth, n), (x, y)
         self.lengthscale_ = np.asarray(kernel.lengthscale)[:columns] * self.x_scale_
         self.amplitude_, self.noise_ = (float(a) * self.y_scale_ for a in (kernel.amplitude, noise))
+
+    def _inputs(self, x: np.ndarray) -> np.ndarray:
+        x, seen = super()._inputs(x), self.context_[0]
+        _base.warn_of_range((x < seen.min(axis=0) - _MARGIN) | (x > seen.max(axis=0) + _MARGIN))
+        return x
 
     def _check(self, out: Any) -> Iterator[tuple[Any, str, type[Warning]]]:
         yield from super()._check(out)

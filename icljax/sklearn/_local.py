@@ -37,13 +37,13 @@ class LocalPolynomialRegressor(_base.Regressor):
         varying = x.any(axis=0)  # a constant column would make every window thin
         self.columns_ = np.flatnonzero(varying) if varying.any() else np.arange(1)
         x = x[:, self.columns_]
-        (n, dim), rows = x.shape, _base.spread_rows(len(x), _MOST_ROWS)
+        (n, dim), rows = x.shape, _base.tuning_rows(x, y, _MOST_ROWS)
         most = min(_MOST_MONOMIALS, n // 4) if varying.any() else 0
         degrees = [0] + [p for p in (1, 2) if math.comb(dim + p, p) <= most]
         degrees = degrees if self.degree is None else [_checks.integer("degree", self.degree, 0)]
         bandwidths = dim * _BANDWIDTHS[::-1] if self.bandwidth is None else [self.bandwidth]
         options = [(degree, h) for degree in degrees for h in bandwidths]
-        if len(options) > 1 and n > 1:
+        if len(options) > 1 and len(rows) > 1:
             prompt = _base.padded(x[rows], y[rows], x[_base.spread_rows(n, _base.QUERIES)])
             options.sort(key=lambda o: float(reference.cross_validation_error(o[0], o[1], prompt)))
             filled = (pair for pair in options if _filled(*pair, prompt))

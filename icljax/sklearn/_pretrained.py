@@ -7,11 +7,12 @@ import warnings
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from icljax import storage
+from icljax import heads, storage
 from icljax._numerics import cast
-from icljax.distributions import Point
+from icljax.distributions import Gaussian, Point
 from icljax.model import Transformer, predict
 from icljax.priors._draw import context_range
 from icljax.sklearn import _base
@@ -68,7 +69,12 @@ class PretrainedRegressor(_base.DistributionRegressor):
             return total if np.isfinite(total) else np.inf
 
         zoom, _ = min(((zoom, 1) for zoom in zooms.tolist()), key=loss)
-        self.zoom_, self.gain_ = min(((zoom, gain) for gain in _GAINS), key=loss)
+        self.zoom_, self.gain_ = best = min(((zoom, gain) for gain in _GAINS), key=loss)
+        held, zeros = y[np.concatenate(folds)], jnp.zeros(_FOLDS * _base.QUERIES)
+        blind = Point(zeros) if isinstance(model.head, heads.Point) else Gaussian(zeros, 1 + zeros)
+        if y.any() and loss(best) > 0.95 * _held_out(blind, held, 1):
+            text = "On held-out rows, the model is hardly better than the mean of y."
+            warnings.warn(text, _base.RangeWarning, stacklevel=3)
         self.context_ = (self._inputs(x), self._labels(y))
 
     def _load(self) -> Transformer:
@@ -88,9 +94,7 @@ class PretrainedRegressor(_base.DistributionRegressor):
         embedding, limit = self.model_.embedding, self._limit
         if embedding.calibrated is not None:  # the shipped ones were trained on uniform x
             limit = (1.05 * _REACH if self.model in tuple(storage.SHIPPED) else 4) / self.zoom_
-        if outside := int((np.abs(x) > limit).any(axis=1).sum()):
-            text = f"{outside} of {len(x)} rows lie outside the range that the model was given."
-            warnings.warn(text, _base.RangeWarning, stacklevel=4)
+        _base.warn_of_range(np.abs(x) > limit)
         x = self.zoom_ * super()._inputs(x)
         return x if embedding.calibrated is None else embedding.x_shift + embedding.x_scale * x
 
@@ -110,9 +114,12 @@ class PretrainedRegressor(_base.DistributionRegressor):
         return self.y_shift_ - self.y_scale_ / unit * shift, self.y_scale_ / unit
 
 
+_crps = jax.jit(lambda out, y: out.crps(y))
+
+
 def _held_out(out: Any, y: np.ndarray, unit: float) -> float:
     """The CRPS of a distribution, or the squared error of a mean, in standardised units."""
     full = np.resize(y, out.mean.shape)
     if isinstance(out, Point):
         return float(np.sum(((np.asarray(out.mean) - full) / unit)[: len(y)] ** 2))
-    return float(np.sum(np.asarray(out.crps(full))[: len(y)]) / unit)
+    return float(np.sum(np.asarray(_crps(out, full))[: len(y)]) / unit)

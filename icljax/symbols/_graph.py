@@ -55,12 +55,12 @@ class CollisionGraph:
         n, degrees = len(self.edges), self.degrees
         return float(np.sum(degrees * (degrees - 1)) / max(1, n * (n - 1) * (n - 2)))
 
-    def plot(self, axes: Any = None) -> Any:
+    def plot(self, ax: Any = None) -> Any:
         """Draws the strings on a ring, with positive edges red and negative ones blue."""
         from matplotlib import pyplot
         from matplotlib.collections import LineCollection
 
-        axes = pyplot.gca() if axes is None else axes
+        ax = pyplot.gca() if ax is None else ax
         angles = 2 * np.pi * (np.arange(len(self.edges)) + 0.5) / len(self.edges)
         places = np.column_stack([-np.sin(angles), np.cos(angles)])
         ends = np.argwhere(np.triu(self.edges))
@@ -70,14 +70,14 @@ class CollisionGraph:
         lines.set_linewidth(
             list(0.3 + 3 * np.abs(weights) ** 2 / (np.max(weights**2, initial=0) or 1))
         )
-        axes.add_collection(lines)
+        ax.add_collection(lines)
         for index, template in enumerate(self.templates):
             style = {"color": f"C{(2, 4, 1, 5, 6, 7, 8, 9)[index % 8]}", "zorder": 3}
-            axes.scatter(*places[self.colors == index].T, label=str(template), **style)
-        axes.set_aspect("equal")
-        axes.set_axis_off()
-        axes.legend(fontsize=7, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=4)
-        return axes
+            ax.scatter(*places[self.colors == index].T, label=str(template), **style)
+        ax.set_aspect("equal")
+        ax.set_axis_off()
+        ax.legend(fontsize=7, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=4)
+        return ax
 
 
 def collision_graph(

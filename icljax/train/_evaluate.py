@@ -11,9 +11,9 @@ from jaxtyping import Array, PRNGKeyArray
 
 from icljax import _checks
 from icljax.analysis import Estimate
-from icljax.analysis._estimator import as_estimator
 from icljax.distributions import Point
-from icljax.model import Transformer
+from icljax.model import Transformer, predict
+from icljax.model._functions import as_pytree
 from icljax.priors import Prior
 from icljax.priors._base import Sampler, as_prior
 from icljax.priors._draw import context_range, draw
@@ -44,7 +44,8 @@ def evaluate(
             `prior.posterior`; or a dict of them by name. With metrics of your own, any pytree.
         prior: A prior, or a function of (key, n, m); or a dict of them by name.
         tasks: How many to draw.
-        context: A length, or (shortest, longest).
+        context: A length, or the tuple (shortest, longest). A range pads each prompt with zeros,
+            so a function of your own must heed `prompt.mask`.
         queries: How many in each task.
         metrics: Names of `pretrain`'s losses, or a dict whose values may also be functions of
             (model, task). The default is those of "squared_error", "risk", "log_loss" and "crps"
@@ -65,6 +66,11 @@ def evaluate(
     True
     """
     _checks.key(key)
+    if isinstance(context, list):
+        raise ValueError(
+            f"Write contexts={context} to score each length, or context={tuple(context)} to draw "
+            "lengths from a range."
+        )
     if contexts is not None and context != 64:
         raise ValueError("Give context or contexts, not both. Each of contexts may be a range.")
     if (
@@ -106,7 +112,7 @@ def _evaluate(
     )
     results = (_cached_scores if ours and not any(map(callable, named.values())) else scorer())(
         key,
-        jax.tree_util.Partial(model) if _is_function(model) else model,
+        as_pytree(model),
         prior,
         _checks.integer("tasks", tasks, 2),
         context_range(context),
@@ -148,7 +154,7 @@ def _scores(
         if not named and not defaults:
             return found
         _losses.check_task(task)
-        out = as_estimator(model)(task.prompt)
+        out = predict(model, task.prompt)
         if defaults:
             names = ["squared_error"] + ["risk"] * (task.truth is not None)
             named |= {n: n for n in names + ["log_loss", "crps"] * (not isinstance(out, Point))}
@@ -161,7 +167,3 @@ def _scores(
 
 
 _cached_scores = scorer()
-
-
-def _is_function(model: Any) -> bool:
-    return callable(model) and jax.tree_util.all_leaves([model])

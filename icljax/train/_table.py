@@ -49,7 +49,10 @@ def table(score: Callable, model: Any, prior: Any, contexts: Any, baseline: str 
             found = {}
             for name, model in models.items():
                 where = f" of {name!r} on {prior_name!r} at context {context}"
-                found[name] = score(model, prior, context, where)
+                try:
+                    found[name] = score(model, prior, context, where)
+                except ValueError as error:
+                    raise ValueError(f"In the scores{where}: {error}") from error
             for name, estimates in found.items():
                 for metric, estimate in estimates.items():
                     base = found[baseline].get(metric)
