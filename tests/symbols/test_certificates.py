@@ -143,7 +143,7 @@ def test_sampled_costs_hold_on_fresh_draws():
     rank, level = order_statistic(60, 0.1, 0.95)
     assert level == found.confidence == pytest.approx(stats.beta.sf(0.9, rank, 61 - rank))
     assert stats.beta.sf(0.9, rank - 1, 62 - rank) < 0.95 < level
-    with pytest.raises(ValueError, match="at least 29 draws"):
+    with pytest.raises(ValueError, match="at least 29 samples"):
         order_statistic(28, 0.1, 0.95)
 
 
