@@ -3,21 +3,29 @@ VENV ?= .venv
 JAX ?= jax
 PYTHONS ?= python3.11 python3.12
 export JAX
+# pip compiles nothing, so Python must be free to keep the bytecode of what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
+PYTEST := pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-all test-wheel benchmark always
+.PHONY: demo test test-all test-wheel benchmark lint quick-tests always
 
 demo: $(VENV)/.core
 	$(BIN)/icljax demo
 
 test: $(VENV)/.test
+	$(MAKE) --no-print-directory -j2 lint quick-tests
+
+test-all: test
+	$(BIN)/$(PYTEST) -m slow
+
+lint:
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not slow"
 
-test-all: test
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m slow
+quick-tests:
+	$(BIN)/$(PYTEST) -m "not slow"
 
 # The copy holds no source, so the tests can import only the wheel.
 test-wheel:
@@ -26,18 +34,14 @@ test-wheel:
 	cp -R README.md Makefile pyproject.toml conftest.py benchmarks docs examples notebooks tests $$work; \
 	cd $$work; for python in $(PYTHONS); do \
 	  $$python -m venv --clear .venv; \
-	  .venv/bin/pip install --quiet "$$(echo icljax-*.whl)[test]"; \
-	  .venv/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal tests docs README.md; \
+	  .venv/bin/pip install --quiet --no-compile "$$(echo icljax-*.whl)[test]"; \
+	  .venv/bin/$(PYTEST) tests docs README.md; \
 	done
 
 benchmark: $(VENV)/.benchmark
 	for script in benchmarks/[a-z]*.py; do $(BIN)/python $$script || exit 1; done
 
-$(VENV)/.core: pyproject.toml $(if $(filter-out jax,$(JAX)),always)
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable . '$(JAX)'
-	touch $@
-
-$(VENV)/.test $(VENV)/.benchmark: $(VENV)/.%: $(VENV)/.core
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+$(VENV)/.core $(VENV)/.test $(VENV)/.benchmark: $(VENV)/.%: pyproject.toml $(if $(filter-out jax,$(JAX)),always)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.$(patsubst %,[%],$(filter-out core,$*))' '$(JAX)'
 	touch $@

@@ -35,7 +35,6 @@ def table(n=64, seed=0):
 
 @each_regressor
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.slow
 def test_scikit_learns_checks(kind):
     # On noise-free data the default depth is in the thousands, and slow.
     results = check_estimator(kind(depth=64) if kind is GPRegressor else kind())
@@ -99,7 +98,6 @@ def test_warnings():
         fitted.predict(x, return_std=True)
 
 
-@pytest.mark.slow
 def test_the_gp_is_as_good_as_scikit_learns_on_diabetes():
     (x, y), folds = load_diabetes(return_X_y=True), KFold(3, shuffle=True, random_state=0)
     family = kernels.ConstantKernel() * kernels.RBF(3.0) + kernels.WhiteKernel()

@@ -30,7 +30,6 @@ def test_the_list(capsys):
     assert all(tuple(_run.module(name).PRESETS) == _run.PRESETS for name in _run.NAMES)
 
 
-@pytest.mark.slow
 def test_depth():
     tables = smoke("ppd-depth")
     (cell,), (terms,) = tables["depth"], tables["width"]
@@ -38,7 +37,6 @@ def test_depth():
     assert terms["total"]["mean"] == pytest.approx(cell["tv"]["mean"], abs=0.05)
 
 
-@pytest.mark.slow
 def test_spectrum():
     tables = smoke("ppd-spectrum")
     tops = [row["top"]["mean"] for row in tables["spectrum"] if row["attention"] == "normalised"]
@@ -46,12 +44,10 @@ def test_spectrum():
     assert len(tables["exponent"]) == 6
 
 
-@pytest.mark.slow
 def test_context():
     assert smoke("ppd-context")["d16"][0]["bin_tv"]["mean"] < 0.1
 
 
-@pytest.mark.slow
 def test_mixture():
     distances = {row["method"]: row["kl"]["mean"] for row in smoke("ppd-mixture")["distance"]}
     assert abs(distances["exact"]) < 1e-5 < distances["most probable GP"] < distances["pretrained"]
@@ -63,7 +59,6 @@ def test_sacramento():
     assert tables["largest_error"][0]["mean"] < 0.01
 
 
-@pytest.mark.slow
 def test_local_construction():
     tables = smoke("locpol-construction")
     assert tables["variants"][0]["worst"] < 1e-6
@@ -75,7 +70,6 @@ def test_local_rate():
     assert constructed["distance"]["mean"] < 1e-4 < constructed["variance"]["mean"]
 
 
-@pytest.mark.slow
 def test_local_pretraining():
     risks = {(r["method"], r["n"]): r["risk"]["mean"] for r in smoke("locpol-pretrain")["risk"]}
     assert max(risks["best linear", 35], risks["local cubic", 35]) < 6 < risks["transformer", 35]
@@ -108,7 +102,6 @@ def test_the_shipped_wavelet_model_is_near_the_oracle():
     assert (found.risk / found.bayes_risk).mean < 1.1
 
 
-@pytest.mark.slow
 def test_adaptivity_to_smoothness():
     risks = {(r["smoothness"], r["method"]): r for r in smoke("adapt-smoothness")["risk"]}
     assert risks[3, "mixture oracle"]["ratio"] == {"mean": 1, "stderr": 0}
@@ -116,13 +109,11 @@ def test_adaptivity_to_smoothness():
         assert risks[3, "known level"]["risk"]["mean"] < risks[3, other]["risk"]["mean"]
 
 
-@pytest.mark.slow
 def test_adaptivity_to_dimension():
     rows = where(smoke("adapt-dimension")["risk"], smoothness=1, r=2)
     assert min(rows, key=lambda row: row["risk"]["mean"])["method"] == "known level and frame"
 
 
-@pytest.mark.slow
 def test_shift():
     still, moved = smoke("adapt-shift")["risk"]
     # With so few wavelets, a rougher level is nearer than the shifted one's own, at 4κ + 3.
@@ -130,13 +121,11 @@ def test_shift():
     assert moved["bayes_risk"]["mean"] < moved["risk"]["mean"] < moved["risk_bound"]["mean"]
 
 
-@pytest.mark.slow
 def test_capacity():
     (untrained,) = smoke("adapt-capacity")["prompts"]
     assert untrained["distance"]["mean"] > untrained["posterior_risk"]["mean"] / 2 > 0
 
 
-@pytest.mark.slow
 def test_single_index():
     rows = where(smoke("adapt-single-index")["risk"], method="local polynomial")
     assert len(rows) == 8
@@ -160,13 +149,11 @@ def test_abstraction():
     assert echo["score_after"] < 0 < tag["score_before"] < tag["score_after"]
 
 
-@pytest.mark.slow
 def test_multipliers():
     (cell,) = smoke("symbols-multipliers")["error"]
     assert cell["error"]["mean"] < 0.5
 
 
-@pytest.mark.slow
 def test_linear_attention_becomes_gradient_descent():
     (cell,) = smoke("linear-gd")["depth"]
     assert cell["cosine"]["mean"] > 0.99

@@ -19,7 +19,6 @@ TEXT = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
-@pytest.mark.slow
 def test_a_notebook_runs_and_draws(path, monkeypatch):
     matplotlib.use("agg")
     monkeypatch.setenv("ICLJAX_SMALL", "1")

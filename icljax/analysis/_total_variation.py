@@ -1,5 +1,6 @@
 """Total variation: the most by which two distributions differ on the probability of any set."""
 
+import functools
 import math
 from typing import Any
 
@@ -32,6 +33,11 @@ def total_variation(exact: Any, out: Any, *, truncate: bool = False) -> Array:
     [0.3829]
     """
     _check(exact, out, truncate)
+    return _total_variation(exact, out, truncate)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _total_variation(exact: Any, out: Any, truncate: bool) -> Array:
     if isinstance(exact, Gaussian) and isinstance(out, Gaussian):
         return _between_gaussians(exact, out)
     if isinstance(exact, Gaussian) and isinstance(out, Binned) and not out.tails:
@@ -47,6 +53,11 @@ def bin_total_variation(exact: Any, out: Binned, *, truncate: bool = False) -> A
     """
     _checks.instance("out", out, Binned, "a Binned prediction")
     _check(exact, out, truncate)
+    return _bin_total_variation(exact, out, truncate)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _bin_total_variation(exact: Any, out: Binned, truncate: bool) -> Array:
     edges = _edges(out)[1:-1] if out.tails else _edges(out)
     below = jnp.moveaxis(jnp.cumsum(out.masses, axis=-1), -1, 0)
     below = below[:-1] if out.tails else jnp.concatenate([jnp.zeros_like(below[:1]), below])

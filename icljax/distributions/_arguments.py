@@ -1,12 +1,35 @@
 """How labels and probabilities line up with a batch of predictions."""
 
-from typing import Any
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from icljax import _checks
+
+Method = TypeVar("Method", bound=Callable)
+
+
+def compiled(method: Method) -> Method:
+    """Checks a method's numbers, then runs it as one program and not as dozens of small ones."""
+    signature = inspect.signature(method)
+    jitted = jax.jit(method, static_argnames=[n for n in signature.parameters if n == "clamp"])
+
+    @functools.wraps(method)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        if (p := _checks.known(given.get("p", 0))) is not None and not np.all((p >= 0) & (p <= 1)):
+            raise ValueError(f"p must lie between 0 and 1; got {given['p']}.")
+        for name in given.keys() & {"y", "p", "best"}:
+            given[name] = _checks.real(name, given[name])
+        return jitted(given.pop("self"), **given)
+
+    return cast(Method, wrapped)
 
 
 def labels(y: Any, like: Array, name: str = "y") -> Array:
@@ -21,9 +44,6 @@ def labels(y: Any, like: Array, name: str = "y") -> Array:
 
 
 def probabilities(p: Any, like: Array) -> Array:
-    concrete = _checks.known(p)
-    if concrete is not None and not np.all((concrete >= 0) & (concrete <= 1)):
-        raise ValueError(f"p must lie between 0 and 1; got {p}.")
     return _broadcast("p", _checks.real("p", p), like)
 
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from icljax import _checks
 from icljax._numerics import common_float, divide
 from icljax._pytree import Pytree, static
-from icljax.distributions._arguments import labels, probabilities
+from icljax.distributions._arguments import compiled, labels, probabilities
 from icljax.distributions._diagnostics import Diagnostics, unflagged
 from icljax.distributions._normal import normal_cdf, normal_excess, normal_pdf
 
@@ -30,7 +30,7 @@ def _broadcasts(method: Callable) -> Callable:
         with jax.numpy_rank_promotion("allow"):
             return method(*args, **kwargs)
 
-    return wrapped
+    return compiled(wrapped)
 
 
 class Binned(Pytree):

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from icljax import _checks
 from icljax._numerics import common_float
 from icljax._pytree import Pytree
-from icljax.distributions._arguments import labels, probabilities, spread
+from icljax.distributions._arguments import compiled, labels, probabilities, spread
 from icljax.distributions._binned import Binned
 from icljax.distributions._diagnostics import Diagnostics, unflagged
 from icljax.distributions._normal import normal_cdf, normal_excess
@@ -44,26 +44,31 @@ class Gaussian(Pytree):
         self._set(mean=mean.astype(dtype), variance=variance.astype(dtype))
 
     @property
+    @compiled
     def ok(self) -> Bool[Array, " m"]:
         """False where a prediction is not finite or its diagnostics raise a flag."""
         finite = jnp.isfinite(self.mean) & jnp.isfinite(self.variance) & (self.variance >= 0)
         return unflagged(finite, self.diagnostics)
 
+    @compiled
     def log_prob(self, y: Any) -> Array:
         """The log density at `y`."""
         z, sd = self._standardize(y)
         return -(z**2) / 2 - jnp.log(sd) - math.log(2 * math.pi) / 2
 
+    @compiled
     def cdf(self, y: Any) -> Array:
         """The probability of a label of at most `y`."""
         return normal_cdf(self._standardize(y)[0])
 
+    @compiled
     def quantile(self, p: Any) -> Array:
         """The label at which `cdf` reaches `p`."""
         p = probabilities(p, self.mean)
         mean, variance = spread(p, self.mean, self.variance)
         return mean + jnp.sqrt(variance) * jax.scipy.special.ndtri(p)
 
+    @compiled
     def crps(self, y: Any) -> Array:
         """The continuous ranked probability score, ∫(cdf(t) − 1{y ≤ t})² dt. Lower is better."""
         z, sd = self._standardize(y)
@@ -79,6 +84,7 @@ class Gaussian(Pytree):
         """The differential entropy, in nats."""
         return jnp.log(2 * math.pi * math.e * self.variance) / 2
 
+    @compiled
     def expected_improvement(self, best: Any) -> Array:
         """The mean of max(y − best, 0)."""
         z, sd = self._standardize(best)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from icljax import _checks
 from icljax._numerics import common_float
 from icljax._pytree import Pytree
-from icljax.distributions._arguments import labels, probabilities
+from icljax.distributions._arguments import compiled, labels, probabilities
 from icljax.distributions._binned import Binned
 from icljax.distributions._diagnostics import Diagnostics, unflagged
 from icljax.distributions._gaussian import Gaussian, check_comparable
@@ -53,18 +53,22 @@ class GaussianMixture(Pytree):
         return jax.nn.softmax(self.logits)
 
     @property
+    @compiled
     def ok(self) -> Bool[Array, " m"]:
         """False where a prediction is not finite or its diagnostics raise a flag."""
         return unflagged(jnp.isfinite(self.mean) & self._parts().ok.all(-1), self.diagnostics)
 
     @property
+    @compiled
     def mean(self) -> Float[Array, " m"]:
         return self._average(self.means)
 
     @property
+    @compiled
     def variance(self) -> Float[Array, " m"]:
         return self._average(self.variances + (self.means - self.mean[..., None]) ** 2)
 
+    @compiled
     def log_prob(self, y: Any) -> Array:
         """The log density at `y`."""
         logs = self._parts().log_prob(self._labels(y))
@@ -72,10 +76,12 @@ class GaussianMixture(Pytree):
             logs + jnp.broadcast_to(jax.nn.log_softmax(self.logits), logs.shape), -1
         )
 
+    @compiled
     def cdf(self, y: Any) -> Array:
         """The probability of a label of at most `y`."""
         return jnp.minimum(self._average(self._parts().cdf(self._labels(y))), 1)
 
+    @compiled
     def quantile(self, p: Any) -> Array:
         """The label at which `cdf` reaches `p`, by bisection."""
         p = probabilities(p, self.mean)
@@ -101,10 +107,12 @@ class GaussianMixture(Pytree):
         choice = jax.random.categorical(choice_key, jnp.broadcast_to(self.logits, draws.shape))
         return jnp.take_along_axis(draws, choice[..., None], axis=-1)[..., 0]
 
+    @compiled
     def expected_improvement(self, best: Any) -> Array:
         """The mean of max(y − best, 0)."""
         return self._average(self._parts().expected_improvement(self._labels(best)))
 
+    @compiled
     def crps(self, y: Any) -> Array:
         """The continuous ranked probability score, ∫(cdf(t) − 1{y ≤ t})² dt. Lower is better."""
         y = labels(y, self.mean)
@@ -124,6 +132,7 @@ class GaussianMixture(Pytree):
         check_comparable(self, other, Gaussian | Binned | GaussianMixture)
         return self._cross_entropy(other) - self.entropy()
 
+    @compiled
     def _cross_entropy(self, other: Any) -> Array:
         means, sds = (jnp.moveaxis(a, -1, 0) for a in (self.means, jnp.sqrt(self.variances)))
         if isinstance(other, Binned):

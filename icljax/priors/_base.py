@@ -1,5 +1,6 @@
 """What every prior can do, and priors made from a user's function."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from jaxtyping import Array, PRNGKeyArray
 from icljax import _checks
 from icljax._pytree import Pytree, static
 from icljax.distributions import GaussianMixture
+from icljax.priors._inputs import Custom
 from icljax.prompt import Prompt, Task, sanitize
 from icljax.reference import _posterior
 
@@ -20,7 +22,7 @@ class Prior(Pytree):
         """Draws a `Task` with `n` context points and `m` queries."""
         _checks.key(key)
         n, m = _checks.integer("n", n, 0), _checks.integer("m", m, 0)
-        return self._sample(key, n, m)
+        return _draw(self, key, n, m) if is_built_in(self) else self._sample(key, n, m)
 
     def posterior(self, prompt: Prompt) -> Any:
         """The exact posterior predictive distribution, for the priors that have one."""
@@ -74,6 +76,21 @@ class Prior(Pytree):
     def _has_reusable_functions(self) -> bool:
         """Whether `_observe` can show the same function at new inputs."""
         return False
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _draw(prior: Prior, key: PRNGKeyArray, n: int, m: int) -> Any:
+    return prior._sample(key, n, m)
+
+
+def is_built_in(prior: Prior) -> bool:
+    """Whether a trace can be reused. A user's function may read variables that have changed."""
+
+    def foreign(node: Any) -> bool:
+        ours = type(node).__module__.startswith("icljax.") or not isinstance(node, Pytree)
+        return isinstance(node, Sampler | Custom) or not ours
+
+    return not any(map(foreign, jax.tree.leaves(prior, is_leaf=foreign)))
 
 
 class Sampler(Prior):

@@ -15,9 +15,8 @@ from icljax.distributions import Point
 from icljax.model import Transformer, predict
 from icljax.model._functions import as_pytree
 from icljax.priors import Prior
-from icljax.priors._base import Sampler, as_prior
+from icljax.priors._base import as_prior, is_built_in
 from icljax.priors._draw import context_range, draw
-from icljax.priors._inputs import Custom
 from icljax.train import _losses, _table
 
 _STREAM = 0x6576616C  # keeps these tasks apart from those that the same key trains on
@@ -106,10 +105,7 @@ def _evaluate(
         if not callable(metric):
             _checks.one_of("A metric", metric, _losses.NAMES)
     prior = as_prior(prior)
-    nodes = jax.tree.leaves(prior, is_leaf=lambda node: isinstance(node, Sampler | Custom))
-    ours = isinstance(model, Transformer) and not any(
-        isinstance(n, Sampler | Custom) for n in nodes
-    )
+    ours = isinstance(model, Transformer) and is_built_in(prior)
     results = (_cached_scores if ours and not any(map(callable, named.values())) else scorer())(
         key,
         as_pytree(model),
