@@ -33,11 +33,18 @@ def table(n=64, seed=0):
     return x, truth + 3 * rng.normal(size=n), truth
 
 
-@each_regressor
+@pytest.mark.parametrize(
+    "regressor",
+    [
+        pytest.param(GPRegressor(), marks=pytest.mark.slow),
+        pytest.param(LocalPolynomialRegressor(), marks=pytest.mark.slow),
+        PretrainedRegressor(),
+    ],
+    ids=str,
+)
 @pytest.mark.filterwarnings("ignore")
-def test_scikit_learns_checks(kind):
-    # On noise-free data the default depth is in the thousands, and slow.
-    results = check_estimator(kind(depth=64) if kind is GPRegressor else kind())
+def test_scikit_learns_checks(regressor):
+    results = check_estimator(regressor)
     assert sum(result["status"] == "passed" for result in results) > 40
 
 

@@ -30,6 +30,7 @@ def test_the_list(capsys):
     assert all(tuple(_run.module(name).PRESETS) == _run.PRESETS for name in _run.NAMES)
 
 
+@pytest.mark.slow
 def test_depth():
     tables = smoke("ppd-depth")
     (cell,), (terms,) = tables["depth"], tables["width"]
@@ -44,10 +45,12 @@ def test_spectrum():
     assert len(tables["exponent"]) == 6
 
 
+@pytest.mark.slow
 def test_context():
     assert smoke("ppd-context")["d16"][0]["bin_tv"]["mean"] < 0.1
 
 
+@pytest.mark.slow
 def test_mixture():
     distances = {row["method"]: row["kl"]["mean"] for row in smoke("ppd-mixture")["distance"]}
     assert abs(distances["exact"]) < 1e-5 < distances["most probable GP"] < distances["pretrained"]
@@ -70,6 +73,7 @@ def test_local_rate():
     assert constructed["distance"]["mean"] < 1e-4 < constructed["variance"]["mean"]
 
 
+@pytest.mark.slow
 def test_local_pretraining():
     risks = {(r["method"], r["n"]): r["risk"]["mean"] for r in smoke("locpol-pretrain")["risk"]}
     assert max(risks["best linear", 35], risks["local cubic", 35]) < 6 < risks["transformer", 35]
@@ -102,6 +106,7 @@ def test_the_shipped_wavelet_model_is_near_the_oracle():
     assert (found.risk / found.bayes_risk).mean < 1.1
 
 
+@pytest.mark.slow
 def test_adaptivity_to_smoothness():
     risks = {(r["smoothness"], r["method"]): r for r in smoke("adapt-smoothness")["risk"]}
     assert risks[3, "mixture oracle"]["ratio"] == {"mean": 1, "stderr": 0}
@@ -109,6 +114,7 @@ def test_adaptivity_to_smoothness():
         assert risks[3, "known level"]["risk"]["mean"] < risks[3, other]["risk"]["mean"]
 
 
+@pytest.mark.slow
 def test_adaptivity_to_dimension():
     rows = where(smoke("adapt-dimension")["risk"], smoothness=1, r=2)
     assert min(rows, key=lambda row: row["risk"]["mean"])["method"] == "known level and frame"
@@ -121,11 +127,13 @@ def test_shift():
     assert moved["bayes_risk"]["mean"] < moved["risk"]["mean"] < moved["risk_bound"]["mean"]
 
 
+@pytest.mark.slow
 def test_capacity():
     (untrained,) = smoke("adapt-capacity")["prompts"]
     assert untrained["distance"]["mean"] > untrained["posterior_risk"]["mean"] / 2 > 0
 
 
+@pytest.mark.slow
 def test_single_index():
     rows = where(smoke("adapt-single-index")["risk"], method="local polynomial")
     assert len(rows) == 8

@@ -137,14 +137,18 @@ def _loss_unit(params: Any, recipe: Recipe) -> Any:
 
 def _calibrated(key: PRNGKeyArray, model: Transformer, recipe: Recipe) -> Transformer:
     embedding = model.embedding
-    if embedding.calibrated is None or not isinstance(jax.eval_shape(recipe.task, key), Task):
+    if embedding.calibrated is None or not isinstance(
+        task := jax.eval_shape(recipe.task, key), Task
+    ):
         return model
-    scales = jax.jit(lambda key: _measure(key, recipe))(key)
-    if scales["x_shift"].shape != (model.dim,):
+    if task.prompt.dim != model.dim:
         raise ValueError(
             f"The model was built with dim={model.dim}, but the prior draws x with "
-            f"{len(scales['x_shift'])} dimension(s)."
+            f"{task.prompt.dim} dimension(s)."
         )
+    if (known := _checks.known(embedding.calibrated)) is not None and known > 0:
+        return model
+    scales = jax.jit(lambda key: _measure(key, recipe))(key)
     chosen = {
         name: jnp.where(embedding.calibrated > 0, old, new.astype(old.dtype))
         for name, new in scales.items()

@@ -106,7 +106,7 @@ def test_descent_is_flagged_when_clipping_hides_its_divergence():
 
 @pytest.mark.parametrize("levels", [1, 4])
 def test_relu_products(levels, x64):
-    r = icl.Registers(x=2, one=1, scratch=2, out=1)
+    r = icl.Registers(x=2, y=1, one=1, scratch=2, out=1)
     a, b = r.x @ np.eye(2)[:, :1], r.x @ np.eye(2)[:, 1:]
     units = relu.product(a, b, r.out, r.scratch, r.one, levels)
     model = icl.Transformer(r, Embedding(2), [Block(feed_forward=u.layer()) for u in units], r.out)

@@ -130,7 +130,7 @@ def test_a_non_finite_loss_names_the_step_and_the_checkpoint():
 
 
 @posix
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+@pytest.mark.parametrize("name", ["SIGTERM", pytest.param("SIGINT", marks=pytest.mark.slow)])
 def test_signals_save_first(name):
     process = job.launch("run", "--signal", name)
     process.communicate(timeout=300)

@@ -104,9 +104,12 @@ def test_a_curriculum_moves_without_tracing_again():
         prompt = prompts(step)
         assert (prompt.size.min(), prompt.size.max()) == (2, longest)
         assert np.any(prompt.x, axis=(0, 1)).tolist() == [i < dim for i in range(4)]
-        assert np.mean([len(set(y)) <= 2 for y in prompt.y.tolist()]) == pytest.approx(
-            trees, abs=0.08
-        )
+        values = [
+            len(set(y[mask]))
+            for y, mask in zip(*jax.device_get((prompt.y, prompt.mask)), strict=True)
+        ]
+        long = np.array(values)[prompt.size > 2]  # two points could come from either prior
+        assert np.mean(long <= 2) == pytest.approx(trees, abs=0.08)
     assert len(traces) == 1
 
 
