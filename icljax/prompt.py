@@ -58,13 +58,14 @@ class Prompt(Pytree):
             )
         y = _checks.column("y", self.y, x.shape[:-1], x_is)
         dtype = common_float(x, y, query)
-        _warn_if_blurred("x", self.x, dtype)
-        _warn_if_blurred("y", self.y, dtype)
+        given = {"x": self.x, "y": self.y}
         self._set(x=x.astype(dtype), y=y.astype(dtype), query=query.astype(dtype))
         if self.mask is not None:
             self._set(
                 mask=_checks.column("mask", _checks.boolean("mask", self.mask), y.shape, x_is)
             )
+        for name, values in given.items():
+            _warn_if_blurred(name, values, self)
 
     @property
     def dim(self) -> int:
@@ -101,15 +102,14 @@ class Task(Pytree):
             self._set(**{name: labels.astype(self.prompt.dtype)})
 
 
-def _warn_if_blurred(name: str, given: Any, dtype: np.dtype) -> None:
+def _warn_if_blurred(name: str, given: Any, prompt: Prompt) -> None:
     """Data with a large offset, such as timestamps, lose their differences in float32."""
-    if isinstance(given, jax.Array) or dtype != np.float32:
+    if isinstance(given, jax.Array) or (dtype := prompt.dtype) != np.float32:
         return
-    if (exact := _checks.known(given)) is None or exact.dtype.itemsize < 8 or exact.size < 2:
+    exact, kept = _checks.known(given), _checks.known(True if prompt.mask is None else prompt.mask)
+    if exact is None or kept is None or exact.dtype.itemsize < 8 or not (exact.size and kept.any()):
         return
-    exact = exact.astype(float).reshape(
-        -1, exact.shape[-1] if name == "x" and exact.ndim > 1 else 1
-    )
+    exact = exact.astype(float).reshape(*prompt.y.shape, -1)[np.broadcast_to(kept, prompt.y.shape)]
     with np.errstate(all="ignore"):
         spread, error = np.ptp(exact, axis=0), np.abs(exact.astype(dtype) - exact).max(axis=0)
         if np.any((error > 1e-3 * spread) & (spread > 1e-6 * error)):

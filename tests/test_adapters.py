@@ -80,6 +80,13 @@ def test_copies_of_rows_leave_the_hyperparameters_alone(kind):
     assert twice == pytest.approx(once, rel=1e-3)
 
 
+def test_repeated_measurements_all_count():
+    x = np.repeat(np.arange(20.0), 3)[:, None]
+    y = np.round(x[:, 0] // 5 + 0.33 * np.random.default_rng(0).normal(size=60))
+    spread = y.reshape(20, 3).var(axis=1, ddof=1).mean() ** 0.5
+    assert GPRegressor().fit(x, y).noise_ == pytest.approx(spread, rel=0.2)
+
+
 def test_warnings():
     x, y, truth = table()
     far = x.assign(year=x.year + 500)

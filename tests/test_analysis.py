@@ -110,3 +110,10 @@ def test_a_rates_interval_covers_the_truth_as_often_as_it_says():
     assert np.mean([low < -0.7 < high for *_, (low, high) in fits]) == pytest.approx(0.8, abs=0.07)
     with pytest.raises(ValueError, match="positive mean risks"):
         analysis.fit_rate([1, 2], np.zeros((2, 5)))
+
+
+def test_estimates_pair_with_constants_and_equals_only():
+    two = icl.analysis.Estimate(np.array([[1.0, 3], [5, 15]]))
+    helpers.close(((two / np.array([1, 5])).mean, (two - 1).mean), (2, np.array([1, 9])), 1e-6)
+    with pytest.raises(ValueError, match="2 and 3"):
+        two - icl.analysis.Estimate(np.ones(3))

@@ -185,8 +185,13 @@ def test_numpy_is_refused_where_it_would_be_traced():
         x = np.random.default_rng().normal(size=n + m)
         return icl.Task(icl.Prompt(x[:n], x[:n], x[n:]), x[n:])
 
-    with pytest.raises(ValueError, match="ignores its key"):
-        icl.evaluate(KEY, reference.least_squares, sampler)
+    def partly(key, n, m):
+        x, slope = jax.random.normal(key, n + m), np.random.default_rng().normal()
+        return icl.Task(icl.Prompt(x[:n], slope * x[:n], x[n:]), x[n:])
+
+    for given in (sampler, partly):
+        with pytest.raises(ValueError, match="different tasks for one key"):
+            icl.evaluate(KEY, reference.least_squares, given)
     with pytest.raises(ValueError, match=r"of 'mine'.*pure_callback"):
         icl.evaluate(KEY, {"mine": lambda p: np.asarray(p.query)[:, 0]}, icl.priors.Linear(1))
     with pytest.raises(ValueError, match=r"contexts=\[4, 8\] to score each"):

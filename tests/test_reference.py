@@ -134,3 +134,35 @@ def test_gp_mixture_equals_the_posterior_of_a_mixture():
     prior = icl.priors.Mixture([icl.priors.GP(k, 0.3, 2) for k in kernels], [1, 3])
     out = icl.reference.gp_mixture(kernels, [0.3, 0.3], prompt, [1, 3])
     helpers.close(out, jax.jit(icl.priors.Mixture.posterior)(prior, prompt), 1e-4)
+
+
+def test_a_linear_gp_on_collinear_columns_and_without_noise():
+    a, linear = np.random.default_rng(1).normal(size=(512, 2)).astype("f"), icl.kernels.Linear()
+    x, noise = np.c_[a, a.sum(1)], np.sin(np.arange(512) ** 2)
+    prompt = icl.Prompt(x, x @ [1, 0.5, 2] + 0.1 * noise, [[0.3, 1.2, -0.7]])
+    out = icl.reference.gp(linear, 0.1, prompt)
+    expected = oracles.gp(lambda a, b: a @ b.T, 0.1, *oracles.arrays(prompt))
+    helpers.close((out.mean, out.variance), expected, 2e-4)
+    assert out.ok[0]
+    assert not icl.reference.gp(linear, 1e-5, prompt).ok[0]
+
+    x = np.c_[a, 0 * a[:, 0]]  # the last weight keeps its prior
+    prompt = icl.Prompt(x, x @ [1, 0.5, 2], prompt.query)
+    out = icl.reference.gp(linear, 0.0, prompt)
+    helpers.close((out.mean, out.variance), (0.9, 0.49), 1e-5)
+    assert out.ok[0]
+    assert np.isnan(icl.reference.gp_log_marginal_likelihood(linear, 0.0, prompt))
+    assert not icl.reference.gp(linear, 0.0, prompt.replace(y=noise)).ok[0]
+
+
+def test_a_linear_gp_has_slopes_at_a_zero_variance_and_a_zero_column(x64):
+    prompt = helpers.prompt(dim=3)
+
+    def evidence(kernel, variance, x):
+        given = kernel(icl.kernels.Linear(variance))
+        return icl.reference.gp_log_marginal_likelihood(given, 0.3, prompt.replace(x=x))
+
+    slopes = jax.jit(jax.grad(evidence, (1, 2)), static_argnums=0)
+    point = jnp.array([1.0, 0, 2]), prompt.x.at[:, 2].set(0)
+    by_points = slopes(lambda k: k + icl.kernels.Linear(0.0), *point)
+    helpers.close(slopes(lambda k: k, *point), by_points, 1e-6)

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from icljax._pytree import Pytree
@@ -35,8 +36,8 @@ class Estimate(Pytree):
         return Estimate(ratio + (self.values - ratio * other.values) / unit)
 
     def _paired(self, other: Any) -> "Estimate":
-        if not isinstance(other, Estimate):  # a constant
-            return Estimate(0 * self.values + other)
+        if not isinstance(other, Estimate):  # constants, shaped as the mean is
+            return Estimate(jnp.broadcast_to(jnp.asarray(other)[..., None], self.values.shape))
         if (ours := self.values.shape[-1]) != (theirs := other.values.shape[-1]):
             raise ValueError(f"Estimates pair task by task, but these have {ours} and {theirs}.")
         return other

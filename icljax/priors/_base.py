@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from icljax import _checks
@@ -110,7 +111,7 @@ class Sampler(Prior):
     def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Any:
         task = self.function(key, n, m)
         if isinstance(key, jax.core.Tracer):
-            self._refuse_other_randomness(n, m)
+            self._refuse_other_randomness(key, n, m)
         if task is None or isinstance(task, Prompt):
             raise ValueError(
                 f"The sampler returned {type(task).__name__}, which has no answers to train on. "
@@ -123,20 +124,22 @@ class Sampler(Prior):
             )
         return task
 
-    def _refuse_other_randomness(self, n: int, m: int) -> None:
+    def _refuse_other_randomness(self, key: PRNGKeyArray, n: int, m: int) -> None:
         """Tracing would freeze the draws of NumPy's generator into one task."""
-        with jax.ensure_compile_time_eval():
-            key = jax.random.key(0)
-        first = jax.make_jaxpr(lambda key: self.function(key, n, m))(key)
-        (given,), eqns = first.jaxpr.invars, first.jaxpr.eqns
-        if any(variable is given for eqn in eqns for variable in eqn.invars):
-            return
-        with jax.ensure_compile_time_eval():
-            a, b = (map(_checks.known, jax.tree.leaves(self.function(key, n, m))) for _ in "ab")
-        if any(u is not None and u.tobytes() != v.tobytes() for u, v in zip(a, b, strict=True)):  # type: ignore[union-attr]
+
+        def constants() -> list[bytes]:
+            traced = jax.make_jaxpr(lambda key: self.function(key, n, m))(key)
+            used = [v for eqn in traced.jaxpr.eqns for v in eqn.invars] + traced.jaxpr.outvars
+            values = [*traced.consts, *(v.val for v in used if hasattr(v, "val"))]
+            known = (
+                _checks.known(v) for v in values if jnp.issubdtype(jnp.result_type(v), jnp.number)
+            )
+            return [value.tobytes() for value in known if value is not None]
+
+        if constants() != constants():
             raise ValueError(
-                "The sampler ignores its key, yet gives a new task on each call. Under jit that "
-                "would be one task for ever. Draw with jax.random, not NumPy."
+                "The sampler gives different tasks for one key. Under jit, what it does not draw "
+                "from its key would be the same for ever. Draw with jax.random, not NumPy."
             )
 
 

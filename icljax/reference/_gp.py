@@ -48,6 +48,7 @@ def _noise(kernel: Kernel, noise: Any) -> Array:
 def posterior_and_evidence(
     kernel: Kernel, noise: Array, prompt: Prompt
 ) -> tuple[Gaussian, Array, Array]:
+    """The last result says whether rounding decides the evidence."""
     prompt, finite = sanitize(prompt)
     noise = noise.astype(prompt.dtype)
     if isinstance(kernel, Linear) and len(prompt.x) > prompt.dim:
@@ -58,13 +59,13 @@ def posterior_and_evidence(
         found = [jnp.where(prompt.size > prompt.dim, a, b) for a, b in zip(*ways, strict=True)]
     else:
         found = list(_by_points(kernel, noise, prompt))
-    mean, variance, evidence, singular = found
+    mean, variance, evidence, singular, vague = found
     out = Gaussian(
         jnp.where(finite, mean, jnp.nan),
         jnp.where(finite, variance + noise**2, jnp.nan),
         Diagnostics(diverged=jnp.broadcast_to(singular, finite.shape)),
     )
-    return out, evidence - prompt.size.astype(prompt.dtype) * math.log(2 * math.pi) / 2, singular
+    return out, evidence - prompt.size.astype(prompt.dtype) * math.log(2 * math.pi) / 2, vague
 
 
 @jax.jit
@@ -74,7 +75,10 @@ def _evidence(kernel: Kernel, noise: Array, prompt: Prompt) -> Array:
 
 
 def _by_points(kernel: Kernel, noise: Array, prompt: Prompt) -> tuple[Array, ...]:
-    """The mean and variance of f, the evidence up to a constant, and whether rounding decides."""
+    """The mean and variance of f, and the evidence up to a constant.
+
+    Then whether rounding decides the moments, and whether it decides the evidence.
+    """
     kept = keep(prompt)
     factor, singular = _factor(kernel(prompt.x), noise, kept)
     whitened = solve_triangular(factor, jnp.where(kept, prompt.y, 0), lower=True)
@@ -82,25 +86,32 @@ def _by_points(kernel: Kernel, noise: Array, prompt: Prompt) -> tuple[Array, ...
     v = solve_triangular(factor, k, lower=True)
     variance = jnp.maximum(kernel.diagonal(prompt.query) - jnp.sum(v**2, axis=0), 0)
     evidence = -jnp.sum(whitened**2 / 2 + jnp.log(jnp.diag(factor)))
-    return matmul(whitened, v), variance, evidence, singular
+    return matmul(whitened, v), variance, evidence, singular, singular
 
 
 def _by_weights(kernel: Linear, noise: Array, prompt: Prompt) -> tuple[Array, ...]:
-    """The same, from the posterior of the weights. Without noise, the evidence is NaN."""
-    kept, dim = keep(prompt), prompt.dim
+    """The same, from the weights' posterior. QR of [X; noise·I] avoids squaring the condition."""
+    kept, dim, eps = keep(prompt), prompt.dim, epsilon(prompt.x)
+    least = float(jnp.finfo(prompt.dtype).tiny) ** 0.25
     prior = per_dimension("variance", kernel.variance, dim).astype(prompt.dtype)
-    scale = jnp.where(prior > 0, jnp.sqrt(jnp.where(prior > 0, prior, 1)), 0)[None]
-    x, y = jnp.where(kept[:, None], prompt.x * scale, 0), jnp.where(kept, prompt.y, 0)
-    query, seen = prompt.query * scale, (x != 0).any(axis=0)  # an unseen weight keeps its prior
-    factor, singular = _factor(matmul(x.T, x), noise, seen)
-    weights = cho_solve((factor, True), matmul(y, x))
-    weights += cho_solve((factor, True), matmul(y - matmul(x, weights), x) - noise**2 * weights)
-    v = solve_triangular(factor, query.T, lower=True)
-    variance = jnp.sum(jnp.where(seen, noise**2, 1)[:, None] * v**2, axis=0)
-    sigma, spare = jnp.where(noise > 0, noise, 1), (prompt.size - seen.sum()).astype(y.dtype)
-    misfit = jnp.sum(((y - matmul(x, weights)) / sigma) ** 2) + jnp.sum(weights**2)
-    evidence = -misfit / 2 - jnp.log(jnp.diag(factor)).sum() - spare * jnp.log(sigma)
-    return matmul(query, weights), variance, jnp.where(noise > 0, evidence, jnp.nan), singular
+    x, y = jnp.where(kept[:, None], prompt.x, 0), jnp.where(kept, prompt.y, 0)
+    sigma = jnp.maximum(noise, least)
+    # Too small to change the result, but enough that a variance of 0 keeps its derivative.
+    nudge = jax.lax.stop_gradient(eps * sigma**2 / (1 + jnp.sum(x**2, axis=0)))
+    scale = jnp.sqrt(prior + jnp.where(prior > 0, 0, nudge + least**3))[None]
+    x *= scale
+    rounding = eps * jnp.linalg.norm(jax.lax.stop_gradient(x), axis=0)
+    q, r = jnp.linalg.qr(jnp.vstack([x, jnp.diag(jnp.maximum(sigma, rounding))]))
+    inverse = solve_triangular(r, jnp.eye(dim, dtype=r.dtype))
+    weights, query = matmul(inverse, matmul(y, q[:-dim])), prompt.query * scale
+    residual, spare = y - matmul(x, weights), (prompt.size - dim).astype(y.dtype)
+    misfit = jnp.sum((residual / sigma) ** 2) + jnp.sum(weights**2)
+    evidence = -misfit / 2 - jnp.log(jnp.abs(jnp.diag(r))).sum() - spare * jnp.log(sigma)
+    variance = jnp.sum(matmul(query, sigma * inverse) ** 2, axis=1)
+    blur = 100 * eps * jnp.abs(y).max()  # below this noise, the labels must lie on a plane
+    singular = ~(jnp.linalg.norm(rounding[:, None] * inverse) < 1e-3)
+    singular |= (noise <= blur) & (jnp.abs(residual).max() > 10 * blur)
+    return matmul(query, weights), variance, evidence, singular, singular | (noise <= blur)
 
 
 def _factor(gram: Array, noise: Array, kept: Array) -> tuple[Array, Array]:

@@ -145,11 +145,10 @@ def spread_rows(n: int, most: int) -> np.ndarray:
 def tuning_rows(x: np.ndarray, y: np.ndarray, most: int) -> np.ndarray:
     """`spread_rows`, without copies of a row, which would look like labels without noise.
 
-    Where one input has different labels, it is a repeated measurement, and all its rows stay.
+    If any input has two different labels, its rows are repeated measurements, and all rows stay.
     """
     _, first, group = np.unique(x, True, True, axis=0)
-    repeated = np.bincount(group, y != y[first][group]) > 0
-    rows = np.flatnonzero(repeated[group] | (first[group] == np.arange(len(x))))
+    rows = np.sort(first) if (y == y[first][group]).all() else np.arange(len(x))
     return rows[spread_rows(len(rows), most)]
 
 
