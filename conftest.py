@@ -49,3 +49,12 @@ def dtype(request):
     """Both types, with 64-bit mode on, so that a stray float64 in float32 code shows."""
     with jax.enable_x64(True):
         yield jnp.dtype(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _room_to_compile():
+    """Compiled programs each hold memory maps, of which Linux allows a process about 65,000."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
