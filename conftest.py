@@ -58,3 +58,8 @@ def _room_to_compile():
     if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
         jax.clear_caches()
         gc.collect()
+
+
+def pytest_sessionfinish():
+    jax.clear_caches()  # at exit this takes so long that xdist interrupts the worker
+    gc.collect()
