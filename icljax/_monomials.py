@@ -2,10 +2,10 @@
 
 import itertools
 import math
-import os
 
-import jax
 import numpy as np
+
+from icljax import _limits
 
 Exponent = tuple[int, ...]
 
@@ -42,12 +42,8 @@ def interior_spectrum(dim: int, degree: int) -> tuple[float, float]:
 
 def check_fits(dim: int, degree: int, needed: int) -> None:
     """Refuses a size that needs more bytes than the device has."""
-    have = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    if have is None and hasattr(os, "sysconf"):
-        have = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if needed > (have := have or 2**36):
-        raise ValueError(
-            f"Degree {degree} in {dim} dimensions has {math.comb(degree + dim, dim):,} monomials. "
-            f"At this size that needs about {needed // 10**9:,} GB, and the device has "
-            f"{have / 1e9:.0f}. Lower the degree, the dimension, the context or the accuracy."
-        )
+    count = math.comb(degree + dim, dim)
+    job = f"Degree {degree} in {dim} dimensions has {count:,} monomials. At this size that"
+    _limits.check_memory(
+        job, needed, "Lower the degree, the dimension, the context or the accuracy."
+    )

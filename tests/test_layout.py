@@ -12,7 +12,7 @@ import icljax
 PACKAGE = Path(icljax.__file__).parent
 # A part imports only from the rows above its own, and from earlier in its row.
 ORDER = """
-_pytree _numerics _checks _machine _monomials _distance
+_pytree _numerics _checks _machine _limits _monomials _distance
 prompt kernels _scores attention distributions heads
 model reference priors
 construct analysis plot symbols _codec storage train
