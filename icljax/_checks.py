@@ -21,7 +21,7 @@ def real(name: str, value: Any) -> Array:
     """Converts numbers, lists and arrays of real numbers to an array."""
     try:
         plain = isinstance(value, jax.Array | float) or known(value) is None
-        array = jnp.asarray(value if plain else np.asarray(value))
+        array = jnp.asarray(value if plain else _without_overflow(np.asarray(value)))
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"{name} must be a rectangular array of real numbers; got {type(value).__name__} "
@@ -30,6 +30,12 @@ def real(name: str, value: Any) -> Array:
     if jnp.iscomplexobj(array):
         raise ValueError(f"{name} must be real, but it has dtype {array.dtype}.")
     return array
+
+
+def _without_overflow(array: np.ndarray) -> np.ndarray:
+    """Outside its 64-bit mode JAX would wrap a large integer, such as a time in milliseconds."""
+    narrow = jax.dtypes.canonicalize_dtype(array.dtype) if array.dtype.kind in "iu" else None
+    return array.astype(float) if narrow and (array.astype(narrow) != array).any() else array
 
 
 def floats(name: str, value: Any) -> Array:

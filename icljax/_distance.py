@@ -7,22 +7,32 @@ from jaxtyping import Array, Float
 from icljax._numerics import matmul
 
 _FAR = 1e15  # in lengthscales: every kernel is 0 there, and the square fits in float32
-_UNROLL_UP_TO = 32
+_UNROLL_UP_TO, _GROUP = 32, 8
 
 
 def squared_distance(
     a: Float[Array, "m d"], b: Float[Array, "n d"], scale: Float[Array, " d"]
 ) -> Float[Array, "m n"]:
     """Σ ((aᵢ − bⱼ)·scale)², subtracting first: |a|² + |b|² − 2a·b would cancel."""
+    if (dim := len(scale)) <= _UNROLL_UP_TO:
+        return _unrolled(a, b, scale)
 
-    def square(difference: Array, scale: Array) -> Array:
-        return jnp.clip(difference * scale, -_FAR, _FAR) ** 2
+    def groups(array: Array) -> Array:  # of columns, so that no m × n × d array is formed
+        padded = jnp.pad(array, ((0, 0), (0, -dim % _GROUP)))
+        return padded.reshape(len(array), -(-dim // _GROUP), _GROUP).swapaxes(0, 1)
 
-    if len(scale) > _UNROLL_UP_TO:
-        return square(a[:, None] - b[None], scale[None, None]).sum(-1)
-    # A sum of matrices vectorises along the points; a reduction over a short axis does not.
-    terms = [square(a[:, i, None] - b[None, :, i], scale[i]) for i in range(len(scale))]
-    return sum(terms[1:], terms[0])
+    def add(total: Array, group: tuple) -> tuple[Array, None]:
+        return total + jax.checkpoint(_unrolled)(*group), None
+
+    start = jnp.zeros_like(a[:, :1] - b[:, 0][None])
+    return jax.lax.scan(add, start, (groups(a), groups(b), groups(scale[None])[:, 0]))[0]
+
+
+def _unrolled(a: Array, b: Array, scale: Array) -> Array:
+    """A sum of matrices vectorises along the points; a reduction over a short axis does not."""
+    differences = ((a[:, i, None] - b[None, :, i]) * scale[i] for i in range(len(scale)))
+    first, *rest = (jnp.clip(difference, -_FAR, _FAR) ** 2 for difference in differences)
+    return sum(rest, first)
 
 
 @jax.custom_jvp

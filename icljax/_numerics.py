@@ -54,3 +54,14 @@ def epsilon(array: Array) -> float:
 def divide(a: Array, b: Array) -> Array:
     """`a / b`, where a zero divisor counts as 1, with finite gradients."""
     return a / jnp.where(b == 0, 1, b)
+
+
+def norm(vector: Array) -> Array:
+    """The Euclidean length, in units in which its squares neither overflow nor vanish."""
+    largest = jax.lax.stop_gradient(jnp.abs(vector).max(initial=0))
+    return largest * jnp.linalg.norm(divide(vector, largest))
+
+
+def power_of_two(size: Array) -> Array:
+    """A unit near each size, which keeps squares in range and divides without rounding."""
+    return jnp.ldexp(jnp.ones_like(size), jnp.frexp(jax.lax.stop_gradient(size))[1] - 1)

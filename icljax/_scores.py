@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from icljax import _limits
 from icljax._numerics import divide, einsum, matmul
 
 KINDS = ("linear", "kernel", "normalized", "softmax")
@@ -82,6 +83,8 @@ def attend(
     m, n = len(q), len(k)
     if rule.kind == "linear" and (mask is None or mask.ndim == 1):
         return _linear(q, k, values, own, mask, causal, rule.mean)
+    job = f"Attention from {m:,} tokens to {n:,} keys"
+    _limits.check_count(job, m * n, "scores in a layer", most_scores(), "Use a shorter context.")
     shared_mask = mask[None] if mask is not None and mask.ndim == 1 else None
 
     def rows(q: Array, own: Columns | None, mask: Array | None, index: Array) -> Columns:
@@ -97,6 +100,11 @@ def attend(
     if m * n <= MAX_SCORES:
         return rows(*per_row)
     return map_blocks(jax.checkpoint(rows), per_row, max(1, _BLOCK_SCORES // n))
+
+
+def most_scores() -> int:
+    """In one head of one layer: a few minutes' work."""
+    return 2**36 if jax.default_backend() == "cpu" else 2**42
 
 
 def map_blocks(function: Callable, arguments: tuple, most: int) -> Any:

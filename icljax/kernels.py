@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from icljax import _checks
+from icljax import _checks, _limits
 from icljax._distance import squared_distance, squared_distance_by_products
 from icljax._numerics import cast, common_float, matmul
 from icljax._pytree import Pytree, static
@@ -28,7 +28,8 @@ class Kernel(Pytree):
         b = a if b is None else _points(b)
         if a.shape[1] != b.shape[1]:
             raise ValueError(f"The points differ in dimension: shapes {a.shape} and {b.shape}.")
-        dtype = common_float(a, b)
+        dtype, job = common_float(a, b), f"A kernel matrix of {len(a):,} by {len(b):,}"
+        _limits.check_memory(job, len(a) * len(b) * dtype.itemsize, "Use fewer points.")
         return cast(self, dtype)._matrix(a.astype(dtype), b.astype(dtype))
 
     def diagonal(self, a: Any) -> Float[Array, " m"]:

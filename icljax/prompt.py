@@ -58,14 +58,13 @@ class Prompt(Pytree):
             )
         y = _checks.column("y", self.y, x.shape[:-1], x_is)
         dtype = common_float(x, y, query)
-        given = {"x": self.x, "y": self.y}
+        given = self.x, self.y, self.query
         self._set(x=x.astype(dtype), y=y.astype(dtype), query=query.astype(dtype))
         if self.mask is not None:
             self._set(
                 mask=_checks.column("mask", _checks.boolean("mask", self.mask), y.shape, x_is)
             )
-        for name, values in given.items():
-            _warn_if_blurred(name, values, self)
+        _warn_if_blurred(self, *given)
 
     @property
     def dim(self) -> int:
@@ -102,19 +101,41 @@ class Task(Pytree):
             self._set(**{name: labels.astype(self.prompt.dtype)})
 
 
-def _warn_if_blurred(name: str, given: Any, prompt: Prompt) -> None:
-    """Data with a large offset, such as timestamps, lose their differences in float32."""
-    if isinstance(given, jax.Array) or (dtype := prompt.dtype) != np.float32:
+def _warn_if_blurred(prompt: Prompt, x: Any, y: Any, query: Any) -> None:
+    """Data with a large offset, such as timestamps, lose their differences in rounding."""
+
+    def exactly(given: Any, shape: tuple[int, ...]) -> np.ndarray | None:
+        unchanged = isinstance(given, jax.Array | np.ndarray) and given.dtype == prompt.dtype
+        exact = None if unchanged else _checks.known(given)
+        return None if exact is None else exact.astype(np.longdouble).reshape(shape)
+
+    mask = _checks.known(True if prompt.mask is None else prompt.mask)
+    if mask is None:
         return
-    exact, kept = _checks.known(given), _checks.known(True if prompt.mask is None else prompt.mask)
-    if exact is None or kept is None or exact.dtype.itemsize < 8 or not (exact.size and kept.any()):
-        return
-    exact = exact.astype(float).reshape(*prompt.y.shape, -1)[np.broadcast_to(kept, prompt.y.shape)]
-    with np.errstate(all="ignore"):
-        spread, error = np.ptp(exact, axis=0), np.abs(exact.astype(dtype) - exact).max(axis=0)
-        if np.any((error > 1e-3 * spread) & (spread > 1e-6 * error)):
-            text = f"float32 blurs the values of {name}. Subtract their offset, or use float64."
-            warnings.warn(text, RuntimeWarning, stacklevel=4)
+    kept = np.broadcast_to(mask, prompt.y.shape)
+    x, y, query = map(
+        exactly, (x, y, query), (prompt.x.shape, (*kept.shape, 1), prompt.query.shape)
+    )
+    x, y = (None if values is None else values[kept] for values in (x, y))
+    if query is not None:  # a query's rounding counts against the context's spread too
+        query = np.vstack([query.reshape(-1, prompt.dim), *([] if x is None else [x])])
+    for name, values in {"x": x, "y": y, "query": query}.items():
+        if values is not None and any(_is_blurred(c, prompt.dtype) for c in values.T):
+            cure = ", or use float64" if prompt.dtype == np.float32 else ""
+            text = f"{prompt.dtype} blurs the values of {name}. Subtract their offset{cure}."
+            return warnings.warn(text, RuntimeWarning, stacklevel=4)
+
+
+def _is_blurred(values: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether rounding is large beside their spread or their usual gap, if they vary at all."""
+    values = values[np.isfinite(values)]
+    with np.errstate(over="ignore"):
+        errors = np.abs(values.astype(dtype) - values)
+    if not errors.any():
+        return False
+    spread, gap = np.ptp(values), np.median(np.diff(np.unique(values), append=values.max()))
+    worst, usual = errors.max(), np.median(errors)
+    return bool(1e-6 * worst < spread < 1e3 * worst or 1e-6 * usual < gap < 2 * usual)
 
 
 def keep(prompt: Prompt) -> Bool[Array, " n"]:

@@ -23,6 +23,11 @@ __all__ = ["load", "pretrained", "save"]
 FORMAT, VERSION = "icljax-model", 1
 # The shortest and longest contexts that each was trained on.
 SHIPPED = {"gp-d16": (64, 256), "fourier-d3": (15, 35), "besov-d1": (16, 256)}
+# In standard deviations. Uniform inputs end at 1.73, and 20,000 tasks' labels at 7.4 and 5.7.
+_LIMITS = {
+    "fourier-d3": {"x_limit": 2.2, "y_limit": 12.0},
+    "besov-d1": {"x_limit": 2.2, "y_limit": 9.0},
+}
 
 
 def save(path: str | os.PathLike, model: Transformer | TokenModel) -> None:
@@ -100,11 +105,15 @@ def pretrained(name: str, *, dtype: DTypeLike | None = None) -> Transformer:
     "besov-d1" is a standard softmax model for the equal mixture of `priors.Besov(1, 1.0, α, 9)`
     over α = 0.5, 1, 2 and 3, trained on 16 to 256 points. It predicts a mean.
 
+    The last two flag as `out_of_range` an x more than 0.14 outside [0, 1], and a label beyond any
+    that their priors draw. `model.embedding` holds those limits.
+
     >>> icl.pretrained("gp-d16").depth
     32
     """
     _checks.one_of("name", name, SHIPPED)
-    return load(Path(__file__).parent / "weights" / f"{name}.safetensors", dtype=dtype)
+    model = load(Path(__file__).parent / "weights" / f"{name}.safetensors", dtype=dtype)
+    return model.replace(embedding=model.embedding.replace(**_LIMITS.get(name, {})))
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -1,6 +1,7 @@
 """The mathematics in NumPy and float64, written without reference to the library."""
 
 import itertools
+from fractions import Fraction
 
 import numpy as np
 from scipy import special
@@ -96,3 +97,19 @@ def local_polynomial(degree, bandwidth, x, y, query, root=None, ridge=0):
         ][0]
 
     return np.array([fit(point) for point in query])
+
+
+def exact_ridge(penalty, x, y, query):
+    """In rational arithmetic. A vanishing penalty picks the shortest solution."""
+    x, y, query = (np.vectorize(Fraction, [object])(a) for a in (x, y, query))
+    penalty = Fraction(float(penalty)) * len(x) or Fraction(1, 2**1000)
+    rows = np.column_stack([x.T @ x + penalty * np.eye(x.shape[1], dtype=int), x.T @ y])
+    for i in range(len(rows)):
+        pivot = rows[i] / rows[i, i]
+        rows -= np.outer(rows[:, i], pivot)
+        rows[i] = pivot
+    return (query @ rows[:, -1]).astype(float)
+
+
+def plus(first, second):
+    return lambda a, b: first(a, b) + second(a, b)

@@ -49,3 +49,32 @@ def test_float32_warns_when_it_merges_points():
     with pytest.warns(RuntimeWarning, match="blurs the values of x"):
         icl.Prompt([*times, np.nan], np.ones(21), [0], mask=np.arange(21) < 20)
     assert icl.Prompt(np.c_[times - times[0], 0 * times + 0.1], np.ones(20), [0, 0]).dim == 2
+
+
+TIMES = 1_700_000_000 + 10 * np.arange(32)
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda: {"x": TIMES.astype(np.int32)}, "x"),
+        (lambda: {"x": jax.numpy.asarray(TIMES)}, "x"),
+        (lambda: {"x": (1000 * TIMES).tolist()}, "x"),
+        (lambda: {"x": np.append(TIMES[1:], 0)}, "x"),
+        (lambda: {"y": TIMES.astype(np.uint32)}, "y"),
+        (lambda: {"x": 1.7e9 + 128 * np.arange(32), "query": [1_700_000_060]}, "query"),
+    ],
+)
+def test_blurred_integers_warn_too(change, name):
+    with pytest.warns(RuntimeWarning, match=f"blurs the values of {name}"):
+        icl.Prompt(**{"x": np.arange(32), "y": np.arange(32), "query": [1]} | change())
+
+
+def test_large_integers_do_not_wrap_around():
+    prompt = icl.Prompt([0, 2**40], np.array([2**33, 0], np.uint64), query=[2**32])
+    assert (prompt.x[1, 0], prompt.y[0], prompt.query[0, 0]) == (2.0**40, 2.0**33, 2.0**32)
+
+
+def test_float64_warns_of_nanoseconds(x64):
+    with pytest.warns(RuntimeWarning, match="float64 blurs"):
+        icl.Prompt(10**18 + np.arange(500), np.ones(500), [0])

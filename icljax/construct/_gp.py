@@ -74,7 +74,7 @@ def gp(
     kernel(jnp.zeros((1, dim), dtype))  # checks the number of lengthscales
     layers = SOLVERS[solver]
     depth = _checks.integer(f"The depth of a {solver} model", depth, layers.OVERHEAD + 1)
-    steps = depth - layers.OVERHEAD
+    steps = _schedules.check_steps(depth - layers.OVERHEAD)
     kind = choose_attention(kernel, attention)
     normalized = kind in ("normalized", "softmax")
     if not self_weight and not (normalized and solver == "richardson"):

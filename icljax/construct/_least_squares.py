@@ -71,6 +71,7 @@ def least_squares(
             users = " or ".join(repr(s) for s, names in OPTIONS.items() if name in names)
             raise ValueError(f"The {solver!r} solver takes no {name}. Use solver={users}.")
     dtype, dim = float_type(dtype), _checks.integer("dim", dim)
+    _schedules.check_steps(_checks.integer("depth", depth))
     penalty = _checks.nonnegative("ridge", ridge).astype(dtype)
     penalized = not (isinstance(ridge, int | float) and ridge == 0)
     stated = None if spectrum is None else _schedules.interval(spectrum, dtype)

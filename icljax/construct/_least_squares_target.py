@@ -3,14 +3,14 @@
 import jax.numpy as jnp
 from jax import Array
 
-from icljax._numerics import divide, epsilon, matmul
+from icljax._numerics import divide, matmul, norm
 from icljax.construct._divergence import grew
 from icljax.distributions import Diagnostics
 from icljax.model._dataflow import Live
 from icljax.model._fast import Rows
 from icljax.model._target import Target
 from icljax.prompt import Prompt
-from icljax.reference._ridge import coefficients, design
+from icljax.reference._ridge import design, rounding, solve
 
 
 class LeastSquaresTarget(Target):
@@ -30,25 +30,21 @@ class LeastSquaresTarget(Target):
         return {"context": frozenset(["fit"]), "query": frozenset()}
 
     def diagnose(self, prompt: Prompt, stream: Rows, output: Array) -> Diagnostics:
-        norm, query, fit = jnp.linalg.norm, prompt.query[0], stream["context"]["fit"]
+        query, fit = prompt.query[0], stream["context"]["fit"]
         x, y = design(prompt)
         _, fitted = design(prompt.replace(y=fit[:, 0]))
-        w, inverse = coefficients(self.ridge, prompt)
+        exact = solve(self.ridge, prompt)
+        slack, lost = rounding(self.ridge, prompt, exact, query)
         start = matmul(x, matmul(y, x))
         residual = matmul(x, matmul(y - fitted, x)) - self.ridge * fitted
-        # The first-order change in the exact prediction when x and y move by their rounding.
-        influence = matmul(query, inverse)
-        sensitivity = norm(influence) * (norm(y) + norm(x) * norm(w)) + norm(query) * norm(w)
-        sensitivity += norm(matmul(inverse, influence)) * norm(x) * norm(y - matmul(x, w))
-        rounding = 8 * epsilon(y) * sensitivity
         out_of_range = jnp.array(False)
         if self.limit is not None:
             top = jnp.linalg.eigvalsh(matmul(x.T, x))[-1] + self.ridge
             out_of_range = top > 1.001 * self.limit
         return Diagnostics(
             residual=divide(norm(residual), norm(start)),
-            error_bound=jnp.abs(output[0] - matmul(query, w)) + rounding,
-            diverged=grew(prompt, fit, 1.01),
+            error_bound=jnp.abs(output[0] - matmul(query, exact.weights)) + slack,
+            diverged=grew(prompt, fit, 1.01) | lost,
             out_of_range=out_of_range,
             empty=prompt.size == 0,
         )

@@ -48,7 +48,8 @@ def local_polynomial(
         degree: Of the polynomial.
         bandwidth: One number, or one per dimension.
         max_context: A hard limit on the number of points.
-        bound: On the labels' size. A larger one in a window is flagged.
+        bound: On the labels' size. A larger one in a window is flagged, and so is a prediction
+            that it clips.
         solver: "whitening" takes Newton–Schulz steps on the features. Its depth is logarithmic in
             the window's condition number, and it is stable on any prompt. "chebyshev" needs that
             number's square root and "gd" all of it.

@@ -42,7 +42,8 @@ class LocalPolynomialTarget(Target):
         rows, weights = smoother.design(x, query)
         weights = jnp.where(kept, weights, 0)
         features = rows * jnp.sqrt(weights / self.max_context)[None]
-        singular = jnp.linalg.svd(jnp.pad(features, ((0, 0), (0, len(rows)))), compute_uv=False)
+        tall = jnp.pad(features, ((0, 0), (0, len(rows)))).T
+        singular = jnp.linalg.svd(tall, full_matrices=False, compute_uv=False)
         least, fit = (
             jnp.maximum(singular[-1], epsilon(y) * singular[0]),
             smoother.fit(x, y, kept, query),
@@ -51,6 +52,7 @@ class LocalPolynomialTarget(Target):
         beyond = ((weights > 0) & (jnp.abs(y) > self.bound)).any() | (
             prompt.size > self.max_context
         )
+        beyond |= jnp.abs(fit.value) > self.bound + rounding  # the prediction is clipped
         unresolved = least < jnp.maximum(self.floor, LEAST_FLOOR[y.dtype.itemsize])
         return Diagnostics(
             error_bound=jnp.abs(output[0] - jnp.clip(fit.value, -self.bound, self.bound))

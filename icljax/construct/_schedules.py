@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from icljax import _checks
+from icljax import _checks, _limits
 
 MARGIN = 1.01  # a normalised matrix attains the eigenvalue 1, where rounding would build up
 _BOLDEST = 0.1  # Newton steps aimed lower would send the top of the spectrum too near zero
@@ -20,6 +20,13 @@ def interval(spectrum: Any, dtype: np.dtype) -> tuple[Array, Array]:
     if ends.shape != (2,) or (concrete is not None and concrete[0] > concrete[1]):
         raise ValueError(f"spectrum must be (lo, hi) with 0 < lo ≤ hi; got {spectrum}.")
     return ends[0].astype(dtype), ends[1].astype(dtype)
+
+
+def check_steps(steps: int) -> int:
+    _limits.check_count(
+        "The solver", steps, "layers", 10**8, "Lower depth, or use a faster solver."
+    )
+    return steps
 
 
 def per_step(name: str, value: Any, steps: int, dtype: np.dtype) -> Array:

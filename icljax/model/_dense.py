@@ -88,8 +88,11 @@ def _attend(head: Attention, q: Array, k: Array, v: Array, mask: Any, context: i
     """The first `context` columns of q belong to the context."""
     m, n, causal = q.shape[1], k.shape[1], head.keys == "causal" and context > 0
     if head.kind != "softmax" or m * n > MAX_SCORES:
-        parts = [(q[:, :context], True), (q[:, context:], False)] if causal else [(q, False)]
-        return jnp.hstack([head._attend(a.T, k.T, (v.T,), None, mask, c)[0].T for a, c in parts])
+        parts: list[tuple[Array, bool, int | None]] = [(q, False, n)]
+        if causal or (context and callable(head.kind)):
+            parts = [(q[:, :context], causal, None), (q[:, context:], False, n)]
+        outs = (head._attend(a.T, k.T, (v.T,), None, mask, c, p)[0].T for a, c, p in parts)
+        return jnp.hstack(list(outs))
     q, k, v = (a.reshape(head.heads, len(a) // head.heads, a.shape[1]) for a in (q, k, v))
     logits = _transposed_times(k, _copy_transposed(k), q)
     if causal:

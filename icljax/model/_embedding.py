@@ -1,5 +1,6 @@
 """From a prompt to the first residual stream."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ from icljax._pytree import Pytree, static
 from icljax.model._maps import State
 from icljax.model._registers import Registers
 from icljax.prompt import Prompt, keep
+
+_FAR_X, _FAR_Y = 10.0, 15.0  # standard deviations
 
 
 class Embedding(Pytree):
@@ -28,6 +31,10 @@ class Embedding(Pytree):
         frequencies: A (dim, f) matrix. The sines and cosines of x times it join the features.
         projection: If given, the stream is (x, y, one, is_query, sines, cosines) times this
             matrix, whatever the registers' names.
+        x_limit, y_limit: A prompt is `out_of_range` if a shifted and scaled value passes these.
+            Once training has measured the scales, so is one with a query beyond 10, or with a
+            context whose root mean square is beyond about 5 in x or 7.5 in y. `math.inf` turns
+            both tests off.
     """
 
     dim: int = static()
@@ -39,9 +46,16 @@ class Embedding(Pytree):
     calibrated: Any = None
     frequencies: Any = None
     projection: Any = None
+    x_limit: float | None = static(default=None)
+    y_limit: float | None = static(default=None)
 
     def __post_init__(self) -> None:
         self._set(dim=_checks.integer("dim", self.dim))
+        for name in ("x_limit", "y_limit"):
+            if (limit := getattr(self, name)) is not None:
+                if not limit > 0:
+                    raise ValueError(f"{name} must be positive; got {limit}.")
+                self._set(**{name: float(limit)})
         if self.frequencies is not None and self.projection is None:
             raise ValueError("Fourier features reach the stream only through a projection.")
 
@@ -59,12 +73,42 @@ class Embedding(Pytree):
         total = jnp.where(kept, prompt.x, 0).sum(axis=0, keepdims=True)
         return divide(total, kept.sum().astype(prompt.dtype))
 
+    def _scaled(self, x: Array, origin: Array | None) -> Array:
+        x = x if origin is None else x - origin
+        return x if self.x_scale is None else x / jnp.broadcast_to(self.x_scale, (1, self.dim))
+
+    def _out_of_range(self, prompt: Prompt, prefixes: bool = False) -> Array | None:
+        """For each query. With `prefixes`, query i has only the points before i as context."""
+        if self.calibrated is None and self.x_limit is None and self.y_limit is None:
+            return None
+        (shift, scale), origin, kept = self._label_units(), self._origin(prompt), keep(prompt)
+        measured = self.calibrated is not None and (self.calibrated > 0) & (
+            (shift != 0) | (scale != 1)  # a model trained by a loop of the user's has unit scales
+        )
+
+        def total(values: Array) -> Array:
+            values = jnp.where(kept[:, None], values.astype(prompt.dtype), 0)
+            if prefixes:
+                return jnp.cumsum(jnp.vstack([jnp.zeros_like(values[:1]), values[:-1]]), axis=0)
+            return values.sum(axis=0, keepdims=True)
+
+        def beyond(context: Array, query: Array, limit: float | None, far: float) -> Array:
+            limit, far = (math.inf, far) if limit is None else (limit, max(far, limit))
+            # A heavy tail may put one point of many far out, so those are judged together.
+            unusual = total(context**2) > (total(jnp.ones_like(context)) + 3) * (far / 2) ** 2
+            unusual |= jnp.abs(query) > far
+            past = (total(jnp.abs(context) > limit) > 0) | (jnp.abs(query) > limit)
+            return ((measured & unusual) | past).any(axis=1)
+
+        x, query = (self._scaled(points, origin) for points in (prompt.x, prompt.query))
+        y, unlabelled = (prompt.y[:, None] - shift) / scale, jnp.zeros_like(query[:, :1])
+        return beyond(x, query, self.x_limit, _FAR_X) | beyond(y, unlabelled, self.y_limit, _FAR_Y)
+
     def _tokens(
         self, registers: Registers, x: Array, y: Array | None, origin: Array | None
     ) -> State:
         """Embeds context points, or queries if `y` is None."""
-        x = x if origin is None else x - origin
-        x = x if self.x_scale is None else x / jnp.broadcast_to(self.x_scale, (1, self.dim))
+        x = self._scaled(x, origin)
         shift, scale = self._label_units()
         zero = jnp.zeros_like(x, shape=(len(x), 1))
         features = {

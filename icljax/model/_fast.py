@@ -37,7 +37,8 @@ class Memory(NamedTuple):
     k: Array
     values: Columns
     mask: Array | None
-    causal: bool
+    causal: bool = False
+    position: int | None = None  # of the rows that attend, if they are queries
 
 
 class ScoreCache:
@@ -102,8 +103,8 @@ def run_block(
                 ready = (formed or {}).get((index, rows))
                 ready = ready or (None if memory else _form(head, seen, rows, scores))
                 keys = heads[index]
-                if head.keys == "causal" and rows == "context":
-                    keys = keys._replace(causal=True)
+                if rows == "context":
+                    keys = keys._replace(causal=head.keys == "causal", position=None)
                 _add(state, write(head.output, _attend(head, seen[rows], keys, ready)))
             for skip in block.skips:
                 _add(state, write(skip.output, skip.source._read(seen[rows])))
@@ -129,7 +130,8 @@ def _memory(head: Attention, stream: Rows, mask: Array | None) -> Memory:
     k, values = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
     if mask is not None and head.keys == "all":
         mask = jnp.append(mask, True)
-    return Memory(k, values, None if head.keys == "query" else mask, False)
+    n = len(next(iter(stream["context"].values())))
+    return Memory(k, values, None if head.keys == "query" else mask, position=n)
 
 
 def _form(head: Attention, stream: Rows, rows: str, cache: ScoreCache) -> Formed | None:
@@ -145,7 +147,8 @@ def _attend(head: Attention, state: State, keys: Memory, formed: Formed | None) 
         own = regroup(head.self_value._read(state), head.value._widths())
     if formed is not None:
         return combine(formed.multiply(keys.values), own, formed.unit, formed.inverse)
-    return head._attend(read(head.query, state), keys.k, keys.values, own, keys.mask, keys.causal)
+    q = read(head.query, state)
+    return head._attend(q, keys.k, keys.values, own, keys.mask, keys.causal, keys.position)
 
 
 def _add(state: State, writes: Writes) -> None:

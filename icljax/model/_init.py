@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
-from icljax import _checks
+from icljax import _checks, _limits
 from icljax._numerics import cast, float_type
 from icljax.heads import Head, Point
 from icljax.kernels import RBF
@@ -17,7 +17,7 @@ from icljax.model._embedding import Embedding
 from icljax.model._layers import Attention, Block, FeedForward, Loop, Norm
 from icljax.model._maps import Map, PerLayer
 from icljax.model._registers import Registers
-from icljax.model._transformer import Transformer
+from icljax.model._transformer import Transformer, check_unrolled
 
 
 def init(
@@ -50,7 +50,7 @@ def init(
         heads: Attention heads in each block.
         attention: "softmax", "linear", "kernel" or "normalized", or your own function
             `f(q, k, v, mask=mask)` for one head. It gets q already divided by √(width/heads),
-            and a mask of shape (m, n).
+            and a mask of shape (m, n). It may read positions: see `model.Attention`.
         head: `heads.Point()`, the default, `heads.Gaussian()` or `heads.Bins(edges)`.
         hidden: Units in each feed-forward step. The default is twice the width.
         activation: "gelu", "relu" or "silu".
@@ -74,6 +74,14 @@ def init(
     head = Point() if head is None else head
     _checks.instance("head", head, Head, "a head, such as icljax.heads.Point()")
     dtype, r = float_type(dtype), Registers(stream=width)
+
+    if not loop:
+        check_unrolled("A model without loop=True", depth)
+    if not isinstance(key, jax.core.Tracer):  # otherwise it may be spread over many devices
+        weights = depth * width * (4 * width + (2 + gated) * hidden)
+        weights += width * (dim + 2 * fourier_features + head.width)
+        job = f"A model of width={width}, hidden={hidden} and depth={depth}, with dim={dim},"
+        _limits.check_memory(job, weights * dtype.itemsize, "Make it smaller.")
 
     def normal(key: PRNGKeyArray, rows: int, columns: int, fan_in: float) -> Array:
         return jax.random.normal(key, (rows, columns), dtype) / math.sqrt(fan_in)
@@ -117,8 +125,8 @@ def init(
     block_key, frequency_key, projection_key, readout_key = jax.random.split(key, 4)
     block_keys, features = jax.random.split(block_key, depth), dim + 3 + 2 * fourier_features
     # The Fourier features together weigh as much as x does.
-    weights = jnp.ones((features, 1), dtype)
-    weights = weights.at[dim + 3 :].set(math.sqrt(dim / max(1, fourier_features)))
+    gains = jnp.ones((features, 1), dtype)
+    gains = gains.at[dim + 3 :].set(math.sqrt(dim / max(1, fourier_features)))
     embedding = Embedding(
         dim,
         x_shift=jnp.zeros(dim, dtype),
@@ -127,7 +135,7 @@ def init(
         y_scale=jnp.ones((), dtype),
         calibrated=jnp.zeros((), dtype),
         frequencies=normal(frequency_key, dim, fourier_features, dim) if fourier_features else None,
-        projection=weights * normal(projection_key, features, width, dim + 2),
+        projection=gains * normal(projection_key, features, width, dim + 2),
     )
     blocks: Any = (Loop(PerLayer("blocks"), depth),) if loop else map(block, block_keys)
     return Transformer(

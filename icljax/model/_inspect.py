@@ -1,12 +1,13 @@
 """Looking inside a model: its activations, and its weights as dense matrices."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from icljax import _checks
+from icljax import _checks, _limits
 from icljax._numerics import cast, common_float
 from icljax._pytree import Pytree, static
 from icljax.model import _plain
@@ -43,7 +44,8 @@ class Trace(Pytree):
 def trace(model: Transformer, prompt: Prompt) -> Trace:
     """Runs the plain forward pass and keeps every layer's residual stream and attention.
 
-    The attention takes depth × tokens² numbers per sequence and head.
+    The attention takes depth × tokens² numbers per sequence and head. A trace that cannot fit in
+    memory is refused.
 
     >>> model = icl.construct.least_squares(dim=1, depth=3, step_size=0.5)
     >>> activations = icl.trace(model, icl.Prompt([1, -1], [2, -2], query=[1]))
@@ -51,32 +53,47 @@ def trace(model: Transformer, prompt: Prompt) -> Trace:
     [0.   1.   1.5  1.75]
     """
     check_arguments(model, prompt)
-    return _trace(model, prompt)
+    sequences, tokens = 1, len(prompt.x) + len(prompt.query)
+    if not model.shared:
+        sequences, tokens = len(prompt.query), len(prompt.x) + 1
+    validate(bound := bind(cast(model, prompt.dtype)))
+    blocks = list(layers(bound))
+    if not any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves((model, prompt))):
+        heads = sum(head.heads for block in blocks for head in block.attention)
+        numbers = sequences * tokens * (heads * tokens + 2 * model.depth * model.registers.width)
+        job = f"A trace of {model.depth:,} layers and {sequences:,} × {tokens:,} tokens"
+        advice = "Use fewer queries, or take only the stream from it under jax.jit."
+        _limits.check_memory(job, numbers * prompt.dtype.itemsize, advice)
+    stream, mask = _streams(model, prompt)
+    attention = (_attention(b, model.registers, stream, i, mask) for i, b in enumerate(blocks))
+    return Trace(stream, tuple(attention), model.registers)
 
 
 @jax.jit
-def _trace(model: Transformer, prompt: Prompt) -> Trace:
+def _streams(model: Transformer, prompt: Prompt) -> tuple[Array, Array]:
     prompt, finite = sanitize(prompt)
     model = prepare(model, prompt)
-    registers, mask = model.registers, keep(prompt)
-    context, queries = map(registers._join, embed(model, prompt))
+    context, queries = map(model.registers._join, embed(model, prompt))
     queries = jnp.where(finite[:, None], queries, jnp.nan)
 
-    def record(block: Block, before: Array, after: Array) -> tuple[Array, Array]:
-        return after, _plain.attention_weights(block, registers, before, mask)
-
-    def sequence(queries: Array) -> tuple[Array, tuple]:
+    def sequence(queries: Array) -> Array:
         z = jnp.concatenate([context, queries])
-        _, records = _plain.run(model, z, mask, record)
-        return jnp.stack([z, *(r[0] for r in records)]), tuple(r[1] for r in records)
+        return jnp.concatenate([z[None], *_plain.run(model, z, keep(prompt))[1]])
 
     sequences = queries[None] if model.shared else queries[:, None]
-    stream, attention = jax.vmap(sequence, out_axes=(1, 0))(sequences)
-    return Trace(stream, attention, registers)
+    return jax.vmap(sequence, out_axes=1)(sequences), keep(prompt)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _attention(block: Block, registers: Registers, stream: Array, index: int, mask: Array) -> Array:
+    """One layer at a time, so that no second copy of them all is held."""
+    block = cast(block, stream.dtype)
+    return jax.vmap(lambda z: _plain.attention_weights(block, registers, z, mask))(stream[index])
 
 
 def query_streams(model: Transformer, prompt: Prompt) -> Float[Array, "depth+1 m width"]:
-    stream, m = trace(model, prompt).stream, len(prompt.query)
+    check_arguments(model, prompt)
+    stream, m = _streams(model, prompt)[0], len(prompt.query)
     return stream[:, 0, stream.shape[2] - m :] if model.shared else stream[:, :, -1]
 
 

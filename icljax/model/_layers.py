@@ -11,6 +11,7 @@ from icljax import _checks
 from icljax._numerics import common_float
 from icljax._pytree import Pytree, static
 from icljax._scores import KINDS, Columns, Rule, attend
+from icljax.model import _own_attention
 from icljax.model._maps import Map, join
 
 KEYS = ("context", "query", "causal", "all")
@@ -30,7 +31,8 @@ class Attention(Pytree):
         value: What is collected from each key.
         output: Where the result is written.
         kind: The name of a function in `icljax.attention`, or your own function
-            `f(q, k, v, mask=mask)` for one head, where `mask` has shape (m, n).
+            `f(q, k, v, mask=mask)` for one head, where `mask` has shape (m, n). Row j of q is
+            the token at position j, and every query is at position n. Rows must not be mixed.
         keys: Which tokens are keys: the "context", the "query" alone, "all", or "causal",
             where a context point sees itself and those before it and a query sees them all.
             Padding is never a key.
@@ -82,12 +84,15 @@ class Attention(Pytree):
         own: Columns | None,
         mask: Array | None,
         causal: bool,
+        position: int | None = None,
     ) -> Columns:
-        """All heads, given the results of the maps."""
+        """All heads, given the results of the maps. Rows that are queries have a `position`."""
 
         def head(q: Array, k: Array, values: Columns, own: Columns | None) -> Columns:
             if callable(self.kind):
-                return (_call(self.kind, q, k, join(values), mask, causal),)
+                visible = jnp.broadcast_to(True if mask is None else mask, (len(q), len(k)))
+                visible = jnp.tril(visible) if causal else visible
+                return (_own_attention.attend(self.kind, q, k, join(values), visible, position),)
             return attend(self._rule(), q, k, values, own, mask, causal)
 
         if self.heads == 1:
@@ -188,14 +193,3 @@ class Loop(Pytree):
 
     def __post_init__(self) -> None:
         _checks.integer("length", self.length)
-
-
-def _call(function: Callable, q: Array, k: Array, v: Array, mask: Any, causal: bool) -> Array:
-    visible = jnp.broadcast_to(True if mask is None else mask, (len(q), len(k)))
-    out = function(q, k, v, mask=jnp.tril(visible) if causal else visible)
-    if jnp.shape(out) != (len(q), v.shape[1]):
-        raise ValueError(
-            f"The attention function returned shape {jnp.shape(out)} for q, k and v of shapes "
-            f"{q.shape}, {k.shape} and {v.shape}; expected {len(q), v.shape[1]}."
-        )
-    return out.astype(q.dtype)

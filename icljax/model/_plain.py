@@ -1,6 +1,5 @@
 """The forward pass as the equations state it: one dense stream and dense weight matrices."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,36 +13,27 @@ from icljax.model._registers import Registers
 from icljax.model._transformer import Transformer, stacks, substitute
 
 
-def run(
-    model: Transformer, z: Array, mask: Array, record: Callable | None = None
-) -> tuple[Array, list]:
+def run(model: Transformer, z: Array, mask: Array) -> tuple[Array, list[Array]]:
     """Runs a bound model on one sequence, whose first `len(mask)` tokens are the context.
 
-    Also returns `record(block, stream_before, stream_after)` for each layer, if it is given.
+    Also returns the stream after each layer, in a stack for each of the model's parts.
     """
 
-    def step(block: Block, z: Array) -> tuple[Array, Any]:
-        after = _block(block, model.registers, z, mask)
-        return after, record and record(block, z, after)
+    def loop(part: Loop, z: Array) -> tuple[Array, Array]:
+        def step(z: Array, weights: dict) -> tuple[Array, Array]:
+            z = _block(substitute(part.block, PerLayer, weights), model.registers, z, mask)
+            return z, z
 
-    def loop(part: Loop, z: Array) -> tuple[Array, list]:
-        z, stacked = jax.lax.scan(
-            lambda z, weights: step(substitute(part.block, PerLayer, weights), z),
-            z,
-            stacks(part, model.tied),
-            length=part.length,
-        )
-        return z, [jax.tree.map(lambda a, i=i: a[i], stacked) for i in range(part.length)]
+        return jax.lax.scan(step, z, stacks(part, model.tied), length=part.length)
 
-    records = []
+    streams = []
     for part in model.blocks:
         if isinstance(part, Loop):
-            z, entries = loop(part, z)
-            records += entries
+            z, stacked = loop(part, z)
         else:
-            z, entry = step(part, z)
-            records.append(entry)
-    return z, records
+            stacked = (z := _block(part, model.registers, z, mask))[None]
+        streams.append(stacked)
+    return z, streams
 
 
 def attention_weights(block: Block, registers: Registers, z: Array, mask: Array) -> Array:
@@ -86,4 +76,10 @@ def _attend(head: Attention, q: Array, k: Array, v: Array, s: Array | None, mask
     queries = jnp.full(len(q) - len(mask), head.keys in ("query", "all"))
     keys = jnp.concatenate([context, queries])
     k, v = jnp.where(keys[:, None], k, 0), jnp.where(keys[:, None], v, 0)
-    return head._attend(q, k, (v,), None if s is None else (s,), keys, head.keys == "causal")[0]
+    n, causal = len(mask), head.keys == "causal"
+    if not callable(head.kind):
+        return head._attend(q, k, (v,), None if s is None else (s,), keys, causal)[0]
+    rows = {"query": slice(n, None), "all": slice(None)}.get(head.keys, slice(n))
+    given = (k[rows], (v[rows],), None, keys[rows])
+    parts = head._attend(q[:n], *given, causal), head._attend(q[n:], *given, False, n)
+    return jnp.concatenate([out for (out,) in parts])

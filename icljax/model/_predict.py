@@ -79,7 +79,8 @@ def _predict(model: Transformer, prompt: Prompt, fast: bool) -> Any:
         diagnostics = Diagnostics(empty=jnp.broadcast_to(prompt.size == 0, finite.shape))
     else:
         outputs, diagnostics = _diagnosed_outputs(model, prompt, fast)
-    return finish(model, outputs, finite, diagnostics)
+    far = Diagnostics(out_of_range=model.embedding._out_of_range(prompt))
+    return finish(model, outputs, finite, combined(diagnostics, far))
 
 
 def finish(model: Transformer, outputs: Array, finite: Array, diagnostics: Diagnostics) -> Any:

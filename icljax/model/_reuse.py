@@ -11,6 +11,7 @@ from icljax._pytree import Pytree
 from icljax._scores import Columns
 from icljax.distributions import Diagnostics
 from icljax.model._fast import Memory, ScoreCache, keys_and_values, normed, run_block
+from icljax.model._layers import Attention
 from icljax.model._predict import check_arguments, embed, finish, prepare, read_out
 from icljax.model._transformer import Transformer, layer, layers
 from icljax.prompt import Prompt, keep, sanitize
@@ -77,9 +78,11 @@ def _encode(model: Transformer, prompt: Prompt) -> tuple[Prompt, tuple]:
 def _answer(encoded: Encoded, prompt: Prompt) -> Any:
     prompt, finite = sanitize(prompt)
     model = prepare(encoded.model, prompt)
-    memory = [[Memory(k, v, prompt.mask, False) for k, v in heads] for heads in encoded.memory]
+    n = len(prompt.x)
+    memory = [[Memory(k, v, prompt.mask, position=n) for k, v in heads] for heads in encoded.memory]
     empty = jnp.broadcast_to(prompt.size == 0, finite.shape)
-    return finish(model, _recall(model, prompt, memory), finite, Diagnostics(empty=empty))
+    diagnostics = Diagnostics(empty=empty, out_of_range=model.embedding._out_of_range(prompt))
+    return finish(model, _recall(model, prompt, memory), finite, diagnostics)
 
 
 @jax.jit
@@ -94,11 +97,21 @@ def _predict_prefixes(model: Transformer, prompt: Prompt) -> Any:
         return jnp.concatenate([jnp.zeros_like(array[:1]), array[:-1]])
 
     visible = delayed(keep(prompt))
-    remembered = jax.tree.map(delayed, _remember(model, prompt))
-    memory = [[Memory(k, v, visible, True) for k, v in heads] for heads in remembered]
+
+    def earlier(head: Attention, k: Array, values: Columns) -> Memory:
+        if callable(head.kind):  # it may read positions, so the keys stay where they are
+            return Memory(k, values, jnp.tri(len(k), k=-1, dtype=bool) & keep(prompt)[None])
+        return Memory(delayed(k), tuple(map(delayed, values)), visible, causal=True)
+
+    memory = [
+        [earlier(head, *found) for head, found in zip(block.attention, heads, strict=True)]
+        for block, heads in zip(layers(model), _remember(model, prompt), strict=True)
+    ]
     empty = ((jnp.cumsum(visible) == 0) | ~keep(prompt))[:n]
     outputs = _recall(model, prompt, memory)[:n]
-    return finish(model, outputs, jnp.ones_like(empty), Diagnostics(empty=empty))
+    far = model.embedding._out_of_range(prompt, prefixes=True)
+    diagnostics = Diagnostics(empty=empty, out_of_range=None if far is None else far[:n])
+    return finish(model, outputs, jnp.ones_like(empty), diagnostics)
 
 
 def _remember(model: Transformer, prompt: Prompt) -> tuple:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from icljax import _checks, heads
+from icljax import _checks, _limits, heads
 from icljax._pytree import Pytree, static
 from icljax.model._embedding import Embedding
 from icljax.model._layers import Block, Loop, Norm
@@ -108,8 +108,13 @@ def layer(part: Block | Loop, tied: Mapping[str, Any], index: int = 0) -> Block:
     return substitute(part.block, PerLayer, weights)
 
 
+def check_unrolled(job: str, depth: int) -> None:
+    _limits.check_count(job, depth, "separate layers", 10_000, "Lower the depth.")
+
+
 def layers(model: Transformer) -> Iterator[Block]:
     """Every layer of a bound model, in order."""
+    check_unrolled("Writing out every layer", model.depth)
     for part in model.blocks:
         for index in range(part.length if isinstance(part, Loop) else 1):
             yield layer(part, model.tied, index)

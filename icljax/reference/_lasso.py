@@ -10,7 +10,7 @@ from icljax import _checks
 from icljax._numerics import divide, epsilon, matmul
 from icljax.distributions import Diagnostics, Point
 from icljax.prompt import Prompt, sanitize
-from icljax.reference._ridge import design
+from icljax.reference._ridge import design, rounding, solve
 
 _MOST_SWEEPS = 20_000
 
@@ -18,7 +18,8 @@ _MOST_SWEEPS = 20_000
 def lasso(penalty: Any, prompt: Prompt) -> Point:
     """Predicts with the w that minimises mean((y − x·w)²) + penalty·‖w‖₁. There is no intercept.
 
-    `penalty` is twice scikit-learn's alpha. A fit that has not converged is flagged `diverged`.
+    `penalty` is twice scikit-learn's alpha. A fit that has not converged, or that rounding
+    decides, is flagged `diverged`.
 
     >>> print(icl.reference.lasso(1.0, icl.Prompt([1, -1], [2, -2], query=[2])).mean.round(4))
     [3.]
@@ -34,11 +35,17 @@ def _predict(penalty: Array, prompt: Prompt) -> Point:
     finite &= jnp.isfinite(gram).all() & jnp.isfinite(b).all()
     w, converged = _descend(*jax.lax.stop_gradient((gram, b, threshold)))
     # A Newton step on the non-zero weights finishes the fit, and carries its derivative.
-    active = jnp.where((w != 0)[:, None] & (w != 0)[None], gram, 0)
-    miss = jnp.where(w != 0, b - matmul(gram, w) - threshold * jnp.sign(w), 0)
-    w += matmul(jnp.linalg.pinv(jax.lax.stop_gradient(active), hermitian=True), miss)
-    diverged, empty = (jnp.broadcast_to(f, finite.shape) for f in (~converged, prompt.size == 0))
-    diagnostics = Diagnostics(diverged=diverged, empty=empty)
+    zero, sign = jnp.zeros_like(threshold), jnp.sign(w)
+    rest = prompt.replace(x=jnp.where(w[None] != 0, prompt.x, 0), y=prompt.y - matmul(prompt.x, w))
+    step = solve(zero, rest)
+    w += step.weights - step.inverse(prompt.size.astype(x.dtype) * threshold * sign)
+    # Rounding must decide neither which weights are zero, nor the others' values.
+    slack = 8 * epsilon(b) * matmul(jnp.abs(y) + matmul(jnp.abs(x), jnp.abs(w)), jnp.abs(x))
+    converged &= jnp.where(sign == 0, slack <= threshold, w * sign * jnp.diag(gram) >= -slack).all()
+    whole, fit = rest.replace(y=prompt.y), step._replace(weights=w)
+    lost = jax.vmap(lambda query: rounding(zero, whole, fit, query)[1])(prompt.query)
+    empty = jnp.broadcast_to(prompt.size == 0, finite.shape)
+    diagnostics = Diagnostics(diverged=lost | ~converged, empty=empty)
     return Point(jnp.where(finite, matmul(prompt.query, w), jnp.nan), diagnostics)
 
 
@@ -50,8 +57,8 @@ def _descend(gram: Array, b: Array, threshold: Array) -> tuple[Array, Array]:
     def unfinished(w: Array) -> Array:
         slope = b - matmul(gram, w)
         allowed = jnp.where(w == 0, jnp.clip(slope, -threshold, threshold), threshold * jnp.sign(w))
-        rounding = 8 * epsilon(b) * (jnp.abs(b) + matmul(jnp.abs(gram), jnp.abs(w)))
-        return (jnp.abs(slope - allowed) > rounding + epsilon(b) ** 0.5 * threshold).any()
+        slack = 8 * epsilon(b) * (jnp.abs(b) + matmul(jnp.abs(gram), jnp.abs(w)))
+        return (jnp.abs(slope - allowed) > slack + epsilon(b) ** 0.5 * threshold).any()
 
     _, w = jax.lax.while_loop(
         lambda state: (state[0] < _MOST_SWEEPS) & unfinished(state[1]),

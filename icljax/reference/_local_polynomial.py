@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from icljax import _checks, _monomials
+from icljax import _checks, _limits, _monomials
 from icljax._monomials import Exponent
 from icljax._numerics import epsilon
 from icljax._pytree import Pytree, static
-from icljax._scores import map_blocks
+from icljax._scores import map_blocks, most_scores
 from icljax.distributions import Diagnostics, Point
 from icljax.kernels import per_dimension
 from icljax.prompt import Prompt, keep, sanitize
@@ -130,6 +130,8 @@ class Smoother(Pytree):
     def each(self, function: Callable, n: int, *arguments: Array) -> Any:
         """Maps a function that calls `fit` on n points over queries, in bounded memory."""
         numbers = n * (1 + math.comb(self.degree + len(self.bandwidth), self.degree))
+        job, advice = f"A local fit of {n:,} points", "Use fewer points or queries."
+        _limits.check_count(job, n * len(arguments[0]), "weights", most_scores(), advice)
         most = _BLOCK_NUMBERS * (1 if jax.default_backend() == "cpu" else 256)
         return map_blocks(jax.checkpoint(jax.vmap(function)), arguments, max(1, most // numbers))
 

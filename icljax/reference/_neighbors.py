@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from icljax import _checks
-from icljax._numerics import divide
+from icljax._numerics import divide, power_of_two
 from icljax.distributions import Diagnostics, Point
 from icljax.prompt import Prompt, keep, sanitize
 from icljax.reference._local_polynomial import local_polynomial
@@ -30,10 +30,11 @@ def nadaraya_watson(bandwidth: Any, prompt: Prompt, *, kernel: str = "gaussian")
 @functools.partial(jax.jit, static_argnums=0)
 def _predict(k: int, prompt: Prompt) -> Point:
     prompt, finite = sanitize(prompt)
-    kept = keep(prompt)
+    kept, unit = keep(prompt), power_of_two(jnp.ptp(prompt.x, axis=0).max())
 
     def one(query: jax.Array) -> jax.Array:
-        closeness = jnp.where(kept, -jnp.sum((prompt.x - query[None]) ** 2, axis=1), -jnp.inf)
+        squares = jnp.sum(((prompt.x - query[None]) / unit) ** 2, axis=1)
+        closeness = jnp.where(kept, -squares, -jnp.inf)
         nearest = jax.lax.top_k(closeness, min(k, len(kept)))[1]
         total = jnp.where(kept[nearest], prompt.y[nearest], 0).sum()
         return divide(total, kept[nearest].sum().astype(total.dtype))

@@ -24,7 +24,7 @@ class Components(NamedTuple):
     logits: Float[Array, " c"]
     means: Float[Array, "m c"]
     variances: Float[Array, "m c"]
-    singular: Bool[Array, " c"]
+    singular: Bool[Array, "m c"]
     sampled: Bool[Array, " c"]
 
 
@@ -33,10 +33,11 @@ def gaussian_process(
 ) -> Components:
     if mean is not None:
         prompt = prompt.replace(y=prompt.y - mean(prompt.x))
-    out, evidence, singular = posterior_and_evidence(kernel, noise, prompt)
+    out, evidence, vague = posterior_and_evidence(kernel, noise, prompt)
     means = out.mean if mean is None else out.mean + mean(prompt.query)
+    singular = (vague | out.diagnostics.diverged)[:, None]
     return Components(
-        evidence[None], means[:, None], out.variance[:, None], singular[None], jnp.zeros(1, bool)
+        evidence[None], means[:, None], out.variance[:, None], singular, jnp.zeros(1, bool)
     )
 
 
@@ -45,9 +46,8 @@ def one_function(function: Callable, noise: Array, prompt: Prompt) -> Components
     values = function(jnp.vstack([prompt.x, prompt.query]))
     evidence = jnp.where(keep(prompt), Gaussian(values[:n], noise**2).log_prob(prompt.y), 0).sum()
     means = values[n:, None]
-    return Components(
-        evidence[None], means, jnp.full_like(means, noise**2), *jnp.zeros((2, 1), bool)
-    )
+    variances, singular = jnp.full_like(means, noise**2), jnp.zeros_like(means, bool)
+    return Components(evidence[None], means, variances, singular, jnp.zeros(1, bool))
 
 
 def each(hypothesis: Callable[[Any], Components], items: Array, weights: Any) -> Components:
@@ -66,8 +66,7 @@ def joined(parts: Sequence[Components], weights: Array) -> Components:
 
 
 def prediction(found: Components, finite: Bool[Array, " m"], sampled: bool) -> GaussianMixture:
-    singular = jnp.broadcast_to(found.singular.any(), finite.shape)
-    diagnostics = Diagnostics(diverged=singular)
+    diagnostics = Diagnostics(diverged=found.singular.any(axis=-1))
     if sampled:
         weights = jax.nn.softmax(jax.lax.stop_gradient(found.logits), where=found.sampled)
         size = jnp.broadcast_to(1 / jnp.sum(weights**2), finite.shape)

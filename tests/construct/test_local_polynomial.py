@@ -98,6 +98,13 @@ def test_flags():
     assert icl.predict(model, icl.Prompt(x, y, query, mask=x < 10)).diagnostics.out_of_range.all()
 
 
+def test_a_clipped_prediction_is_flagged():
+    x, model = np.linspace(0, 1, 9), local_polynomial(1, 1, 4.0, 13, 1.0, products="gated")
+    out = icl.predict(model, icl.Prompt(x, x, [1, 1.5]))
+    helpers.close(out.mean, 1, 1e-4)
+    assert out.diagnostics.out_of_range.tolist() == [False, True]
+
+
 def test_descent_is_flagged_when_clipping_hides_its_divergence():
     model = local_polynomial(1, 0, 0.1, 16, 1.0, solver="gd", products="gated")
     out = icl.predict(model, icl.Prompt(np.zeros(16), np.full(16, 0.5), [0]))

@@ -135,7 +135,7 @@ def test_the_accelerators_path_for_standard_models(name, x64, monkeypatch):
     model, prompt = helpers.perturbed(MODELS[name]()), helpers.prompt(n=5)
     expected = differentiate(model, prompt, fast=False)
     monkeypatch.setattr(_dense, "applies", lambda model: False)
-    close(differentiate(model.replace(remat=True), prompt)[1][1:], expected[1][1:], 1e-9)
+    close(differentiate(model.replace(remat=True), prompt), expected, 1e-9)
 
 
 @pytest.mark.parametrize("name", ["gp-normalized", "gp-softmax", "momentum", "causal"])

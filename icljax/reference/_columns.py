@@ -1,0 +1,71 @@
+"""Which columns of a design are independent, whatever their units.
+
+Gram–Schmidt drops a column as soon as what is left of it is no more than its own rounding. It
+takes the least dependent column first, which is the most accurate order for a unique solution.
+
+A ridge, or the choice of the shortest solution, is in the user's units. Then it takes the longest
+column first (Hough and Vavasis, SIAM J. Matrix Anal. Appl. 18, 1997), so that no short column
+enters the combination that cancels a long one.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from icljax._numerics import divide, epsilon, matmul, power_of_two
+
+
+class Columns(NamedTuple):
+    """Has no derivative. Column j of `basis` is a combination of x's columns, in their units.
+
+    Attributes:
+        basis: x times it is orthonormal where `independent`, and zero to rounding elsewhere.
+        independent: Whether the column was kept.
+        lengths: Of x's columns.
+        turn: The step at which each column was kept or dropped.
+    """
+
+    basis: Float[Array, "d d"]
+    independent: Bool[Array, " d"]
+    lengths: Float[Array, " d"]
+    turn: Int[Array, " d"]
+
+
+def orthogonalize(x: Float[Array, "n d"], most: Int[Array, ""], penalty: Array) -> Columns:
+    """Keeps at most `most` columns, for a fit that adds penalty·|w|² to the sum of squares."""
+    (x, penalty), dim = jax.lax.stop_gradient((x, penalty)), x.shape[1]
+    units = power_of_two(jnp.abs(x).max(axis=0))
+    scaled = x.T / units[:, None]
+    lengths = jnp.linalg.norm(scaled, axis=1)
+
+    def sweep(priority: Array, steps: int | Array) -> Columns:
+        def take(step: Array, state: tuple) -> tuple:
+            rows, mixes, kept, left, turn = state
+            size = jnp.linalg.norm(rows, axis=1)
+            left &= (size > epsilon(x) * matmul(jnp.abs(mixes), lengths)) & (step < most)
+            pivot = jnp.argmax(jnp.where(left, size * priority, -1))
+            chosen = left & (jnp.arange(dim) == pivot)
+            turn, kept, left = jnp.where(left, step, turn), kept | chosen, left & ~chosen
+            scale = jnp.where(chosen, size, 1)[:, None]
+            rows, mixes = rows / scale, mixes / scale
+            for _ in range(2):  # the second pass removes the rounding of the first's long sums
+                shares = jnp.where(left, matmul(rows, rows[pivot]), 0)[:, None]
+                rows, mixes = (a - shares * a[pivot][None] for a in (rows, mixes))
+            return rows, mixes, kept, left, turn
+
+        none, never = jnp.zeros_like(units, bool), jnp.full_like(units, -1, int)
+        start = (scaled, jnp.diag(jnp.ones_like(units)), none, ~none, never)
+        _, mixes, kept, _, turn = jax.lax.fori_loop(0, steps, take, start)
+        basis = mixes.T * jnp.where(kept, 1, units)[None] / units[:, None]
+        return Columns(basis, kept, lengths * units, turn)
+
+    if len(x) < dim:
+        return sweep(units, len(x))
+    found = sweep(divide(jnp.ones_like(lengths), lengths), dim)
+    unique = (found.independent | (lengths == 0)).all()
+    widest = jnp.abs(found.basis).max(where=found.independent[None], initial=0)
+    free = unique & (jnp.sqrt(penalty) * widest <= 1)
+    again = sweep(units, jnp.where(free, 0, dim))
+    return jax.tree.map(lambda a, b: jnp.where(free, a, b), found, again)

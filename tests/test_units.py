@@ -1,0 +1,258 @@
+"""Raw units: an answer is right, or it says that it may not be."""
+
+import helpers
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracles
+import pytest
+from jax.test_util import check_grads
+from scipy import linalg
+
+import icljax as icl
+from icljax.kernels import RBF, Linear, Matern
+from icljax.reference import least_squares
+
+DESIGNS = ("scaled", "offset", "near", "powers", "collinear", "wide")
+YEARS = np.c_[np.ones(20), np.arange(2001, 2021)]
+
+
+def design(kind, seed, dtype, dim=4, rows=24, orders=6):
+    """A padded prompt, with columns that differ by up to `orders` powers of ten either way."""
+    rng, digits = np.random.default_rng(seed), -np.log10(np.finfo(dtype).eps)
+    n = rng.integers(1, dim + 1) if kind == "wide" else rng.integers(dim + 1, rows + 1)
+    x = rng.normal(size=(rows + 3, dim))
+    y = x @ rng.normal(size=dim) + rng.normal() + rng.choice([0, 1]) * rng.normal(size=len(x))
+    if kind == "offset":
+        x[:, 0], x[:, -1] = 1, x[:, -1] + 10 ** rng.uniform(0, digits - 1)
+    elif kind == "near":
+        x[:, -1] = x[:, 0] + 10 ** -rng.uniform(0, digits - 1) * x[:, -1]
+    elif kind == "powers":
+        x = (x[:, :1] + 10 ** rng.uniform(-1, digits / 4)) ** np.arange(dim)
+    elif kind == "collinear":  # in the context alone, so that the choice of solution shows
+        x = np.round(100 * x)
+        x[:rows, -1] = x[:rows, :2] @ rng.integers(-3, 4, 2)
+    x = x * 2.0 ** np.round(3.3 * orders * rng.uniform(-1, 1, dim))
+    arrays = (jnp.asarray(a, dtype) for a in (x[:rows], y[:rows], x[rows:]))
+    return icl.Prompt(*arrays, np.arange(rows) < n)
+
+
+def unpadded(prompt):
+    x, y, query = oracles.arrays(prompt)
+    return x[prompt.mask], y[prompt.mask], query
+
+
+@pytest.mark.parametrize("penalty", [0, 1e-12])
+def test_an_intercept_and_a_calendar_year(penalty):
+    prompt = icl.Prompt(YEARS, 5 + 2 * np.arange(20), [[1, 2001], [1, 2020], [1, 2030]])
+    out = icl.reference.ridge(penalty, prompt)
+    np.testing.assert_allclose(out.mean, [5, 43, 63], atol=2e-3)
+    assert out.ok.all()
+
+
+def test_an_intercept_and_a_timestamp(x64):
+    t = np.arange(0, 3600, 60)
+    out = least_squares(icl.Prompt(np.c_[t**0, 1.7e9 + t], t / 60, [[1, 1.7e9], [1, 1.7e9 + 3600]]))
+    np.testing.assert_allclose(out.mean, [0, 60], atol=1e-6)
+    assert out.ok.all()
+
+
+@pytest.mark.parametrize("kind", DESIGNS)
+def test_ridge_is_right_or_flagged_and_within_its_bound(kind, dtype):
+    flagged = []
+    for seed in range(25):
+        prompt, penalty = design(kind, seed, dtype), dtype.type([0, 0, 1e-12, 1e-4, 1][seed % 5])
+        out, (x, y, query) = icl.reference.ridge(penalty, prompt), unpadded(prompt)
+        exact = oracles.exact_ridge(penalty, x, y, query)
+        error = np.abs(out.mean - exact)
+        assert (error <= out.diagnostics.error_bound).all()
+        assert (~out.ok | (error <= 2e-3 * (np.abs(y).max() + np.abs(exact)))).all()
+        flagged += list(~out.ok)
+    assert np.mean(flagged) <= (0.35 if kind in ("offset", "near", "powers") else 0)
+
+
+def test_digits_that_run_out_are_flagged(x64):
+    i = np.arange(20.0)
+    for dtype, offset, degree in [("f4", 2**22, 1), ("f4", 2001, 3), ("f8", 1.7e9, 2)]:
+        x = ((offset + i)[:, None] ** np.arange(degree + 1)).astype(dtype)
+        out = least_squares(icl.Prompt(x, ((i - 9.5) ** degree).astype(dtype), x[:2]))
+        assert out.diagnostics.diverged.all()
+
+
+@pytest.mark.parametrize("width", [1, 100])
+@pytest.mark.parametrize(("kind", "degree"), [("float32", 8), ("float64", 20)])
+def test_polynomials_are_as_accurate_as_by_a_scaled_qr(kind, degree, width, x64):
+    t = np.r_[np.linspace(0, 1, 60), 0.11, 0.52, 0.93]
+    x, y = ((width * t)[:, None] ** np.arange(degree + 1)).astype(kind), np.sin(6 * t).astype(kind)
+    exact = np.polynomial.Chebyshev.fit(t[:60], y[:60].astype(float), degree)(t[60:])
+    q, r = linalg.qr((scaled := x / x.max(0))[:60], mode="economic")
+    peer = np.abs(scaled[60:] @ linalg.solve_triangular(r, y[:60] @ q) - exact).max()
+    out = least_squares(icl.Prompt(x[:60], y[:60], x[60:]))
+    assert np.abs(out.mean - exact).max() < 3 * max(peer, 10 * np.finfo(kind).eps)
+    assert out.ok.all()
+
+
+def test_columns_that_are_collinear_to_rounding_give_the_shortest_solution():
+    x, y, query = (a.astype("f") for a in oracles.arrays(helpers.prompt(200, dim=4)))
+    x[:, 0], x[:, 3] = 1, np.float32(1.8) * x[:, 1] + np.float32(32)
+    out = least_squares(icl.Prompt(x, y, query))
+    helpers.close(out.mean, query @ np.linalg.lstsq(x.astype(float), y, rcond=1e-6)[0], 1e-4)
+    assert out.ok.all()
+
+
+@pytest.mark.parametrize(("n", "penalty", "zeros"), [(9, 0.0, 0), (2, 0.0, 0), (9, 0.3, 1)])
+def test_ridge_has_derivatives_at_any_rank(n, penalty, zeros, x64):
+    prompt = helpers.prompt(n, dim=3)
+
+    @jax.jit
+    def mean(x, y):
+        return icl.reference.ridge(penalty, icl.Prompt(x, y, prompt.query)).mean
+
+    check_grads(mean, (prompt.x.at[:, :zeros].set(0), prompt.y), 1, eps=1e-6)
+
+
+def test_the_lasso_and_the_nearest_neighbours_in_awkward_units():
+    x, y, query = oracles.arrays(helpers.prompt(30))
+    units = np.array([1e3, 1e-2])
+    out = icl.reference.lasso(1e-4, icl.Prompt(x * units, y, query * units))
+    signs = np.sign(np.linalg.lstsq(x, y)[0])
+    w = np.linalg.solve(x.T @ x / 30, y @ x / 30 - 0.5e-4 * signs / units)
+    helpers.close(out.mean, query @ w, 1e-5)
+    assert out.ok.all()
+    for offset in (2001, 2e6):
+        x = np.c_[np.ones(20), offset + np.arange(20)]
+        out = icl.reference.lasso(1e-12, icl.Prompt(x, 5 + 2 * np.arange(20), x[:1]))
+        assert not out.ok[0] or abs(out.mean[0] - 5) < 0.1
+    for unit in (1e-25, 1e25):
+        prompt = icl.Prompt(unit * np.array([0, 1, 5]), [2, 4, 9], [4 * unit])
+        assert icl.reference.nearest_neighbors(1, prompt).mean == 9
+
+
+SOLVERS = {
+    "gd": {},
+    "momentum": {"solver": "momentum", "ridge": 1e-6},
+    "chebyshev": {"solver": "chebyshev", "spectrum": (1e-2, 16)},
+    "whitening": {"solver": "whitening"},
+    "newton_schulz": {"solver": "newton_schulz", "ridge": 1e-9},
+}
+
+
+@pytest.mark.parametrize("name", SOLVERS)
+def test_every_least_squares_bound_holds(name, dtype):
+    model, finite = icl.construct.least_squares(4, 40, **SOLVERS[name], dtype=dtype), []
+    for seed in range(36):
+        prompt = design(DESIGNS[seed % 6], seed, dtype, orders=3)
+        unit = 2 ** np.ceil(np.log2(np.abs(prompt.x).max()))  # so that the solver is stable
+        prompt = prompt.replace(x=prompt.x / float(unit), query=prompt.query / float(unit))
+        out = icl.predict(model, prompt)
+        error = np.abs(out.mean - oracles.exact_ridge(model.target.ridge, *unpadded(prompt)))
+        assert (error <= out.diagnostics.error_bound).all()
+        finite += list(out.diagnostics.error_bound <= 2 * error + 1e-2 * (1 + np.abs(out.mean)))
+    assert np.mean(finite) > 0.8
+
+
+@pytest.mark.parametrize("solver", ["gd", "whitening"])
+def test_the_bound_sees_a_small_column_with_a_large_weight(solver):
+    x = np.random.default_rng(0).normal(size=(36, 3))
+    y, x = x.sum(1), x * [1, 1, 1e-6]
+    model = icl.construct.least_squares(3, 40, solver=solver)
+    out = icl.predict(model, icl.Prompt(x[:32], y[:32], x[32:]))
+    np.testing.assert_allclose(out.diagnostics.error_bound, np.abs(out.mean - y[32:]), atol=1e-4)
+    assert out.diagnostics.error_bound.max() > 0.1
+
+
+def trend(offset, unit, seed, dtype, n=24):
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(-3, 3, n + 4)
+    x[: seed % 3 * 4] = x[-1] + 1e-4 * rng.normal(size=seed % 3 * 4)  # near copies
+    y = np.sin(x) + 0.1 * rng.normal(size=n + 4) + seed % 2 * 50
+    return icl.Prompt(
+        *(jnp.asarray(a, dtype) for a in (offset + x[:n], unit * y[:n], offset + x[n:]))
+    )
+
+
+@pytest.mark.parametrize(
+    ("solver", "attention"),
+    [
+        ("chebyshev", "normalized"),
+        ("chebyshev", "softmax"),
+        ("chebyshev", "kernel"),
+        ("chebyshev", "linear"),
+        ("momentum", "normalized"),
+        ("richardson", "kernel"),
+    ],
+)
+def test_every_gp_bound_holds(solver, attention, x64):
+    """In float32, where rounding is most of the error."""
+    for seed in range(24):
+        offset, unit, noise = (
+            [0, 30, 2000][seed // 8],
+            10.0 ** (seed % 7 - 3),
+            [0.05, 1][seed % 4 // 2],
+        )
+        kernel, oracle = RBF(1.0, unit), oracles.rbf(1.0, unit)
+        linear = Linear(unit**2 / (1 + offset)), oracles.linear(unit**2 / (1 + offset))
+        if attention == "linear":
+            kernel, oracle = linear
+        elif attention == "kernel":
+            kernel, oracle = kernel + linear[0], oracles.plus(oracle, linear[1])
+        x, y, query = oracles.arrays(prompt := trend(offset, unit, seed, "float32"))
+        spectrum = ((noise * unit) ** 2, 1.02 * (np.trace(oracle(x, x)) + (noise * unit) ** 2))
+        options = {"spectrum": spectrum} if attention in ("kernel", "linear") else {}
+        options |= {"solver": solver, "attention": attention, "dtype": "float32"}
+        out = icl.predict(icl.construct.gp(kernel, noise * unit, 1, 300, 24, **options), prompt)
+        mean, variance = oracles.gp(oracle, noise * unit, x, y, query)
+        assert (np.abs(out.mean - mean) <= out.diagnostics.error_bound).all()
+        assert (np.abs(out.variance - variance) <= out.diagnostics.variance_bound).all()
+
+
+@pytest.mark.parametrize("solver", ["whitening", "chebyshev"])
+def test_every_local_bound_holds(solver, x64):
+    options = {"solver": solver, "products": "gated", "tolerance": 1e-4, "dtype": "float32"}
+    checked = 0
+    for seed in range(40):
+        rng, width = np.random.default_rng(seed), 10.0 ** (seed % 5 - 2)
+        x = 10 ** -rng.uniform(0, 2) * rng.uniform(-1, 1, 28) + 0.3 * (np.arange(28) < 24) * (
+            seed % 2
+        )
+        x, y = width * (x + [0, 2000][seed % 4 // 2]), width * np.sin(3 * x + rng.normal(size=28))
+        prompt = icl.Prompt(*(jnp.asarray(a, "float32") for a in (x[:24], y[:24], x[24:])))
+        bandwidth = float(np.float32(width))
+        model = icl.construct.local_polynomial(1, 2, bandwidth, 24, 100 * width, **options)
+        out = icl.predict(model, prompt)
+        exact = oracles.local_polynomial(2, bandwidth, *oracles.arrays(prompt))
+        error = np.abs(out.mean - np.clip(exact, -100 * width, 100 * width))
+        assert (np.isnan(out.mean) | (error <= out.diagnostics.error_bound)).all()
+        checked += np.sum(out.diagnostics.error_bound < width)
+    assert checked > 40
+
+
+@pytest.mark.parametrize("offset", [0, 100, 2000])
+def test_a_float32_gp_with_a_linear_term_far_from_zero(offset):
+    x, y, query = oracles.arrays(prompt := trend(offset, 1, 0, "float32"))
+    oracle = oracles.plus(oracles.matern(1.5), oracles.linear(0.75))
+    kernel = Linear(0.25) + (Matern(1.5) + Linear(0.5))
+    out = icl.reference.gp(kernel, 0.1, helpers.padded(prompt))
+    np.testing.assert_allclose(
+        helpers.moments(out), oracles.gp(oracle, 0.1, x, y, query), rtol=1e-3
+    )
+    assert out.ok.all()
+    gram = oracle(x, x) + 0.01 * np.eye(24)
+    evidence = -(y @ np.linalg.solve(gram, y) + np.linalg.slogdet(2 * np.pi * gram)[1]) / 2
+    helpers.close(icl.reference.gp_log_marginal_likelihood(kernel, 0.1, prompt), evidence, 1e-4)
+
+
+def test_a_float32_gp_is_right_or_flagged():
+    x, y, query = np.array([[1000.0, 3]]), np.array([5.0]), np.array([[1000.0, 3]])
+    out = icl.reference.gp(Linear(), 0.1, icl.Prompt(x, y, query))
+    np.testing.assert_allclose(
+        helpers.moments(out), oracles.gp(oracles.linear(), 0.1, x, y, query), 1e-3
+    )
+    flagged = []
+    for seed, noise in enumerate(np.geomspace(1e-3, 3e-2, 40)):
+        prompt = trend(0, 1, 6 * seed, "float32")
+        out = icl.reference.gp(RBF(), noise, prompt)
+        variance = oracles.gp(oracles.rbf(), noise, *oracles.arrays(prompt))[1]
+        assert (~out.ok | (np.abs(out.variance / variance - 1) < 0.02)).all()
+        flagged += list(~out.ok)
+    assert 0.2 < np.mean(flagged) < 0.7
