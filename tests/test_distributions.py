@@ -133,3 +133,41 @@ def test_bad_arguments():
         icl.Binned(EDGES, np.zeros(5))
     with pytest.raises(AttributeError, match="only a mean"):
         _ = icl.Point([1.0]).variance
+
+
+def far_and_near(kind):
+    """In float32, about 2²⁰ where its numbers are ⅛ apart, and the same about 0 in float64."""
+
+    def make(center, dtype):
+        def array(values):
+            return jnp.asarray(values, dtype)
+
+        logits = array([[0.3, 1.1, -0.6, 0.2, 0.7]])
+        places = array(center + np.array([[0, 1, 2, 4, 5, 7]]) / 8)
+        if kind == "mixture":
+            return icl.GaussianMixture(logits, places[:, 1:], array([[1, 2, 3, 4, 5]]) / 1000)
+        return icl.Binned(places[0], logits, kind == "tails")
+
+    return make(2**20, "float32"), make(0, "float64")
+
+
+@pytest.mark.parametrize("kind", ["mixture", "tails", "no-tails"])
+def test_an_offset_changes_no_spread_and_no_score(kind):
+    @jax.jit
+    def scores(out, y):
+        normal = icl.Gaussian(y[None], y[None] * 0 + 0.01)
+        found = [out.variance, out.entropy(), out.crps(y), out.expected_improvement(y)]
+        found += [icl.analysis.total_variation(normal, out), out.cdf(y), out.log_prob(y)]
+        return found + ([out.kl(normal)] if kind == "mixture" else [])
+
+    far, near = far_and_near(kind)
+    expected = scores(near, jnp.float64(0.375))
+    np.testing.assert_allclose(scores(far, jnp.float32(2**20 + 0.375)), expected, rtol=1e-4)
+    assert abs(np.float64(far.mean[0]) - 2**20 - near.mean[0]) <= 1 / 16
+
+
+def test_a_quadrature_that_rounding_defeats_gives_nan():
+    arrays = [[0, 0]] * 2, [[0, 2**21], [0, 1]], [[1e-4, 1e-4]] * 2
+    out = icl.GaussianMixture(*np.float32(arrays))
+    for found in (out.entropy(), icl.analysis.total_variation(out, out)):
+        assert np.isnan(found).tolist() == [True, False]

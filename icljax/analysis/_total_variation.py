@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax import Array
 from icljax import _checks
 from icljax._numerics import divide
 from icljax.distributions import Binned, Gaussian, GaussianMixture
+from icljax.distributions._blocks import by_blocks
 from icljax.distributions._gaussian import check_comparable
 from icljax.distributions._normal import normal_cdf
 
@@ -22,7 +24,8 @@ def total_variation(exact: Any, out: Any, *, truncate: bool = False) -> Array:
     """Half the integral of the distance between two densities.
 
     It is in closed form from a Gaussian to a Gaussian, or to bins without tails. Any other pair
-    is compared on a fine grid, which errs low, by under 1e-3.
+    is compared on a fine grid, which errs low, by under 1e-3. It is NaN if both are too narrow
+    for any grid of their dtype.
 
     Args:
         exact, out: Predictive distributions for the same queries.
@@ -42,8 +45,13 @@ def _total_variation(exact: Any, out: Any, truncate: bool) -> Array:
         return _between_gaussians(exact, out)
     if isinstance(exact, Gaussian) and isinstance(out, Binned) and not out.tails:
         return _gaussian_to_bins(exact, out, truncate)
+    origin = jax.lax.stop_gradient(_origin(exact, out))
+    exact, out = exact._less(origin), out._less(origin)
     grid = jax.lax.stop_gradient(jnp.sort(jnp.concatenate([_grid(exact), _grid(out)]), axis=0))
-    return _on_cells(_cdf(exact, grid, out, truncate), out.cdf(grid))
+    first, second = _cdf(exact, grid, out, truncate), _by_rows(out.cdf, out, grid)
+    # The grid cannot see how the two differ within a cell that holds much of both.
+    hidden = jnp.minimum(jnp.diff(first, axis=0), jnp.diff(second, axis=0)).max(axis=0)
+    return jnp.where(hidden > 0.05, jnp.nan, _on_cells(first, second))
 
 
 def bin_total_variation(exact: Any, out: Binned, *, truncate: bool = False) -> Array:
@@ -112,21 +120,33 @@ def _edges(out: Binned) -> Array:
     return jnp.moveaxis(jnp.broadcast_to(edges, (*out.mean.shape, edges.shape[-1])), -1, 0)
 
 
-def _grid(out: Any) -> Array:
-    def column(values: Array) -> Array:
-        return values.reshape(-1, *[1] * out.mean.ndim)
+def _origin(exact: Any, out: Any) -> Array:
+    """Where a grid keeps its digits. No edge may move away from 0, or two might merge."""
+    edges = [_edges(a).astype(out.mean.dtype) for a in (exact, out) if isinstance(a, Binned)]
+    if not edges:
+        return out.mean
+    both = jnp.concatenate(edges)
+    return jnp.clip(jnp.zeros_like(out.mean), both.min(axis=0), both.max(axis=0))
 
-    points = out.quantile(column(normal_cdf(jnp.linspace(-4.5, 4.5, _GRID, dtype=out.mean.dtype))))
+
+def _by_rows(method: Callable, out: Any, grid: Array) -> Array:
+    return by_blocks("This total variation", method, grid, getattr(out, "logits", out.mean).size)
+
+
+def _grid(out: Any) -> Array:
+    levels = normal_cdf(jnp.linspace(-4.5, 4.5, _GRID, dtype=out.mean.dtype))
+    points = _by_rows(out.quantile, out, levels)
     if not isinstance(out, Binned):
         return points
-    edges, part = _edges(out), column(jnp.arange(_CUTS + 1, dtype=points.dtype) / _CUTS)
+    edges, part = _edges(out), jnp.arange(_CUTS + 1, dtype=points.dtype) / _CUTS
+    part = part.reshape(-1, *[1] * out.mean.ndim)
     cuts = edges[:-1, None] + part[None] * jnp.diff(edges, axis=0)[:, None]
     return jnp.concatenate([points, cuts.reshape(-1, *out.mean.shape)])
 
 
 def _cdf(exact: Any, points: Array, out: Any, truncate: bool) -> Array:
     if not truncate:
-        return exact.cdf(points)
+        return _by_rows(exact.cdf, exact, points)
     if isinstance(exact, Gaussian):
         z, ends = (
             (a - exact.mean[None]) / jnp.sqrt(exact.variance)[None] for a in (points, _edges(out))
@@ -134,7 +154,7 @@ def _cdf(exact: Any, points: Array, out: Any, truncate: bool) -> Array:
         low, high = jnp.broadcast_to(ends[:1], z.shape), ends[-1:]
         return jnp.clip(_mass(low, z) / _mass(low, high), 0, 1)
     low, high = (exact.cdf(_edges(out)[end])[None] for end in (0, -1))
-    return jnp.clip((exact.cdf(points) - low) / (high - low), 0, 1)
+    return jnp.clip((_by_rows(exact.cdf, exact, points) - low) / (high - low), 0, 1)
 
 
 def _on_cells(first: Array, second: Array) -> Array:

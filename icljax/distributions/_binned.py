@@ -1,5 +1,6 @@
 """Piecewise-constant predictive distributions, with optional tails."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -78,13 +79,14 @@ class Binned(Pytree):
     @property
     @_broadcasts
     def mean(self) -> Float[Array, " m"]:
-        return self._average(self._centers())
+        origin = self._origin()
+        return origin[..., 0] + self._average(self._centers(origin))
 
     @property
     @_broadcasts
     def variance(self) -> Float[Array, " m"]:
         within = self._by_bin(self._widths() ** 2 / 12, self._scales() ** 2 * (1 - _MEAN**2))
-        return self._average(within + (self._centers() - self.mean[..., None]) ** 2)
+        return self._average(within + self._deviations() ** 2)
 
     @_broadcasts
     def log_prob(self, y: Any, *, clamp: bool = False) -> Array:
@@ -150,12 +152,12 @@ class Binned(Pytree):
     @_broadcasts
     def crps(self, y: Any) -> Array:
         """The continuous ranked probability score, ∫(cdf(t) − 1{y ≤ t})² dt. Lower is better."""
-        y, masses, centers = self._labels(y), self.masses, self._centers()
-        distance = self._average(2 * self._excess(y) + (y - centers))
+        y, masses = self._labels(y), self.masses
+        distance = self._average(2 * self._excess(y) - self._centers(y))
         # Half the mean distance between two draws: across bins, then within one.
         lead = 2 * jnp.cumsum(masses, axis=-1) - masses - 1
         gap = self._by_bin(self._widths() / 6, self._scales() * (2 - 2**0.5) / math.sqrt(math.pi))
-        return distance - self._average(lead * (centers - self.mean[..., None]) + masses * gap)
+        return distance - self._average(lead * self._deviations() + masses * gap)
 
     @_broadcasts
     def _cross_entropy(self, mean: Array, sd: Array) -> Array:
@@ -203,9 +205,24 @@ class Binned(Pytree):
     def _scales(self) -> Array:
         return self._widths() / _MEDIAN
 
-    def _centers(self) -> Array:
-        (low, high), shift = self._ends(), _MEAN * self._scales()
+    def _centers(self, origin: Any) -> Array:
+        """The mean of each bin, less `origin`. Subtracting first keeps the digits far from 0."""
+        (low, high), shift = (end - origin for end in self._ends()), _MEAN * self._scales()
         return self._with_tails((low + high) / 2, high - shift, low + shift)
+
+    def _origin(self) -> Array:
+        """A point near the mean."""
+        return jax.lax.stop_gradient(self._average(self._centers(0)))[..., None]
+
+    def _deviations(self) -> Array:
+        centers = self._centers(self._origin())
+        return centers - self._average(centers)[..., None]
+
+    def _less(self, origin: Array) -> "Binned":
+        """The distribution of y − origin, with a set of edges for each query."""
+        moved = copy.copy(self)
+        moved._set(edges=self.edges.reshape(*self._batch(), -1) - origin[..., None])
+        return moved
 
     def _log_peaks(self) -> Array:
         """The log of the highest density in each bin, per unit of mass."""

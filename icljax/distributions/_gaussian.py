@@ -98,6 +98,10 @@ class Gaussian(Pytree):
         ratio = self.variance / other.variance
         return (ratio - 1 - jnp.log(ratio) + (self.mean - other.mean) ** 2 / other.variance) / 2
 
+    def _less(self, origin: Array) -> "Gaussian":
+        """The distribution of y − origin."""
+        return Gaussian(self.mean - origin, self.variance)
+
     def _standardize(self, y: Any) -> tuple[Array, Array]:
         y = labels(y, self.mean)
         mean, sd = spread(y, self.mean, jnp.sqrt(self.variance))

@@ -12,6 +12,7 @@ from icljax._numerics import common_float
 from icljax._pytree import Pytree
 from icljax.distributions._arguments import compiled, labels, probabilities
 from icljax.distributions._binned import Binned
+from icljax.distributions._blocks import by_blocks
 from icljax.distributions._diagnostics import Diagnostics, unflagged
 from icljax.distributions._gaussian import Gaussian, check_comparable
 from icljax.distributions._normal import normal_excess
@@ -61,12 +62,14 @@ class GaussianMixture(Pytree):
     @property
     @compiled
     def mean(self) -> Float[Array, " m"]:
-        return self._average(self.means)
+        origin = self._origin()
+        return origin + self._average(self.means - origin[..., None])
 
     @property
     @compiled
     def variance(self) -> Float[Array, " m"]:
-        return self._average(self.variances + (self.means - self.mean[..., None]) ** 2)
+        means = self.means - self._origin()[..., None]
+        return self._average(self.variances + (means - self._average(means)[..., None]) ** 2)
 
     @compiled
     def log_prob(self, y: Any) -> Array:
@@ -115,16 +118,19 @@ class GaussianMixture(Pytree):
     @compiled
     def crps(self, y: Any) -> Array:
         """The continuous ranked probability score, ∫(cdf(t) − 1{y ≤ t})² dt. Lower is better."""
-        y = labels(y, self.mean)
-        sd = jnp.sqrt(self.variances[..., None] + self.variances[..., None, :])
-        z = (self.means[..., None] - self.means[..., None, :]) / sd
-        half_gap = self._average(jnp.sum(self.weights[..., None, :] * sd * normal_excess(z), -1))
-        return (
-            2 * self.expected_improvement(y) + y - jnp.broadcast_to(self.mean + half_gap, y.shape)
-        )
+
+        def excess(part: tuple[Array, Array]) -> Array:  # of a draw, over one from this component
+            sd = jnp.sqrt(part[1][..., None] + self.variances)
+            return self._average(sd * normal_excess((part[0][..., None] - self.means) / sd))
+
+        parts = tuple(jnp.moveaxis(a, -1, 0) for a in (self.means, self.variances))
+        each = by_blocks("A mixture's CRPS", excess, parts, self.means.size)
+        z, sd = self._parts()._standardize(self._labels(y))
+        distance = self._average(sd * (normal_excess(z) + normal_excess(-z)))
+        return distance - jnp.broadcast_to(self._average(jnp.moveaxis(each, 0, -1)), distance.shape)
 
     def entropy(self) -> Array:
-        """The differential entropy, in nats, by quadrature."""
+        """The differential entropy, in nats, by quadrature. NaN if rounding blurs a component."""
         return self._cross_entropy(self)
 
     def kl(self, other: Any) -> Array:
@@ -134,10 +140,11 @@ class GaussianMixture(Pytree):
 
     @compiled
     def _cross_entropy(self, other: Any) -> Array:
-        means, sds = (jnp.moveaxis(a, -1, 0) for a in (self.means, jnp.sqrt(self.variances)))
         if isinstance(other, Binned):
-            each = jnp.moveaxis(jax.vmap(other._cross_entropy)(means, sds), 0, -1)
+            each = jax.vmap(other._cross_entropy, -1, -1)(self.means, jnp.sqrt(self.variances))
             return self._average(jnp.where(self.weights > 0, each, 0))
+        own, other = (a._less(self._origin()) for a in (self, other))
+        means, sds = (jnp.moveaxis(a, -1, 0) for a in (own.means, jnp.sqrt(own.variances)))
 
         def column(values: np.ndarray) -> Array:
             return jnp.asarray(values, means.dtype).reshape(-1, *[1] * means.ndim)
@@ -147,8 +154,22 @@ class GaussianMixture(Pytree):
         knots = jnp.sort(knots.reshape(-1, *self.mean.shape), axis=0)
         nodes, weights = map(column, np.polynomial.legendre.leggauss(3))
         half = jnp.diff(knots, axis=0)[None] / 2
-        y = knots[None, :-1] + half * (1 + nodes)
-        return -jnp.sum(half * weights * jnp.exp(self.log_prob(y)) * other.log_prob(y), axis=(0, 1))
+        y = (knots[None, :-1] + half * (1 + nodes)).reshape(-1, *self.mean.shape)
+        size = max(means.size, getattr(other, "means", other.mean).size)
+        own_logs, logs = by_blocks(
+            "A mixture's entropy", lambda y: (own.log_prob(y), other.log_prob(y)), y, size
+        )
+        masses = (half * weights).reshape(y.shape) * jnp.exp(own_logs)
+        resolved = jnp.abs(masses.sum(axis=0) - 1) < 1e-3
+        return jnp.where(resolved, -jnp.sum(masses * logs, axis=0), jnp.nan)
+
+    def _origin(self) -> Array:
+        """A point near the mean. Subtracting it first keeps the digits far from 0."""
+        return jax.lax.stop_gradient(self._average(self.means))
+
+    def _less(self, origin: Array) -> "GaussianMixture":
+        """The distribution of y − origin."""
+        return GaussianMixture(self.logits, self.means - origin[..., None], self.variances)
 
     def _parts(self) -> Gaussian:
         return Gaussian(self.means, self.variances)
