@@ -10,6 +10,7 @@ from icljax import _checks
 from icljax.symbols import _graph, _ideal
 from icljax.symbols._data import numbered
 from icljax.symbols._kernel import FrozenKernel, evaluate, or_default
+from icljax.symbols._sizes import check_pairs
 
 NAMES = ("CS", "DEG", "BD", "ANOVA", "BF")
 
@@ -84,9 +85,11 @@ def certify(
     _checks.positive("ridge", ridge)
     _checks.instance("test", test, tuple | list, "(template, string)")
     data, ridge = numbered(labels, train, test), float(ridge)
+    n = len(data.symbols) - 1
+    check_pairs(f"Certifying {n:,} strings", n**2, 10)
     kernel = or_default(kernel, data.symbols)
     full, eps = evaluate(kernel, data.symbols, data.symbols)
-    gram, k, n = full[:-1, :-1], full[-1, :-1], len(full) - 1
+    gram, k = full[:-1, :-1], full[-1, :-1]
     error = entry_error(kernel, full, eps, n)
 
     def collisions(data: Any) -> _Collisions:

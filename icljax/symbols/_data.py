@@ -24,7 +24,8 @@ class Data(NamedTuple):
 
     def fresh_copies(self, copy: int) -> np.ndarray:
         """The strings with new wildcard values. No two values of `copy` share any."""
-        first = (self.symbols[:, :, None] == self.symbols[:, None]).argmax(axis=2)
+        found = (np.unique(row, return_index=True, return_inverse=True) for row in self.symbols)
+        first = np.array([places[which] for _, places, which in found])
         return np.where(self.wild, self.literals + copy * first.shape[1] + first, self.symbols)
 
     def refined(self) -> "Data":

@@ -9,6 +9,7 @@ import numpy as np
 from icljax.symbols import _ideal
 from icljax.symbols._data import Data, numbered
 from icljax.symbols._kernel import evaluate, or_default
+from icljax.symbols._sizes import check_pairs
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,6 +91,8 @@ def collision_graph(
     [1 1 0] 0.33
     """
     data = numbered(labels, train)
+    n, length = data.symbols.shape
+    check_pairs(f"The graph of {n:,} strings", n**2, 7, length)
     kernel = or_default(kernel, data.symbols)
     level = _ideal.templates(kernel, data, data.rows([0]))
     delta = deviations(evaluate(kernel, data.symbols, data.symbols)[0], level)

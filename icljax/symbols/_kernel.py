@@ -10,10 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from icljax import _checks
+from icljax._limits import check_count, check_memory
 from icljax.symbols import _moments
+from icljax.symbols._sizes import check_pairs
 from icljax.symbols._templates import pattern, tokens
 
 LONGEST_EXACT, LONGEST = 5, 64
+_MOST_PRODUCTS = 10**14
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +62,11 @@ class FrozenKernel:
         if length > limit:
             advice = "Use FrozenKernel(samples=128)" if length <= LONGEST else "Bring your own"
             raise ValueError(f"This kernel takes at most {limit} tokens, not {length}. {advice}.")
+        job = f"The kernel between {len(a):,} and {len(b):,} strings of {length} tokens"
+        check_pairs(job, (len(a) - 1) * (len(b) - 1), 7, length)  # certify adds its test string
         _, first, inverse = np.unique(_joint_codes(a, b), return_index=True, return_inverse=True)
+        if self.samples is not None:
+            _check_draws(job, self.samples, {*map(pattern, [*a.tolist(), *b.tolist()])}, len(first))
         examples = zip(a[first // len(b)].tolist(), b[first % len(b)].tolist(), strict=True)
         values = np.array([_value(self, min(pattern(x + z), pattern(z + x))) for x, z in examples])
         return values[inverse].reshape(len(a), len(b))
@@ -68,6 +75,7 @@ class FrozenKernel:
 def check_symmetry(kernel: Callable, strings: Any) -> None:
     """Raises if renaming the symbols of these strings changes the kernel between them."""
     (numbers,) = as_numbers(strings)
+    check_pairs(f"Checking a kernel on {len(numbers):,} strings", len(numbers) ** 2, 4)
     before, eps = evaluate(kernel, numbers, numbers)
     rng, count = np.random.default_rng(0), numbers.max() + 1
     for names in (np.roll(np.arange(count), 1), rng.permutation(2 * count), rng.permutation(count)):
@@ -109,6 +117,17 @@ def as_numbers(*lists: Any) -> list[np.ndarray]:
     if len(lengths) != 1 or 0 in lengths or not all(rows):
         raise ValueError(f"A kernel needs strings of one length; got lengths {sorted(lengths)}.")
     return list(map(np.array, rows))
+
+
+def _check_draws(job: str, samples: int, patterns: set, overlaps: int) -> None:
+    """Each pattern keeps its features while there is room, and each overlap multiplies two sets."""
+    advice, length = "Lower samples, or use fewer or shorter strings.", len(min(patterns))
+    features = samples * (2 * max(map(max, patterns)) + 3) * length**2
+    check_memory(job, 8 * features * (4 + min(len(patterns), _moments.KEPT)), advice)
+    draws = len(patterns) if len(patterns) <= _moments.KEPT else overlaps
+    # A draw has Python's overhead too, which is worth about a million products.
+    products = overlaps * features * length + draws * (_moments.INNER * features + 10**6 * samples)
+    check_count(job, products, "products", _MOST_PRODUCTS, advice)
 
 
 def _joint_codes(a: np.ndarray, b: np.ndarray) -> np.ndarray:

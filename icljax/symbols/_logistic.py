@@ -9,6 +9,7 @@ from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Bool, Float
 
 from icljax import _checks
+from icljax._limits import check_memory
 from icljax._numerics import common_float, epsilon, matmul
 
 _MOST_STEPS, _SHORTEST_STEP = 200, 2.0**-30
@@ -52,6 +53,7 @@ def logistic_regression(gram: Any, labels: Any, ridge: Any, weights: Any = None)
     gram, y = _checks.floats("gram", gram), _checks.real("labels", labels)
     if y.ndim != 1 or gram.shape != 2 * y.shape or not y.size:
         raise ValueError(f"gram must be (n, n) and labels (n,); got {gram.shape} and {y.shape}.")
+    check_memory(f"A fit to {len(y):,} points", 5 * gram.size * gram.dtype.itemsize, "Use fewer.")
     weights = np.ones(len(y)) if weights is None else weights
     kept = _checks.weights(weights, len(y)) > 0
     gram, y = jnp.where(kept[:, None] & kept[None], gram, 0), jnp.where(kept, y, 1)

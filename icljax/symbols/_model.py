@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from icljax import _checks, attention
+from icljax._limits import check_memory
 from icljax._numerics import float_type, matmul
 from icljax._pytree import Pytree, static
 from icljax.model import Norm
@@ -151,6 +152,9 @@ def init(
     if width % heads:
         raise ValueError(f"width={width} must be a multiple of heads={heads}.")
     dtype, keys = float_type(dtype), iter(jax.random.split(key, 9))
+    count = (int(vocabulary) + int(length) + 8 * int(width)) * int(width)
+    advice = "Lower width, vocabulary or length."
+    check_memory(f"A model of {count:,} weights", count * dtype.itemsize, advice)
 
     def normal(*shape: int) -> Array:
         return jax.random.normal(next(keys), shape, dtype)

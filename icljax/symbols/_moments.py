@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 _NODES, _MASSES = math.sqrt(3) * np.array([-1.0, 0, 1]), np.array([1, 4, 1]) / 6
-_INNER = 64  # draws of g for each draw of h
+INNER = 64  # draws of g for each draw of h
+KEPT = 32  # patterns whose moments stay in memory
 
 
 class Layer(NamedTuple):
@@ -68,7 +69,7 @@ def _roots(count: int) -> np.ndarray:
     return np.sqrt(_grid(_MASSES, count).prod(axis=1))
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=KEPT)
 def _enumerated(layer: Layer, pattern: tuple) -> np.ndarray:
     """P, with an axis for each symbol's g and then one for all of h."""
     symbols = max(pattern) + 1
@@ -76,7 +77,7 @@ def _enumerated(layer: Layer, pattern: tuple) -> np.ndarray:
     return _attention(layer, pattern, g, _grid(_NODES, len(pattern)))
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=KEPT)
 def _sampled(layer: Layer, pattern: tuple) -> tuple[np.ndarray, np.ndarray, float]:
     """At each draw of h: P's mean, and its parts along each symbol's two Hermite polynomials.
 
@@ -89,12 +90,12 @@ def _sampled(layer: Layer, pattern: tuple) -> tuple[np.ndarray, np.ndarray, floa
     centers, effects, square = [], [], 0.0
     c = overlap(layer, pattern, pattern)
     for h in _NODES[np.searchsorted([1 / 6, 5 / 6], places.T)]:
-        g = rng.choice(_NODES, (_INNER, symbols), p=_MASSES)
+        g = rng.choice(_NODES, (INNER, symbols), p=_MASSES)
         p = _attention(layer, pattern, g, h)
         polynomials = np.stack([g.T, (g.T**2 - 1) / math.sqrt(2)], axis=1)
         centers.append(p.mean(axis=0))
-        effects.append(np.tensordot(polynomials, p - centers[-1], 1) / (_INNER - 1))
-        square += np.sum(p @ c * p) / _INNER
+        effects.append(np.tensordot(polynomials, p - centers[-1], 1) / (INNER - 1))
+        square += np.sum(p @ c * p) / INNER
     center, effect = np.array(centers), np.stack(effects, axis=2)
     kept = np.sum(center @ c * center) + np.sum(effect @ c * effect)
     return center, effect, max(0.0, square - kept) / count

@@ -9,11 +9,14 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from icljax import _checks
+from icljax._limits import check_count
 from icljax.symbols import _ideal, _substitution
 from icljax.symbols._certify import NAMES, certify, entry_error, widened
 from icljax.symbols._data import numbered
 from icljax.symbols._kernel import FrozenKernel, evaluate, or_default
 from icljax.symbols._templates import checked, literals, wildcards
+
+_MOST_SETS, _MOST_PAIRS = 10**7, 10**11
 
 
 def a_priori_interval(
@@ -108,12 +111,17 @@ def sampled_costs(
     `labels`, `n` and `law` are those of `sample`, and the rest those of `certify`. The confidence
     is binomial, and needs no assumption about the costs.
     """
-    rank, level = order_statistic(
-        _checks.integer("samples", samples),
-        _share("failure", failure),
-        _share("confidence", confidence),
-    )
     rng, labels = _substitution.generator(key), checked(labels, signs=True)
+    samples, total = (
+        _checks.integer("samples", samples),
+        sum(_substitution.counts(labels, n).values()),
+    )
+    job, advice = f"Certifying {samples:,} sets of {total:,} strings", "Lower samples or n."
+    check_count(job, samples, "fits", _MOST_SETS, advice)
+    check_count(job, samples * total**2, "pairs of strings", _MOST_PAIRS, advice)
+    rank, level = order_statistic(
+        samples, _share("failure", failure), _share("confidence", confidence)
+    )
     found = [
         certify(labels, _substitution.draw(rng, labels, n, law), test, ridge, kernel)
         for _ in range(samples)

@@ -9,7 +9,10 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from icljax import _checks
+from icljax._limits import check_count, check_memory
 from icljax.symbols._templates import Tokens, checked, literals, tokens, wildcards
+
+_MOST_TOKENS = 10**8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,8 +35,11 @@ class Substitution:
 
     def __post_init__(self) -> None:
         given = self.alphabet
-        counted = isinstance(given, int | np.integer)
-        alphabet = tokens(range(_checks.integer("alphabet", given)) if counted else given)
+        if isinstance(given, int | np.integer):
+            given = range(_checks.integer("alphabet", given))
+        if isinstance(given, range):  # which holds none of them yet
+            _check_tokens("This alphabet", (given.stop - given.start) // given.step, "symbols")
+        alphabet = tokens(given)
         if not alphabet or len(set(alphabet)) < len(alphabet):
             raise ValueError("The alphabet must list at least one symbol, and each only once.")
         object.__setattr__(self, "alphabet", alphabet)
@@ -75,8 +81,9 @@ class Substitution:
         names, weights = wildcards(template), self._weights(template)
         sums, chosen = _tail_sums(weights, len(names)), np.zeros((n, len(names)), int)
         clusters = rng.choice(len(weights), n, p=sums[-1, :, 0] / sums[-1, :, 0].sum())
-        for cluster in np.unique(clusters):
-            (rows,) = np.nonzero(clusters == cluster)
+        used, sizes = np.unique(clusters, return_counts=True)
+        groups = np.split(np.argsort(clusters, stable=True), np.cumsum(sizes))
+        for cluster, rows in zip(used, groups[:-1], strict=True):
             start = np.zeros(len(rows), int)
             for column, tail in enumerate(sums[:0:-1, cluster]):
                 start = np.searchsorted(-tail, -tail[start] * rng.random(len(rows)))
@@ -108,8 +115,10 @@ def generator(key: PRNGKeyArray) -> np.random.Generator:
 
 
 def draw(rng: np.random.Generator, labels: Mapping, n: Any, law: Any) -> dict:
-    found = {}
-    for template, count in counts(labels, n).items():
+    found, wanted = {}, counts(labels, n)
+    total = sum(count * len(tokens(template)) for template, count in wanted.items())
+    _check_tokens(f"Drawing {sum(wanted.values()):,} strings", total, "tokens")
+    for template, count in wanted.items():
         own: Any = law.get(template) if isinstance(law, Mapping) else law
         _checks.instance(f"The law of {template!r}", own, Substitution, "a Substitution")
         found[template] = own._draw(rng, template, count)
@@ -123,6 +132,11 @@ def counts(labels: Mapping, n: Any) -> dict:
     for template in n:
         _checks.one_of("A template in n", template, labels)
     return {template: _checks.integer("A count", count, 0) for template, count in n.items()}
+
+
+def _check_tokens(job: str, count: int, unit: str) -> None:
+    check_memory(job, 100 * count, "Use fewer.")  # each is a Python object, in a tuple or a set
+    check_count(job, count, unit, _MOST_TOKENS, "Use fewer.")
 
 
 def _tail_sums(weights: np.ndarray, count: int) -> np.ndarray:

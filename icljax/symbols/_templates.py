@@ -5,6 +5,7 @@ is a literal. A label is +1 or −1, or for copying, the wildcard or literal to 
 """
 
 import itertools
+import math
 import string
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
@@ -12,9 +13,11 @@ from typing import Any
 import numpy as np
 
 from icljax import _checks
+from icljax._limits import check_count
 
 Tokens = tuple[Hashable, ...]
 _WILDCARDS = frozenset(string.ascii_uppercase)
+_MOST_PAIRS = 10**7
 
 
 def equality(positive: Any = "ABA", negative: Any = "ABB") -> dict:
@@ -98,11 +101,12 @@ def checked(labels: Any, signs: bool = False) -> dict:
     lengths = {len(tokens(template)) for template in labels}
     if len(lengths) > 1 or 0 in lengths:
         raise ValueError(f"The templates must have one length, not 0; got {sorted(lengths)}.")
+    taken = set(literals(*labels))
     if not all(map(is_sign, labels.values())):
         for template, label in labels.items():
             if signs and not is_sign(label):
                 raise ValueError(f"The label of {template!r} must be +1 or −1; got {label!r}.")
-            if not signs and label not in (*wildcards(template), *literals(*labels)):
+            if not signs and label not in (*wildcards(template), *taken):
                 raise ValueError(
                     f"The labels must all be +1 or −1, or all be tokens to copy; {template!r} has "
                     f"{label!r}."
@@ -110,15 +114,17 @@ def checked(labels: Any, signs: bool = False) -> dict:
     groups: dict = {}
     for template in labels:
         groups.setdefault(pattern(tokens(template)), []).append(template)
+    pairs = sum(math.comb(len(group), 2) for group in groups.values())
+    job = f"Checking {len(labels):,} templates for contradictions"
+    check_count(job, pairs, "pairs", _MOST_PAIRS, "Use wildcards in place of some literals.")
     for group in groups.values():
         for first, second in itertools.combinations(group, 2):
-            _check_pair(first, second, labels)
+            _check_pair(first, second, labels, taken)
     return dict(labels)
 
 
-def _check_pair(first: Any, second: Any, labels: Mapping) -> None:
+def _check_pair(first: Any, second: Any, labels: Mapping, taken: set) -> None:
     """Tries the one string that could fit both of two templates with equal patterns."""
-    taken = literals(*labels)
     names = itertools.chain(string.ascii_lowercase, (f"s{i}" for i in itertools.count()))
     fresh = dict(zip(wildcards(first), (n for n in names if n not in taken), strict=False))
     example: Any = tuple(
