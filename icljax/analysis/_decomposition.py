@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from icljax import _checks, priors
+from icljax._numerics import epsilon
 from icljax.analysis._estimate import Estimate
+from icljax.analysis._tasks import task_count
 from icljax.model import predict
 from icljax.model._functions import as_pytree
 from icljax.priors._combine import alike
@@ -27,7 +29,8 @@ class Decomposition(NamedTuple):
             It bounds `distance` under every shift of that size.
         risk_bound: (√distance_bound + √posterior_risk)², which bounds `risk`.
         chi_square: Of the shift. If it is infinite, so are the bounds.
-        ok: The share of the predictions, the model's and the posteriors', that were ok.
+        ok: The share of the predictions, the model's and the posteriors', that were ok. One is
+            not if the noise is so large that rounding decides the variance of f.
     """
 
     risk: Estimate
@@ -70,18 +73,18 @@ def risk_decomposition(
     same = alike([part.noise for prior in (train, test) for part in prior._leaves()])
     if _checks.known(same) is not None and not same:
         raise ValueError("Every part of both priors must have the same noise.")
-    keys = jax.random.split(key, (2, _checks.integer("tasks", tasks, 2)))
+    keys = jax.random.split(key, (2, task_count(tasks)))
     sizes = _checks.integer("context", context, 0), _checks.integer("queries", queries)
     measure = functools.partial(_measure, as_pytree(model), train, sizes=sizes)
     found, home = measure(test, keys[0]), measure(train, keys[1])["distance"]
 
-    def distance_bound(mean: Array, square: Array, _: Array) -> Array:
-        return mean + jnp.sqrt(chi_square) * jnp.sqrt(jnp.maximum(square - mean**2, 1e-30))
+    def distance_bound(mean: Array, variance: Array, _: Array) -> Array:
+        return mean + jnp.sqrt(chi_square) * jnp.sqrt(jnp.maximum(variance, 1e-30))
 
-    def risk_bound(mean: Array, square: Array, posterior: Array) -> Array:
-        return (jnp.sqrt(distance_bound(mean, square, posterior)) + jnp.sqrt(posterior)) ** 2
+    def risk_bound(mean: Array, variance: Array, posterior: Array) -> Array:
+        return (jnp.sqrt(distance_bound(mean, variance, posterior)) + jnp.sqrt(posterior)) ** 2
 
-    moments = jnp.stack([home, home**2, found["posterior_risk"]])
+    moments = jnp.stack([home, (home - home.mean()) ** 2, found["posterior_risk"]])
     return Decomposition(
         **{name: Estimate(values) for name, values in found.items()},
         distance_bound=_of_means(distance_bound, moments),
@@ -103,12 +106,13 @@ def _measure(model: Any, train: Any, test: Any, keys: Array, sizes: tuple) -> di
         prompt = test.sample(key, *sizes).prompt
         out, ours, best = predict(model, prompt), train.posterior(prompt), test.posterior(prompt)
         least = function_variance(best, test)
+        resolved = least > 100 * epsilon(least) * best.variance
         found = {
             "risk": least + (out.mean - best.mean) ** 2,
             "distance": (out.mean - ours.mean) ** 2,
             "posterior_risk": least + (ours.mean - best.mean) ** 2,
             "bayes_risk": least,
-            "ok": (out.ok & ours.ok & best.ok).astype(least.dtype),
+            "ok": (out.ok & ours.ok & best.ok & resolved).astype(least.dtype),
         }
         return jax.tree.map(jnp.mean, found)
 

@@ -4,8 +4,10 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
+from icljax import _checks
 from icljax._pytree import Pytree
 
 
@@ -25,7 +27,17 @@ class Estimate(Pytree):
 
     @property
     def stderr(self) -> Array:
-        return self.values.std(axis=-1, ddof=1) / math.sqrt(self.values.shape[-1])
+        # In the deviations' own units, or rounding in the mean or in a square could decide it.
+        deviations = self.values - self.mean[..., None]
+        unit = abs(deviations).max(axis=-1, keepdims=True)
+        unit = self._xp.where(unit > 0, unit, 1)
+        spread = (deviations / unit).std(axis=-1, ddof=1) * unit[..., 0]
+        return spread / math.sqrt(self.values.shape[-1])
+
+    @property
+    def _xp(self) -> Any:
+        """NumPy's float64 values stay so, whatever JAX's mode."""
+        return np if isinstance(self.values, np.ndarray) else jnp
 
     def __sub__(self, other: Any) -> "Estimate":
         return Estimate(self.values - self._paired(other).values)
@@ -37,7 +49,8 @@ class Estimate(Pytree):
 
     def _paired(self, other: Any) -> "Estimate":
         if not isinstance(other, Estimate):  # constants, shaped as the mean is
-            return Estimate(jnp.broadcast_to(jnp.asarray(other)[..., None], self.values.shape))
+            xp = jnp if _checks.known(other) is None else self._xp
+            return Estimate(xp.broadcast_to(xp.asarray(other)[..., None], self.values.shape))
         if (ours := self.values.shape[-1]) != (theirs := other.values.shape[-1]):
             raise ValueError(f"Estimates pair task by task, but these have {ours} and {theirs}.")
         return other

@@ -1,13 +1,15 @@
 """The predictions that classical solvers make on the way to their answer."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from icljax import _checks
+from icljax._limits import check_count, check_memory
 from icljax._numerics import divide, epsilon, matmul
 from icljax.construct import _schedules
 from icljax.kernels import Kernel
@@ -15,6 +17,16 @@ from icljax.prompt import Prompt, keep, sanitize
 from icljax.reference._ridge import design
 
 SOLVERS = ("gd", "richardson", "chebyshev", "newton_schulz", "cg")
+_MOST_STEPS, _MOST_PRODUCTS = 10**8, 10**15
+_MOST_MISSED = 1e-3  # of the length of y
+
+
+class _System(NamedTuple):
+    """A = left·right and b = left·y. For least squares, forming A would square the condition."""
+
+    left: Array
+    right: Array
+    y: Array
 
 
 def iterates(
@@ -32,6 +44,7 @@ def iterates(
 
     By default that is the system of `reference.ridge`. With a kernel, it is that of `reference.gp`.
     These are the textbook iterations. The page on probing says which constructions equal them.
+    Without a kernel, "newton_schulz" and "cg" give NaN if rounding stops them short of the answer.
 
     Args:
         solver: "gd" steps along the residual, and "richardson" first divides each entry by its
@@ -55,20 +68,19 @@ def iterates(
         raise ValueError(f"{solver!r} chooses its own steps, so it takes no step_size.")
     if spectrum is not None and solver in ("richardson", "cg"):
         raise ValueError(f"{solver!r} makes no use of a spectrum.")
-    a, b, readout = _system(prompt, ridge, kernel, noise)
+    _check_size(solver, steps, prompt, kernel)
+    system, readout = _system(prompt, ridge, kernel, noise)
+    b = matmul(system.left, system.y)
+    a = system.right if kernel else matmul(system.left, system.right)
     if spectrum is None:
-        values = jnp.linalg.eigvalsh(jax.lax.stop_gradient(a))
-        hi = jnp.where(values[-1] > 0, values[-1], 1)
-        lo = jnp.min(values, where=values > 2 * (prompt.dim + 4) * epsilon(b) * hi, initial=hi)
-        added = jnp.asarray(noise**2 if kernel else 0 if ridge is None else ridge, b.dtype)
-        lo = jnp.where(added > 0, jnp.clip(values[0], added, hi), lo)  # then A has no null space
+        lo, hi, rank = _gram_ends(a, noise, prompt.dim) if kernel else _design_ends(system)
     else:
         lo, hi = _schedules.interval(spectrum, b.dtype)
 
     if solver == "newton_schulz":
-        found = _newton_schulz(a, b, lo, hi, steps)
+        found = _newton_schulz(system, lo, hi, steps)
     elif solver == "cg":
-        found = _conjugate_gradients(a, b, steps)
+        found = _conjugate_gradients(system, rank, steps)
     elif solver == "chebyshev":
         found = _descent(a, b, *_schedules.chebyshev(lo, hi, steps))
     else:
@@ -77,25 +89,76 @@ def iterates(
         sizes = _schedules.per_step("step_size", given, steps, b.dtype)
         unit = jnp.ones_like(b) if solver == "gd" else jnp.abs(a).sum(axis=1)
         found = _descent(divide(a, unit[:, None]), divide(b, unit), sizes, 0 * sizes)
+    if solver in ("newton_schulz", "cg") and not kernel and spectrum is None:
+        stopped = (found == jnp.vstack([jnp.nan * b, found[:-1]])).all(axis=1)
+        stopped |= (solver == "cg") & (jnp.arange(1, steps + 1) >= rank)
+        found = jnp.where((stopped & _misses(system, found, rank))[:, None], jnp.nan, found)
     return jnp.where(finite[None], matmul(jnp.vstack([0 * b, found]), readout.T), jnp.nan)
 
 
-def _system(prompt: Prompt, ridge: Any, kernel: Any, noise: Any) -> tuple[Array, Array, Array]:
+def _check_size(solver: str, steps: int, prompt: Prompt, kernel: Any) -> None:
+    (n, dim), m = prompt.x.shape, len(prompt.query)
+    size, inner = (n, n) if kernel else (dim, n + dim)
+    job, advice = f"Iterating {steps:,} times on {size:,} unknowns", "Lower steps, or the size."
+    numbers = 7 * size * inner + m * size + 2 * steps * (size + m)
+    check_memory(job, numbers * prompt.x.dtype.itemsize, advice)
+    check_count(job, steps, "steps", _MOST_STEPS, advice)
+    each = size * inner * (size if solver == "newton_schulz" else 1)
+    check_count(job, steps * each + inner * size**2, "products", _MOST_PRODUCTS, advice)
+
+
+def _system(prompt: Prompt, ridge: Any, kernel: Any, noise: Any) -> tuple[_System, Array]:
     if (kernel is None) != (noise is None) or (kernel is not None and ridge is not None):
         raise ValueError("Give a kernel and its noise, or else a ridge, or neither.")
     if kernel is None:
         x, y = design(prompt)
         ridge = _checks.nonnegative("ridge", 0 if ridge is None else ridge).astype(x.dtype)
-        return (
-            matmul(x.T, x) + ridge * jnp.eye(prompt.dim, dtype=x.dtype),
-            matmul(y, x),
-            prompt.query,
-        )
+        eye, unit = jnp.eye(prompt.dim, dtype=x.dtype), jnp.abs(x).max(initial=0)
+        unit = jax.lax.stop_gradient(jnp.where(unit > 0, unit, 1))
+        left, right = jnp.vstack([x, ridge / unit * eye]).T, jnp.vstack([x, unit * eye])
+        return _System(left, right, jnp.pad(y, (0, prompt.dim))), prompt.query
     _checks.instance("kernel", kernel, Kernel, "a kernel from icljax.kernels")
     kept, noise = keep(prompt), _checks.nonnegative("noise", noise).astype(prompt.dtype)
     a = kernel(prompt.x) + noise**2 * jnp.eye(len(kept), dtype=prompt.dtype)
     a, b = jnp.where(kept[:, None] & kept[None], a, 0), jnp.where(kept, prompt.y, 0)
-    return a, b, kernel(prompt.query, prompt.x)
+    return _System(jnp.eye(len(b), dtype=b.dtype), a, b), kernel(prompt.query, prompt.x)
+
+
+def _gram_ends(a: Array, noise: Any, dim: int) -> tuple[Array, Array, Any]:
+    """A's least eigenvalue that is not 0, its greatest, and a bound on its rank."""
+    values, added = jnp.linalg.eigvalsh(jax.lax.stop_gradient(a)), jnp.asarray(noise, a.dtype) ** 2
+    hi = jnp.where(values[-1] > 0, values[-1], 1)
+    lo = jnp.min(values, where=values > 2 * (dim + 4) * epsilon(a) * hi, initial=hi)
+    return jnp.where(added > 0, jnp.clip(values[0], added, hi), lo), hi, len(a)
+
+
+def _root(system: _System) -> tuple[Array, Array]:
+    """[x; √ridge·I], whose square is A, and the lengths of its columns."""
+    (left, right, _), dim = jax.lax.stop_gradient(system), len(system.left)
+    root = jnp.vstack([right[:-dim], jnp.sqrt(left[:, -dim:] * right[-dim:])])
+    return root, jnp.linalg.norm(root, axis=0)
+
+
+def _misses(system: _System, found: Array, rank: Array) -> Array:
+    """Whether each w leaves more unexplained than the best one does, beyond rounding."""
+    root, lengths = _root(system)
+    basis = jnp.linalg.svd(divide(root, lengths[None]), full_matrices=False)[0]
+    basis = jnp.where(jnp.arange(len(lengths))[None] < rank, basis, 0)
+    gaps = matmul(system.y, basis)[None] - matmul(found, matmul(root.T, basis))
+    return jnp.linalg.norm(gaps, axis=1) > _MOST_MISSED * jnp.linalg.norm(system.y)
+
+
+def _design_ends(system: _System) -> tuple[Array, Array, Any]:
+    """As `_gram_ends`. The rank is that of columns of length 1, so that their units have no say."""
+    root, lengths = _root(system)
+    cutoff = 4 * (len(lengths) + 4) * epsilon(root)
+    values, scaled = (jnp.linalg.svdvals(x) for x in (root, divide(root, lengths[None])))
+    last = jnp.sum(scaled[1:] > cutoff * scaled[0])
+    # Where rounding hides that singular value, this bounds it from below.
+    bound = scaled[last] * jnp.min(lengths, where=lengths > 0, initial=values[0])
+    ends = jnp.where(values[last] > cutoff * values[0], values[last], bound), values[0]
+    lo, hi = (jnp.where(values[0] > 0, end**2, 1) for end in ends)
+    return lo, hi, last + 1
 
 
 def _path(advance: Callable, state: tuple, inputs: Any = None, steps: int | None = None) -> Array:
@@ -116,28 +179,47 @@ def _descent(a: Array, b: Array, sizes: Array, momenta: Array) -> Array:
     return _path(advance, (0 * b, 0 * b), (sizes, momenta))
 
 
-def _newton_schulz(a: Array, b: Array, lo: Array, hi: Array, steps: int) -> Array:
+def _newton_schulz(system: _System, lo: Array, hi: Array, steps: int) -> Array:
+    """It refines A⁻¹·left. `miss` is the log of what the slowest direction still lacks."""
+    left, right, y = system
+
     def advance(_: Array, inverse: Array, miss: Array) -> tuple:
         # Once it has converged, more steps would only double the rounding in A's null space.
-        refined = jnp.where(
-            miss > epsilon(b), 2 * inverse - matmul(inverse, matmul(a, inverse)), inverse
+        refined = 2 * inverse - matmul(matmul(inverse, right), inverse)
+        refined = jnp.where(miss > math.log(epsilon(y)), refined, inverse)
+        return matmul(refined, y), refined, 2 * miss
+
+    miss = jnp.log1p(-jax.lax.stop_gradient(lo / hi))
+    return _path(advance, (matmul(left, y), left / hi, miss), steps=steps)
+
+
+def _conjugate_gradients(system: _System, rank: Any, steps: int) -> Array:
+    """Each direction is made conjugate to all before it, which rounding would otherwise undo."""
+    # In units in which the largest entries are 1, or the fourth powers here could underflow.
+    units = [jax.lax.stop_gradient(jnp.abs(a).max(initial=0)) for a in system]
+    left, right, y = map(divide, system, units)
+    count, eps, lengths = min(steps, len(left)), epsilon(y), jnp.linalg.norm(left, axis=1)
+
+    def advance(w: Array, misfit: Array, past: Array, duals: Array, index: Array) -> tuple:
+        direction = residual = matmul(left, misfit)
+        # It stops once the misfit is rounding, or each entry of the residual is, in its own units.
+        size = jnp.linalg.norm(misfit)
+        going = (size > 8 * eps * jnp.linalg.norm(y)) & (
+            jnp.abs(residual) > eps * lengths * size
+        ).any()
+        for _ in range(2):
+            direction -= matmul(matmul(duals, matmul(right, direction)), past)
+        image, dual = matmul(right, direction), matmul(direction, left)
+        curvature = jnp.sum(dual * image)
+        going &= (index < rank) & (curvature > 0)
+        dual = jnp.where(going, dual / jnp.where(going, curvature, 1), 0)
+        step, past, duals = (
+            jnp.sum(dual * misfit),
+            past.at[index].set(direction),
+            duals.at[index].set(dual),
         )
-        return matmul(refined, b), refined, miss**2
+        return w + step * direction, misfit - step * image, past, duals
 
-    return _path(advance, (b, jnp.eye(len(b), dtype=b.dtype) / hi, 1 - lo / hi), steps=steps)
-
-
-def _conjugate_gradients(a: Array, b: Array, steps: int) -> Array:
-    floor = (8 * epsilon(b)) ** 2 * len(b) * jnp.sum(b**2)
-
-    def advance(w: Array, residual: Array, direction: Array) -> tuple:
-        image, size = matmul(a, direction), jnp.sum(residual**2)
-        step = jnp.where(size > floor, divide(size, jnp.sum(direction * image)), 0)
-        residual -= step * image
-        return (
-            w + step * direction,
-            residual,
-            residual + divide(jnp.sum(residual**2), size) * direction,
-        )
-
-    return _path(advance, (0 * b, b, b), steps=steps)
+    past, duals = (jnp.zeros((count, size), y.dtype) for size in left.shape)
+    found = _path(advance, (past[0], y, past, duals), (jnp.arange(count),))
+    return found[jnp.minimum(jnp.arange(steps), count - 1)] * divide(units[2], units[1])

@@ -13,11 +13,10 @@ from icljax._numerics import einsum, epsilon, matmul
 from icljax._pytree import Pytree
 from icljax.analysis._estimate import Estimate
 from icljax.analysis._sensitivity import cosine
+from icljax.analysis._tasks import each_task
 from icljax.model import Transformer
 from icljax.model._functions import as_pytree, call
 from icljax.model._inspect import query_streams, read_layers
-from icljax.priors._base import as_prior
-from icljax.priors._draw import context_range, draw
 from icljax.prompt import Prompt, Task
 
 
@@ -67,7 +66,7 @@ def probe(
     def example(task: Task) -> tuple[Array, Array]:
         return _read(source, task.prompt), _answers(task)
 
-    features, y = _each_task(example, key, prior, tasks, context, queries)
+    features, y = each_task(example, key, prior, tasks, context, queries)
     if y.size <= 2 * features.shape[-1]:
         raise ValueError(f"{y.size} queries are too few to fit {features.shape[-1]} weights.")
     x = features.swapaxes(0, 1).reshape(features.shape[1], y.size, -1)
@@ -103,13 +102,7 @@ def similarity(
             errors.append(rows - _answers(task)[None])
         return cosine(errors[0][:, None], errors[1][None])
 
-    return Estimate(jnp.moveaxis(_each_task(compare, key, prior, tasks, context, queries), 0, -1))
-
-
-def _each_task(function: Callable, key: Array, prior: Any, tasks: int, n: Any, m: int) -> Any:
-    _checks.key(key)
-    prior, keys = as_prior(prior), jax.random.split(key, _checks.integer("tasks", tasks, 2))
-    return jax.lax.map(lambda key: function(draw(key, prior, context_range(n), m)), keys)
+    return Estimate(jnp.moveaxis(each_task(compare, key, prior, tasks, context, queries), 0, -1))
 
 
 def _answers(task: Task) -> Array:
@@ -132,8 +125,13 @@ def _read(source: Callable, prompt: Prompt) -> Array:
 
 def _least_squares(x: Array, y: Array) -> tuple[Array, Array]:
     """Columns are scaled first, since a construction's registers differ hugely in size."""
-    center, spread = x[0] + (x - x[:1]).mean(axis=0), (x - x[:1]).std(axis=0)
-    spread = jnp.where(spread > 0, spread, jnp.inf)
-    scaled = (x - center[None]) / spread[None]
-    weights = jnp.linalg.lstsq(scaled, (y - y.mean()).astype(x.dtype), 100 * epsilon(x))[0] / spread
-    return weights, y.mean() - matmul(center, weights)
+    center, level = x.mean(axis=0), y.mean()
+    x, y = x - center[None], y - level
+    shift, rise = x.mean(axis=0), y.mean()  # what rounding left in the means
+    x, y = x - shift[None], (y - rise).astype(x.dtype)
+    # A column that varies only in its last digits is constant.
+    reach = jnp.abs(x).max(axis=0)
+    reach = jnp.where(reach <= 2 * epsilon(x) * jnp.abs(center), jnp.inf, reach)
+    spread = jnp.where(jnp.isinf(reach), reach, reach * (x / reach[None]).std(axis=0))
+    weights = jnp.linalg.lstsq(x / spread[None], y, 100 * epsilon(x))[0] / spread
+    return weights, level + rise - matmul(center + shift, weights)

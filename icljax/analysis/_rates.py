@@ -32,7 +32,9 @@ def fit_rate(sizes: Any, risks: Any, confidence: float = 0.95) -> Rate:
     """
     from statistics import NormalDist
 
-    logs = np.log(np.asarray(_checks.positive("sizes", sizes, ndim=1), float))
+    sizes = np.asarray(sizes, float)  # not through JAX, whose integers may have 32 bits
+    _checks.positive("sizes", sizes, ndim=1)
+    logs = np.log(sizes)
     rows = [np.asarray(getattr(risk, "values", risk), float) for risk in risks]
     shapes = [row.shape for row in rows]
     if len(rows) != logs.size or len(set(shapes)) != 1 or rows[0].ndim != 1 or rows[0].size < 2:

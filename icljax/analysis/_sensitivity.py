@@ -4,15 +4,20 @@ Each `model` is a `Transformer`, or a differentiable function from a prompt to a
 prediction that is not `ok` gives NaN.
 """
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from icljax import _checks
+from icljax._limits import check_memory
 from icljax._numerics import divide
 from icljax.model import predict
 from icljax.prompt import Prompt, sanitize
+
+_AT_ONCE = 16  # queries, each with a backward pass through the whole context
 
 
 def equivalent_kernel(model: Any, prompt: Prompt) -> Float[Array, "m n"]:
@@ -22,12 +27,16 @@ def equivalent_kernel(model: Any, prompt: Prompt) -> Float[Array, "m n"]:
     >>> print(icl.analysis.equivalent_kernel(icl.reference.least_squares, prompt).round(3))
     [[1. 2.]]
     """
-    return _gradients(model, prompt)[0]
+    _checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
+    m, n = len(prompt.query), len(prompt.y)
+    size = 2 * m * n * prompt.y.dtype.itemsize
+    check_memory(f"Weighing {n:,} labels at {m:,} queries", size, "Pass fewer queries at a time.")
+    return _gradients(model, prompt, 0)
 
 
 def query_gradient(model: Any, prompt: Prompt) -> Float[Array, "m d"]:
     """∂mean/∂query, at each query."""
-    return _gradients(model, prompt)[1]
+    return _gradients(model, prompt, 1)
 
 
 def gradient_agreement(model: Any, reference: Any, prompt: Prompt) -> Float[Array, " m"]:
@@ -47,13 +56,14 @@ def cosine(a: Array, b: Array) -> Array:
     return jnp.where(zeros, 1, jnp.sum(unit(a) * unit(b), axis=-1))
 
 
-def _gradients(model: Any, prompt: Prompt) -> tuple[Array, Array]:
+def _gradients(model: Any, prompt: Prompt, argument: int) -> Array:
+    """By the labels, which are argument 0, or by the query."""
     finite = sanitize(prompt)[1]
 
     def mean(y: Array, query: Array) -> tuple[Array, Array]:
         out = predict(model, prompt.replace(y=y, query=query[None]))
         return out.mean[0], out.ok[0]
 
-    slopes, ok = jax.vmap(jax.grad(mean, (0, 1), has_aux=True), (None, 0))(prompt.y, prompt.query)
-    valid = (finite & ok)[:, None]
-    return jnp.where(valid, slopes[0], jnp.nan), jnp.where(valid, slopes[1], jnp.nan)
+    gradient = functools.partial(jax.grad(mean, argument, has_aux=True), prompt.y)
+    slopes, ok = jax.lax.map(gradient, prompt.query, batch_size=_AT_ONCE)
+    return jnp.where((finite & ok)[:, None], slopes, jnp.nan)

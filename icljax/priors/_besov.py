@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from icljax import _checks, kernels
+from icljax._limits import check_memory
 from icljax._numerics import einsum, matmul
 from icljax._pytree import static
 from icljax.priors import _wavelets
@@ -54,7 +55,7 @@ class Besov(FunctionPrior):
         _checks.one_of("wavelet", self.wavelet, _wavelets.BASES)
         self._set(levels=_checks.integer("levels", self.levels))
         self._set(smoothness=_checks.positive("smoothness", self.smoothness))
-        if self.levels > _MOST_LEVELS or self._size() > _MOST_COEFFICIENTS:
+        if self.levels > _MOST_LEVELS or self._size(min(self.dim, 25)) > _MOST_COEFFICIENTS:
             raise ValueError(
                 f"levels={self.levels} is too many in {self.dim} dimension(s): the limits are "
                 f"{_MOST_LEVELS} levels and {_MOST_COEFFICIENTS:,} coefficients."
@@ -71,8 +72,13 @@ class Besov(FunctionPrior):
     def _default_inputs(self) -> Inputs:
         return Uniform(0.0, 1.0)
 
-    def _size(self) -> int:
-        return sum(_wavelets.BASES[self.wavelet].sizes(self.levels)) ** self.dim
+    def _size(self, dim: int | None = None) -> int:
+        """The number of coefficients, in all the dimensions or in `dim` of them."""
+        return sum(_wavelets.BASES[self.wavelet].sizes(self.levels)) ** (dim or self.dim)
+
+    def _numbers(self, points: int) -> int:
+        side = self._size(1)
+        return self._size() + points * (2 * side * self.dim + self._size() // side)
 
     def _layout(self) -> tuple[np.ndarray, np.ndarray]:
         return _layout(self.wavelet, self.levels, self.dim)
@@ -126,6 +132,10 @@ class Besov(FunctionPrior):
     def _components(self, prompt: Prompt, key: Any, samples: int) -> Components:
         if self.wavelet != "meyer":
             return super()._components(prompt, key, samples)
+        n, points = len(prompt.x), len(prompt.x) + len(prompt.query)
+        numbers = points * (3 * n + 2 * self._size(1) * self.dim + self._moved_count())
+        job = f"A Besov posterior at {points:,} points"
+        check_memory(job, numbers * prompt.y.dtype.itemsize, "Use fewer points.")
 
         def mean(x: Array) -> Array:
             return matmul(self._moved_terms(x), self._moved(self._moved_count(), x.dtype)[0])

@@ -11,12 +11,15 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from icljax import _checks
+from icljax._limits import check_count
 from icljax._pytree import static
 from icljax.priors._base import Prior, as_prior
 from icljax.priors._functions import FunctionPrior
 from icljax.prompt import Prompt
 from icljax.reference import _posterior
 from icljax.reference._posterior import Components
+
+_MOST_MEMBERS = 2**31 - 1  # each is numbered by a 32-bit integer
 
 
 class Mixture(Prior):
@@ -105,7 +108,11 @@ class _Finite(Prior):
     def __post_init__(self) -> None:
         _checks.key(self.key)
         if _checks.known(self.size) is not None:
-            _checks.integer("size", self.size)
+            size, advice = (
+                _checks.integer("size", self.size),
+                "Lower size, or use the prior itself.",
+            )
+            check_count(f"This {type(self).__name__}", size, "members", _MOST_MEMBERS, advice)
         self._set(prior=as_prior(self.prior))
 
     def _leaves(self) -> list:
@@ -145,6 +152,7 @@ class Pool(_Finite):
             raise ValueError(
                 "A pool has a posterior only if it is drawn from one kind of function."
             )
+        self.prior._check_hypotheses(self.size, prompt, "Lower size, or use the prior's posterior.")
 
         def given(index: Array) -> Components:
             return self.prior._given(jax.random.fold_in(self.key, index), prompt)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from icljax import _checks, kernels, reference
+from icljax._limits import check_count, check_memory
 from icljax._numerics import float_type, matmul
 from icljax._pytree import static
 from icljax.distributions import Gaussian
@@ -19,6 +20,8 @@ from icljax.prompt import Prompt, Task
 from icljax.reference import _posterior
 from icljax.reference._gp import rounding_floor
 from icljax.reference._posterior import Components
+
+_MOST_VALUES = 10**11
 
 
 class FunctionPrior(Prior):
@@ -58,12 +61,28 @@ class FunctionPrior(Prior):
         return True
 
     def _observe(self: Any, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Task:
+        self._check_points(n + m)
         x_key, noise_key = jax.random.split(key)
         x = self._inputs(x_key, (n + m, self.dim), self.dtype)
         x = jnp.where(self._active()[None], x, 0)
         f, noise = self._with_noise(function_key, x, self.noise.astype(x.dtype))
         y = f + noise * jax.random.normal(noise_key, f.shape, f.dtype)
         return Task(Prompt(x[:n], y[:n], x[n:]), y[n:], f[n:])
+
+    def _check_points(self: Any, points: int) -> None:
+        size = (points * (self.dim + 3) + self._numbers(points)) * self.dtype.itemsize
+        job = f"Drawing a function from {type(self).__name__} at {points:,} points"
+        check_memory(job, size, "Use fewer points, or a smaller prior.")
+
+    def _numbers(self, points: int) -> int:
+        """About how many it takes to evaluate a function there."""
+        return 0
+
+    def _check_hypotheses(self, count: int, prompt: Prompt, advice: str) -> None:
+        n, m, job = len(prompt.x), len(prompt.query), f"A posterior over {count:,} hypotheses"
+        self._check_points(n + m)
+        check_memory(job, count * (4 * m + 4) * prompt.y.dtype.itemsize, advice)
+        check_count(job, count * (n + m), "values of f", _MOST_VALUES, advice)
 
     def _with_noise(self, key: PRNGKeyArray, x: Array, noise: Array) -> tuple[Array, Array]:
         """The function's values, and the standard deviation of what to add to them."""
@@ -72,6 +91,7 @@ class FunctionPrior(Prior):
     def _components(self, prompt: Prompt, key: Any, samples: int) -> Components:
         if key is None:
             return super()._components(prompt, key, samples)
+        self._check_hypotheses(samples, prompt, "Lower samples.")
         keys = jax.random.split(key, samples)
         return _posterior.each(lambda key: self._given(key, prompt), keys, None)
 
@@ -121,6 +141,9 @@ class GP(FunctionPrior):
 
     def _has_reusable_functions(self) -> bool:
         return False
+
+    def _numbers(self, points: int) -> int:
+        return 3 * points**2
 
     def _with_noise(self, key: PRNGKeyArray, x: Array, noise: Array) -> tuple[Array, Array]:
         gram = self.kernel(x)
@@ -182,6 +205,9 @@ class ReLUNetwork(FunctionPrior):
     def __post_init__(self) -> None:
         super().__post_init__()
         _checks.integer("hidden", self.hidden)
+
+    def _numbers(self, points: int) -> int:
+        return (points + self.dim) * int(self.hidden)
 
     def _function(self, key: PRNGKeyArray, x: Array) -> Array:
         weights = jax.random.normal(key, (self.dim + 1, self.hidden), x.dtype)

@@ -1,6 +1,7 @@
 """Functions that vary along a few hidden directions."""
 
 import itertools
+import math
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from icljax import _checks
+from icljax._limits import check_count, check_memory
 from icljax._numerics import matmul
 from icljax._pytree import static
 from icljax.priors._besov import Besov
@@ -17,6 +19,8 @@ from icljax.priors._inputs import Ball, Inputs
 from icljax.prompt import Prompt
 from icljax.reference import _posterior
 from icljax.reference._posterior import Components
+
+_MOST_FRAMES = 10**6
 
 
 class MultiIndex(FunctionPrior):
@@ -59,6 +63,9 @@ class MultiIndex(FunctionPrior):
     def _default_inputs(self) -> Inputs:
         return Ball()
 
+    def _numbers(self, points: int) -> int:
+        return self.link._numbers(points)
+
     def _frame(self, key: PRNGKeyArray, dtype: Any) -> Float[Array, "d r"]:
         if self.frames is not None:
             chosen = jax.random.choice(key, len(self.frames), p=self.weights / self.weights.sum())
@@ -79,7 +86,10 @@ class MultiIndex(FunctionPrior):
             return self.link.replace(noise=self.noise)._components(seen, None, samples)
 
         if self.frames is not None:
+            self._check_hypotheses(len(self.frames), prompt, "List fewer frames.")
             return _posterior.each(given, self.frames.astype(prompt.dtype), self.weights)
+        check_count("This posterior", samples, "frames", _MOST_FRAMES, "Lower samples.")
+        self._check_hypotheses(samples, prompt, "Lower samples.")
         frames = jax.vmap(lambda k: self._frame(k, prompt.dtype))(jax.random.split(key, samples))
         return _posterior.each(given, frames, None)
 
@@ -91,7 +101,11 @@ def _project(x: Array, frame: Array) -> Array:
 def _frames(given: Any, dim: int, rank: int) -> Array:
     if isinstance(given, str):
         _checks.one_of("frames, if it is a name,", given, ("coordinates",))
-        given = [np.eye(dim)[:, list(axes)] for axes in itertools.combinations(range(dim), rank)]
+        count, job = math.comb(dim, rank), f"Choosing {rank} of {dim:,} coordinates"
+        check_count(job, count, "frames", _MOST_FRAMES, advice := "List some, or use frames=None.")
+        check_memory(job, 16 * count * dim * rank, advice)
+        axes = np.array(list(itertools.combinations(range(dim), rank)))
+        given = (np.arange(dim)[:, None] == axes[:, None]).astype(float)
     frames = _checks.floats("frames", given)
     if frames.shape[1:] != (dim, rank) or not len(frames):
         raise ValueError(f"frames must have shape (frames, {dim}, {rank}); got {frames.shape}.")

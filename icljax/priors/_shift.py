@@ -7,10 +7,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from icljax import _checks
+from icljax._limits import check_count
 from icljax.priors._base import Prior
 from icljax.priors._besov import Besov
 from icljax.priors._combine import Mixture, alike, same_inputs
 from icljax.priors._multi_index import MultiIndex
+
+_MOST_COMPARISONS = 10**12
 
 
 def shifted(prior: Prior, chi_square: Any, coefficients: int = 4) -> Prior:
@@ -89,9 +92,15 @@ def _frames(test: MultiIndex, train: MultiIndex) -> Any:
     if test.frames is None or train.frames is None or test.link.dim != train.link.dim:
         return jnp.inf
 
+    count = len(test.frames) * (test.frames.size + train.frames.size)
+    check_count("Matching these frames", count, "comparisons", _MOST_COMPARISONS, "List fewer.")
+
     def mass(prior: MultiIndex) -> Array:  # on each of the test's frames, which may repeat
-        equal = (jnp.abs(test.frames[:, None] - prior.frames[None]) < 1e-6).all(axis=(2, 3))
-        return jnp.where(equal, prior.weights[None], 0).sum(axis=1) / prior.weights.sum()
+        def on(frame: Array) -> Array:
+            equal = (jnp.abs(frame[None] - prior.frames) < 1e-6).all(axis=(1, 2))
+            return jnp.where(equal, prior.weights, 0).sum() / prior.weights.sum()
+
+        return jax.lax.map(on, test.frames)
 
     q = test.weights / test.weights.sum()
     return jnp.maximum(jnp.log(jnp.where(q > 0, q * mass(test) / mass(train), 0).sum()), 0)

@@ -33,6 +33,9 @@ class Fourier(FunctionPrior):
         _checks.integer("terms", self.terms)
         self._set(**{n: _checks.positive(n, getattr(self, n)) for n in ("smoothness", "frequency")})
 
+    def _numbers(self, points: int) -> int:
+        return (points + self.dim) * int(self.terms)
+
     def _default_inputs(self) -> Inputs:
         return Uniform(0.0, 1.0)
 
@@ -60,8 +63,15 @@ class Holder(FunctionPrior):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.integer("octaves", self.octaves)
+        if _checks.integer("octaves", self.octaves) > (most := jnp.finfo(self.dtype).maxexp - 28):
+            raise ValueError(
+                f"octaves={self.octaves} is too many: above {most}, the frequencies overflow "
+                f"{self.dtype}."
+            )
         self._set(smoothness=_checks.positive("smoothness", self.smoothness))
+
+    def _numbers(self, points: int) -> int:
+        return (points + self.dim) * int(self.octaves)
 
     def _default_inputs(self) -> Inputs:
         return Uniform(-1.0, 1.0)
