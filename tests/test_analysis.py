@@ -117,3 +117,51 @@ def test_estimates_pair_with_constants_and_equals_only():
     helpers.close(((two / np.array([1, 5])).mean, (two - 1).mean), (2, np.array([1, 9])), 1e-6)
     with pytest.raises(ValueError, match="2 and 3"):
         two - icl.analysis.Estimate(np.ones(3))
+
+
+@pytest.mark.parametrize(("offset", "unit"), [(0, 1), (1e6, 0.1), (0, 1e-25), (0, 1e25)])
+def test_a_standard_error_follows_the_units(offset, unit):
+    values = np.float32(offset + unit * np.random.default_rng(0).normal(size=(2, 5000)))
+    found = analysis.Estimate(jnp.asarray(values)).stderr
+    np.testing.assert_allclose(found, stats.sem(np.float64(values), axis=1), rtol=1e-4)
+    assert analysis.Estimate(jnp.full(3, offset + unit, "float32")).stderr == 0
+
+
+def test_numbers_from_numpy_keep_their_digits_in_32_bit_mode():
+    with jax.enable_x64(False):
+        gap = analysis.Estimate(1.7e9 + np.array([1.0, 2, 6])) - (1.7e9 + 1)
+        helpers.close((gap.mean, gap.stderr), (2, (7 / 3) ** 0.5), 1e-9)
+        rate = analysis.fit_rate([10**9, 10**11], [[3, 5], [0.3, 0.5]])
+        assert rate.slope == pytest.approx(-0.5)
+
+
+def test_a_ratios_error_is_paired():
+    below = np.array([1.0, 2, 6])
+    exact = analysis.Estimate(3 * below) / analysis.Estimate(below)
+    helpers.close((exact.mean, exact.stderr), (3, 0), 1e-12)
+    found = analysis.Estimate(3 * below + [1, -1, 0]) / analysis.Estimate(below)
+    helpers.close(found.stderr, 1 / 3 / 3**0.5, 1e-12)
+
+
+def test_a_rates_error_by_hand():
+    rate = analysis.fit_rate([1, np.e], [[1, 3], [1, 1]])
+    assert rate[:2] == pytest.approx((-np.log(2), 0.5))
+
+
+def test_the_orders():
+    size = np.log(32)
+    found = analysis.local_polynomial_orders(32, smoothness=2, dim=1)
+    assert found == pytest.approx((1 / 16, size, size**3, 16 * size**3))
+
+
+@pytest.mark.parametrize("term", ["tail", "bins"])
+def test_the_terms_of_the_bins(term):
+    prompt, model = helpers.prompt(), icl.construct.gp(RBF(), 0.2, 2, 8, 12)
+    binned = icl.construct.binned(model, EDGES / 4)
+    out, bins = icl.predict(model, prompt), icl.predict(binned, prompt)
+    normal = stats.norm(out.mean, np.sqrt(out.variance))
+    inside = normal.cdf(EDGES[-1] / 4) - normal.cdf(EDGES[0] / 4)
+    density = np.exp(bins.log_prob(GRID))
+    gap = np.abs(normal.pdf(GRID) * (density > 0) / inside - density).sum(0) * STEP / 2
+    found = analysis.total_variation_terms(out, binned, prompt)
+    helpers.close(getattr(found, term), {"tail": 1 - inside, "bins": gap}[term], 1e-5)

@@ -171,3 +171,21 @@ def test_a_quadrature_that_rounding_defeats_gives_nan():
     out = icl.GaussianMixture(*np.float32(arrays))
     for found in (out.entropy(), icl.analysis.total_variation(out, out)):
         assert np.isnan(found).tolist() == [True, False]
+
+
+def test_a_negative_variance_is_not_ok():
+    assert icl.Gaussian([0, 0], [1, -1]).ok.tolist() == [True, False]
+
+
+def test_a_mixture_is_ok_only_if_its_components_are():
+    out = icl.GaussianMixture(np.zeros((2, 2)), np.zeros((2, 2)), [[1, 1], [1, np.inf]])
+    assert out.ok.tolist() == [True, False]
+
+
+def test_bins_without_tails_are_infinitely_far_from_a_gaussian():
+    assert (KINDS["gaussian"]().kl(KINDS["no-tails"]()) == np.inf).all()
+
+
+def test_an_edge_belongs_to_the_bin_above_it():
+    out = KINDS["no-tails"]()
+    helpers.close(out.log_prob(-1), out.log_prob(-0.9), 0)

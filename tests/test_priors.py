@@ -9,6 +9,7 @@ from scipy import stats
 import icljax as icl
 from icljax import priors
 from icljax.kernels import RBF
+from icljax.priors import _draw
 
 
 def draw(prior, tasks, n=8, m=1):
@@ -127,3 +128,60 @@ def test_a_singular_posterior_gives_no_score():
     prior = priors.GP(RBF(10.0), 0.0, 1)
     found = icl.evaluate(KEY, lambda p: 0 * p.query[:, 0], prior, 2, metrics=["posterior_mean"])
     assert np.isnan(found["posterior_mean"].mean)
+
+
+def values(prior, points):
+    """Many functions, at the same points."""
+    prior = prior.replace(inputs=lambda *_: jnp.array(points))
+    return np.asarray(draw(prior, 20_000, 0, len(points)).truth, float)
+
+
+def fourier(gap):
+    w = np.linspace(-12, 12, 2401)
+    return np.sum(stats.norm.pdf(w, 0, 2) * np.cos(w * gap) * (1 + w**2) ** -1.5) / 200
+
+
+def holder(gap):
+    scales = 2 ** (np.arange(2000) / 1000 + 0.0005)
+    return np.sum(np.cos(4 * scales * gap) / scales**2) / 2000
+
+
+@pytest.mark.parametrize(
+    ("make", "points", "covariance"),
+    [
+        (lambda: priors.Fourier(1, 0, 1, 2, 8), [[0.0], [0.7]], fourier(0.7)),
+        (lambda: priors.Holder(1, 0, 1, 2), [[0.0], [0.3]], holder(0.3)),
+        (lambda: priors.ReLUNetwork(2, hidden=8), [[1.0, 0], [0, 1]], 1 / np.pi),
+        (lambda: priors.DecisionTree(2, depth=2), [[0.1, 0.1], [1, -0.1]], 1 / 4),
+        (lambda: priors.DecisionTree(1, depth=2), [[0.1], [1]], 1),
+    ],
+)
+def test_covariances(make, points, covariance):
+    products = values(make(), points).prod(axis=1)
+    assert abs(products.mean() - covariance) < 4 * stats.sem(products)
+
+
+def test_normal_inputs():
+    x = priors.Linear(2, inputs=priors.Normal([3, -1], [1, 2])).sample(KEY, 10_000).prompt.x
+    helpers.close((x.mean(0), x.std(0)), (np.array([3, -1]), np.array([1, 2])), 0.04)
+
+
+def test_a_multi_index_priors_inputs_are_uniform_in_the_ball():
+    x = priors.MultiIndex(3, 0, priors.Besov(1, levels=1)).sample(KEY, 2000).prompt.x
+    assert stats.kstest(np.linalg.norm(x, axis=1) ** 3, "uniform").pvalue > 1e-3
+
+
+def test_inactive_coordinates_are_zero():
+    x = priors.Linear(3, active_dim=2).sample(KEY, 4).prompt.x
+    assert x.any(axis=0).tolist() == [True, True, False]
+
+
+def test_a_range_of_lengths_includes_both_ends():
+    keys, prior = jax.random.split(KEY, 100), priors.Linear(1)
+    sizes = jax.jit(jax.vmap(lambda key: _draw.draw(key, prior, (2, 4), 1).prompt.size))(keys)
+    assert set(sizes.tolist()) == {2, 3, 4}
+
+
+def test_the_queries_have_an_orthant_of_their_own():
+    prompts = draw(priors.stress_tests(priors.Linear(1))["orthants"], 1000, n=1).prompt
+    assert np.mean(prompts.x * prompts.query > 0) == pytest.approx(0.5, abs=0.07)

@@ -196,3 +196,89 @@ def test_numpy_is_refused_where_it_would_be_traced():
         icl.evaluate(KEY, {"mine": lambda p: np.asarray(p.query)[:, 0]}, icl.priors.Linear(1))
     with pytest.raises(ValueError, match=r"contexts=\[4, 8\] to score each"):
         icl.evaluate(KEY, reference.least_squares, icl.priors.Linear(1), context=[4, 8])
+
+
+@pytest.mark.parametrize(
+    ("unit", "offset"), [(1e-6, 0), (1e-25, 0), (1e25, 0), (10, 2010), (1e3, 1e6)]
+)
+def test_a_probe_ignores_a_columns_units(unit, offset):
+    def features(prompt):
+        a, b = prompt.query.T
+        last_digit = 1 + 1e-7 * jnp.sign(a * b)
+        return jnp.stack([unit * a + offset, b, 0 * a + 1, last_digit], axis=1)[None]
+
+    def sampler(key, n, m):
+        x = jax.random.normal(key, (n + m, 2), "float32")
+        y = x[:, 0] - 2 * x[:, 1] + 5
+        return icl.Task(icl.Prompt(x[:n], y[:n], x[n:]), y[n:])
+
+    probes, task = analysis.probe(KEY, features, sampler, 64, 1), sampler(jax.random.key(1), 1, 9)
+    helpers.close(probes(task.prompt)[0], task.target, 1e-3)
+    assert not probes.weights[0, 2:].any()
+
+
+def raw_designs():
+    rng, year, t = np.random.default_rng(0), np.arange(2001.0, 2021), np.arange(0.0, 3600, 60)
+    x, small = rng.normal(size=(23, 3)), np.array([1, 1, 1e-6])
+
+    def line(x, y, query):
+        return *(np.column_stack([0 * a + 1, a]) for a in (x, np.array(query))), y
+
+    return {
+        "year": ("float32", *line(year, 5 + 2 * (year - 2001), [2001, 2020, 2030]), [5, 43, 63]),
+        "time": ("float64", *line(1.7e9 + t, t / 60, [1.7e9, 1.7e9 + 3600]), [0, 60]),
+        "small": ("float32", x[3:] * small, x[:3] * small, x[3:].sum(1), x[:3].sum(1)),
+        "tiny": ("float32", 1e-12 * x[3:], 1e-12 * x[:3], x[3:].sum(1), x[:3].sum(1)),
+    }
+
+
+@pytest.mark.parametrize("solver", ["newton_schulz", "cg"])
+@pytest.mark.parametrize("name", raw_designs())
+def test_no_solver_stops_early_because_of_units(name, solver):
+    dtype, x, query, y, expected = raw_designs()[name]
+    prompt = icl.Prompt(*(jnp.asarray(a, dtype) for a in (x, y, query)))
+    helpers.close(path(solver, 150, prompt)[-1], np.array(expected), 2e-3)
+
+
+@pytest.mark.parametrize("solver", ["newton_schulz", "cg"])
+def test_a_solver_that_runs_out_of_digits_gives_nan(solver):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(60, 12, 6))
+    y = np.float32(x.sum(axis=2) + rng.normal(size=(60, 12)))
+    x[..., 0], x[..., 1] = 1, x[..., 1] + np.geomspace(1, 2e4, 60)[:, None]
+    x = np.float32(x)
+    found = jax.vmap(lambda x, y: path(solver, 100, icl.Prompt(x, y, x))[-1])(x, y)
+    basis = np.linalg.qr(np.float64(x))[0]
+    errors = np.abs(found - np.einsum("tnd,tkd,tk->tn", basis, basis, y)).max(axis=1)
+    assert (errors[:25] < 1e-2).all()
+    assert np.isnan(errors).any()
+    assert np.nanmax(errors) < 0.1
+
+
+def test_richardsons_first_step_divides_by_the_rows_absolute_sums():
+    prompt = helpers.prompt(dim=5)
+    x, y, query = map(np.asarray, (prompt.x, prompt.y, prompt.query))
+    expected = query @ (x.T @ y / np.abs(x.T @ x).sum(axis=1))
+    helpers.close(path("richardson", 1, prompt)[1], expected, 1e-10)
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+def test_similarity_compares_errors_against_the_noise_free_truth(noise):
+    def sampler(key, n, m):
+        x = jnp.arange(1.0, 3)
+        return icl.Task(icl.Prompt(x, x, x), target=x + noise, truth=x)
+
+    def plus(errors):
+        return lambda prompt: prompt.query.T + jnp.array(errors)
+
+    steps = plus([[2, 0], [0, 3], [-3, 4], [0, 0]])
+    found = analysis.similarity(KEY, plus([[1, 0]]), steps, sampler, 2, 2, 2)
+    helpers.close(found.mean, np.array([[1, 0, -0.6, 0]]), 1e-12)
+
+
+def test_a_flagged_prediction_has_no_gradient():
+    def model(prompt):
+        return icl.Point(prompt.query[:, 0], icl.Diagnostics(empty=prompt.query[:, 0] > 0))
+
+    found = analysis.query_gradient(model, icl.Prompt([0], [0], [-1, 1]))
+    np.testing.assert_array_equal(found, [[1], [np.nan]])

@@ -249,3 +249,60 @@ def test_the_decomposition_adds_up_and_its_bounds_hold():
 def test_refusals(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.fixture(scope="module")
+def by_hand():
+    """With no context each posterior is its prior, and this model's distance from it is x²."""
+
+    def model(prompt):
+        return icl.Point(prompt.query[:, 0], icl.Diagnostics(empty=prompt.query[:, 0] > 0.75))
+
+    with jax.enable_x64(True):
+        train = priors.Besov(1, 1.0, 1, 1)
+        test = train.replace(shift=[np.log(5) ** 0.5])  # χ² = 4, and f gains a constant
+        found = icl.analysis.risk_decomposition(
+            KEY, model, train=train, test=test, tasks=4000, context=0, queries=1
+        )
+        return {
+            n: (float(e.mean), float(e.stderr))
+            for n, e in found._asdict().items()
+            if n != "chi_square"
+        }
+
+
+@pytest.mark.parametrize(
+    ("term", "expected"),
+    [
+        ("distance", 1 / 3),
+        ("bayes_risk", 1),
+        ("posterior_risk", 1 + np.log(5) / 2),
+        ("risk", 1 + 1 / 12 + (0.5 - (np.log(5) / 2) ** 0.5) ** 2),
+        ("distance_bound", BOUND := 1 / 3 + 2 * (4 / 45) ** 0.5),
+        ("risk_bound", (BOUND**0.5 + (1 + np.log(5) / 2) ** 0.5) ** 2),
+        ("ok", 0.75),
+    ],
+)
+def test_each_term_of_the_decomposition(by_hand, term, expected):
+    mean, stderr = by_hand[term]
+    assert mean == pytest.approx(expected, abs=4 * stderr)
+
+
+def test_the_bounds_error_is_its_spread_over_repeats(by_hand):
+    distances = np.random.default_rng(0).random((1000, 4000)) ** 2
+    bounds = distances.mean(axis=1) + 2 * distances.std(axis=1)
+    assert by_hand["distance_bound"][1] == pytest.approx(bounds.std(), rel=0.1)
+
+
+def test_a_variance_that_the_noise_drowns_is_flagged():
+    prior = priors.Besov(1, 1e8, 1, 1)
+    found = icl.analysis.risk_decomposition(
+        KEY, prior.posterior, train=prior, test=prior, tasks=2, context=1, queries=1
+    )
+    assert found.ok.mean == 0
+
+
+def test_chi_square_between_the_weights_of_two_mixtures():
+    parts = [priors.Besov(1, 1.0, alpha, 1) for alpha in (1, 2)]
+    found = priors.chi_square(priors.Mixture(parts, [3, 1]), priors.Mixture(parts))
+    assert found == pytest.approx(0.25)

@@ -7,6 +7,7 @@ from scipy import stats
 from icljax import symbols
 from icljax.experiments._symbols_certificates import random_instance
 from icljax.symbols._probability import order_statistic
+from icljax.symbols._substitution import draw, generator
 
 TASK, FRESH = symbols.equality(), ("ABA", "xyx")
 SETS = {
@@ -174,3 +175,39 @@ def test_refusals(changes, message):
     arguments = {"labels": TASK, "train": strings("grid"), "test": FRESH, "ridge": 1}
     with pytest.raises(ValueError, match=message):
         symbols.certify(**arguments | changes)
+
+
+def certificate(ideal, *costs):
+    intervals = {str(cost): (ideal - cost, ideal + cost / 2) for cost in costs}
+    return symbols.Certificate(ideal, ideal, ideal, 1, intervals)
+
+
+def test_the_best_cost_sets_the_guaranteed_margin():
+    assert certificate(5, 1, 3).guaranteed_margin == 4
+
+
+def test_a_prompt_surely_helps_only_if_it_gains_more_than_both_costs():
+    found = [symbols.Abstraction(certificate(0, 1), certificate(gain, 2)) for gain in (0.5, 2, 4)]
+    assert [a.helps for a in found] == [False, True, True]
+    assert [a.surely_helps for a in found] == [False, False, True]
+
+
+def test_the_least_diverse_template_sets_the_diversity():
+    assert symbols.diversity({"AB": ["ab", "ac", "ad", "ef"], "AA": ["aa", "bb"]}) == 4 / 3
+
+
+def test_a_diversity_stands_for_the_union_bounds():
+    """Two wildcards and two literals. Each string's symbols may meet the other's, or a literal."""
+    arguments = {"ABp": 1, "AAq": -1}, 32, "ABp", 1.0
+    rates = (2 + 2 + 2) / 1000, (2 + 4**2 / 1000) / 1000, 2 / 1000
+    found = symbols.a_priori_interval(*arguments, diversity=1000)
+    assert found == pytest.approx(symbols.a_priori_interval(*arguments, rates=rates))
+
+
+def test_the_fewest_samples_give_their_largest_cost():
+    law, key = symbols.Substitution(6, zipf=1), jax.random.key(0)
+    options = {"failure": 0.5, "confidence": 0.85, "samples": 3}
+    found, rng = symbols.sampled_costs(key, TASK, 16, law, FRESH, 0.1, **options), generator(key)
+    costs = [symbols.certify(TASK, draw(rng, TASK, 16, law), FRESH, 0.1).costs for _ in range(3)]
+    assert found.costs["CS"] == max(cost["CS"] for cost in costs)
+    assert found.costs["best"] == max(min(cost.values()) for cost in costs)

@@ -143,3 +143,27 @@ def test_the_token_model_is_the_published_layer(x64):
     np.testing.assert_allclose(call(icl.load("model"), jnp.array([3, 1, 3])), expected, atol=1e-12)
     with pytest.raises(ValueError, match="lacks 'y'"):
         symbols.tokenize({"AB": 1}, {"AB": ["xy"]}, "x")
+
+
+def tokenized():
+    return symbols.tokenize(symbols.equality(), {"ABA": ["xyx"], "ABB": ["xyy", "yxx"]}, "xy")
+
+
+def test_a_positive_label_is_class_one():
+    assert tokenized().classes.tolist() == [1, 0, 0]
+
+
+def test_every_string_is_drawn_with_its_own_class():
+    def rows(strings):
+        return set(map(tuple, np.column_stack([strings.tokens, strings.classes])))
+
+    assert rows(tokenized().sample(KEY, 100)) == rows(tokenized())
+
+
+def test_the_token_models_loss_and_errors():
+    model, strings = symbols.init(KEY, 2, 3, width=4, heads=1), tokenized()
+    logs = special.log_softmax(jax.jit(jax.vmap(model.__call__))(strings.tokens), axis=1)
+    right = logs[np.arange(3), strings.classes]
+    loss, errors = jax.jit(lambda: (model.loss(strings), model.errors(strings)))()
+    assert loss == pytest.approx(-right.mean(), rel=1e-5)
+    assert errors.tolist() == (right < np.log(0.5)).tolist()
