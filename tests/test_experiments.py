@@ -2,11 +2,14 @@ import json
 from pathlib import Path
 
 import jax
+import numpy as np
+import oracles
 import pytest
+from scipy import special, stats
 
 import icljax as icl
 from icljax import cli
-from icljax.experiments import _adapt, _run
+from icljax.experiments import _adapt, _adapt_dimension, _ppd, _run
 from icljax.experiments._rows import where
 
 
@@ -22,6 +25,46 @@ def smoke(name):
     ]
     assert {"config", "seed", "versions", "hardware", "seconds"} <= result.keys()
     return result["tables"]
+
+
+def last_key(of):
+    """Each experiment splits its seed's key, and draws its test tasks from one part."""
+    return jax.random.split(jax.random.key(_run.SEED), of)[-1]
+
+
+def each(function, *batches):
+    return jax.device_get(jax.jit(lambda *a: jax.lax.map(lambda b: function(*b), a))(*batches))
+
+
+def drawn(prior, key, tasks, n):
+    return each(lambda key: prior.sample(key, n, 16), jax.random.split(key, tasks))
+
+
+def means(model, prompts):
+    return each(lambda prompt: icl.predict(model, prompt).mean, prompts)
+
+
+def agrees(cell, values, rel=1e-3):
+    """Whether a table's cell summarises these scores, of which each task has a row."""
+    values = np.asarray(values).reshape(len(values), -1).mean(axis=1, dtype=float)
+    mean, stderr = pytest.approx(values.mean(), rel), pytest.approx(stats.sem(values), 0.02)
+    return cell == {"mean": mean, "stderr": stderr}
+
+
+def ratio(above, below):
+    """Of two means over the same tasks, with its standard error."""
+    above, below = (np.asarray(a, float).mean(axis=1) for a in (above, below))
+    value = above.mean() / below.mean()
+    return value, stats.sem(above - value * below) / below.mean()
+
+
+def local_fits(degree, bandwidth, ridge, x, y, query):
+    def fit(*task):
+        return oracles.local_polynomial(
+            degree, bandwidth, *task, lambda u: np.exp(-(u**2) / 4), ridge
+        )
+
+    return np.array(list(map(fit, x, y, query)))
 
 
 def test_the_list(capsys):
@@ -42,7 +85,18 @@ def test_spectrum():
     tables = smoke("ppd-spectrum")
     tops = [row["top"]["mean"] for row in tables["spectrum"] if row["attention"] == "normalised"]
     assert tops == pytest.approx([1, 1])
-    assert len(tables["exponent"]) == 6
+    exponents = {row["quantity"]: row["exponent"] for row in tables["exponent"]}
+    logs = []
+    for row in where(tables["spectrum"], attention="unnormalised"):
+        n, key = row["n"], jax.random.key(_run.SEED)
+        points = _ppd.exam(
+            jax.random.fold_in(key, n), _ppd.rbf_prior(2), (n, n), 2, 8
+        ).tasks.prompt.x
+        grams = np.array([oracles.rbf(0.8)(x, x) + 0.04 * np.eye(n) for x in np.asarray(points)])
+        assert agrees(row["top"], np.linalg.norm(grams, 2, axis=(1, 2)))
+        assert agrees(row["condition"], np.linalg.cond(grams))
+        logs.append(np.log2(np.linalg.cond(grams)))
+    assert agrees(exponents["condition, unnormalised"], logs[1] - logs[0])
 
 
 @pytest.mark.slow
@@ -52,8 +106,38 @@ def test_context():
 
 @pytest.mark.slow
 def test_mixture():
-    distances = {row["method"]: row["kl"]["mean"] for row in smoke("ppd-mixture")["distance"]}
-    assert abs(distances["exact"]) < 1e-5 < distances["most probable GP"] < distances["pretrained"]
+    rows = {row["method"]: row for row in smoke("ppd-mixture")["distance"]}
+    parts = [icl.priors.GP(icl.kernels.RBF(scale), 0.2, 2) for scale in (0.4, 1.2)]
+    tasks = _ppd.exam(
+        jax.random.fold_in(last_key(4), 8), icl.priors.Mixture(parts), (8, 8), 32, 4
+    ).tasks
+    grid, exact, likeliest = np.linspace(-8, 8, 8001)[:, None], [], []
+    for x, y, query in zip(*oracles.arrays(tasks.prompt), strict=True):
+        logs, evidence = [], []
+        for kernel in map(oracles.rbf, (0.4, 1.2)):
+            mean, variance = oracles.gp(kernel, 0.2, x, y, query)
+            logs.append(stats.norm.logpdf(grid, mean, variance**0.5))
+            evidence.append(
+                stats.multivariate_normal.logpdf(y, cov=kernel(x, x) + 0.04 * np.eye(8))
+            )
+        exact.append(special.logsumexp(logs, 0, special.softmax(evidence)[:, None, None]))
+        likeliest.append(logs[np.argmax(evidence)])
+
+    def kl(logs):
+        return np.sum(np.exp(exact) * (np.array(exact) - logs), axis=1) / 500
+
+    model = icl.load("out/model.safetensors")
+    pretrained = each(lambda prompt: icl.predict(model, prompt).log_prob(grid), tasks.prompt)
+    assert agrees(rows["pretrained"]["kl"], kl(pretrained), 0.01)
+    assert agrees(rows["most probable GP"]["kl"], kl(likeliest))
+    assert agrees(
+        rows["most probable GP"]["tv"],
+        np.abs(np.exp(exact) - np.exp(likeliest)).sum(1) / 1000,
+        0.01,
+    )
+    assert rows["best fixed GP"]["kl"]["mean"] > rows["most probable GP"]["kl"]["mean"]
+    # No model that ignores the context does better than the labels' own distribution.
+    assert kl(pretrained).mean() < 0.8 * kl(stats.norm.logpdf(grid, 0, 1.04**0.5)).mean()
 
 
 def test_sacramento():
@@ -69,14 +153,44 @@ def test_local_construction():
 
 
 def test_local_rate():
-    (constructed,) = [row for row in smoke("locpol-rate")["risk"] if row["method"] == "transformer"]
+    tables = smoke("locpol-rate")
+    (constructed,) = where(tables["risk"], method="transformer")
     assert constructed["distance"]["mean"] < 1e-4 < constructed["variance"]["mean"]
+    short, long = where(tables["risk"], method="direct")
+    for row in where(tables["slope"], method="direct"):
+        fall = long[row["part"]]["mean"] / short[row["part"]]["mean"]
+        assert (row["slope"]["mean"], row["theory"]) == pytest.approx(
+            (np.log2(fall), -2 / 3), abs=1e-3
+        )
 
 
 @pytest.mark.slow
 def test_local_pretraining():
-    risks = {(r["method"], r["n"]): r["risk"]["mean"] for r in smoke("locpol-pretrain")["risk"]}
-    assert max(risks["best linear", 35], risks["local cubic", 35]) < 6 < risks["transformer", 35]
+    tables = smoke("locpol-pretrain")
+    rows = {(row["method"], row["n"]): row for row in tables["risk"]}
+    tasks, model = (
+        drawn(icl.priors.Fourier(), last_key(4), 16, 35),
+        icl.load("out/fourier-d3.safetensors"),
+    )
+    # The prior's covariance, by quadrature over the frequencies along the gap and across it.
+    along, across = np.linspace(-15, 15, 301)[:, None], np.arange(0.005, 15, 0.01)
+    density = stats.norm.pdf(along, 0, 3.14) * stats.rayleigh.pdf(across, 0, 3.14) / 1000
+    power = np.sum(density * (1 + along**2 + across**2) ** -4.5, axis=1) / 2
+
+    def kernel(a, b):
+        return np.cos(np.linalg.norm(a[:, None] - b, axis=2)[..., None] * along[:, 0]) @ power
+
+    for n in (15, 35):
+        prompts = tasks.prompt.replace(x=tasks.prompt.x[:, :n], y=tasks.prompt.y[:, :n])
+        best = [oracles.gp(kernel, 0.01, *t)[0] for t in zip(*oracles.arrays(prompts), strict=True)]
+        ours, least = (1e5 * (fit - tasks.truth) ** 2 for fit in (means(model, prompts), best))
+        assert agrees(rows["transformer", n]["risk"], ours)
+        assert agrees(rows["best linear", n]["risk"], least, 0.01)
+        assert agrees(rows["transformer", n]["above_best_linear"], ours - least, 0.01)
+        assert ours.mean() < 0.5 * 1e5 * np.mean(tasks.truth**2)  # the risk of predicting 0
+    assert rows["local cubic", 35]["risk"]["mean"] < 4 * least.mean()
+    (memorised,) = tables["prompts"]
+    assert memorised["risk"]["mean"] > 2 * rows["transformer", 15]["risk"]["mean"]
 
 
 def test_the_shipped_fourier_model_beats_the_published_one():
@@ -98,26 +212,70 @@ def test_the_shipped_model_is_calibrated_at_four_times_its_training_length():
         icl.pretrained("gp")
 
 
-def test_the_shipped_wavelet_model_is_near_the_oracle():
-    prior, model = _adapt.besov_mixture(levels=5), icl.pretrained("besov-d1")
-    found = icl.analysis.risk_decomposition(
-        jax.random.key(7), model, train=prior, test=prior, tasks=128, context=32
-    )
-    assert (found.risk / found.bayes_risk).mean < 1.1
+def test_the_shipped_wavelet_model_is_within_three_percent_of_the_oracle_at_its_longest_context():
+    model, excess, least = icl.pretrained("besov-d1"), [], []
+    prior = icl.priors.Mixture([icl.priors.Besov(1, 1.0, beta, 9) for beta in (0.5, 1.0, 2.0, 3.0)])
+
+    @jax.jit
+    def predictions(model, part, keys):
+        def one(key):
+            prompt = part.sample(key, 256, 16).prompt
+            return icl.predict(model, prompt).mean, prior.posterior(prompt)
+
+        return jax.lax.map(one, keys)
+
+    for level, keys in enumerate(jax.random.split(jax.random.key(7), (4, 64))):
+        ours, oracle = predictions(model, prior.priors[level], keys)
+        mean, variance = oracle.means[..., level], oracle.variances[..., level] - 1
+        value, stderr = ratio(*(variance + (fit - mean) ** 2 for fit in (ours, oracle.mean)))
+        assert stderr < 0.03
+        assert value < 1.03 + 3 * stderr  # the roughest level is at the bound
+        excess.append((ours - oracle.mean) ** 2)
+        least.append(oracle.variance - 1)
+    value, stderr = ratio(np.vstack(excess), np.vstack(least))  # over the whole prior
+    assert value + 3 * stderr < 0.03
 
 
 @pytest.mark.slow
 def test_adaptivity_to_smoothness():
-    risks = {(r["smoothness"], r["method"]): r for r in smoke("adapt-smoothness")["risk"]}
-    assert risks[3, "mixture oracle"]["ratio"] == {"mean": 1, "stderr": 0}
-    for other in ("assumes 0.5", "mixture oracle", "transformer", "local polynomial"):
-        assert risks[3, "known level"]["risk"]["mean"] < risks[3, other]["risk"]["mean"]
+    tables, prior = smoke("adapt-smoothness"), _adapt.besov_mixture(2)
+    rows = {row["method"]: row for row in where(tables["risk"], smoothness=2)}
+    prompts = drawn(prior.priors[2], jax.random.fold_in(last_key(2), 2), 64, 8).prompt
+    known, weights = each(
+        lambda p: (prior.priors[2].posterior(p), prior.posterior_weights(p)), prompts
+    )
+    fits = {
+        "known level": known.mean,
+        "mixture oracle": means(prior.posterior, prompts),
+        "assumes 0.5": means(prior.priors[0].posterior, prompts),
+        "transformer": means(icl.load("out/besov-d1.safetensors"), prompts),
+        "local polynomial": local_fits(0, 0.2, 1, prompts.x, prompts.y, prompts.query),
+    }
+    risks = {name: known.variance - 1 + (fit - known.mean) ** 2 for name, fit in fits.items()}
+    for name, risk in risks.items():
+        assert agrees(rows[name]["risk"], risk)
+        if name != "mixture oracle":
+            expected = ratio(risk, risks["mixture oracle"])
+            assert tuple(rows[name]["ratio"].values()) == pytest.approx(expected, rel=0.01)
+    assert agrees(where(tables["weight"], smoothness=2)[0]["on_truth"], weights[:, 2])
+    assert rows["transformer"]["ratio"]["mean"] < 1.5  # predicting 0 gives about 4
 
 
 @pytest.mark.slow
 def test_adaptivity_to_dimension():
-    rows = where(smoke("adapt-dimension")["risk"], smoothness=1, r=2)
-    assert min(rows, key=lambda row: row["risk"]["mean"])["method"] == "known level and frame"
+    found = where(smoke("adapt-dimension")["risk"], smoothness=2, r=1)
+    rows = {row["method"]: row for row in found}
+    part = icl.priors.MultiIndex(3, 1.0, icl.priors.Besov(1, 0, 2.0, 1), "coordinates")
+    keys, axes = jax.random.split(jax.random.fold_in(last_key(2), 2), 6), np.arange(6) % 3
+    prompts = _adapt_dimension._prompts(part, keys, axes, 8)
+    known = each(lambda p, told: part.replace(weights=told).posterior(p), prompts, np.eye(3)[axes])
+    model = icl.load("out/model.safetensors")
+    fits = {"known level": part.posterior, "transformer": model}
+    fits = {name: means(fit, prompts) for name, fit in fits.items()}
+    for name, fit in (fits | {"known level and frame": known.mean}).items():
+        assert agrees(rows[name]["risk"], known.variance - 1 + (fit - known.mean) ** 2)
+    tasks = drawn(part, jax.random.key(7), 256, 8)
+    assert np.mean((means(model, tasks.prompt) - tasks.truth) ** 2) < 0.75  # predicting 0 gives 1
 
 
 def test_shift():
@@ -125,19 +283,36 @@ def test_shift():
     # With so few wavelets, a rougher level is nearer than the shifted one's own, at 4κ + 3.
     assert still["chi_square_from_mixture"] == 3 < moved["chi_square_from_mixture"] <= 43
     assert moved["bayes_risk"]["mean"] < moved["risk"]["mean"] < moved["risk_bound"]["mean"]
+    expected = moved["risk"]["mean"] / moved["posterior_risk"]["mean"]
+    assert moved["ratio"]["mean"] == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.slow
 def test_capacity():
-    (untrained,) = smoke("adapt-capacity")["prompts"]
-    assert untrained["distance"]["mean"] > untrained["posterior_risk"]["mean"] / 2 > 0
+    tables, prior = smoke("adapt-capacity"), _adapt.besov_mixture(2)
+    (fresh,), (memorised,) = tables["size"], tables["prompts"]
+    oracle = each(prior.posterior, drawn(prior, last_key(3), 64, 8).prompt)
+    assert agrees(fresh["posterior_risk"], oracle.variance - 1)
+    of_zero = np.mean(oracle.mean**2)
+    assert 0 < fresh["distance"]["mean"] < of_zero / 3 < memorised["distance"]["mean"]
 
 
 @pytest.mark.slow
 def test_single_index():
-    rows = where(smoke("adapt-single-index")["risk"], method="local polynomial")
-    assert len(rows) == 8
-    assert all(row["above_transformer"]["mean"] < 0 for row in rows)  # which is untrained
+    rows, model = smoke("adapt-single-index")["risk"], icl.load("out/model.safetensors")
+    half = np.full(11, 0.5)
+    for kappa, shift in ((0, {}), (2047, {"shift": half, "spread": half})):
+        link = icl.priors.Besov(1, 0, 2.5, 2, "db6", **shift)
+        tasks = drawn(icl.priors.MultiIndex(5, 0.01, link), last_key(2), 64, 30)
+        fits = means(model, tasks.prompt), local_fits(1, 1, 0.01, *oracles.arrays(tasks.prompt))
+        ours, local = ((fit - tasks.truth) ** 2 for fit in fits)
+        first, second = where(rows, kappa=kappa, smoothness=2.5)
+        assert agrees(first["risk"], ours)
+        assert agrees(second["risk"], local)
+        assert agrees(second["above_transformer"], local - ours)
+        rougher = where(rows, kappa=kappa, smoothness=2)[0]["risk"]["mean"]
+        assert first["fall"]["mean"] == pytest.approx(rougher - ours.mean(), rel=0.01)
+        assert ours.mean() < 0.5 * np.mean(tasks.truth**2)  # the risk of predicting 0
 
 
 def test_certificates():
@@ -145,15 +320,24 @@ def test_certificates():
     (bounds,) = tables["quantiles"]
     assert bounds["observed"] < bounds["sampled"] < bounds["margin"] < bounds["a_priori"]
     assert [row["violations"] for row in tables["random"]] == [0] * 5
+    (anova,) = where(tables["certificates"], certificate="ANOVA")
+    assert min(anova["certified"]["mean"], bounds["right"]["mean"]) > 0.9  # few strings collide
+    assert all(row["log10_slack"]["mean"] >= 0 for row in tables["certificates"])
 
 
 def test_geometry():
-    found = [(row["diversity"], row["verdict"]) for row in smoke("symbols-geometry")["sets"]]
+    tables = smoke("symbols-geometry")
+    for law in tables["laws"]:
+        right, wrong = law["certified_right"]["mean"], law["certified_wrong"]["mean"]
+        assert right <= law["right"]["mean"] <= 1 - wrong
+    found = [(row["diversity"], row["verdict"]) for row in tables["sets"]]
     assert found == [(2, "right"), (2, "wrong"), (1, "right"), (4, "wrong")]
 
 
 def test_abstraction():
-    tag, echo = smoke("symbols-abstraction")["star"]
+    tables = smoke("symbols-abstraction")
+    assert where(tables["sampled"], prompt="tag")[0]["right_after"]["mean"] == 1
+    tag, echo = tables["star"]
     assert echo["score_after"] < 0 < tag["score_before"] < tag["score_after"]
 
 
@@ -165,3 +349,8 @@ def test_multipliers():
 def test_linear_attention_becomes_gradient_descent():
     (cell,) = smoke("linear-gd")["depth"]
     assert cell["cosine"]["mean"] > 0.99
+    # The best single step leaves (d + κ − 2)/(n + d + κ − 2) of d/3, where the kurtosis κ is 1.8.
+    risk, descent = cell["risk"], cell["descent_risk"]
+    assert descent["mean"] == pytest.approx(5 / 3 * 4.8 / 14.8, abs=3 * descent["stderr"])
+    assert risk["mean"] == pytest.approx(descent["mean"], rel=0.1)
+    assert cell["gain"]["mean"] == pytest.approx(descent["mean"] - risk["mean"], abs=1e-5)

@@ -39,7 +39,7 @@ class Training:
     checkpoints: bool = False
 
 
-TINY = Training(2, 2, ((4, 8),), width=4, depth=1, heads=1, hidden=4)
+TINY = Training(200, 16, ((4, 8),), width=16, depth=1, heads=2, hidden=16, queries=8)
 
 
 def besov_mixture(levels: int = 9) -> priors.Mixture:

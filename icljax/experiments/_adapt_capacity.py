@@ -27,7 +27,7 @@ class Config:
 
 
 PRESETS = {
-    "smoke": Config(_adapt.TINY, 8, (), (2,), 2, 1),
+    "smoke": Config(_adapt.TINY, 64, ((16, 1),), (2,), 2, 1),
     "cpu": Config(Training(1200, 16, ((32, 32),), 32, 3, 4, 64), 1024),
     "paper": Config(
         Training(200_000, 576, ((32, 32),), 256, 12, 4, 512, checkpoints=True),

@@ -30,7 +30,7 @@ class Config:
 
 
 PRESETS = {
-    "smoke": Config(_adapt.TINY, 8, 2, scores.Grid((1,), (0.01,), (1,))),
+    "smoke": Config(_adapt.TINY, 64, 2, scores.Grid((1,), (0.01,), (1,))),
     "cpu": Config(Training(4000, 16, BANDS, 64, 5), 384),
     "paper": Config(
         Training(200_000, 576, BANDS, 1024, 24, 16, 4096, learning_rate=1e-3, checkpoints=True),

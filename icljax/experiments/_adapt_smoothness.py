@@ -29,7 +29,7 @@ class Config:
 
 
 PRESETS = {
-    "smoke": Config(_adapt.TINY, 8, (8,), 8, 2, 2, scores.Grid((0.2,), (1,), (0,))),
+    "smoke": Config(_adapt.TINY, 64, (8,), 8, 2, 2, scores.Grid((0.2,), (1,), (0,))),
     "cpu": Config(Training(5000, 4, BANDS, depth=5), 256),
     "paper": Config(Training(200_000, 192, BANDS, 1024, 24, 16, 4096, checkpoints=True), 4096),
 }

@@ -43,7 +43,7 @@ class Config:
 
 
 PRESETS = {
-    "smoke": Config(2, 2, 4, 2, (2,), (15, 35), 4, 1, 1, 4),
+    "smoke": Config(150, 8, 16, 150, (2,), (15, 35), 16, 1, 2, 16),
     "cpu": Config(7000, 16, 2048, 1000),
     "paper": Config(
         50_000, 640, 16384, 5000, width=256, depth=12, heads=1, hidden=1024, checkpoints=True

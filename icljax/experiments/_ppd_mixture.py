@@ -33,7 +33,7 @@ class Config:
 
 
 PRESETS = {
-    "smoke": Config(_ppd.Budget(2, 2, 4), 8, 1, 8, (8, 8), (8,), (0.4, 1.2), (0.2,)),
+    "smoke": Config(_ppd.Budget(200, 8, 32), 16, 1, 16, (8, 8), (8,), (0.4, 1.2), (0.2,)),
     "cpu": Config(_ppd.Budget(3000, 12, 512)),
     "paper": Config(_ppd.Budget(100_000, 128, 8192, True), 256, 12, 256, (8, 128), (8, 32, 128)),
 }
