@@ -16,7 +16,7 @@ from icljax.symbols._sizes import check_pairs
 from icljax.symbols._templates import pattern, tokens
 
 LONGEST_EXACT, LONGEST = 5, 64
-_MOST_PRODUCTS = 10**14
+_MOST_PRODUCTS = 10**13
 
 
 @dataclasses.dataclass(frozen=True)
