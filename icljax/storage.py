@@ -46,7 +46,7 @@ def save(path: str | os.PathLike, model: Transformer | TokenModel) -> None:
     tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     structure = json.dumps(tree, separators=(",", ":"))
     metadata = {"format": FORMAT, "version": str(VERSION), "structure": structure}
-    metadata["sha256"] = _digest(structure, tensors)
+    metadata["sha256"] = digest(structure, tensors)
     write_atomically(Path(path), safetensors.numpy.save(tensors, metadata))
 
 
@@ -80,7 +80,7 @@ def load(
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is truncated, or is not a safetensors file ({error}).") from None
-    if metadata.get("sha256") != _digest(metadata.get("structure", ""), tensors):
+    if metadata.get("sha256") != digest(metadata.get("structure", ""), tensors):
         raise ValueError(f"{path} is damaged: its contents do not match their checksum.")
     if dtype is not None:
         tensors = {name: array.astype(float_type(dtype)) for name, array in tensors.items()}
@@ -142,9 +142,10 @@ def _check_format(path: Path, metadata: dict[str, str]) -> None:
         )
 
 
-def _digest(structure: str, tensors: dict[str, np.ndarray]) -> str:
-    digest = hashlib.sha256(structure.encode())
+def digest(structure: str, tensors: dict[str, np.ndarray]) -> str:
+    """The SHA-256 of some text, and of the arrays' names, types, shapes and values."""
+    total = hashlib.sha256(structure.encode())
     for name, array in sorted(tensors.items()):
-        digest.update(f"{name}:{array.dtype}:{list(array.shape)}".encode())
-        digest.update(array.tobytes())
-    return digest.hexdigest()
+        total.update(f"{name}:{array.dtype}:{list(array.shape)}".encode())
+        total.update(array.tobytes())
+    return total.hexdigest()

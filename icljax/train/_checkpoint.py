@@ -1,9 +1,13 @@
-"""Orbax checkpoints of a training run."""
+"""A training run's folder of checkpoints: which to resume from, and which to keep."""
 
 import contextlib
+import errno
+import itertools
 import os
 import re
+import shutil
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,64 +18,71 @@ import numpy as np
 
 from icljax import _codec
 from icljax._pytree import leaf_name
-from icljax.train._fingerprint import differences
+from icljax.train import _devices, _stored
+from icljax.train._fingerprint import differences, listed
 from icljax.train._step import State
 
-FORMAT, VERSION = "icljax-checkpoint", 1
 _KEPT = 2
+_UNFINISHED = ".orbax-checkpoint-tmp"  # what Orbax adds to a folder's name while it writes
 
 
 class Checkpoints:
-    """The `step_N` folders of one run. Each appears whole or not at all."""
+    """The `step_N` folders of one run."""
 
-    def __init__(self, manager: Any, config: dict):
-        self._manager, self._config = manager, config
-
-    @property
-    def latest(self) -> Path | None:
-        step = self._manager.latest_step()
-        return None if step is None else Path(self._manager.directory) / f"step_{step}"
+    def __init__(self, directory: Path, config: dict):
+        self._directory, self._config = directory, config
+        self.latest: Path | None = None
 
     def save(self, state: State, losses: np.ndarray, evaluations: list[dict]) -> None:
-        import orbax.checkpoint as ocp
-
-        if len(losses) in (0, self._manager.latest_step()):
+        folder = self._directory / f"step_{len(losses)}"
+        if not len(losses) or folder == self.latest:
             return
         try:
             structure = _codec.encode(state.params)[0]
         except ValueError:  # a user's own pytree, which only the user's code can rebuild
             structure = None
-        run = {"format": FORMAT, "version": VERSION, "config": self._config}
-        run |= {"structure": structure, "evaluations": evaluations}
-        arrays = _named(state) | {"losses": losses}
-        items = ocp.args.Composite(run=ocp.args.JsonSave(run), state=ocp.args.StandardSave(arrays))
+        run = {"config": self._config, "structure": structure, "evaluations": evaluations}
         try:
-            self._manager.save(len(losses), args=items, force=True)
+            _stored.write(folder, run, _named(state) | {"losses": losses})
         except Exception as error:
+            _sweep(self._directory)
             raise OSError(
-                f"Could not save step {len(losses)} in {self._manager.directory}: {error}"
+                f"Could not save step {len(losses)} in {self._directory}: {_cause(error)}"
             ) from error
+        self.latest = folder
+        if jax.process_index() == 0:
+            for old in saved(self._directory)[:-_KEPT]:  # renamed, so that a kill leaves no half
+                old.rename(old.with_name(old.name + _UNFINISHED))
+            _sweep(self._directory)
 
     def resume(self, like: State, steps: int) -> tuple[State, np.ndarray, list[dict]] | None:
-        """The latest checkpoint, laid out as `like` is, or None if there is none."""
-        if (step := self._manager.latest_step()) is None:
-            return None
-        run = _read_run(self._manager, step)
+        """The latest sound checkpoint, laid out as `like` is, or None if there is no checkpoint."""
+        damaged: dict[Path, ValueError] = {}
+        for folder in reversed(saved(self._directory)):
+            try:
+                run, arrays = _stored.read(folder)
+                break
+            except _stored.Damaged as error:
+                damaged[folder] = error
+        else:
+            if not damaged:
+                return None
+            reasons = " ".join(map(str, damaged.values()))
+            raise ValueError(f"{reasons} No checkpoint is sound. To start again, use a new folder.")
         if changes := differences(run["config"], self._config):
-            listed = "; ".join(changes[:5]) + ("; and more" if len(changes) > 5 else "")
             raise ValueError(
-                f"{self.latest} belongs to a different run: {listed}. Restore the old settings "
-                "to resume it, or choose another checkpoint_dir."
+                f"{folder} belongs to a different run: {listed(changes)}. Restore the old "
+                "settings to resume it, or choose another folder."
             )
-        if step > steps:
-            raise ValueError(f"{self.latest} is already beyond steps={steps}.")
-        wanted = {
-            name: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding)
-            for name, a in _named(like).items()
-        }
-        arrays = _read_arrays(self._manager, step, wanted | {"losses": np.zeros(step)})
-        state = jax.tree.map_with_path(lambda path, a: arrays.get(leaf_name(path), a), like)
-        return state, np.asarray(arrays["losses"]), run["evaluations"]
+        if _step(folder) > steps:
+            raise ValueError(f"{folder} is already beyond steps={steps}.")
+        state = _restored(folder, arrays, like)
+        for problem in damaged.values():
+            message = f"{problem} It is kept under another name. Resuming from {folder.name}."
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        _set_aside(list(damaged), folder)
+        self.latest = folder
+        return state, arrays["losses"], run["evaluations"]
 
 
 @contextlib.contextmanager
@@ -79,8 +90,9 @@ def checkpoints(directory: str | os.PathLike, config: dict) -> Iterator[Checkpoi
     path = Path(directory).resolve()
     path.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=path).close()  # fail now, not at the first save
-    with _only_writer(path), _manager(path, writing=True) as manager:
-        yield Checkpoints(manager, config)
+    with _only_writer(path):
+        _sweep(path)
+        yield Checkpoints(path, config)
 
 
 def load_checkpoint(directory: str | os.PathLike, *, attention: Callable | None = None) -> Any:
@@ -88,20 +100,18 @@ def load_checkpoint(directory: str | os.PathLike, *, attention: Callable | None 
 
     They are the model, or the argument of `build`.
     A pytree with types of your own comes back as a dict from names to arrays. `attention` is as
-    in `icljax.load`.
+    in `icljax.load`. A checkpoint that does not match its checksums raises `ValueError`.
     """
     path = Path(directory).resolve()
     if not path.is_dir():
         raise FileNotFoundError(f"{path} is not a folder.")
-    one = re.fullmatch(r"step_(\d+)", path.name) if (path / "run").is_dir() else None
-    with _manager(path.parent if one else path, writing=False) as manager:
-        if (step := int(one[1]) if one else manager.latest_step()) is None:
-            raise ValueError(f"{path} holds no checkpoint. Give the run's checkpoint_dir.")
-        structure = _read_run(manager, step)["structure"]
-        stored = manager.item_metadata(step)["state"].tree
-        arrays = _read_arrays(
-            manager, step, {k: np.zeros(v.shape, v.dtype) for k, v in stored.items()}
-        )
+    if not (folders := saved(path) or [path] * (_step(path) > 0)):
+        raise ValueError(f"{path} holds no checkpoint. Give the run's checkpoint_dir.")
+    try:
+        run, arrays = _stored.read(folders[-1])
+    except _stored.Damaged as error:
+        advice = f" The one before it is {folders[-2]}." if len(folders) > 1 else ""
+        raise ValueError(f"{error}{advice}") from error
     weights = {
         k.removeprefix("params").removeprefix("."): v
         for k, v in arrays.items()
@@ -109,22 +119,40 @@ def load_checkpoint(directory: str | os.PathLike, *, attention: Callable | None 
     }
     if any(a.dtype == np.float64 for a in weights.values()) and not jax.enable_x64.value:
         raise ValueError(f"{path} holds float64 weights. Turn on JAX's 64-bit mode to read them.")
-    weights = jax.tree.map(jnp.asarray, weights)
+    weights, structure = jax.tree.map(jnp.asarray, weights), run["structure"]
     return weights if structure is None else _codec.decode(structure, weights, attention)
 
 
-def _manager(path: Path, writing: bool) -> Any:
-    import orbax.checkpoint as ocp
+def saved(directory: Path) -> list[Path]:
+    """A run's checkpoints, the oldest first."""
+    return sorted(filter(_step, directory.glob("step_*")), key=_step)
 
-    options = ocp.CheckpointManagerOptions(
-        step_prefix="step",
-        max_to_keep=_KEPT if writing else None,
-        cleanup_tmp_directories=writing,
-        enable_async_checkpointing=False,
-        create=writing,
-    )
-    handlers = {"run": ocp.JsonCheckpointHandler(), "state": ocp.StandardCheckpointHandler()}
-    return ocp.CheckpointManager(path, options=options, item_handlers=handlers)
+
+def _step(folder: Path) -> int:
+    return int(match[1]) if (match := re.fullmatch(r"step_(\d+)", folder.name)) else 0
+
+
+def _sweep(directory: Path) -> None:
+    if jax.process_index() == 0:
+        for folder in directory.glob(f"step_*{_UNFINISHED}*"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _set_aside(damaged: list[Path], sound: Path) -> None:
+    """Frees the names of damaged checkpoints, once every process has chosen the same sound one."""
+    if jax.process_count() > 1:
+        from jax.experimental.multihost_utils import assert_equal
+
+        assert_equal(np.int32(_step(sound)), "The processes read different checkpoints.")
+    for folder in damaged if jax.process_index() == 0 else ():
+        names = (folder.with_name(f"damaged_{i}_{folder.name}") for i in itertools.count(1))
+        folder.rename(next(name for name in names if not name.exists()))
+
+
+def _cause(error: Exception) -> str:
+    """Orbax buries a full disk in a page of text."""
+    text, full = str(error), map(os.strerror, (errno.ENOSPC, errno.EDQUOT))
+    return next((f"{cause}." for cause in full if cause in text), text)
 
 
 @contextlib.contextmanager
@@ -145,39 +173,30 @@ def _only_writer(path: Path) -> Iterator[None]:
         yield
 
 
+def _is_key(array: jax.Array) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
 def _named(state: State) -> dict[str, jax.Array]:
-    return {leaf_name(path): a for path, a in jax.tree.leaves_with_path(state) if a.size}
+    leaves = jax.tree.leaves_with_path(state)
+    return {leaf_name(p): jax.random.key_data(a) if _is_key(a) else a for p, a in leaves if a.size}
 
 
-def _read_run(manager: Any, step: int) -> dict:
-    import orbax.checkpoint as ocp
-
-    with _reading(manager, step):
-        run = manager.restore(step, args=ocp.args.Composite(run=ocp.args.JsonRestore()))["run"]
-        if run["format"] != FORMAT:
-            raise ValueError(f"its format is {run['format']!r}")
-    if run["version"] > VERSION:
+def _restored(folder: Path, arrays: dict[str, np.ndarray], like: State) -> State:
+    wanted = {name: a.shape for name, a in _named(like).items()} | {"losses": (_step(folder),)}
+    if wrong := wanted.items() ^ {name: a.shape for name, a in arrays.items()}.items():
         raise ValueError(
-            f"{manager.directory} has checkpoint version {run['version']}, and this icljax reads "
-            f"up to {VERSION}. Upgrade icljax."
+            f"{folder} does not hold this run's arrays: {min(wrong)[0]} differs. Was it renamed, "
+            "or written with another optimiser or version of optax?"
         )
-    return run
 
+    def stored(path: tuple, leaf: jax.Array) -> jax.Array:
+        if not leaf.size:
+            return leaf
+        array: Any = arrays[leaf_name(path)]
+        if _is_key(leaf):
+            return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
+        return array.astype(leaf.dtype, copy=False)
 
-def _read_arrays(manager: Any, step: int, wanted: dict) -> dict:
-    import orbax.checkpoint as ocp
-
-    with _reading(manager, step):
-        items = ocp.args.Composite(state=ocp.args.StandardRestore(wanted))
-        return manager.restore(step, args=items)["state"]
-
-
-@contextlib.contextmanager
-def _reading(manager: Any, step: int) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise ValueError(
-            f"{manager.directory}/step_{step} is damaged, or icljax did not write it "
-            f"({str(error)[:200]}). Move it away to resume from the checkpoint before."
-        ) from error
+    layout = jax.tree.map(lambda leaf: leaf.sharding, like)
+    return _devices.place(jax.tree.map_with_path(stored, like), layout)

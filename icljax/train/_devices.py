@@ -10,9 +10,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from icljax import _checks
+from icljax._limits import check_count
 
 AXIS = "data"
 _LEAST_TO_SHARD = 1024  # numbers in an array
+_MOST_CORES = 4096
 
 
 def use_all_cores(cores: int | None = None) -> None:
@@ -27,6 +29,7 @@ def use_all_cores(cores: int | None = None) -> None:
         affinity = getattr(os, "sched_getaffinity", None)
         cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     cores = _checks.integer("cores", cores)
+    check_count(f"cores={cores}", cores, "devices", _MOST_CORES, "Lower it.")
     try:
         jax.config.update("jax_num_cpu_devices", cores)
     except RuntimeError:
@@ -72,11 +75,14 @@ def place(tree: Any, layout: Any) -> Any:
 
 def to_host(tree: Any) -> Any:
     """Whole copies of the arrays, tied to no device. Every process must call it."""
+    return jax.tree.map(lambda array: jnp.asarray(whole(array)), tree)
 
-    def whole(array: jax.Array) -> jax.Array:
-        if not (array.is_fully_addressable or array.is_fully_replicated):
-            everywhere = NamedSharding(array.sharding.mesh, PartitionSpec())  # type: ignore[attr-defined]
-            array = jax.jit(jnp.asarray, out_shardings=everywhere)(array)
-        return jnp.asarray(np.array(array))
 
-    return jax.tree.map(whole, tree)
+def whole(array: Any) -> np.ndarray:
+    """A NumPy copy of an array that may be spread over processes. Every process must call it."""
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
+        everywhere = NamedSharding(array.sharding.mesh, PartitionSpec())  # type: ignore[attr-defined]
+        array = jax.jit(jnp.asarray, out_shardings=everywhere)(array)
+    return np.array(array)

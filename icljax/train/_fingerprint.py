@@ -83,6 +83,10 @@ def differences(saved: dict, now: dict) -> list[str]:
     return []
 
 
+def listed(changes: list[str]) -> str:
+    return "; ".join(changes[:5]) + ("; and more" if len(changes) > 5 else "")
+
+
 def _probe(params: Any, recipe: Recipe, with_optimizer: bool) -> dict[str, Array]:
     @jax.jit
     def run(params: Any, recipe: Recipe) -> dict[str, Array]:

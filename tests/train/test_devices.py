@@ -1,3 +1,4 @@
+import shutil
 import socket
 
 import helpers
@@ -54,13 +55,11 @@ def test_bfloat16_is_close_but_not_equal(expected):
     assert 1e-4 < error < 0.05
 
 
-def test_two_processes_then_other_layouts(expected, tmp_path):
+def two_processes(directory):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    workers = [
-        job.launch(tmp_path / "run", "--process", i, "--port", port, "--steps", 10) for i in (0, 1)
-    ]
+    workers = [job.launch(directory, "--process", i, "--port", port, "--steps", 10) for i in (0, 1)]
     try:
         for worker in workers:
             worker.communicate(timeout=300)
@@ -68,6 +67,20 @@ def test_two_processes_then_other_layouts(expected, tmp_path):
     finally:
         for worker in workers:
             worker.kill()
+
+
+@pytest.mark.slow
+def test_two_processes_resume_together_from_before_a_damaged_checkpoint(tmp_path):
+    two_processes(tmp_path / "run")
+    whole = np.load("weights-0.npy")
+    shutil.rmtree("run/step_10/state/ocdbt.process_1")
+    two_processes(tmp_path / "run")
+    assert (tmp_path / "run/damaged_1_step_10").is_dir()
+    helpers.close(np.load("weights-1.npy"), whole, 0)
+
+
+def test_two_processes_then_other_layouts(expected, tmp_path):
+    two_processes(tmp_path / "run")
     for i in (0, 1):
         helpers.close(np.load(f"gradient-{i}.npy"), expected, 1e-5)
     helpers.close(np.load("weights-0.npy"), np.load("weights-1.npy"), 0)
