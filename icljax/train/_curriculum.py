@@ -11,6 +11,7 @@ from icljax import _checks
 from icljax._pytree import Pytree
 from icljax.priors import Mixture, Prior
 from icljax.priors._functions import FunctionPrior
+from icljax.train import _sizes
 
 
 class Curriculum(Pytree):
@@ -32,7 +33,7 @@ class Curriculum(Pytree):
         for name in ("steps", "context", "dim"):
             value = getattr(self, name)
             if (value is not None or name == "steps") and _checks.known(value) is not None:
-                _checks.integer(f"The curriculum's {name}", value)
+                _sizes.count(name, value, owner="The curriculum's ")
         if self.weights is not None:
             self._set(weights=_checks.weights(self.weights, len(self.weights)))
 

@@ -1,6 +1,5 @@
 """Many steps in one call to the device."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ from icljax.train._recipe import Recipe
 from icljax.train._step import Info, State, step
 
 
-def compiled_steps(most: int, layout: Any, everywhere: Any) -> Callable:
+def compiled_steps(most: int, layout: Any, everywhere: Any) -> Any:
     """Compiles `(key, state, recipe, count) -> (state, infos)`, for any count up to `most`.
 
     It takes over the state's memory, and ends early at a step that is not ok.

@@ -13,7 +13,7 @@ from icljax._pytree import Pytree
 from icljax.model import Transformer
 from icljax.priors._combine import population
 from icljax.prompt import Task
-from icljax.train import _devices, _dispatch
+from icljax.train import _devices, _dispatch, _sizes
 from icljax.train._checkpoint import Checkpoints
 from icljax.train._evaluate import scorer
 from icljax.train._recipe import Recipe
@@ -47,16 +47,26 @@ class NonFiniteLoss(FloatingPointError):
 
 
 class Driver:
-    def __init__(self, key: PRNGKeyArray, state: State, recipe: Recipe, most: int, shard: bool):
+    def __init__(self, key: PRNGKeyArray, like: State, recipe: Recipe, most: int, shard: bool):
+        """Compiles the step for a state with the shapes of `like`, if it will fit in memory."""
         self.losses: list[float] = []
         self._evaluations: list[dict] = []
         self._checkpoints: Checkpoints | None = None
         self._most, self._began, self._norm = most, time.monotonic(), 0.0
-        layout = _devices.layout(state, recipe.devices, shard)
+        self._layout = _devices.layout(like, recipe.devices, shard)
         everywhere = _devices.layout(jnp.zeros(()), recipe.devices, False)
-        self._run = _dispatch.compiled_steps(most, layout, everywhere)
-        self._constants = _devices.place((key, recipe), everywhere)
-        self._state = _devices.place(state, layout)
+        self._run = _dispatch.compiled_steps(most, self._layout, everywhere)
+        self._constants = key, placed = _devices.place((key, recipe), everywhere)
+        like = jax.tree.map(lambda a, where: a.update(sharding=where), like, self._layout)
+        weights = sum(leaf.size for leaf in jax.tree.leaves(like.params))
+        _sizes.check_program(
+            f"Training {weights:,} weights with batch_size={recipe.batch_size}, "
+            f"context={recipe.context[1]} and queries={recipe.queries}",
+            self._run.trace(key, like, placed, np.int32(0)),
+            recipe.devices,
+            "Lower one of them, or the model's width or depth; or try remat or micro_batch.",
+            besides=_sizes.nbytes(like.params),  # the caller's model
+        )
         # Traced, a constructor checks no values, so it takes whatever it took during training.
         self._build = jax.jit(recipe._model)
         self._held_out = recipe.replace(prior=population(recipe.prior))
@@ -65,6 +75,9 @@ class Driver:
     @property
     def done(self) -> int:
         return len(self.losses)
+
+    def begin(self, state: State) -> None:
+        self._state = _devices.place(state, self._layout)
 
     def resume(self, checkpoints: Checkpoints, steps: int) -> None:
         self._checkpoints = checkpoints

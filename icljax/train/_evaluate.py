@@ -16,8 +16,8 @@ from icljax.model import Transformer, predict
 from icljax.model._functions import as_pytree
 from icljax.priors import Prior
 from icljax.priors._base import as_prior, is_built_in
-from icljax.priors._draw import context_range, draw
-from icljax.train import _losses, _table
+from icljax.priors._draw import draw
+from icljax.train import _losses, _sizes, _table
 
 _STREAM = 0x6576616C  # keeps these tasks apart from those that the same key trains on
 
@@ -106,16 +106,14 @@ def _evaluate(
             _checks.one_of("A metric", metric, _losses.NAMES)
     prior = as_prior(prior)
     ours = isinstance(model, Transformer) and is_built_in(prior)
-    results = (_cached_scores if ours and not any(map(callable, named.values())) else scorer())(
-        key,
-        as_pytree(model),
-        prior,
-        _checks.integer("tasks", tasks, 2),
-        context_range(context),
-        _checks.integer("queries", queries),
-        tuple(named.items()),
-        metrics is None,
-    )
+    scores = _cached_scores if ours and not any(map(callable, named.values())) else scorer()
+    tasks, queries = _sizes.count("tasks", tasks, 2), _sizes.count("queries", queries)
+    arrays, context = (key, as_pytree(model), prior), _sizes.context(context)
+    arguments = (*arrays, tasks, context, queries, tuple(named.items()), metrics is None)
+    if not _sizes.any_traced(arrays, (traced := scores.trace(*arguments)).jaxpr.consts):
+        job = f"Scoring tasks={tasks} with context={context[1]} and queries={queries}"
+        _sizes.check_program(job, traced, jax.local_devices()[:1], "Lower one of them.")
+    results = scores(*arguments)
     ok = _checks.known(results["ok"].values) if "ok" in results else None
     if ok is not None and ok.min() < 1:
         warnings.warn(
@@ -127,7 +125,7 @@ def _evaluate(
     return results
 
 
-def scorer() -> Callable:
+def scorer() -> Any:
     """`_scores` with a cache of its own, since a user's function may read changing variables."""
     return jax.jit(functools.partial(_scores), static_argnums=(3, 4, 5, 6, 7))
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from icljax import _checks
 from icljax._pytree import leaf_name
 from icljax.model import Transformer
+from icljax.train import _sizes
 
 if TYPE_CHECKING:
     import optax
@@ -43,7 +44,7 @@ def muon(
 def schedule(steps: int, learning_rate: Any) -> "optax.Schedule":
     import optax
 
-    warm_up = _checks.integer("steps", steps, 0) // 20
+    warm_up = _sizes.count("steps", steps, 0) // 20
     _checks.positive("learning_rate", learning_rate)
     shape = optax.warmup_cosine_decay_schedule(1 / (warm_up + 1), 1, warm_up, max(steps, 1))
     return lambda count: learning_rate * shape(count)

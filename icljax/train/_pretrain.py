@@ -1,6 +1,7 @@
 """`pretrain`: its arguments, and when a run logs, evaluates and saves."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,13 +11,15 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from icljax import _checks
-from icljax.train import _dispatch, _optimizer, _report, _signals
+from icljax._limits import check_memory
+from icljax.model import Transformer
+from icljax.train import _dispatch, _optimizer, _report, _signals, _sizes
 from icljax.train._checkpoint import checkpoints
 from icljax.train._curriculum import Curriculum
 from icljax.train._driver import Driver, Run
 from icljax.train._fingerprint import fingerprint, name_of
 from icljax.train._recipe import Recipe
-from icljax.train._step import State, floats, start
+from icljax.train._step import _CALIBRATION_TASKS, State, floats, start
 
 
 def pretrain(
@@ -92,7 +95,8 @@ def pretrain(
 
     Raises:
         train.NonFiniteLoss: Names the step and the last checkpoint.
-        ValueError: If the checkpoint belongs to a run with different mathematics.
+        ValueError: If the checkpoint belongs to a run with different mathematics, if every
+            checkpoint is damaged, or if the run is too large to finish.
 
     >>> prior, model = icl.priors.Linear(dim=3), icl.construct.least_squares(dim=3, depth=2)
     >>> run = icl.pretrain(jax.random.key(0), model, prior, steps=200, trainable="step_size")
@@ -100,12 +104,13 @@ def pretrain(
     True
     """
     _checks.key(key)
-    steps = _checks.integer("steps", steps, 0)
+    steps = _sizes.count("steps", steps, 0)
     periods = {"log_every": log_every, "checkpoint_every": checkpoint_every}
     periods |= {} if evaluate_every is None else {"evaluate_every": evaluate_every}
-    for name, value in (periods | {"steps_per_dispatch": steps_per_dispatch}).items():
+    for name, value in periods.items():
         _checks.integer(name, value)
-    _checks.integer("evaluate_tasks", evaluate_tasks, 2)
+    most = min(_sizes.count("steps_per_dispatch", steps_per_dispatch), max(steps, 10))
+    _sizes.count("evaluate_tasks", evaluate_tasks, 2)
     recipe = Recipe(
         prior,
         _optimizer.default(model, steps) if optimizer is None else optimizer,
@@ -113,20 +118,24 @@ def pretrain(
         *(micro_batch, remat, bfloat16, devices),
     )
     start_key, train_key = jax.random.split(key)
-    state = start(start_key, model, recipe, trainable)
+    first_state = functools.partial(start, start_key, model, recipe, trainable)
+    like, task, constants = _shapes(train_key, first_state, recipe)
 
-    if _is_traced(train_key, state, recipe):
+    if _sizes.any_traced(key, model, recipe, constants):
         host = {"checkpoint_dir": checkpoint_dir, "evaluate_every": evaluate_every}
         for name, given in (host | {"log": log, "callback": callback, "shard": shard}).items():
             if given:
                 raise ValueError(f"{name} needs the host, so it cannot be used under vmap or jit.")
-        state, infos = _dispatch.scanned_steps(train_key, state, recipe, steps)
+        state, infos = _dispatch.scanned_steps(train_key, first_state(), recipe, steps)
         return Run(
             recipe._model(state.params), state.params, jnp.where(infos.ok, infos.loss, jnp.nan)
         )
 
+    _check_calibration(model, task, recipe)
     with contextlib.ExitStack() as stack:
-        driver = Driver(train_key, state, recipe, steps_per_dispatch, shard)
+        with _report.compiling(progress):
+            driver = Driver(train_key, like, recipe, most, shard)
+            driver.begin(state := first_state())
         should_stop: Callable[[], bool] = bool
         run_name = None
         if checkpoint_dir is not None:
@@ -158,14 +167,24 @@ def pretrain(
         return driver.result()
 
 
-def _is_traced(key: PRNGKeyArray, state: State, recipe: Recipe) -> bool:
-    """Whether a transformation is tracing anything that a step uses, closures included."""
+def _shapes(key: PRNGKeyArray, first_state: Callable, recipe: Recipe) -> tuple[State, Any, list]:
+    """The shapes of the state and of a task, and what a step closes over. Nothing is computed."""
 
     def closures() -> Any:
+        state = first_state()
         weights = floats(state.params)
         updates = recipe._update(weights, state.optimizer, weights, jnp.float32(1))
-        return recipe._objective(state.params, recipe.task(key, state.step)), updates
+        task = recipe.task(key, state.step)
+        return state, task, recipe._objective(state.params, task), updates
 
-    constants = jax.make_jaxpr(closures)().consts
-    probe = [jnp.zeros(()) + 1, *constants, *jax.tree.leaves((key, state, recipe))]
-    return any(isinstance(value, jax.core.Tracer) for value in probe)
+    program, (like, task, *_) = jax.make_jaxpr(closures, return_shape=True)()
+    return like, task, program.consts
+
+
+def _check_calibration(model: Any, task: Any, recipe: Recipe) -> None:
+    """A fresh model's scales are measured on many tasks at once, which are then copied."""
+    flag = model.embedding.calibrated if isinstance(model, Transformer) else None
+    if flag is not None and not flag > 0:
+        sizes = f"context={recipe.context[1]} and queries={recipe.queries}"
+        needed = 2 * _CALIBRATION_TASKS * _sizes.nbytes(task)
+        check_memory(f"Measuring the prior's scales with {sizes}", needed, "Lower one of them.")

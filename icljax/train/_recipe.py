@@ -11,8 +11,8 @@ from icljax import _checks
 from icljax._pytree import Pytree, static
 from icljax.model import Transformer
 from icljax.priors._base import as_prior
-from icljax.priors._draw import context_range, draw
-from icljax.train import _devices, _losses
+from icljax.priors._draw import draw
+from icljax.train import _devices, _losses, _sizes
 from icljax.train._curriculum import Curriculum
 
 
@@ -35,9 +35,9 @@ class Recipe(Pytree):
     def __post_init__(self) -> None:
         self._set(
             prior=as_prior(self.prior),
-            batch_size=_checks.integer("batch_size", self.batch_size),
-            context=context_range(self.context),
-            queries=_checks.integer("queries", self.queries),
+            batch_size=_sizes.count("batch_size", self.batch_size),
+            context=_sizes.context(self.context),
+            queries=_sizes.count("queries", self.queries),
             devices=_devices.as_devices(self.devices),
         )
         if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):

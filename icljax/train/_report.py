@@ -14,12 +14,21 @@ import jax
 from icljax.storage import write_atomically
 
 
+def compiling(show: bool | None) -> contextlib.AbstractContextManager:
+    """A spinner for the wait before the progress bar."""
+    if not _shown(show):
+        return contextlib.nullcontext()
+    from rich.console import Console
+
+    return Console(stderr=True).status("compiling")
+
+
 @contextlib.contextmanager
 def progress_bar(
     show: bool | None, done: int, total: int
 ) -> Iterator[Callable[[int, float], None]]:
     """Yields a function of (step, loss). By default the bar appears only on a terminal."""
-    if jax.process_index() > 0 or not (sys.stderr.isatty() if show is None else show):
+    if not _shown(show):
         yield lambda step, loss: None
         return
     from rich import progress
@@ -32,7 +41,7 @@ def progress_bar(
         "{task.description}",
     )
     with progress.Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as bar:
-        task = bar.add_task("compiling", total=total, completed=done)
+        task = bar.add_task("", total=total, completed=done)
         yield lambda step, loss: bar.update(task, completed=step, description=f"loss {loss:.4g}")
 
 
@@ -52,6 +61,10 @@ def json_lines(
         yield lambda record: print(
             json.dumps(signature | with_nulls(record)), file=file, flush=True
         )
+
+
+def _shown(show: bool | None) -> bool:
+    return jax.process_index() == 0 and (sys.stderr.isatty() if show is None else show)
 
 
 def _drop_repeats(path: Path, run: str | None, resumed: int) -> None:
