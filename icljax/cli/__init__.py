@@ -1,7 +1,6 @@
 """The `icljax` command."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import jax
 
 import icljax as icl
-from icljax.cli import _demo, _train
+from icljax.cli import _demo, _errors, _train
 from icljax.experiments import _run
 
 __all__ = ["main"]
@@ -18,23 +17,30 @@ __all__ = ["main"]
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit code: 0, 1 if the job failed, 2 for bad input, or 130 after Ctrl-C."""
     options = _parser().parse_args(arguments)
+    if options.traceback:
+        _command(options)
+        return 0
     try:
-        icl.use_all_cores(options.cores)
-        if options.command == "demo":
-            _demo.run(options.out)
-        elif options.command == "reproduce":
-            _reproduce(options)
-        else:
-            if options.distributed:
-                jax.distributed.initialize()
-            _train.run(options.config, options.out)
-    except (ValueError, OSError, FloatingPointError) as error:
-        print(f"icljax: {error}", file=sys.stderr)
-        return 2 if isinstance(error, ValueError) else 1
+        with _errors.terse():
+            _command(options)
+    except Exception as error:
+        return _errors.report(error)
     except KeyboardInterrupt:
-        print("icljax: interrupted.", file=sys.stderr)
+        _errors.say("interrupted.")
         return 130
     return 0
+
+
+def _command(options: argparse.Namespace) -> None:
+    icl.use_all_cores(options.cores)
+    if options.command == "demo":
+        _demo.run(options.out)
+    elif options.command == "reproduce":
+        _reproduce(options)
+    else:
+        if options.distributed:
+            jax.distributed.initialize()
+        _train.run(options.config, options.out)
 
 
 def _reproduce(options: argparse.Namespace) -> None:
@@ -57,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         sub.add_argument("--out", type=Path, default=default, metavar="DIR", help=out)
         sub.add_argument("--cores", type=int, help="CPU cores to train on (default: all)")
+        sub.add_argument("--traceback", action="store_true", help="show errors and logs in full")
         return sub
 
     text = "fit, check and pretrain a constructed GP on sunspot counts"

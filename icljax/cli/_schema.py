@@ -4,6 +4,7 @@ These tables are the file format: keys may be added, but never renamed or remove
 """
 
 import difflib
+import json
 import tomllib
 from collections.abc import Collection
 from pathlib import Path
@@ -111,8 +112,7 @@ def read(path: Path) -> dict:
     try:
         raw = path.read_bytes()
         # Notepad adds a byte-order mark, and PowerShell writes UTF-16.
-        utf16 = raw.startswith((b"\xff\xfe", b"\xfe\xff"))
-        config = tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
+        config = tomllib.loads(raw.decode(json.detect_encoding(raw)))
     except OSError as error:
         raise ValueError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeError as error:
@@ -123,7 +123,7 @@ def read(path: Path) -> dict:
     if isinstance(version := config.get("version", 1), int) and not 1 <= version <= VERSION:
         raise ValueError(f"{path} has version {version}, and this icljax reads 1 to {VERSION}.")
     if problems := _problems("", config, CONFIG):
-        raise ValueError("\n  ".join([f"{path} cannot be run:", *problems]))
+        raise ValueError(" ".join([f"{path} cannot be run:", *problems]))
     return config
 
 

@@ -1,6 +1,7 @@
 """`icljax train`: builds the objects that a config names, and runs `pretrain`."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,24 @@ from jaxtyping import PRNGKeyArray
 
 import icljax as icl
 from icljax import _checks
-from icljax.cli import _schema
+from icljax._limits import check_count
+from icljax._pytree import leaf_name
+from icljax.cli import _finished, _schema
 from icljax.priors._combine import population
 from icljax.priors._draw import context_range
+from icljax.train import _sizes
 from icljax.train._optimizer import schedule
+
+# The largest value of each size under [prior] and [model]. `pretrain` checks its own.
+_LIMITS = {name: (10**6, name) for name in ("heads", "bins", "terms", "octaves", "levels")} | {
+    "dim": (10**6, "dimensions"),
+    "depth": (10**6, "layers"),
+    "width": (10**5, "units"),
+    "hidden": (10**6, "units"),
+    "fourier_features": (10**6, "features"),
+    "size": (2**31 - 1, "draws"),
+    "max_context": (2**31 - 1, "points"),
+}
 
 
 def run(path: Path, out: Path | None) -> None:
@@ -24,29 +39,33 @@ def run(path: Path, out: Path | None) -> None:
         raise ValueError(f"seed must lie between 0 and 2³² − 1; got {seed}.")
     out, settings = out or Path("runs", path.stem), config["train"]
     model_key, train_key, test_key = jax.random.split(jax.random.key(seed), 3)
-    with _section("prior"):
+    with _section("prior", config):
         prior = _prior(config["prior"])
-    with _section("model"):
-        model = _model(model_key, config["model"], prior, path.parent)
-    with _section("optimizer"):
-        optimizer = _optimizer(config.get("optimizer"), settings["steps"])
-    with _section("curriculum"):
+    with _section("model", config):
+        model = jax.block_until_ready(_model(model_key, config["model"], prior, path.parent))
+    steps = _sizes.count("steps", settings["steps"], 0)
+    with _section("optimizer", config):
+        optimizer = _optimizer(config.get("optimizer"), steps)
+    with _section("curriculum", config):
         curriculum = (
             icl.train.Curriculum(**config["curriculum"]) if "curriculum" in config else None
         )
-    trained = icl.pretrain(
+    train = functools.partial(
+        icl.pretrain,
         train_key,
         model,
         prior,
         optimizer=optimizer,
         curriculum=curriculum,
-        checkpoint_dir=out / "checkpoints",
-        log=out / "metrics.jsonl",
         **settings,
-    ).model
+    )
+    job = _finished.describe(config, _source(config["model"], path.parent), out)
+    _finished.protect(out, job, train)
+    trained = train(checkpoint_dir=out / _finished.CHECKPOINTS, log=out / _finished.LOG).model
     if jax.process_index() == 0:
-        icl.save(out / "model.safetensors", trained)
-        print(f"Saved {out / 'model.safetensors'}. On fresh tasks, mean ± standard error:")
+        _finished.record(out, job)
+        icl.save(out / _finished.MODEL, trained)
+        print(f"Saved {out / _finished.MODEL}. On fresh tasks, mean ± standard error:")
         sizes = {name: settings[name] for name in ("context", "queries") if name in settings}
         if "context" in sizes:
             sizes["context"] = context_range(sizes["context"])
@@ -58,11 +77,20 @@ def run(path: Path, out: Path | None) -> None:
 
 
 @contextlib.contextmanager
-def _section(name: str) -> Iterator[None]:
+def _section(name: str, config: dict) -> Iterator[None]:
+    """Checks a table's sizes, and says of any error that it arose there."""
+    leaves = jax.tree.leaves_with_path(config.get(name))
+    sizes = {leaf_name(path): v for path, v in leaves if leaf_name(path[-1:]) in _LIMITS}
     try:
+        for key, value in sizes.items():
+            most, unit = _LIMITS[key.split(".")[-1]]
+            check_count(f"{key}={value}", value, unit, most, "Lower it.")
         yield
     except ValueError as error:
-        raise ValueError(f"In [{name}]: {error}") from None
+        raise ValueError(f"In [{name}]: {error}") from error
+    except Exception as error:
+        error.add_note(f"In [{name}]{''.join(f', {k}={v}' for k, v in sizes.items())}:")
+        raise
 
 
 def _call(module: Any, table: dict) -> Any:
@@ -84,9 +112,16 @@ def _prior(table: dict) -> icl.priors.Prior:
     return _call(icl.priors, table)
 
 
+def _source(table: dict, folder: Path) -> Path | None:
+    """The file that a [model] table loads."""
+    if table["type"] != "load":
+        return None
+    return folder / Path(table["path"].replace("\\", "/")).expanduser()
+
+
 def _model(key: PRNGKeyArray, table: dict, prior: icl.priors.Prior, folder: Path) -> Any:
-    if table["type"] == "load":
-        return icl.load(folder / Path(table["path"].replace("\\", "/")).expanduser())
+    if source := _source(table, folder):
+        return icl.load(source)
     if table["type"] != "init":
         return _call(icl.construct, table)
     key, head_key = jax.random.split(key)

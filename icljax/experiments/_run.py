@@ -50,6 +50,10 @@ def reproduce(name: str, preset: str, out: Path, seed: int) -> None:
 
     experiment, start = module(name), time.monotonic()
     config = experiment.PRESETS[preset]
+    if not -(2**63) <= seed < 2**63:
+        raise ValueError(f"The seed must fit in 64 bits; got {seed}.")
+    if other := _other_job(out, {"name": name, "preset": preset, "seed": seed}):
+        raise ValueError(f"{out} holds {other}. Choose another --out, or move that folder away.")
     out.mkdir(parents=True, exist_ok=True)
     tables = experiment.run(jax.random.key(seed), config, out)
     result = {
@@ -69,3 +73,16 @@ def reproduce(name: str, preset: str, out: Path, seed: int) -> None:
     experiment.draw(tables, figure)
     figure.savefig(out / f"{name}.png", dpi=100)
     print(f"Saved {out / 'result.json'} and its figures.")
+
+
+def _other_job(out: Path, job: dict) -> str | None:
+    """Describes the results in a folder that this job would overwrite, unless they are its own."""
+    if not (path := out / "result.json").exists():
+        trained = (out / "metrics.jsonl").exists() or (out / "icljax-job.json").exists()
+        return "the results of icljax train" if trained else None
+    try:
+        result = json.loads(path.read_bytes())
+        changes = [f"{k} was {result[k]} and is now {v}" for k, v in job.items() if result[k] != v]
+    except (ValueError, LookupError, TypeError):
+        return "a result.json that is damaged, or that icljax did not write"
+    return f"the result of a different job: {'; '.join(changes)}" if changes else None
