@@ -1,7 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 JAX ?= jax
-PYTHONS ?= python3.11 python3.12
+LOWEST ?= python3.11
+PYTHONS ?= python3.13
+TESTS ?= tests docs README.md
+JAX_TESTS ?= tests/train tests/test_storage.py tests/test_lowering.py README.md
 export JAX
 # pip compiles nothing, so Python must be free to keep the bytecode of what it imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -27,15 +30,27 @@ lint:
 quick-tests:
 	$(BIN)/$(PYTEST) -m "not slow"
 
-# The copy holds no source, so the tests can import only the wheel.
+# The copy holds no source, so the tests can import only the wheel. Flax holds JAX back, so the
+# newest JAX gets tests of its own.
 test-wheel:
 	set -e; work=$$(mktemp -d); trap 'rm -rf $$work' EXIT; \
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $$work .; \
 	cp -R README.md Makefile pyproject.toml conftest.py benchmarks docs examples notebooks tests $$work; \
-	cd $$work; for python in $(PYTHONS); do \
-	  $$python -m venv --clear .venv; \
-	  .venv/bin/pip install --quiet --no-compile "$$(echo icljax-*.whl)[test]"; \
-	  .venv/bin/$(PYTEST) tests docs README.md; \
+	cd $$work; \
+	grep -oE '[a-z-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > lowest.txt; \
+	install() { \
+	  $$1 -m venv --clear .venv; shift; \
+	  .venv/bin/pip install --quiet --no-compile "$$@" "$$(echo ./icljax-*.whl)[test]"; \
+	}; \
+	for python in $(LOWEST); do \
+	  install $$python --constraint lowest.txt; \
+	  .venv/bin/$(PYTEST) $(TESTS); \
+	done; \
+	for python in $(PYTHONS); do \
+	  install $$python; \
+	  .venv/bin/$(PYTEST) $(TESTS); \
+	  .venv/bin/pip install --quiet --no-compile --upgrade jax; \
+	  .venv/bin/$(PYTEST) $(JAX_TESTS); \
 	done
 
 benchmark: $(VENV)/.benchmark

@@ -1,4 +1,4 @@
-"""Any icljax model as a Flax NNX module. Needs `pip install 'icljax[flax]'`."""
+"""Any icljax model as a Flax NNX module. Needs `pip install '.[flax]'` in a clone."""
 
 from typing import Any
 

@@ -80,7 +80,7 @@ def _daubechies_tables() -> list[np.ndarray]:
     try:
         import pywt
     except ImportError:
-        raise ValueError("'db6' needs PyWavelets: pip install 'icljax[wavelets]'.") from None
+        raise ValueError("'db6' needs PyWavelets: pip install '.[wavelets]' in a clone.") from None
     steps = 2**_TABLE_LEVEL
     index = np.arange(steps + 1)[:, None] + steps * np.arange(_SUPPORT)[::-1]
     return [table[index] for table in pywt.Wavelet("db6").wavefun(_TABLE_LEVEL)[:2]]

@@ -1,4 +1,4 @@
-"""Transformers behind scikit-learn's interface. Needs `pip install 'icljax[sklearn]'`.
+"""Transformers behind scikit-learn's interface. Needs `pip install '.[sklearn]'` in a clone.
 
 They take arrays and DataFrames in raw units, and compute in float64 whatever JAX's mode.
 """
