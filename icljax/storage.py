@@ -147,5 +147,5 @@ def digest(structure: str, tensors: dict[str, np.ndarray]) -> str:
     total = hashlib.sha256(structure.encode())
     for name, array in sorted(tensors.items()):
         total.update(f"{name}:{array.dtype}:{list(array.shape)}".encode())
-        total.update(array.tobytes())
+        total.update(array.ravel().view(np.uint8).data)
     return total.hexdigest()

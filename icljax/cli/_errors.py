@@ -6,6 +6,8 @@ import sys
 import warnings
 from collections.abc import Iterator
 
+from icljax.train._stored import Damaged
+
 _LONGEST = 300  # characters of a message that icljax did not write
 
 
@@ -25,8 +27,9 @@ def terse() -> Iterator[None]:
         warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
         try:
             yield
-        except OSError as error:
-            if error.__cause__ is not None:  # a failed save, whose threads complain until the exit
+        except (OSError, Damaged) as error:
+            # The threads of a failed save or read go on complaining until the process ends.
+            if isinstance(error, Damaged) or error.__cause__ is not None:
                 warnings.simplefilter("ignore")
                 unmute.pop_all()
             raise

@@ -68,7 +68,7 @@ class Checkpoints:
             if not damaged:
                 return None
             reasons = " ".join(map(str, damaged.values()))
-            raise ValueError(f"{reasons} No checkpoint is sound. To start again, use a new folder.")
+            raise _stored.Damaged(f"{reasons} No checkpoint is sound. Start again in a new folder.")
         if changes := differences(run["config"], self._config):
             raise ValueError(
                 f"{folder} belongs to a different run: {listed(changes)}. Restore the old "

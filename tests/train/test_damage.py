@@ -68,7 +68,7 @@ def test_flipped_cut_and_missing_files_are_refused_or_change_nothing(step):
     step, rng, refused = step.resolve(), random.Random(0), 0
     run, arrays = _stored.read(step)
     for name, data in sorted(contents(step).items()):
-        flips = [flipped(data, rng.randrange(8 * len(data))) for _ in range(2 * bool(data))]
+        flips = [flipped(data, rng.randrange(8 * len(data))) for _ in range(8 * bool(data))]
         for wrong in (None, data[: len(data) // 2], *flips):
             (step / name).unlink() if wrong is None else (step / name).write_bytes(wrong)
             try:
