@@ -10,16 +10,18 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import assert_all_finite, check_is_fitted, validate_data
 
+from icljax import _limits
 from icljax.distributions import Point
 from icljax.model import predict
 from icljax.prompt import Prompt
+from icljax.sklearn import _columns
 
 QUERIES = 32  # in each call, so that one compiled program serves any number
-_ROUNDING = 4 * np.finfo(float).eps
+_MOST_PAIRS = 10**10
 
 
 class RangeWarning(UserWarning):
-    """The data lie outside what the model was built or trained for."""
+    """The data lie outside what the model was built or trained for, or it finds nothing in them."""
 
 
 class Regressor(RegressorMixin, BaseEstimator):
@@ -27,15 +29,20 @@ class Regressor(RegressorMixin, BaseEstimator):
 
     model_: Any
     context_: tuple[np.ndarray, np.ndarray]
+    _rounding: Any = _columns.ROUNDING
 
     def fit(self, X: Any, y: Any) -> Self:
         """Chooses the hyperparameters, builds the model, and keeps the data as its context."""
         self.__dict__.pop("model_", None)  # or a fit that fails would leave half of the old one
         options = {"dtype": float, "ensure_all_finite": False, "ensure_min_samples": 2}
-        x, y = validate_data(self, _without_dates(X), y, y_numeric=True, **options)
+        self._rounding = np.array(_columns.check_columns(X))
+        _columns.check_labels(y)
+        x, y = validate_data(self, X, y, y_numeric=True, **options)
+        y = y.astype(float)
         assert_all_finite(y, input_name="y")  # None becomes NaN only after the check above
-        x, self.x_shift_, scale = _standardized(self._finite(x))
-        y, self.y_shift_, self.y_scale_ = _standardized(y.astype(float))
+        columns = map(_columns.standardized, self._finite(x).T, self._rounding)
+        x, self.x_shift_, scale = (np.array(part).T for part in zip(*columns, strict=True))
+        y, self.y_shift_, self.y_scale_ = _columns.standardized(y)
         self.x_scale_ = np.where(scale > 0, scale, np.inf)  # so a constant column stays at 0
         with jax.enable_x64(True):
             self._fit(x, y)
@@ -48,6 +55,11 @@ class Regressor(RegressorMixin, BaseEstimator):
 
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
         raise NotImplementedError
+
+    def _varying(self) -> np.ndarray:
+        """The columns that hold information, or the first if none does."""
+        varying = np.flatnonzero(np.isfinite(self.x_scale_))
+        return varying if len(varying) else np.arange(1)
 
     def _inputs(self, x: np.ndarray) -> np.ndarray:
         """Standardised inputs, as the model takes them."""
@@ -64,10 +76,11 @@ class Regressor(RegressorMixin, BaseEstimator):
     def _measure(self, X: Any, measure: Any) -> np.ndarray:
         """Rows of a function of the prediction, in the labels' units but not yet shifted."""
         check_is_fitted(self, "model_")
-        x = _without_dates(X)
-        x = validate_data(self, x, dtype=float, ensure_all_finite=False, reset=False)
+        rounding = _columns.check_columns(X)
+        x = validate_data(self, X, dtype=float, ensure_all_finite=False, reset=False)
         offsets = self._finite(x) - self.x_shift_
-        moved = np.abs(offsets).max(axis=0) > 8 * _ROUNDING * np.abs(self.x_shift_)
+        blur = 8 * np.maximum(self._rounding, rounding) * np.abs(self.x_shift_)
+        moved = np.abs(offsets).max(axis=0) > blur
         for column in np.flatnonzero(np.isinf(self.x_scale_) & moved)[:1]:
             text = (
                 f"Column {self._name(column)} was constant in training, so its change is ignored."
@@ -92,7 +105,8 @@ class Regressor(RegressorMixin, BaseEstimator):
         for row, column in np.argwhere(~np.isfinite(x))[:1]:
             kind = "NaN" if np.isnan(x[row, column]) else "infinity"
             raise ValueError(
-                f"Column {self._name(column)} of X contains {kind}, first in row {row}."
+                f"Column {self._name(column)} of X contains {kind}, first in row {row}. "
+                + _columns.MISSING
             )
         return x
 
@@ -133,8 +147,9 @@ def padded(x: np.ndarray, y: np.ndarray, query: np.ndarray) -> Prompt:
     )
 
 
-def widened(x: np.ndarray, dim: int) -> np.ndarray:
-    return np.pad(x, ((0, 0), (0, dim - x.shape[1])))
+def widened(x: np.ndarray, dim: int | None = None) -> np.ndarray:
+    """With columns of zeros, which change no distance, up to `dim` or else a multiple of four."""
+    return np.pad(x, ((0, 0), (0, -x.shape[1] % 4 if dim is None else dim - x.shape[1])))
 
 
 def spread_rows(n: int, most: int) -> np.ndarray:
@@ -158,25 +173,21 @@ def warn_of_range(outside: np.ndarray) -> None:
         warnings.warn(text, RangeWarning, stacklevel=5)
 
 
-def _without_dates(X: Any) -> Any:
-    kinds = (
-        X.dtypes.items() if hasattr(X, "iloc") and X.ndim == 2 else [(0, getattr(X, "dtype", 0))]
-    )
-    for name, dtype in kinds:
-        if getattr(dtype, "kind", None) in ("m", "M"):
-            raise ValueError(
-                f"Column {name!r} of X holds times. Convert it to numbers, such as days."
-            )
-    return X
+def warn_if_no_better(y: np.ndarray, errors: np.ndarray) -> None:
+    """From standardised held-out labels. Tuning flatters few rows, so those must gain more."""
+    if y.any() and not errors @ errors < (1 - np.clip(8 / len(y), 0.1, 0.3)) * (y @ y):
+        text = (
+            "On held-out rows, the model is hardly better than the mean of y: its squared error "
+            f"is {errors @ errors / (y @ y):.0%} of the mean's. Look for outliers in y, or for "
+            "columns that say more about it."
+        )
+        warnings.warn(text, RangeWarning, stacklevel=4)
 
 
-def _standardized(values: np.ndarray) -> tuple[np.ndarray, Any, Any]:
-    """A constant has a scale of exactly 0, so constant labels are predicted exactly."""
-    offsets = values - values[0]
-    scale = offsets.std(axis=0)
-    scale = scale * (scale > _ROUNDING * np.abs(values[0]))
-    scaled = (offsets - offsets.mean(axis=0)) / np.where(scale > 0, scale, np.inf)
-    return scaled, values[0] + offsets.mean(axis=0), scale
+def check_pairs(n: int) -> None:
+    """For a model whose every layer compares every two rows."""
+    advice = "Fit a sample of the rows, or use LocalPolynomialRegressor."
+    _limits.check_count(f"A layer on {n:,} rows", n**2, "comparisons", _MOST_PAIRS, advice)
 
 
 def _distribution(out: Any) -> Any:

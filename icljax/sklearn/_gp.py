@@ -1,44 +1,40 @@
 """A constructed GP solver, with hyperparameters by marginal likelihood."""
 
 import functools
-import math
 from collections.abc import Iterator
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from scipy.optimize import minimize
 from sklearn.exceptions import ConvergenceWarning
 
-from icljax import _checks, construct, kernels, reference
-from icljax.prompt import Prompt
+from icljax import _checks, construct, kernels
 from icljax.sklearn import _base
+from icljax.sklearn._gp_search import search
 
 _KERNELS: dict[str, Any] = {"rbf": kernels.RBF, "matern": functools.partial(kernels.Matern, 2.5)}
-# The amplitude, noise/amplitude and each lengthscale. The depth grows as the second shrinks.
-_LIMITS = np.log([(0.01, 30), (0.01, 100), (0.02, 1000)])
-_MOST_ROWS, _DEEPEST = 1024, 2**14
+_DEEPEST = 2**14
 _MARGIN = 3  # how far beyond a column's values a query may lie, in its standard deviations
 
 
 class GPRegressor(_base.DistributionRegressor):
     """GP regression by `construct.gp`.
 
-    The hyperparameters maximise the exact marginal likelihood of up to 1,024 rows. The noise is
-    kept above 1% of the amplitude. Predictions come from the transformer.
+    The hyperparameters maximise the marginal likelihood, over lengthscales from below the closest
+    points' distance to far beyond the data. It is exact up to 4,096 rows, and summed over patches
+    of neighbours beyond. The noise is kept above 1% of the amplitude, since the solver's depth
+    grows with their ratio. Predictions come from the transformer.
 
     Args:
         kernel: "rbf", or "matern" with ν = 5/2.
-        ard: Give each column a lengthscale of its own.
+        ard: Give each column a lengthscale of its own. Otherwise there is one, in standard
+            deviations of each column. Gaps and outliers are left out of those if that fits better.
         depth: The default is enough for `tolerance`, up to 16,384.
         tolerance: On the solver's error, in standard deviations of y.
 
     Attributes:
         model_: The transformer, which takes standardised data, with columns of zeros up to a
             multiple of four.
-        lengthscale_, amplitude_, noise_: In raw units.
+        lengthscale_, amplitude_, noise_: In raw units. A constant column's lengthscale is infinite.
 
     >>> from icljax.sklearn import GPRegressor
     >>> x = jnp.linspace(0, 600, 40)[:, None]
@@ -58,19 +54,16 @@ class GPRegressor(_base.DistributionRegressor):
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
         _checks.one_of("kernel", self.kernel, _KERNELS)
         _checks.positive("tolerance", self.tolerance)
-        n, columns = x.shape
-        x = _base.widened(x, columns + -columns % 4)  # zeros change no distance
-        rows = _base.tuning_rows(x, y, _MOST_ROWS)
-        prompt, scales = _base.padded(x[rows], y[rows], x), x.shape[1] if self.ard else 1
-
-        def objective(logs: np.ndarray) -> tuple[float, np.ndarray]:
-            value, slope = _loss(logs, prompt, self.kernel)
-            return float(value), np.asarray(slope)
-
-        bounds = _LIMITS[[0, 1] + [2] * scales]
-        starts = (np.log([1, 0.3] + [s * math.sqrt(columns)] * scales) for s in (1, 0.2))
-        fits = [minimize(objective, s, jac=True, bounds=bounds, method="L-BFGS-B") for s in starts]
-        kernel, noise = _hyperparameters(min(fits, key=lambda fit: fit.fun).x, self.kernel)
+        (n, columns), varying = x.shape, self._varying()
+        _base.check_pairs(n)
+        rows = _base.tuning_rows(x, y, n)
+        found = search(_KERNELS[self.kernel](), self.ard, x[np.ix_(rows, varying)], y[rows])
+        _base.warn_if_no_better(*found.left_out)
+        x, scales = _base.widened(x), found.lengthscales[:1]
+        if self.ard or np.ptp(found.lengthscales):
+            scales = np.ones(x.shape[1])
+            scales[varying] = found.lengthscales
+        kernel, noise = _KERNELS[self.kernel](scales, found.amplitude), found.noise
         needed = construct.gp_depth(kernel, noise, n, self.tolerance)
         enough = min(_DEEPEST, max(64, 1 << (needed - 1).bit_length()))
         depth = enough if self.depth is None else self.depth
@@ -90,14 +83,3 @@ class GPRegressor(_base.DistributionRegressor):
             bound = np.maximum(out.diagnostics.error_bound, out.diagnostics.variance_bound)
             text = f"may not have converged in {self.model_.depth} layers. Raise depth"
             yield bound > self.tolerance, text, ConvergenceWarning
-
-
-def _hyperparameters(logs: Any, name: str) -> tuple[Any, Array]:
-    values = jnp.exp(logs)
-    return _KERNELS[name](values[2:], values[0]), values[0] * values[1]
-
-
-@functools.partial(jax.jit, static_argnums=2)
-@jax.value_and_grad
-def _loss(logs: Array, prompt: Prompt, name: str) -> Array:
-    return -reference.gp_log_marginal_likelihood(*_hyperparameters(logs, name), prompt)

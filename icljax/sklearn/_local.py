@@ -1,59 +1,75 @@
 """A constructed local polynomial, with its degree and bandwidth by cross-validation."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from icljax import _checks, construct, reference
-from icljax.prompt import Prompt
+from icljax import _checks, construct
 from icljax.sklearn import _base
+from icljax.sklearn._local_search import Search, check_size
 
-_BANDWIDTHS = np.geomspace(0.05, 25.6, 19)  # for each column, as the window is an L1 ball
-_MOST_ROWS, _MOST_MONOMIALS = 2048, 21
+_BOUND = 5  # on a prediction, in the labels' greatest distance from their mean
 
 
 class LocalPolynomialRegressor(_base.Regressor):
     """Local polynomial regression by `construct.local_polynomial`, with gated products.
 
-    What is not given has the least leave-one-out error, on up to 2,048 rows, among the settings
-    whose windows mostly fix the polynomial. Predictions are clipped
-    to twice the labels' greatest distance from their mean.
+    What is not given has the least leave-one-out error. Each column gets a bandwidth of its own,
+    and is left out if it does not lower that error. Predictions are clipped, with a warning, to
+    five times the labels' greatest distance from their mean.
 
     Args:
         degree: The default tries 0, 1 and 2, as far as the rows and columns allow.
-        bandwidth: In standard deviations of each column.
+        bandwidth: In standard deviations of each column: one number, or one for each column of X,
+            where infinity leaves the column out.
 
     Attributes:
-        model_: The transformer, which takes standardised data.
-        degree_, bandwidth_: Those in use.
+        model_: The transformer, which takes the standardised columns numbered in `columns_`.
+        degree_: The one in use.
+        bandwidth_: The one given, or else the best single number for all the columns.
+        bandwidth_factors_: Each column's bandwidth is `bandwidth_` times its factor, which is
+            infinite if the column is left out.
     """
 
-    def __init__(self, degree: int | None = None, bandwidth: float | None = None):
+    def __init__(self, degree: int | None = None, bandwidth: Any = None):
         self.degree, self.bandwidth = degree, bandwidth
 
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
-        varying = x.any(axis=0)  # a constant column would make every window thin
-        self.columns_ = np.flatnonzero(varying) if varying.any() else np.arange(1)
-        x = x[:, self.columns_]
-        (n, dim), rows = x.shape, _base.tuning_rows(x, y, _MOST_ROWS)
-        most = min(_MOST_MONOMIALS, n // 4) if varying.any() else 0
-        degrees = [0] + [p for p in (1, 2) if math.comb(dim + p, p) <= most]
-        degrees = degrees if self.degree is None else [_checks.integer("degree", self.degree, 0)]
-        bandwidths = dim * _BANDWIDTHS[::-1] if self.bandwidth is None else [self.bandwidth]
-        options = [(degree, h) for degree in degrees for h in bandwidths]
-        if len(options) > 1 and len(rows) > 1:
-            prompt = _base.padded(x[rows], y[rows], x[_base.spread_rows(n, _base.QUERIES)])
-            options.sort(key=lambda o: float(reference.cross_validation_error(o[0], o[1], prompt)))
-            filled = (pair for pair in options if _filled(*pair, prompt))
-            options[0] = next(filled, options[0])
-        self.degree_, self.bandwidth_ = options[0]
-        self.context_, bound = (x, y), 2 * np.abs(y).max() or 1.0
+        (n, columns), varying = x.shape, self._varying()
+        degree = None if self.degree is None else _checks.integer("degree", self.degree, 0)
+        check_size(n, len(varying), degree)
+        bound = _BOUND * np.abs(y).max() or 1.0
+        search = Search(x[:, varying], y, degree, bound)
+        if self.bandwidth is None:
+            best = search.best()
+            common = search.common(best.degree) if len(varying) > 1 else best.widths[0]
+            self.bandwidth_: Any = np.float64(common)
+            factors: Any = np.divide(best.widths, self.bandwidth_)
+        else:
+            best = search.with_widths(self._given(varying))
+            self.bandwidth_, factors = self.bandwidth, np.where(np.isinf(best.widths), np.inf, 1)
+        _base.warn_if_no_better(search.held, search.held_out(best).errors)
+        widths, used = np.array(best.widths), np.isfinite(best.widths)
+        self.degree_, self.columns_ = best.degree, varying[used]
+        self.bandwidth_factors_ = np.full(columns, np.inf)
+        self.bandwidth_factors_[varying] = factors
+        self.context_, size = (self._inputs(x), y), _base.padded_size(n)
         self.model_ = construct.local_polynomial(
-            *(dim, self.degree_, self.bandwidth_, _base.padded_size(n), bound),
-            products="gated",
+            len(self.columns_), self.degree_, widths[used], size, bound, products="gated"
         )
+
+    def _given(self, varying: np.ndarray) -> np.ndarray:
+        """The bandwidth of each varying column."""
+        widths = np.asarray(_checks.real("bandwidth", self.bandwidth), float)
+        widths = widths[varying] if widths.shape == (self.n_features_in_,) else widths
+        shaped = widths.shape in ((), (1,), varying.shape)
+        if not (shaped and (widths > 0).all() and np.isfinite(widths).any()):
+            raise ValueError(
+                f"bandwidth must be a positive number, or one for each of {self.n_features_in_} "
+                f"column(s), and not all infinite; got {self.bandwidth!r}."
+            )
+        return np.broadcast_to(widths, varying.shape)
 
     def _inputs(self, x: np.ndarray) -> np.ndarray:
         return x[:, self.columns_]
@@ -65,12 +81,8 @@ class LocalPolynomialRegressor(_base.Regressor):
             "have no training point within the bandwidth, and get y's mean",
             _base.RangeWarning,
         )
+        reached = np.abs(out.mean) >= (1 - 1e-9) * self.model_.target.bound
+        text = "are clipped, as the polynomial goes far beyond the range of y"
+        yield out.diagnostics.out_of_range | reached, text, _base.RangeWarning
         yield thin, "have too few neighbours to fix the polynomial", _base.RangeWarning
         yield from super()._check(out)
-
-
-def _filled(degree: int, bandwidth: float, prompt: Prompt) -> bool:
-    """A column with few distinct values makes every window thin at a high degree."""
-    return (
-        not degree or float(reference.local_polynomial(degree, bandwidth, prompt).ok.mean()) > 0.9
-    )

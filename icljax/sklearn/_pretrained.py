@@ -4,15 +4,15 @@ import functools
 import math
 import os
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from icljax import heads, storage
 from icljax._numerics import cast
-from icljax.distributions import Gaussian, Point
+from icljax.distributions import Point
 from icljax.model import Transformer, predict
 from icljax.priors._draw import context_range
 from icljax.sklearn import _base
@@ -24,8 +24,9 @@ class PretrainedRegressor(_base.DistributionRegressor):
     """Reads the training data as a pretrained model's context. No weight changes.
 
     It chooses a scale for x and one for y, by the model's error on held-out rows. A standard model
-    gets x inside a box with its prior's mean and variance. Missing columns are filled with their
-    mean. `return_std` and quantiles need a model that predicts a distribution.
+    gets x inside a box with its prior's mean and variance. Constant columns are left out, and
+    missing ones filled with their mean. `return_std` and quantiles need a model that predicts a
+    distribution.
 
     Args:
         model: A name for `icljax.pretrained`, the path of a model file, or a `Transformer`.
@@ -36,13 +37,19 @@ class PretrainedRegressor(_base.DistributionRegressor):
         zoom_, gain_: The factors on standardised x and y.
     """
 
+    _kept: Any = slice(None)  # the columns that the model sees
+
     def __init__(self, model: Any = "gp-d16", context: tuple[int, int] | None = None):
         self.model, self.context = model, context
 
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
-        model, (n, columns) = self._load(), x.shape
+        model, self._kept = self._load(), self._varying()
+        n, columns = len(x), len(self._kept)
         if columns > model.dim:
-            raise ValueError(f"X has {columns} columns, but the model takes at most {model.dim}.")
+            raise ValueError(
+                f"X has {columns} columns that vary, but the model takes at most {model.dim}."
+            )
+        _base.check_pairs(n)
         named = storage.SHIPPED.get(self.model) if isinstance(self.model, str) else None
         shortest, longest = context_range(self.context or named or n)
         if not shortest <= n <= longest:
@@ -57,24 +64,29 @@ class PretrainedRegressor(_base.DistributionRegressor):
         folds = [f[: _base.QUERIES] for f in np.array_split(rng.permutation(n), _FOLDS) if len(f)]
 
         @functools.cache
-        def loss(scales: tuple[float, float]) -> float:
+        def trial(scales: tuple[float, float]) -> tuple[float, np.ndarray]:
+            """The loss on the held-out rows, and the error at each."""
             self.zoom_, self.gain_ = scales
-            inputs, labels, total = self._inputs(x), self._labels(y), 0.0
+            inputs, labels, unit = self._inputs(x), self._labels(y), self._label_units()[1]
+            total, errors = 0.0, []
             for held in folds:
                 prompt = _base.padded(inputs, labels, inputs[held])
                 mask = np.array(prompt.mask)
                 mask[held] = False
                 out = predict(model, prompt.replace(mask=mask))
-                total += _held_out(out, labels[held], self._label_units()[1])
-            return total if np.isfinite(total) else np.inf
+                total += _held_out(out, labels[held], unit)
+                errors.append((np.asarray(out.mean)[: len(held)] - labels[held]) / unit)
+            return total if np.isfinite(total) else np.inf, np.concatenate(errors)
 
-        zoom, _ = min(((zoom, 1) for zoom in zooms.tolist()), key=loss)
-        self.zoom_, self.gain_ = best = min(((zoom, gain) for gain in _GAINS), key=loss)
-        held, zeros = y[np.concatenate(folds)], jnp.zeros(_FOLDS * _base.QUERIES)
-        blind = Point(zeros) if isinstance(model.head, heads.Point) else Gaussian(zeros, 1 + zeros)
-        if y.any() and loss(best) > 0.95 * _held_out(blind, held, 1):
-            text = "On held-out rows, the model is hardly better than the mean of y."
-            warnings.warn(text, _base.RangeWarning, stacklevel=3)
+        zoom, _ = min(((zoom, 1) for zoom in zooms.tolist()), key=lambda s: trial(s)[0])
+        best = min(((zoom, gain) for gain in _GAINS), key=lambda s: trial(s)[0])
+        # A model that was trained at one level of noise has a deviation of that over the gain.
+        for step in () if isinstance(model.head, heads.Point) else (2**0.5, 2**0.25):
+            best = min(
+                ((zoom, best[1] * f) for f in (1, step, 1 / step)), key=lambda s: trial(s)[0]
+            )
+        self.zoom_, self.gain_ = best
+        _base.warn_if_no_better(y[np.concatenate(folds)], trial(best)[1])
         self.context_ = (self._inputs(x), self._labels(y))
 
     def _load(self) -> Transformer:
@@ -95,8 +107,13 @@ class PretrainedRegressor(_base.DistributionRegressor):
         if embedding.calibrated is not None:  # the shipped ones were trained on uniform x
             limit = (1.05 * _REACH if self.model in tuple(storage.SHIPPED) else 4) / self.zoom_
         _base.warn_of_range(np.abs(x) > limit)
-        x = self.zoom_ * super()._inputs(x)
+        x = self.zoom_ * super()._inputs(x[:, self._kept])
         return x if embedding.calibrated is None else embedding.x_shift + embedding.x_scale * x
+
+    def _check(self, out: Any) -> Iterator[tuple[Any, str, type[Warning]]]:
+        if (outside := out.diagnostics.out_of_range) is not None:
+            yield outside, "lie outside the range that the model was made for", _base.RangeWarning
+        yield from super()._check(out)
 
     def _label_units(self) -> tuple[float, float]:
         """What a standardised label is shifted by, and multiplied by."""

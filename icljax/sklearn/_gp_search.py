@@ -1,0 +1,175 @@
+"""Finding the highest peak of a stationary kernel's likelihood: scan coarsely, then climb.
+
+The vector holds the logs of the amplitude, of noise/amplitude, and of the lengthscales.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+from scipy.ndimage import minimum_filter
+from scipy.spatial import KDTree
+
+from icljax.kernels import Kernel
+from icljax.sklearn import _base, _columns
+from icljax.sklearn._likelihood import Likelihood, Peak
+
+_AMPLITUDES, _LONGEST = (0.01, 100), 1e5
+_RATIOS = np.geomspace(0.01, 100, 25)  # noise/amplitude: the solver's depth grows as it shrinks
+_SCANNED, _EXACT = 512, 4096  # the most rows that are scanned, and climbed, in one block
+
+
+class Found(NamedTuple):
+    loss: float
+    amplitude: float
+    noise: float
+    lengthscales: np.ndarray
+    left_out: tuple[np.ndarray, np.ndarray]
+
+
+def search(kernel: Kernel, ard: bool, x: np.ndarray, y: np.ndarray) -> Found:
+    """The best hyperparameters for a kernel of this kind, on standardised data."""
+    if ard and x.shape[1] > 1:
+        return _search(kernel, True, x, y)
+    fits = []
+    for rank, unit in enumerate(_columns.units(x)):
+        fit = _search(kernel, False, x / unit, y)
+        # Standard deviations stand unless other units are clearly better.
+        fits.append(fit._replace(loss=fit.loss + 3 * rank, lengthscales=fit.lengthscales * unit))
+    return min(fits, key=_loss)
+
+
+def _build(kernel: Kernel, logs: Array) -> tuple[Kernel, Array]:
+    values = jnp.exp(logs)
+    return kernel.replace(amplitude=values[0], lengthscale=values[2:]), values[0] * values[1]
+
+
+def _search(kernel: Kernel, ard: bool, x: np.ndarray, y: np.ndarray) -> Found:
+    (n, columns), wide = x.shape, _base.widened(x)
+    if ard:
+        steps = [_columns.spacing(column).min() for column in wide.T]
+    else:
+        distinct = np.unique(x, axis=0)
+        steps = [np.clip(KDTree(distinct).query(distinct, [2])[0].min(), 1e-13, 1)]
+    longest = _LONGEST * max(1, x.std(axis=0).max())
+    bounds = np.log([_AMPLITUDES, (_RATIOS[0], _RATIOS[-1]), *((s / 8, longest) for s in steps)])
+
+    def likelihood(blocks: Any) -> Likelihood:
+        return Likelihood(Partial(_build, kernel), wide, y, blocks)
+
+    def explore(view: Likelihood) -> list[Peak]:
+        return _each_column(view, bounds, x) if ard else _together(view, bounds)
+
+    whole = likelihood([np.arange(n)] if n <= _EXACT else _patches(x, _EXACT // 2, 4))
+    if n <= _SCANNED:
+        best = min(explore(whole), key=_loss)
+    else:  # patches of neighbours show the short lengthscales, and a sample the long ones
+        views = _patches(x, 256, 4 if ard else 8), [_base.spread_rows(n, _SCANNED)]
+        peaks = [peak for view in views for peak in explore(likelihood(view))]
+        best = _confirm(whole, bounds, _distinct(sorted(peaks, key=_loss)))
+    amplitude, ratio, *scales = np.exp(best.logs)
+    scales = np.resize(scales, columns)
+    return Found(best.loss, amplitude, amplitude * ratio, scales, whole.left_out(best.logs))
+
+
+def _together(view: Likelihood, bounds: np.ndarray) -> list[Peak]:
+    starts = _scan(view, _grid(bounds[2], 1.7)[:, None])
+    return _climb(view, bounds, starts, 3)
+
+
+def _each_column(view: Likelihood, bounds: np.ndarray, x: np.ndarray) -> list[Peak]:
+    """Scans the lengthscales together, each alone, and then each with the others at their best."""
+    columns, count = x.shape[1], len(bounds) - 2
+    units = np.log([np.pad(u, (0, count - columns), constant_values=1) for u in _columns.units(x)])
+
+    def along(j: int, scales: np.ndarray) -> list[Peak]:
+        return _scan(
+            view, np.where(np.arange(count) == j, _grid(bounds[2 + j], 3)[:, None], scales)
+        )
+
+    common = np.log(np.geomspace(0.01, 30, 12))[:, None]
+    peaks = [p for unit in units for p in _climb(view, bounds, _scan(view, common + unit), 2)]
+    alone = [start for j in range(columns) for start in along(j, np.full(count, 3.0))]
+    peaks += _climb(view, bounds, alone, 3)
+    # Few rows leave many peaks, and make each climb cheap.
+    draws = np.random.default_rng(0).normal(0.5, 1.5, (min(24, 2**19 // view.rows**2), count))
+    for i, scales in enumerate(draws):
+        peaks += _climb(view, bounds, _scan(view, scales + units[[i % len(units)]]), 1)
+    for _ in range(4):
+        best = min(peaks, key=_loss)
+        # Far up a lengthscale's range the gradient vanishes, and could not bring it back.
+        scales = np.minimum(best.logs[2:], 4)
+        moves = [start for j in range(columns) for start in along(j, scales)]
+        peaks += _climb(view, bounds, _distinct([best, *sorted(moves, key=_loss)])[1:], 4)
+        if min(peaks, key=_loss).loss > best.loss - 0.5:
+            break
+    return sorted(peaks, key=_loss)[:4]
+
+
+def _grid(bounds: np.ndarray, factor: float) -> np.ndarray:
+    """Logs of lengthscales, from below the closest points' distance to far beyond the data."""
+    return np.arange(bounds[1] - math.log(_LONGEST / 100), bounds[0], -math.log(factor))
+
+
+def _scan(view: Likelihood, line: np.ndarray) -> list[Peak]:
+    """The peaks over a line of log-lengthscales and every noise, each at its best amplitude.
+
+    One eigendecomposition serves all the noises, since they only shift the spectrum.
+    """
+    misfit, volume = np.zeros((2, len(line), len(_RATIOS)))
+    for i, scales in enumerate(line):
+        for covariance, y in view.covariances(np.r_[0, math.log(_RATIOS[0]), scales]):
+            values, vectors = np.linalg.eigh(covariance)
+            values = values[:, None] + _RATIOS**2 - _RATIOS[0] ** 2
+            misfit[i] += (y @ vectors) ** 2 @ (1 / values)
+            volume[i] += np.log(values).sum(axis=0)
+    variance = np.clip(misfit / view.rows, *np.square(_AMPLITUDES))
+    loss = (misfit / variance + volume + view.rows * np.log(2 * math.pi * variance)) / 2
+    return [
+        Peak(loss[i, k], np.r_[math.log(variance[i, k]) / 2, math.log(_RATIOS[k]), line[i]])
+        for i, k in np.argwhere(loss == minimum_filter(loss, 3))
+    ]
+
+
+def _climb(view: Likelihood, bounds: np.ndarray, starts: list[Peak], most: int) -> list[Peak]:
+    starts = _distinct(sorted(starts, key=_loss))[:most]
+    return [view.climb(start.logs, bounds) for start in starts]
+
+
+def _confirm(whole: Likelihood, bounds: np.ndarray, peaks: list[Peak]) -> Peak:
+    """Climbs on the whole table, from those peaks of its parts that could prove the best."""
+    starts = sorted((Peak(whole.loss(peak.logs), peak.logs) for peak in peaks), key=_loss)
+    found = [whole.climb(starts[0].logs, bounds)]
+    for start in starts[1:3]:
+        if start.loss < found[0].loss + 20 and not any(_same(start, peak) for peak in found):
+            found.append(whole.climb(start.logs, bounds))
+    return min(found, key=_loss)
+
+
+def _patches(x: np.ndarray, size: int, most: int) -> list[np.ndarray]:
+    """Up to `most` blocks of neighbouring rows, from halving the table along its widest column."""
+    blocks = [np.arange(len(x))]
+    while max(map(len, blocks)) > size:
+        ordered = (rows[np.argsort(x[rows, x[rows].std(axis=0).argmax()])] for rows in blocks)
+        blocks = [half for rows in ordered for half in np.array_split(rows, 2)]
+    return blocks[:: -(-len(blocks) // most)]
+
+
+def _distinct(peaks: list[Peak]) -> list[Peak]:
+    kept: list[Peak] = []
+    for peak in peaks:
+        # Equal losses mark a plateau, where a lengthscale is too short or too long to matter.
+        if not any(_same(peak, k) or abs(peak.loss - k.loss) < 1e-3 for k in kept):
+            kept.append(peak)
+    return kept
+
+
+def _same(a: Peak, b: Peak) -> bool:
+    return np.abs(np.minimum(a.logs[2:], 4) - np.minimum(b.logs[2:], 4)).max() < 0.6
+
+
+def _loss(peak: Peak | Found) -> float:
+    return peak.loss

@@ -1,0 +1,186 @@
+"""Choosing a local polynomial's degree, and a bandwidth for each column, by leave-one-out error.
+
+An infinite bandwidth leaves its column out. This is NumPy since each choice of columns and each
+size of window is a new shape, which JAX would compile.
+"""
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.spatial.distance import cdist
+
+from icljax import _limits, _monomials
+from icljax.sklearn import _base, _columns
+
+_MOST_ROWS, _MOST_NEIGHBOURS, _MOST_MONOMIALS = 2**15, 2048, 21
+_WIDEST = 25.6  # times the number of columns, as the window is an L1 ball
+_RESOLVED = 1e-11  # the least eigenvalue of a window's moments, per row, that the solver resolves
+
+
+class HeldOut(NamedTuple):
+    """For each held row, of its prediction from all the others."""
+
+    errors: np.ndarray
+    gains: np.ndarray  # on the variance of the labels' noise
+    thin: np.ndarray  # or empty
+    empty: np.ndarray
+
+
+class Setting(NamedTuple):
+    degree: int
+    widths: tuple[float, ...]
+
+    def times(self, factors: float | np.ndarray) -> "Setting":
+        """With scaled bandwidths, none of them uselessly wide."""
+        widths = np.multiply(self.widths, factors)
+        capped = np.minimum(widths, _WIDEST * len(widths))
+        return Setting(self.degree, tuple(np.where(np.isinf(widths), np.inf, capped).tolist()))
+
+
+class Search:
+    """On standardised data. `degree` is None to choose it, and `bound` clips the predictions."""
+
+    def __init__(self, x: np.ndarray, y: np.ndarray, degree: int | None, bound: float):
+        # Shuffled, so that the first rows are a fair sample, of the table or of any window.
+        rows = np.random.default_rng(0).permutation(_base.tuning_rows(x, y, _MOST_ROWS))
+        self.x, self.y, self.degree, self.bound = x[rows], y[rows], degree, bound
+        self.held = self.y[: max(512, 2**20 // len(rows))]
+        self.floor = _RESOLVED * _base.padded_size(len(rows))
+        self.finest = np.array([np.quantile(_columns.spacing(c), 0.25) for c in self.x.T])
+        self.score = functools.cache(self._score)
+
+    def best(self) -> Setting:
+        """Scans the bandwidths together, then each over its whole range, and then refines them."""
+        dim = self.x.shape[1]
+        cheap = min(1, self._degrees(dim)[-1])
+        wide = Setting(cheap, (_WIDEST * dim,) * dim)
+        best = self._least(self.together(wide.times(unit)) for unit in _columns.units(self.x))
+        if dim > 1:  # a narrow window in one column may pay only while the others are wide
+            alone = self._least(self._along(wide, j) for j in range(dim))
+            best = self._least(self._sweep(start) for start in (best, alone))
+        degrees = self._degrees(int(np.isfinite(best.widths).sum()))
+        rivals = (self.together(Setting(p, best.widths)) for p in degrees)
+        return self._least(self._refine(rival) for rival in sorted(rivals, key=self.score)[:2])
+
+    def with_widths(self, widths: np.ndarray) -> Setting:
+        """The best degree for given bandwidths."""
+        degrees = self._degrees(int(np.isfinite(widths).sum()))
+        return self._least(Setting(p, tuple(widths.tolist())) for p in degrees)
+
+    def common(self, degree: int) -> float:
+        """The best one bandwidth for all the columns."""
+        dim = self.x.shape[1]
+        degree = min(degree, self._degrees(dim)[-1])
+        return self.together(Setting(degree, (_WIDEST * dim,) * dim)).widths[0]
+
+    def together(self, setting: Setting) -> Setting:
+        """The best common factor on the bandwidths."""
+        widths = np.array(setting.widths)
+        top = math.ceil(math.log2(_WIDEST * len(widths) / widths.min()))
+        low = math.floor(math.log2((self.finest / widths)[np.isfinite(widths)].min()))
+        return self._narrowing(setting.times(2.0**k) for k in range(top, min(low, 0) - 1, -1))
+
+    def held_out(self, setting: Setting) -> HeldOut:
+        used = np.isfinite(setting.widths)
+        z = self.x[:, used] / np.array(setting.widths)[used]
+        count = math.comb(z.shape[1] + setting.degree, setting.degree)
+        numbers = max(len(z), count * max(count, min(len(z), _MOST_NEIGHBOURS)))
+        chunks = min(len(self.held), 1 + len(self.held) * numbers // 2**18)
+        parts = np.array_split(np.arange(len(self.held)), chunks)
+        fits, *rest = np.hstack([self._fit(z, setting.degree, rows) for rows in parts])
+        return HeldOut(np.clip(fits, -self.bound, self.bound) - self.held, *rest)
+
+    def _degrees(self, dim: int) -> list[int]:
+        if self.degree is not None:
+            return [self.degree]
+        most = min(_MOST_MONOMIALS, len(self.x) // 4) if self.x.any() else 0
+        return [0] + [p for p in (1, 2) if math.comb(dim + p, p) <= most]
+
+    def _score(self, setting: Setting) -> tuple[float, float]:
+        """The log of the cost, and the share of empty windows.
+
+        Nearly thin windows err wildly but seldom, so a setting could pass by luck. So a thin window
+        costs y's variance, and one that amplifies the noise is charged for that. Each column is
+        charged more than chance usually earns it. Errors that are only rounding tie.
+        """
+        errors, gains, thin, empty = self.held_out(setting)
+        cost = np.mean(errors**2 + thin + np.median(errors**2) * np.clip(gains - 1, 0, 1000))
+        charge = 4 * np.isfinite(setting.widths).sum() / len(errors)
+        return math.log(max(cost, 1e-12)) + charge, empty.mean()
+
+    def _least(self, settings: Iterable[Setting]) -> Setting:
+        return min(settings, key=self.score)
+
+    def _narrowing(self, settings: Iterable[Setting]) -> Setting:
+        """The best of ever narrower windows, stopping once the empty ones alone cost more."""
+        tried: list[Setting] = []
+        for setting in settings:
+            tried.append(setting)
+            if self.score(setting)[1] > math.exp(self.score(self._least(tried))[0]):
+                break
+        return self._least(tried)
+
+    def _along(self, setting: Setting, j: int) -> Setting:
+        """The best bandwidth for one column, which may be to leave it out."""
+        degree, widths = setting
+        top = _WIDEST * len(widths)
+        grid = top / 3.0 ** np.arange(2 + math.log(top / self.finest[j], 3))
+        grid = np.r_[np.inf, grid] if np.isfinite(np.delete(widths, j)).any() else grid
+        options = (Setting(degree, (*widths[:j], h, *widths[j + 1 :])) for h in grid.tolist())
+        return self._least([setting, self._narrowing(options)])
+
+    def _sweep(self, best: Setting) -> Setting:
+        for _ in range(3):
+            start = best
+            best = functools.reduce(self._along, range(len(best.widths)), best)
+            if self.score(best)[0] > self.score(start)[0] - 0.02:
+                break
+        return best
+
+    def _refine(self, best: Setting) -> Setting:
+        """Steps in each column, and in all, for as long as a step gains more than chance would."""
+        axes = np.eye(len(best.widths))[np.isfinite(best.widths)]
+        moves = [sign * axis for axis in (axes.sum(axis=0), *axes) for sign in (1, -1)]
+        for step in (2, 2**0.5):
+            start = None
+            while best != start:
+                start = best
+                for move in moves:
+                    other = best.times(step**move)
+                    if self.score(other)[0] < self.score(best)[0] - 0.5 / len(self.held):
+                        best = other
+        return best
+
+    def _fit(self, z: np.ndarray, degree: int, rows: np.ndarray) -> np.ndarray:
+        """At each of `rows`, its neighbours' polynomial, and the other fields of `HeldOut`."""
+        distance = cdist(z[rows], z, "cityblock")
+        distance[np.arange(len(rows)), rows] = 1
+        outside = distance >= 1
+        sizes = len(z) - outside.sum(axis=1)
+        near = np.argsort(outside, axis=1, kind="stable")[:, : min(sizes.max(), _MOST_NEIGHBOURS)]
+        root = np.maximum(1 - np.take_along_axis(distance, near, axis=1), 0)
+        u = [column[near] - column[rows, None] for column in z.T] if degree else []
+        first, *rest = _monomials.exponents(z.shape[1], degree)
+        terms = {first: root}
+        for exponent in rest:
+            lower, axis = _monomials.parent(exponent)
+            terms[exponent] = terms[lower] * u[axis]
+        design = np.stack(list(terms.values()), axis=1)
+        values, vectors = np.linalg.eigh(design @ design.mT)
+        lost = values * np.maximum(1, sizes / _MOST_NEIGHBOURS)[:, None] < self.floor
+        shares = vectors[:, :1] / np.where(lost, np.inf, values)[:, None]
+        weights = (shares @ vectors.mT @ design)[:, 0] * root
+        fits = np.vecdot(weights, self.y[near])
+        return np.array([fits, np.vecdot(weights, weights), lost.any(axis=1), sizes == 0])
+
+
+def check_size(n: int, dim: int, degree: int | None) -> None:
+    """Refuses a table, or a degree, that could not be searched or predicted from."""
+    count = _MOST_MONOMIALS if degree is None else math.comb(dim + degree, degree)
+    job = f"A local polynomial with {count:,} terms on {n:,} rows"
+    _limits.check_memory(job, 64 * n * (count + dim), "Use fewer rows, or a lower degree.")
+    work = min(n, 1024) * count**2 * (count + min(n, _MOST_NEIGHBOURS))
+    _limits.check_count(job, work, "operations for each bandwidth", 10**12, "Lower the degree.")
