@@ -1,0 +1,86 @@
+"""Columns that hold no information, and columns that hold no numbers."""
+
+import datetime
+import decimal
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from icljax.sklearn import GPRegressor, LocalPolynomialRegressor, PretrainedRegressor, RangeWarning
+
+pytestmark = pytest.mark.filterwarnings("error")
+N = 64
+RNG = np.random.default_rng(0)
+X = pd.DataFrame({"t": np.linspace(0, 10, N)})
+Y = np.sin(X.t.to_numpy()) + 0.1 * RNG.normal(size=N)
+JITTER = (1 + 1e-7 * RNG.normal(size=N)).astype(np.float32)
+REFUSED = {
+    "text": (["a", "b"] * 32, "text, first in row 0: 'a'.*OneHotEncoder"),
+    "one word": ([1.0] * 63 + ["n/a"], "text, first in row 63: 'n/a'"),
+    "categories": (pd.Categorical(["a", "b"] * 32), "text.*OneHotEncoder"),
+    "NA": (pd.Series([1.0, pd.NA] * 32, dtype=object), "missing values, first in row 1.*fill"),
+    "boolean NA": (pd.array([True, None] * 32, "boolean"), "missing values, first in row 1"),
+    "date": ([datetime.date(2020, 1, 1)] * N, "times.*such as days"),
+    "period": (pd.period_range("2020", periods=N, freq="M"), "times.*such as days"),
+    "zoned": (pd.date_range("2020", periods=N, tz="UTC"), "times"),
+    "duration": (pd.to_timedelta(range(N), "D"), "times"),
+    "lists": ([[1, 2]] * N, "sequences.*a column of its own"),
+    "intervals": (pd.cut(X.t, 3), "Interval objects.*convert it"),
+    "complex": (X.t + 1j, "complex numbers"),
+}
+
+
+@pytest.mark.parametrize("kind", [GPRegressor, LocalPolynomialRegressor, PretrainedRegressor])
+def test_columns_without_information_change_nothing(kind):
+    assert len(set(JITTER)) > 3
+    more = X.assign(jitter=JITTER, nullable=pd.array(-300 * JITTER, "Float32"), zero=0, flag=True)
+    more = more[["jitter", "zero", "t", "nullable", "flag"]]
+    fitted, expected = kind().fit(more, Y), kind().fit(X, Y).predict(X)
+    np.testing.assert_allclose(fitted.predict(more), expected, atol=1e-12, rtol=0)
+    with pytest.warns(RangeWarning, match="'jitter' was constant"):
+        fitted.predict(more.assign(jitter=np.float32(1.001)))
+    single = np.c_[JITTER, X.t].astype(np.float32)
+    expected = kind().fit(single[:, 1:], Y).predict(single[:, 1:])
+    for table in (single, [list(row) for row in single]):
+        np.testing.assert_allclose(kind().fit(table, Y).predict(table), expected, atol=1e-12)
+
+
+def test_constant_columns_do_not_count_against_a_models_dim():
+    wide = np.c_[np.ones((N, 20)), X]
+    expected = PretrainedRegressor().fit(X, Y).predict(X)
+    np.testing.assert_array_equal(PretrainedRegressor().fit(wide, Y).predict(wide), expected)
+    with pytest.raises(ValueError, match="17 columns that vary, but the model takes at most 16"):
+        PretrainedRegressor().fit(np.c_[wide, np.eye(N, 16)], Y)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        1.7e9 + np.arange(N) / 1000,
+        np.int32(1_700_000_000) + np.arange(N, dtype=np.int32),
+        2**52 + np.arange(N) // 6,
+        np.arange(2000, 2000 + N, dtype=np.float32),
+        np.float32(1.7e9) + 128 * np.arange(N, dtype=np.float32),
+        pd.Categorical(range(N)),
+        [decimal.Decimal(i) for i in range(N)],
+        [str(i) for i in range(N)],
+    ],
+    ids=["seconds", "int32", "int64", "years", "float32", "categories", "decimals", "numerals"],
+)
+def test_numbers_stay_whatever_their_offset_or_type(column):
+    x = pd.DataFrame({"jitter": JITTER, "t": column})
+    assert LocalPolynomialRegressor().fit(x, Y).score(x, Y) > 0.85
+
+
+@pytest.mark.parametrize(("cells", "text"), REFUSED.values(), ids=REFUSED)
+def test_a_refusal_names_the_column_and_the_cure(cells, text):
+    bad, fitted = X.assign(odd=cells), LocalPolynomialRegressor().fit(X.assign(odd=0), Y)
+    with pytest.raises(ValueError, match=f"Column 'odd' of X holds {text}"):
+        fitted.predict(bad)
+    with pytest.raises(ValueError, match=f"Column 'odd' of X holds {text}"):
+        GPRegressor().fit(bad, Y)
+    with pytest.raises(ValueError, match=f"Column 1 of X holds {text}"):
+        PretrainedRegressor().fit(bad.astype(object).to_numpy().tolist(), Y)
+    with pytest.raises(ValueError, match=f"y holds {text}"):
+        GPRegressor().fit(X, bad.odd)

@@ -1,0 +1,151 @@
+"""What the three regressors share: the interface, the warnings and the limits."""
+
+import pickle
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import sem
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
+from sklearn.utils.estimator_checks import check_estimator
+
+import icljax as icl
+from icljax.sklearn import GPRegressor, LocalPolynomialRegressor, PretrainedRegressor, RangeWarning
+
+each_regressor = pytest.mark.parametrize(
+    "kind", [GPRegressor, LocalPolynomialRegressor, PretrainedRegressor]
+)
+
+
+def table(n=64, seed=0):
+    """In awkward units, with a column that is constant up to rounding."""
+    rng = np.random.default_rng(seed)
+    x = pd.DataFrame({"year": 2000 + 10 * rng.random(n), "site": np.resize([0.3, 0.1 + 0.2], n)})
+    truth = 5000 + 30 * np.sin(x.year.to_numpy() / 2)
+    return x, truth + 3 * rng.normal(size=n), truth
+
+
+@pytest.mark.parametrize(
+    "regressor",
+    [
+        pytest.param(GPRegressor(), marks=pytest.mark.slow),
+        pytest.param(LocalPolynomialRegressor(), marks=pytest.mark.slow),
+        PretrainedRegressor(),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore")
+def test_scikit_learns_checks(regressor):
+    results = check_estimator(regressor)
+    assert sum(result["status"] == "passed" for result in results) > 40
+
+
+@each_regressor
+@pytest.mark.filterwarnings("error")
+def test_raw_units_constants_and_bad_cells(kind):
+    (x, y, _), (new, _, truth) = table(), table(200, seed=1)
+    fitted = pickle.loads(pickle.dumps(kind().fit(x, y)))
+    assert np.sqrt(np.mean((fitted.predict(new) - truth) ** 2)) < 2.5
+    constant = kind().fit(x, np.full(64, 5000, np.float32))
+    assert (constant.predict(new) == 5000).all()
+    if kind is not LocalPolynomialRegressor:
+        mean, deviation = fitted.predict(new, return_std=True)
+        expected = mean[:, None] + deviation[:, None] * [-1.644854, 0, 1.644854]
+        np.testing.assert_allclose(fitted.predict_quantiles(new), expected, atol=1e-4)
+        assert (constant.predict_quantiles(new) == 5000).all()
+    with pytest.warns(RangeWarning, match="'site' was constant in training"):
+        assert (fitted.predict(new.assign(site=9)) == fitted.predict(new)).all()
+    with pytest.raises(ValueError, match="'site' of X contains infinity, first in row 3"):
+        fitted.predict(new.assign(site=np.where(np.arange(200) < 3, 7, np.inf)))
+    with pytest.raises(ValueError, match="Column 0 of X contains NaN"):
+        fitted.fit([[np.nan], [1]], [0, 1])
+    with pytest.raises(NotFittedError):
+        fitted.predict([[1]])
+
+
+@pytest.mark.parametrize("kind", [GPRegressor, LocalPolynomialRegressor])
+def test_copies_of_rows_leave_the_hyperparameters_alone(kind):
+    x, y, _ = table(20)
+    fits = kind().fit(x, y), kind().fit(pd.concat([x, x]), np.tile(y, 2))
+    once, twice = (getattr(fit, "noise_", None) or fit.bandwidth_ for fit in fits)
+    assert twice == pytest.approx(once, rel=1e-3)
+
+
+def test_repeated_measurements_all_count():
+    x = np.repeat(np.arange(20.0), 3)[:, None]
+    y = np.round(x[:, 0] // 5 + 0.33 * np.random.default_rng(0).normal(size=60))
+    spread = y.reshape(20, 3).var(axis=1, ddof=1).mean() ** 0.5
+    assert GPRegressor().fit(x, y).noise_ == pytest.approx(spread, rel=0.2)
+
+
+def test_warnings():
+    x, y, truth = table()
+    far = x.assign(year=x.year + 500)
+    with pytest.warns(ConvergenceWarning, match="not have converged in 4 layers"):
+        GPRegressor(depth=4).fit(x, truth).predict(x)
+    with pytest.warns(RangeWarning, match="64 of 64 rows have no training point"):
+        assert LocalPolynomialRegressor().fit(x, y).predict(far) == pytest.approx(y.mean())
+    with pytest.warns(RangeWarning, match="trained on 15 to 35 rows, and X has 64"):
+        fitted = PretrainedRegressor("fourier-d3").fit(x, y)
+    with pytest.warns(RangeWarning, match="outside the range"):
+        fitted.predict(far)
+    with pytest.warns(RangeWarning, match="outside the range"):
+        PretrainedRegressor().fit(x, y).predict(far)
+    with pytest.warns(RangeWarning, match="outside the range"):
+        GPRegressor().fit(x, y).predict(far)
+    with pytest.warns(RangeWarning, match="hardly better than the mean"):
+        PretrainedRegressor().fit(x, y[::-1][np.argsort(np.arange(64) % 7)])
+    with pytest.raises(ValueError, match="'year' of X holds times"):
+        GPRegressor().fit(x.assign(year=pd.date_range("2020", periods=64)), y)
+    with pytest.raises(ValueError, match="y contains NaN"):
+        GPRegressor().fit(x, pd.Series([None, *y[1:]], dtype=object))
+    with pytest.raises(ValueError, match="only a mean"):
+        fitted.predict(x, return_std=True)
+
+
+@pytest.mark.parametrize("kind", [GPRegressor, PretrainedRegressor])
+@pytest.mark.slow
+def test_the_deviation_is_calibrated(kind):
+    """The mean of z² over new labels is known, so only the tables and the queries are drawn."""
+    squares = []
+    for seed in range(48):
+        (x, y, _), (new, _, truth) = table(seed=seed), table(32, seed=100 + seed)
+        with warnings.catch_warnings(action="ignore", category=RangeWarning):
+            mean, deviation = kind().fit(x, y).predict(new, return_std=True)
+        squares.append(np.mean((3**2 + (mean - truth) ** 2) / deviation**2))
+    logs = np.log(squares) / 2
+    assert abs(logs.mean()) < 3 * sem(logs) < 0.06
+
+
+@each_regressor
+def test_a_fit_that_is_no_better_than_the_mean_says_so(kind):
+    x, y, _ = table()
+    for seed in range(3):
+        with pytest.warns(RangeWarning, match="hardly better than the mean") as caught:
+            kind().fit(x, np.random.default_rng(seed).permutation(y))
+        assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_model_that_flags_its_range_is_not_called_a_failed_solver():
+    x, y, _ = table(40)
+    model = icl.construct.local_polynomial(1, 0, 1.0, max_context=32, bound=9, products="gated")
+    fitted = PretrainedRegressor(model).fit(x, y)
+    with pytest.warns(RangeWarning, match="40 rows lie outside the range") as caught:
+        fitted.predict(x)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("regressor", "shape", "text"),
+    [
+        (GPRegressor(), (200_000, 1), "200,000 rows takes 40,000,000,000 comparisons"),
+        (PretrainedRegressor(), (200_000, 1), "200,000 rows takes 40,000,000,000 comparisons"),
+        (LocalPolynomialRegressor(degree=6), (2000, 10), "8,008 terms on 2,000 rows"),
+        (LocalPolynomialRegressor(degree=30), (2000, 10), "2,000 rows needs about .* GB"),
+    ],
+)
+def test_an_impossible_size_is_refused(regressor, shape, text):
+    x = np.random.default_rng(0).random(shape)
+    with pytest.raises(ValueError, match=text):
+        regressor.fit(x, x[:, 0])
