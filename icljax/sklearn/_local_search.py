@@ -16,6 +16,7 @@ from icljax import _limits, _monomials
 from icljax.sklearn import _base, _columns
 
 _MOST_ROWS, _MOST_NEIGHBOURS, _MOST_MONOMIALS = 2**15, 2048, 21
+_FEW_COLUMNS = 6
 _WIDEST = 25.6  # times the number of columns, as the window is an L1 ball
 _RESOLVED = 1e-11  # the least eigenvalue of a window's moments, per row, that the solver resolves
 
@@ -58,9 +59,14 @@ class Search:
         cheap = min(1, self._degrees(dim)[-1])
         wide = Setting(cheap, (_WIDEST * dim,) * dim)
         best = self._least(self.together(wide.times(unit)) for unit in _columns.units(self.x))
-        if dim > 1:  # a narrow window in one column may pay only while the others are wide
-            alone = self._least(self._along(wide, j) for j in range(dim))
-            best = self._least(self._sweep(start) for start in (best, alone))
+        if (
+            dim > 1
+        ):  # adding columns to the best one is quick, but misses those that act only jointly
+            singles = np.where(np.eye(dim), _WIDEST * dim, np.inf).tolist()
+            alone = (Setting(min(1, self._degrees(1)[-1]), tuple(widths)) for widths in singles)
+            grown = self._sweep(self._least(map(self._along, alone, range(dim))))
+            worthwhile = dim <= _FEW_COLUMNS or self.score(best) < self.score(grown)
+            best = self._least([grown, self._sweep(best)]) if worthwhile else grown
         degrees = self._degrees(int(np.isfinite(best.widths).sum()))
         rivals = (self.together(Setting(p, best.widths)) for p in degrees)
         return self._least(self._refine(rival) for rival in sorted(rivals, key=self.score)[:2])
