@@ -16,7 +16,7 @@ from icljax import _limits, _monomials
 from icljax.sklearn import _base, _columns
 
 _MOST_ROWS, _MOST_NEIGHBOURS, _MOST_MONOMIALS = 2**15, 2048, 21
-_FEW_COLUMNS = 6
+_FEW_COLUMNS, _CHUNK = 6, 2**16  # a chunk's numbers stay in the cache
 _WIDEST = 25.6  # times the number of columns, as the window is an L1 ball
 _RESOLVED = 1e-11  # the least eigenvalue of a window's moments, per row, that the solver resolves
 
@@ -59,9 +59,8 @@ class Search:
         cheap = min(1, self._degrees(dim)[-1])
         wide = Setting(cheap, (_WIDEST * dim,) * dim)
         best = self._least(self.together(wide.times(unit)) for unit in _columns.units(self.x))
-        if (
-            dim > 1
-        ):  # adding columns to the best one is quick, but misses those that act only jointly
+        if dim > 1:
+            # Adding columns to the best one is quick, but misses those that act only jointly.
             singles = np.where(np.eye(dim), _WIDEST * dim, np.inf).tolist()
             alone = (Setting(min(1, self._degrees(1)[-1]), tuple(widths)) for widths in singles)
             grown = self._sweep(self._least(map(self._along, alone, range(dim))))
@@ -94,7 +93,7 @@ class Search:
         z = self.x[:, used] / np.array(setting.widths)[used]
         count = math.comb(z.shape[1] + setting.degree, setting.degree)
         numbers = max(len(z), count * max(count, min(len(z), _MOST_NEIGHBOURS)))
-        chunks = min(len(self.held), 1 + len(self.held) * numbers // 2**18)
+        chunks = min(len(self.held), 1 + len(self.held) * numbers // _CHUNK)
         parts = np.array_split(np.arange(len(self.held)), chunks)
         fits, *rest = np.hstack([self._fit(z, setting.degree, rows) for rows in parts])
         return HeldOut(np.clip(fits, -self.bound, self.bound) - self.held, *rest)
