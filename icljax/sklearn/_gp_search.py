@@ -86,9 +86,8 @@ def _each_column(view: Likelihood, bounds: np.ndarray, x: np.ndarray) -> list[Pe
     units = np.log([np.pad(u, (0, count - columns), constant_values=1) for u in _columns.units(x)])
 
     def along(j: int, scales: np.ndarray) -> list[Peak]:
-        return _scan(
-            view, np.where(np.arange(count) == j, _grid(bounds[2 + j], 3)[:, None], scales)
-        )
+        grid = _grid(bounds[2 + j], 3)[:, None]
+        return _scan(view, np.where(np.arange(count) == j, grid, scales))
 
     common = np.log(np.geomspace(0.01, 30, 12))[:, None]
     peaks = [p for unit in units for p in _climb(view, bounds, _scan(view, common + unit), 2)]

@@ -1,10 +1,11 @@
 """A pretrained model, with the data scaled to suit it."""
 
 import functools
+import itertools
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -78,15 +79,16 @@ class PretrainedRegressor(_base.DistributionRegressor):
                 errors.append((np.asarray(out.mean)[: len(held)] - labels[held]) / unit)
             return total if np.isfinite(total) else np.inf, np.concatenate(errors)
 
-        zoom, _ = min(((zoom, 1) for zoom in zooms.tolist()), key=lambda s: trial(s)[0])
-        best = min(((zoom, gain) for gain in _GAINS), key=lambda s: trial(s)[0])
+        def least(zooms: Iterable[float], gains: Iterable[float]) -> tuple[float, float]:
+            return min(itertools.product(zooms, gains), key=lambda scales: trial(scales)[0])
+
+        zoom, _ = least(zooms.tolist(), [1])
+        _, gain = least([zoom], _GAINS)
         # A model that was trained at one level of noise has a deviation of that over the gain.
         for step in () if isinstance(model.head, heads.Point) else (2**0.5, 2**0.25):
-            best = min(
-                ((zoom, best[1] * f) for f in (1, step, 1 / step)), key=lambda s: trial(s)[0]
-            )
-        self.zoom_, self.gain_ = best
-        _base.warn_if_no_better(y[np.concatenate(folds)], trial(best)[1])
+            _, gain = least([zoom], [gain, gain * step, gain / step])
+        _base.warn_if_no_better(y[np.concatenate(folds)], trial((zoom, gain))[1])
+        self.zoom_, self.gain_ = zoom, gain
         self.context_ = (self._inputs(x), self._labels(y))
 
     def _load(self) -> Transformer:
