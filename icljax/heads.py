@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from icljax import _checks, distributions
+from icljax import _checks, _limits, distributions
 from icljax._numerics import epsilon, matmul
 from icljax._pytree import Pytree, static
 from icljax.distributions._binned import checked_edges
@@ -97,6 +97,9 @@ class Bins(Head):
         """
         _checks.key(key)
         bins, tasks = _checks.integer("bins", bins, 2), _checks.integer("tasks", tasks)
+        _limits.check_count(
+            "Bins.from_prior", max(bins, tasks), "bins or tasks", 10**7, "Use fewer."
+        )
         sample = getattr(prior, "sample", prior)
         labels = jax.lax.map(
             lambda key: sample(key, 1, 16).target, jax.random.split(key, tasks), batch_size=256
