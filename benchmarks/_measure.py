@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from icljax._machine import machine
+from icljax._core.machine import machine
 
 RESULTS = Path(__file__).parent / "results"
 

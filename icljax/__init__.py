@@ -13,6 +13,7 @@ from icljax import (
     symbols,
     train,
 )
+from icljax._evaluate import evaluate
 from icljax.distributions import Binned, Diagnostics, Gaussian, GaussianMixture, Point
 from icljax.model import (
     Registers,
@@ -26,9 +27,7 @@ from icljax.model import (
 )
 from icljax.prompt import Prompt, Task
 from icljax.storage import load, pretrained, save
-from icljax.train._devices import use_all_cores
-from icljax.train._evaluate import evaluate
-from icljax.train._pretrain import pretrain
+from icljax.train import pretrain, use_all_cores
 
 __all__ = [
     "Binned",

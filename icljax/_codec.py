@@ -9,12 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from icljax import heads, kernels, model
-from icljax._pytree import is_static
-from icljax.construct._gp_target import GPTarget
-from icljax.construct._least_squares_target import LeastSquaresTarget
-from icljax.construct._local_attention import Rectified
-from icljax.construct._local_target import LocalPolynomialTarget
-from icljax.model import _maps
+from icljax._core.pytree import is_static
+from icljax.construct import GPTarget, LeastSquaresTarget, LocalPolynomialTarget, Rectified
+from icljax.model import Concat, Fixed, Mixed, Scaled, Slot, Sum
 from icljax.symbols import TokenModel
 
 # These tags and the classes' field names are the file format. A new field needs a default that
@@ -31,12 +28,12 @@ TYPES: dict[str, Any] = {
     "norm": model.Norm,
     "tied": model.Tied,
     "per_layer": model.PerLayer,
-    "map.slot": _maps.Slot,
-    "map.fixed": _maps.Fixed,
-    "map.scaled": _maps.Scaled,
-    "map.mixed": _maps.Mixed,
-    "map.sum": _maps.Sum,
-    "map.concat": _maps.Concat,
+    "map.slot": Slot,
+    "map.fixed": Fixed,
+    "map.scaled": Scaled,
+    "map.mixed": Mixed,
+    "map.sum": Sum,
+    "map.concat": Concat,
     "kernel.rbf": kernels.RBF,
     "kernel.matern": kernels.Matern,
     "kernel.linear": kernels.Linear,

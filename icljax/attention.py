@@ -26,9 +26,9 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from icljax import _checks
-from icljax._numerics import common_float
-from icljax._scores import Rule, attend
+from icljax._core import checks
+from icljax._core.numerics import common_float
+from icljax._core.scores import Rule, attend
 from icljax.kernels import RBF, Kernel
 
 __all__ = ["kernel", "linear", "normalized", "softmax"]
@@ -107,7 +107,7 @@ def softmax(
 
 
 def _apply(rule: Rule, q: Any, k: Any, v: Any, mask: Any, causal: bool, own: Any) -> Array:
-    q, k, v = _checks.real("q", q), _checks.real("k", k), _checks.real("v", v)
+    q, k, v = checks.real("q", q), checks.real("k", k), checks.real("v", v)
     if (q.ndim, k.ndim, v.ndim) != (2, 2, 2) or q.shape[1] != k.shape[1] or len(k) != len(v):
         raise ValueError(
             f"q, k and v must have shapes (m, d), (n, d) and (n, w); got {q.shape}, {k.shape} "
@@ -120,14 +120,14 @@ def _apply(rule: Rule, q: Any, k: Any, v: Any, mask: Any, causal: bool, own: Any
     dtype = q.dtype if alike else common_float(q, k, v)
     q, k, v = q.astype(dtype), k.astype(dtype), v.astype(dtype)
     if own is not None:
-        own = (_checks.real("self_value", own).astype(dtype),)
+        own = (checks.real("self_value", own).astype(dtype),)
         if own[0].shape != (m, v.shape[1]):
             raise ValueError(f"self_value must have shape {m, v.shape[1]}; got {own[0].shape}.")
     if rule.self_weight is not None:
-        weight = _checks.nonnegative("self_weight", rule.self_weight)
+        weight = checks.nonnegative("self_weight", rule.self_weight)
         rule = rule._replace(self_weight=weight.astype(dtype))
     if mask is not None:
-        mask = _checks.boolean("mask", mask)
+        mask = checks.boolean("mask", mask)
         if mask.shape not in ((n,), (m, n)):
             raise ValueError(f"mask must have shape ({n},) or ({m}, {n}); got {mask.shape}.")
         seen = (mask if mask.ndim == 1 else mask.any(axis=0))[:, None]

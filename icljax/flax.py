@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from icljax._pytree import leaf_name
+from icljax._core.pytree import leaf_name
 from icljax.model import Transformer, predict
-from icljax.train._trainable import select
+from icljax.train import select
 
 __all__ = ["Module"]
 

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from icljax import _checks, _limits, distributions
-from icljax._numerics import epsilon, matmul
-from icljax._pytree import Pytree, static
-from icljax.distributions._binned import checked_edges
+from icljax import distributions
+from icljax._core import checks, limits
+from icljax._core.numerics import epsilon, matmul
+from icljax._core.pytree import Pytree, static
+from icljax.distributions import checked_edges
 
 __all__ = ["Bins", "Gaussian", "Head", "Moments", "Point"]
 
@@ -95,16 +96,16 @@ class Bins(Head):
         >>> icl.heads.Bins.from_prior(jax.random.key(0), prior, bins=64).edges.shape
         (65,)
         """
-        _checks.key(key)
-        bins, tasks = _checks.integer("bins", bins, 2), _checks.integer("tasks", tasks)
-        _limits.check_count(
+        checks.key(key)
+        bins, tasks = checks.integer("bins", bins, 2), checks.integer("tasks", tasks)
+        limits.check_count(
             "Bins.from_prior", max(bins, tasks), "bins or tasks", 10**7, "Use fewer."
         )
         sample = getattr(prior, "sample", prior)
         labels = jax.lax.map(
             lambda key: sample(key, 1, 16).target, jax.random.split(key, tasks), batch_size=256
         )
-        if (values := _checks.known(labels)) is None:
+        if (values := checks.known(labels)) is None:
             raise ValueError("The number of distinct edges is a shape. Call this outside jit.")
         if not np.isfinite(values).all():
             raise ValueError("The prior drew labels that are not finite.")

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from icljax import _checks
+from icljax._core import checks
 from icljax.analysis import Estimate
 from icljax.model import Trace
 
@@ -15,7 +15,7 @@ def registers(
     trace: Trace, *names: str, token: int = -1, sequence: int = -1, ax: Any = None
 ) -> Any:
     """One token's registers, layer by layer. The default is every register of the last query."""
-    _checks.instance("trace", trace, Trace, "the result of icljax.trace")
+    checks.instance("trace", trace, Trace, "the result of icljax.trace")
     ax = _current(ax)
     for color, name in enumerate(names or trace.registers.names):
         values = np.asarray(trace[name])[:, sequence, token]
@@ -27,8 +27,8 @@ def registers(
 
 def attention(trace: Trace, layer: int, head: int = 0, sequence: int = -1, ax: Any = None) -> Any:
     """The weight that each token gives to each key. Layer 0, the embedding, has none."""
-    _checks.instance("trace", trace, Trace, "the result of icljax.trace")
-    _checks.one_of("layer", layer, range(1, len(trace.attention) + 1))
+    checks.instance("trace", trace, Trace, "the result of icljax.trace")
+    checks.one_of("layer", layer, range(1, len(trace.attention) + 1))
     weights = np.asarray(trace.attention[layer - 1])[sequence, head]
     limit = np.nanmax(np.abs(weights)) or 1
     ax = _image(ax, weights, "weight", cmap="RdBu_r", vmin=-limit, vmax=limit)
@@ -50,7 +50,7 @@ def calibration(out: Any, y: Any, label: str | None = None, ax: Any = None) -> A
 
 def similarity(estimate: Estimate, ax: Any = None) -> Any:
     """The result of `analysis.similarity`, with each layer's closest step marked."""
-    _checks.instance("estimate", estimate, Estimate, "the result of analysis.similarity")
+    checks.instance("estimate", estimate, Estimate, "the result of analysis.similarity")
     values = np.asarray(estimate.mean)
     ax = _image(ax, values, "cosine of the errors", origin="lower")
     ax.plot(values.argmax(axis=1), np.arange(len(values)), "w.")

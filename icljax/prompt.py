@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from icljax import _checks
-from icljax._numerics import common_float
-from icljax._pytree import Pytree
+from icljax._core import checks
+from icljax._core.numerics import common_float
+from icljax._core.pytree import Pytree
 
 __all__ = ["Prompt", "Task"]
 
@@ -43,7 +43,7 @@ class Prompt(Pytree):
         def __init__(self, x: Any, y: Any, query: Any, mask: Any = None): ...
 
     def __post_init__(self) -> None:
-        x, query = _checks.real("x", self.x), _checks.real("query", self.query)
+        x, query = checks.real("x", self.x), checks.real("query", self.query)
         if x.ndim == 0:
             raise ValueError("x must have shape (n, d), but it is a single number.")
         x_is = f"x has shape {x.shape}"
@@ -56,14 +56,12 @@ class Prompt(Pytree):
             raise ValueError(
                 f"query has shape {query.shape}, but {x_is}, so it must be ({wanted})."
             )
-        y = _checks.column("y", self.y, x.shape[:-1], x_is)
+        y = checks.column("y", self.y, x.shape[:-1], x_is)
         dtype = common_float(x, y, query)
         given = self.x, self.y, self.query
         self._set(x=x.astype(dtype), y=y.astype(dtype), query=query.astype(dtype))
         if self.mask is not None:
-            self._set(
-                mask=_checks.column("mask", _checks.boolean("mask", self.mask), y.shape, x_is)
-            )
+            self._set(mask=checks.column("mask", checks.boolean("mask", self.mask), y.shape, x_is))
         _warn_if_blurred(self, *given)
 
     @property
@@ -94,10 +92,10 @@ class Task(Pytree):
     truth: Float[Array, " m"] | None = None
 
     def __post_init__(self) -> None:
-        _checks.instance("prompt", self.prompt, Prompt, "an icljax.Prompt")
+        checks.instance("prompt", self.prompt, Prompt, "an icljax.Prompt")
         shape = self.prompt.query.shape
         for name in ("target",) if self.truth is None else ("target", "truth"):
-            labels = _checks.column(name, getattr(self, name), shape[:-1], f"query is {shape}")
+            labels = checks.column(name, getattr(self, name), shape[:-1], f"query is {shape}")
             self._set(**{name: labels.astype(self.prompt.dtype)})
 
 
@@ -106,10 +104,10 @@ def _warn_if_blurred(prompt: Prompt, x: Any, y: Any, query: Any) -> None:
 
     def exactly(given: Any, shape: tuple[int, ...]) -> np.ndarray | None:
         unchanged = isinstance(given, jax.Array | np.ndarray) and given.dtype == prompt.dtype
-        exact = None if unchanged else _checks.known(given)
+        exact = None if unchanged else checks.known(given)
         return None if exact is None else exact.astype(np.longdouble).reshape(shape)
 
-    mask = _checks.known(True if prompt.mask is None else prompt.mask)
+    mask = checks.known(True if prompt.mask is None else prompt.mask)
     if mask is None:
         return
     kept = np.broadcast_to(mask, prompt.y.shape)
@@ -149,7 +147,7 @@ def sanitize(prompt: Prompt) -> tuple[Prompt, Bool[Array, " m"]]:
     Padding becomes copies of a real point, so it stays finite wherever the context does.
     Non-finite queries do too, or they would reach the gradients of the others.
     """
-    _checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
+    checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
     x, y, query, mask = prompt.x, prompt.y, prompt.query, prompt.mask
     if x.ndim != 2:
         raise ValueError(

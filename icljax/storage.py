@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from icljax import _checks, _codec
-from icljax._numerics import float_type
+from icljax import _codec
+from icljax._core import checks
+from icljax._core.numerics import float_type
 from icljax.model import Transformer
 from icljax.symbols import TokenModel
 
@@ -37,11 +38,11 @@ def save(path: str | os.PathLike, model: Transformer | TokenModel) -> None:
     """
     import safetensors.numpy
 
-    _checks.instance(
+    checks.instance(
         "model", model, Transformer | TokenModel, "a Transformer or a TokenModel, such as run.model"
     )
     tree, arrays = _codec.encode(model)
-    if any(_checks.known(array) is None for array in arrays.values()):
+    if any(checks.known(array) is None for array in arrays.values()):
         raise ValueError("A model cannot be saved inside jit, vmap or grad.")
     tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     structure = json.dumps(tree, separators=(",", ":"))
@@ -111,7 +112,7 @@ def pretrained(name: str, *, dtype: DTypeLike | None = None) -> Transformer:
     >>> icl.pretrained("gp-d16").depth
     32
     """
-    _checks.one_of("name", name, SHIPPED)
+    checks.one_of("name", name, SHIPPED)
     model = load(Path(__file__).parent / "weights" / f"{name}.safetensors", dtype=dtype)
     return model.replace(embedding=model.embedding.replace(**_LIMITS.get(name, {})))
 

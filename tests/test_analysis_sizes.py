@@ -8,7 +8,8 @@ import pytest
 from helpers import KEY
 
 import icljax as icl
-from icljax import _limits, analysis, priors
+from icljax import analysis, priors
+from icljax._core import limits
 from icljax.distributions import _blocks
 from icljax.kernels import RBF
 
@@ -76,7 +77,7 @@ def rows(prompt):
     ],
 )
 def test_oversized_jobs_are_refused(call, message, monkeypatch):
-    monkeypatch.setattr(_limits, "_memory", lambda: 2**36)
+    monkeypatch.setattr(limits, "_memory", lambda: 2**36)
     with pytest.raises(ValueError, match=f"{message}.*ICLJAX_NO_LIMITS"):
         jax.eval_shape(call)
 

@@ -8,7 +8,7 @@ import oracles
 import pytest
 
 import icljax as icl
-from icljax import _scores
+from icljax._core import scores
 
 pytestmark = pytest.mark.usefixtures("strict", "x64")
 SCORES = {
@@ -32,13 +32,13 @@ def attend(kind, **options):
 def test_the_equation(kind, causal, mask):
     visible = np.broadcast_to(True if mask is None else mask, (7, 7))
     visible = np.tril(visible) if causal else visible
-    scores = SCORES[kind](Q, K) * visible
+    matrix = SCORES[kind](Q, K) * visible
     if kind in ("linear", "kernel"):
         options, total = {"mean": True}, np.maximum(visible.sum(1), 1)
     else:
-        options, total = {"self_weight": 0.3}, scores.sum(1) + 0.3
+        options, total = {"self_weight": 0.3}, matrix.sum(1) + 0.3
     found = jax.jit(attend(kind, mask=mask, causal=causal, self_value=OWN, **options))(Q, K, V)
-    helpers.close(found, (scores @ V + OWN) / total[:, None], 1e-12)
+    helpers.close(found, (matrix @ V + OWN) / total[:, None], 1e-12)
 
 
 @each_kind
@@ -60,8 +60,8 @@ def test_blocks_change_nothing(kind, monkeypatch):
         return jax.jit(jax.value_and_grad(lambda a: jnp.sum(function(*a) ** 2)))((Q, K, V))
 
     whole = run()
-    monkeypatch.setattr(_scores, "MAX_SCORES", 10)
-    monkeypatch.setattr(_scores, "_BLOCK_SCORES", 21)
+    monkeypatch.setattr(scores, "MAX_SCORES", 10)
+    monkeypatch.setattr(scores, "_BLOCK_SCORES", 21)
     helpers.close(run(), whole, 1e-12)
 
 

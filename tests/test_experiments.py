@@ -9,7 +9,10 @@ from scipy import special, stats
 
 import icljax as icl
 from icljax import cli
-from icljax.experiments import _adapt, _adapt_dimension, _ppd, _run
+from icljax.experiments import _run
+from icljax.experiments._adapt import _dimension as _adapt_dimension
+from icljax.experiments._adapt import _shared as _adapt
+from icljax.experiments._ppd import _shared as _ppd
 from icljax.experiments._rows import where
 
 

@@ -12,10 +12,10 @@ import icljax
 PACKAGE = Path(icljax.__file__).parent
 # A part imports only from the rows above its own, and from earlier in its row.
 ORDER = """
-_pytree _numerics _checks _machine _limits _monomials _distance
-prompt kernels _scores attention distributions heads
+_core
+prompt kernels attention distributions heads
 model reference priors
-construct analysis plot symbols _codec storage train
+construct analysis plot symbols _evaluate _codec storage train
 flax sklearn experiments
 cli __main__
 """.split()  # noqa: SIM905
@@ -46,6 +46,16 @@ def test_imports_point_one_way():
             if (root == "icljax" and ORDER.index(part) > own) or target.startswith("jax._src"):
                 wrong.append((module, target))
     assert not wrong
+
+
+def test_no_package_imports_anothers_private_modules():
+    def private(module, target):
+        root, package, *inside = [*target.split("."), ""]
+        ours = root == "icljax" and package != module.split(".")[1]
+        return ours and any(part.startswith("_") for part in inside)
+
+    files = FILES | {"icljax.__init__": PACKAGE / "__init__.py"}
+    assert not [(m, t) for m, path in files.items() for t in imports(path) if private(m, t)]
 
 
 def test_the_modules_form_no_cycle():

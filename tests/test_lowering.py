@@ -9,7 +9,7 @@ from helpers import KEY
 
 import icljax as icl
 from icljax.kernels import RBF
-from icljax.model import _dense
+from icljax.model._run import _cpu_columns
 
 ESTIMATORS = {
     name: lambda s, prompt, build=build: icl.predict(build(s), prompt).mean
@@ -52,7 +52,7 @@ def test_estimators_and_their_gradients_use_full_precision(name):
 
 @pytest.mark.parametrize("model", [helpers.CONSTRUCTIONS["gp-normalized"], helpers.standard])
 def test_the_training_step_lowers(model, monkeypatch):
-    monkeypatch.setattr(_dense, "applies", lambda model: False)
+    monkeypatch.setattr(_cpu_columns, "applies", lambda model: False)
     recipe = icl.train.Recipe(icl.priors.GP(RBF(), 0.2, 2), optax.adamw(1e-3), 8, (4, 9))
     state = icl.train.start(KEY, model(), recipe)
     leaves, structure = jax.tree.flatten(state)

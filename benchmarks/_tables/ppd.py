@@ -1,6 +1,6 @@
 """Of docs/posterior-predictive.md."""
 
-from icljax.experiments import _ppd_published as published
+from icljax.experiments._ppd import _published as published
 from icljax.experiments._rows import where
 
 from .common import estimate, experiment, log, markdown, rows

@@ -1,6 +1,6 @@
 """Measurements of predictions, of rates, and of what a model has learned."""
 
-from icljax.analysis._decomposition import Decomposition, risk_decomposition
+from icljax.analysis._decomposition import Decomposition, function_variance, risk_decomposition
 from icljax.analysis._estimate import Estimate
 from icljax.analysis._intervals import coverage, interval_width
 from icljax.analysis._iterates import iterates

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from icljax import _checks, priors
-from icljax._numerics import epsilon
+from icljax import priors
+from icljax._core import checks
+from icljax._core.numerics import epsilon
 from icljax.analysis._estimate import Estimate
 from icljax.analysis._tasks import task_count
-from icljax.model import predict
-from icljax.model._functions import as_pytree
-from icljax.priors._combine import alike
+from icljax.model import as_pytree, predict
+from icljax.priors import alike
 
 
 class Decomposition(NamedTuple):
@@ -68,13 +68,13 @@ def risk_decomposition(
         context: Their length.
         queries: How many in each.
     """
-    _checks.key(key)
+    checks.key(key)
     chi_square = priors.chi_square(test, train)
     same = alike([part.noise for prior in (train, test) for part in prior._leaves()])
-    if _checks.known(same) is not None and not same:
+    if checks.known(same) is not None and not same:
         raise ValueError("Every part of both priors must have the same noise.")
     keys = jax.random.split(key, (2, task_count(tasks)))
-    sizes = _checks.integer("context", context, 0), _checks.integer("queries", queries)
+    sizes = checks.integer("context", context, 0), checks.integer("queries", queries)
     measure = functools.partial(_measure, as_pytree(model), train, sizes=sizes)
     found, home = measure(test, keys[0]), measure(train, keys[1])["distance"]
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from icljax import _checks
-from icljax._pytree import Pytree
+from icljax._core import checks
+from icljax._core.pytree import Pytree
 
 
 class Estimate(Pytree):
@@ -49,7 +49,7 @@ class Estimate(Pytree):
 
     def _paired(self, other: Any) -> "Estimate":
         if not isinstance(other, Estimate):  # constants, shaped as the mean is
-            xp = jnp if _checks.known(other) is None else self._xp
+            xp = jnp if checks.known(other) is None else self._xp
             return Estimate(xp.broadcast_to(xp.asarray(other)[..., None], self.values.shape))
         if (ours := self.values.shape[-1]) != (theirs := other.values.shape[-1]):
             raise ValueError(f"Estimates pair task by task, but these have {ours} and {theirs}.")

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from icljax import _checks
+from icljax._core import checks
 
 
 def coverage(out: Any, y: Any, level: float = 0.9) -> Array:
@@ -26,6 +26,6 @@ def interval_width(out: Any, level: float = 0.9) -> Array:
 
 
 def _level(level: Any) -> Any:
-    if (value := _checks.known(level)) is not None and not (value.ndim == 0 and 0 < value < 1):
+    if (value := checks.known(level)) is not None and not (value.ndim == 0 and 0 < value < 1):
         raise ValueError(f"level must be a number between 0 and 1, such as 0.9; got {level}.")
     return level

@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from icljax import _checks
-from icljax._limits import check_count, check_memory
-from icljax._numerics import divide, epsilon, matmul
-from icljax.construct import _schedules
+from icljax._core import checks, schedules
+from icljax._core.limits import check_count, check_memory
+from icljax._core.numerics import divide, epsilon, matmul
 from icljax.kernels import Kernel
 from icljax.prompt import Prompt, keep, sanitize
-from icljax.reference._ridge import design
+from icljax.reference import design
 
 SOLVERS = ("gd", "richardson", "chebyshev", "newton_schulz", "cg")
 _MOST_STEPS, _MOST_PRODUCTS = 10**8, 10**15
@@ -62,8 +61,8 @@ def iterates(
     >>> print(*(f"{v:.2f}" for v in icl.analysis.iterates("gd", 3, prompt, step_size=0.5)[:, 0]))
     0.00 1.00 1.50 1.75
     """
-    _checks.one_of("solver", solver, SOLVERS)
-    steps, (prompt, finite) = _checks.integer("steps", steps), sanitize(prompt)
+    checks.one_of("solver", solver, SOLVERS)
+    steps, (prompt, finite) = checks.integer("steps", steps), sanitize(prompt)
     if step_size is not None and solver not in SOLVERS[:2]:
         raise ValueError(f"{solver!r} chooses its own steps, so it takes no step_size.")
     if spectrum is not None and solver in ("richardson", "cg"):
@@ -75,18 +74,18 @@ def iterates(
     if spectrum is None:
         lo, hi, rank = _gram_ends(a, noise, prompt.dim) if kernel else _design_ends(system)
     else:
-        lo, hi = _schedules.interval(spectrum, b.dtype)
+        lo, hi = schedules.interval(spectrum, b.dtype)
 
     if solver == "newton_schulz":
         found = _newton_schulz(system, lo, hi, steps)
     elif solver == "cg":
         found = _conjugate_gradients(system, rank, steps)
     elif solver == "chebyshev":
-        found = _descent(a, b, *_schedules.chebyshev(lo, hi, steps))
+        found = _descent(a, b, *schedules.chebyshev(lo, hi, steps))
     else:
         best = 1 if solver == "richardson" else 1 / hi if spectrum is None else 2 / (lo + hi)
         given = best if step_size is None else step_size
-        sizes = _schedules.per_step("step_size", given, steps, b.dtype)
+        sizes = schedules.per_step("step_size", given, steps, b.dtype)
         unit = jnp.ones_like(b) if solver == "gd" else jnp.abs(a).sum(axis=1)
         found = _descent(divide(a, unit[:, None]), divide(b, unit), sizes, 0 * sizes)
     if solver in ("newton_schulz", "cg") and not kernel and spectrum is None:
@@ -112,13 +111,13 @@ def _system(prompt: Prompt, ridge: Any, kernel: Any, noise: Any) -> tuple[_Syste
         raise ValueError("Give a kernel and its noise, or else a ridge, or neither.")
     if kernel is None:
         x, y = design(prompt)
-        ridge = _checks.nonnegative("ridge", 0 if ridge is None else ridge).astype(x.dtype)
+        ridge = checks.nonnegative("ridge", 0 if ridge is None else ridge).astype(x.dtype)
         eye, unit = jnp.eye(prompt.dim, dtype=x.dtype), jnp.abs(x).max(initial=0)
         unit = jax.lax.stop_gradient(jnp.where(unit > 0, unit, 1))
         left, right = jnp.vstack([x, ridge / unit * eye]).T, jnp.vstack([x, unit * eye])
         return _System(left, right, jnp.pad(y, (0, prompt.dim))), prompt.query
-    _checks.instance("kernel", kernel, Kernel, "a kernel from icljax.kernels")
-    kept, noise = keep(prompt), _checks.nonnegative("noise", noise).astype(prompt.dtype)
+    checks.instance("kernel", kernel, Kernel, "a kernel from icljax.kernels")
+    kept, noise = keep(prompt), checks.nonnegative("noise", noise).astype(prompt.dtype)
     a = kernel(prompt.x) + noise**2 * jnp.eye(len(kept), dtype=prompt.dtype)
     a, b = jnp.where(kept[:, None] & kept[None], a, 0), jnp.where(kept, prompt.y, 0)
     return _System(jnp.eye(len(b), dtype=b.dtype), a, b), kernel(prompt.query, prompt.x)

@@ -8,15 +8,13 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from icljax import _checks
-from icljax._numerics import einsum, epsilon, matmul
-from icljax._pytree import Pytree
+from icljax._core import checks
+from icljax._core.numerics import einsum, epsilon, matmul
+from icljax._core.pytree import Pytree
 from icljax.analysis._estimate import Estimate
 from icljax.analysis._sensitivity import cosine
 from icljax.analysis._tasks import each_task
-from icljax.model import Transformer
-from icljax.model._functions import as_pytree, call
-from icljax.model._inspect import query_streams, read_layers
+from icljax.model import Transformer, as_pytree, call, query_streams, read_layers
 from icljax.prompt import Prompt, Task
 
 
@@ -88,7 +86,7 @@ def similarity(
     of `iterates`. `layers` may also be a `Transformer`, whose own read-out then reads each layer.
     The measure is that of Fu et al. (arXiv 2310.17086).
     """
-    _checks.integer("queries", queries, 2)
+    checks.integer("queries", queries, 2)
 
     if isinstance(layers, Transformer):
         layers = Partial(read_layers, layers)
@@ -96,7 +94,7 @@ def similarity(
     def compare(task: Task) -> Array:
         errors = []
         for name, function in (("layers", layers), ("steps", steps)):
-            rows = _checks.real(f"The result of {name}", call(function, task.prompt))
+            rows = checks.real(f"The result of {name}", call(function, task.prompt))
             if rows.ndim != 2 or rows.shape[1] != queries:
                 raise ValueError(f"{name} must return shape ({name}, {queries}); got {rows.shape}.")
             errors.append(rows - _answers(task)[None])
@@ -115,7 +113,7 @@ def _read(source: Callable, prompt: Prompt) -> Array:
         raise ValueError(
             "probe reads layers, not a prediction. For a Flax module, pass its .model."
         )
-    features = _checks.floats("The features", features)
+    features = checks.floats("The features", features)
     if features.ndim != 3 or features.shape[1] != m:
         raise ValueError(
             f"The features must have shape (layers, {m}, width); got {features.shape}."

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from icljax import _checks
+from icljax._core import checks
 
 
 class Rate(NamedTuple):
@@ -33,7 +33,7 @@ def fit_rate(sizes: Any, risks: Any, confidence: float = 0.95) -> Rate:
     from statistics import NormalDist
 
     sizes = np.asarray(sizes, float)  # not through JAX, whose integers may have 32 bits
-    _checks.positive("sizes", sizes, ndim=1)
+    checks.positive("sizes", sizes, ndim=1)
     logs = np.log(sizes)
     rows = [np.asarray(getattr(risk, "values", risk), float) for risk in risks]
     shapes = [row.shape for row in rows]
@@ -76,6 +76,6 @@ def local_polynomial_orders(n: int, smoothness: float, dim: int) -> LocalPolynom
     >>> print(round(icl.analysis.local_polynomial_orders(25, smoothness=3, dim=3).prompts))
     285
     """
-    n, alpha = _checks.integer("n", n, 2), float(_checks.positive("smoothness", smoothness))
-    risk, size = n ** (-2 * alpha / (2 * alpha + _checks.integer("dim", dim))), math.log(n)
+    n, alpha = checks.integer("n", n, 2), float(checks.positive("smoothness", smoothness))
+    risk, size = n ** (-2 * alpha / (2 * alpha + checks.integer("dim", dim))), math.log(n)
     return LocalPolynomialOrders(risk, size, size**3, size**3 / risk)

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from icljax import _checks
-from icljax._limits import check_memory
-from icljax._numerics import divide
+from icljax._core import checks
+from icljax._core.limits import check_memory
+from icljax._core.numerics import divide
 from icljax.model import predict
 from icljax.prompt import Prompt, sanitize
 
@@ -27,7 +27,7 @@ def equivalent_kernel(model: Any, prompt: Prompt) -> Float[Array, "m n"]:
     >>> print(icl.analysis.equivalent_kernel(icl.reference.least_squares, prompt).round(3))
     [[1. 2.]]
     """
-    _checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
+    checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
     m, n = len(prompt.query), len(prompt.y)
     size = 2 * m * n * prompt.y.dtype.itemsize
     check_memory(f"Weighing {n:,} labels at {m:,} queries", size, "Pass fewer queries at a time.")

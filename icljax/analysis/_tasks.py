@@ -7,16 +7,15 @@ from typing import Any
 import jax
 from jaxtyping import PRNGKeyArray
 
-from icljax import _checks
-from icljax._limits import check_count, check_memory
-from icljax.priors._base import as_prior
-from icljax.priors._draw import context_range, draw
+from icljax._core import checks
+from icljax._core.limits import check_count, check_memory
+from icljax.priors import as_prior, context_range, draw
 
 _MOST_TASKS = 10**8
 
 
 def task_count(tasks: Any) -> int:
-    tasks = _checks.integer("tasks", tasks, 2)
+    tasks = checks.integer("tasks", tasks, 2)
     check_count("This measurement", tasks, "tasks", _MOST_TASKS, "Lower tasks.")
     return tasks
 
@@ -25,7 +24,7 @@ def each_task(
     function: Callable, key: PRNGKeyArray, prior: Any, tasks: int, context: Any, queries: int
 ) -> Any:
     """Stacks the function's results on fresh tasks."""
-    _checks.key(key)
+    checks.key(key)
     prior, tasks = as_prior(prior), task_count(tasks)
 
     def one(key: PRNGKeyArray) -> Any:

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from jax import Array
 
-from icljax import _checks, heads
+from icljax import heads
+from icljax._core import checks
 from icljax.analysis._total_variation import bin_total_variation, total_variation
 from icljax.distributions import Gaussian
 from icljax.model import Transformer, predict
@@ -34,7 +35,7 @@ def total_variation_terms(
 ) -> TotalVariationTerms:
     """Splits the error of a model from `construct.binned`, as in Kang, Lee and Cheng's bound."""
     head = getattr(model, "head", None)
-    _checks.instance("The model's head", head, heads.MomentBins, "from icljax.construct.binned")
+    checks.instance("The model's head", head, heads.MomentBins, "from icljax.construct.binned")
     assert isinstance(head, heads.MomentBins)
     solved = predict(model.replace(head=heads.Moments(head.floor)), prompt)
     limit = predict(model.replace(head=head.replace(network=None)), prompt)

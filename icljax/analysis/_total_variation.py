@@ -9,12 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from icljax import _checks
-from icljax._numerics import divide
-from icljax.distributions import Binned, Gaussian, GaussianMixture
-from icljax.distributions._blocks import by_blocks
-from icljax.distributions._gaussian import check_comparable
-from icljax.distributions._normal import normal_cdf
+from icljax._core import checks
+from icljax._core.numerics import divide
+from icljax.distributions import (
+    Binned,
+    Gaussian,
+    GaussianMixture,
+    by_blocks,
+    check_comparable,
+    normal_cdf,
+)
 
 _GRID = 512  # quantiles of each distribution, where there is no closed form
 _CUTS = 16  # and pieces of each bin
@@ -59,7 +63,7 @@ def bin_total_variation(exact: Any, out: Binned, *, truncate: bool = False) -> A
 
     Unlike `total_variation`, it does not count the steps of the histogram.
     """
-    _checks.instance("out", out, Binned, "a Binned prediction")
+    checks.instance("out", out, Binned, "a Binned prediction")
     _check(exact, out, truncate)
     return _bin_total_variation(exact, out, truncate)
 
@@ -74,7 +78,7 @@ def _bin_total_variation(exact: Any, out: Binned, truncate: bool) -> Array:
 
 def _check(exact: Any, out: Any, truncate: bool) -> None:
     kinds = Gaussian | GaussianMixture | Binned
-    _checks.instance("exact", exact, kinds, "a predictive distribution")
+    checks.instance("exact", exact, kinds, "a predictive distribution")
     check_comparable(exact, out, kinds)
     if truncate and (not isinstance(out, Binned) or out.tails):
         raise ValueError("truncate needs bins without tails, since nothing else has a range.")

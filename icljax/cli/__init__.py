@@ -8,8 +8,8 @@ from pathlib import Path
 import jax
 
 import icljax as icl
+from icljax import experiments
 from icljax.cli import _demo, _errors, _train
-from icljax.experiments import _run
 
 __all__ = ["main"]
 
@@ -45,13 +45,13 @@ def _command(options: argparse.Namespace) -> None:
 
 def _reproduce(options: argparse.Namespace) -> None:
     if options.list:
-        for name in _run.NAMES:
-            print(f"{name:22}{_run.module(name).__doc__}".splitlines()[0])
+        for name in experiments.NAMES:
+            print(f"{name:22}{experiments.module(name).__doc__}".splitlines()[0])
     elif options.name is None:
         raise ValueError("Name an experiment. icljax reproduce --list shows them.")
     else:
         out = options.out or Path("runs", f"{options.name}-{options.preset}")
-        _run.reproduce(options.name, options.preset, out, options.seed)
+        experiments.reproduce(options.name, options.preset, out, options.seed)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -74,11 +74,13 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--distributed", action="store_true", help="join a multi-host job")
     text = "run one of the experiments that the docs report"
     reproduce = command("reproduce", text, "where the results go (default: runs/NAME-PRESET)", None)
-    reproduce.add_argument("name", nargs="?", choices=_run.NAMES, metavar="NAME")
+    reproduce.add_argument("name", nargs="?", choices=experiments.NAMES, metavar="NAME")
     reproduce.add_argument("--list", action="store_true", help="describe the experiments")
     sizes = "seconds, at most half an hour (the default), or the published scale"
-    reproduce.add_argument("--preset", choices=_run.PRESETS, default="cpu", help=sizes)
-    reproduce.add_argument("--seed", type=int, default=_run.SEED, help="default: %(default)s")
+    reproduce.add_argument("--preset", choices=experiments.PRESETS, default="cpu", help=sizes)
+    reproduce.add_argument(
+        "--seed", type=int, default=experiments.SEED, help="default: %(default)s"
+    )
     return parser
 
 

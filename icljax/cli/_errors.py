@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 
-from icljax.train._stored import Damaged
+from icljax.train import Damaged
 
 _LONGEST = 300  # characters of a message that icljax did not write
 

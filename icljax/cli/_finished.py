@@ -14,10 +14,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from icljax._pytree import leaf_name
+from icljax._core.pytree import leaf_name
 from icljax.storage import load, write_atomically
-from icljax.train._checkpoint import saved
-from icljax.train._fingerprint import listed
+from icljax.train import listed, saved
 
 FORMAT, VERSION = "icljax-job", 1
 MODEL, LOG, CHECKPOINTS = "model.safetensors", "metrics.jsonl", "checkpoints"

@@ -10,14 +10,13 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 import icljax as icl
-from icljax import _checks
-from icljax._limits import check_count
-from icljax._pytree import leaf_name
+from icljax._core import checks
+from icljax._core.limits import check_count
+from icljax._core.pytree import leaf_name
+from icljax._evaluate import sizes
 from icljax.cli import _finished, _schema
-from icljax.priors._combine import population
-from icljax.priors._draw import context_range
-from icljax.train import _sizes
-from icljax.train._optimizer import schedule
+from icljax.priors import context_range, population
+from icljax.train import schedule
 
 # The largest value of each size under [prior] and [model]. `pretrain` checks its own.
 _LIMITS = {name: (10**6, name) for name in ("heads", "bins", "terms", "octaves", "levels")} | {
@@ -43,7 +42,7 @@ def run(path: Path, out: Path | None) -> None:
         prior = _prior(config["prior"])
     with _section("model", config):
         model = jax.block_until_ready(_model(model_key, config["model"], prior, path.parent))
-    steps = _sizes.count("steps", settings["steps"], 0)
+    steps = sizes.count("steps", settings["steps"], 0)
     with _section("optimizer", config):
         optimizer = _optimizer(config.get("optimizer"), steps)
     with _section("curriculum", config):
@@ -66,12 +65,12 @@ def run(path: Path, out: Path | None) -> None:
         _finished.record(out, job)
         icl.save(out / _finished.MODEL, trained)
         print(f"Saved {out / _finished.MODEL}. On fresh tasks, mean ± standard error:")
-        sizes = {name: settings[name] for name in ("context", "queries") if name in settings}
-        if "context" in sizes:
-            sizes["context"] = context_range(sizes["context"])
+        shapes = {name: settings[name] for name in ("context", "queries") if name in settings}
+        if "context" in shapes:
+            shapes["context"] = context_range(shapes["context"])
         tasks = settings.get("evaluate_tasks", 256)
         for name, estimate in icl.evaluate(
-            test_key, trained, population(prior), tasks, **sizes
+            test_key, trained, population(prior), tasks, **shapes
         ).items():
             print(f"  {name:14} {estimate}")
 
@@ -80,16 +79,16 @@ def run(path: Path, out: Path | None) -> None:
 def _section(name: str, config: dict) -> Iterator[None]:
     """Checks a table's sizes, and says of any error that it arose there."""
     leaves = jax.tree.leaves_with_path(config.get(name))
-    sizes = {leaf_name(path): v for path, v in leaves if leaf_name(path[-1:]) in _LIMITS}
+    counts = {leaf_name(path): v for path, v in leaves if leaf_name(path[-1:]) in _LIMITS}
     try:
-        for key, value in sizes.items():
+        for key, value in counts.items():
             most, unit = _LIMITS[key.split(".")[-1]]
             check_count(f"{key}={value}", value, unit, most, "Lower it.")
         yield
     except ValueError as error:
         raise ValueError(f"In [{name}]: {error}") from error
     except Exception as error:
-        error.add_note(f"In [{name}]{''.join(f', {k}={v}' for k, v in sizes.items())}:")
+        error.add_note(f"In [{name}]{''.join(f', {k}={v}' for k, v in counts.items())}:")
         raise
 
 
@@ -145,7 +144,7 @@ def _optimizer(table: dict | None, steps: int) -> Any:
     if table.get("steps", steps) < steps:
         raise ValueError(f"The schedule would reach 0 before the run's {steps} steps end.")
     decay, steps = table.get("weight_decay", 0.0), table.get("steps", steps)
-    _checks.nonnegative("weight_decay", decay)
+    checks.nonnegative("weight_decay", decay)
     if table["type"] == "muon":
         rate = {name: table[name] for name in table.keys() & {"learning_rate"}}
         optimizer = icl.train.muon(steps, weight_decay=decay, **rate)
@@ -153,5 +152,5 @@ def _optimizer(table: dict | None, steps: int) -> Any:
         optimizer = optax.adamw(schedule(steps, table["learning_rate"]), weight_decay=decay)
     if "clip" not in table:
         return optimizer
-    _checks.positive("clip", table["clip"])
+    checks.positive("clip", table["clip"])
     return optax.chain(optax.clip_by_global_norm(table["clip"]), optimizer)

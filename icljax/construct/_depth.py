@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from icljax import _checks
-from icljax.construct import _schedules
-from icljax.construct._gp import SOLVERS, bounds, choose_attention
-from icljax.construct._least_squares import OPTIONS
+from icljax._core import checks, schedules
+from icljax.construct._gp._build import SOLVERS, bounds, choose_attention
+from icljax.construct._linear._build import OPTIONS
 from icljax.kernels import Kernel
 
 
@@ -31,10 +30,10 @@ def gp_depth(
     >>> icl.construct.gp_depth(icl.kernels.RBF(0.8), noise=0.2, max_context=128, tolerance=1e-3)
     180
     """
-    _checks.instance("kernel", kernel, Kernel, "a kernel from icljax.kernels")
-    _checks.one_of("solver", solver, SOLVERS)
+    checks.instance("kernel", kernel, Kernel, "a kernel from icljax.kernels")
+    checks.one_of("solver", solver, SOLVERS)
     normalized = choose_attention(kernel, attention) in ("normalized", "softmax")
-    n, noise = _checks.integer("max_context", max_context), _checks.positive("noise", noise)
+    n, noise = checks.integer("max_context", max_context), checks.positive("noise", noise)
     lo, hi = interval(bounds(kernel, noise, n, normalized) if spectrum is None else spectrum)
     deviation = 1.0 if kernel._peak() is None else math.sqrt(kernel._peak())
     shrink = number("tolerance", tolerance) / (deviation * max(deviation, math.sqrt(n)))
@@ -44,8 +43,8 @@ def gp_depth(
     elif spectrum is not None:
         steps = _chebyshev(lo, hi, shrink)
     else:
-        steps = _chebyshev(lo, _schedules.MARGIN * hi, shrink)
-        while _schedules.resolvable(steps) > lo / hi:
+        steps = _chebyshev(lo, schedules.MARGIN * hi, shrink)
+        while schedules.resolvable(steps) > lo / hi:
             steps += 1 + steps // 100
     return steps + SOLVERS[solver].OVERHEAD
 
@@ -58,7 +57,7 @@ def least_squares_depth(spectrum: Any, tolerance: float, *, solver: str = "gd") 
     >>> [icl.construct.least_squares_depth((1e-4, 1), 1e-6, solver=s) for s in ("gd", "whitening")]
     [69078, 9]
     """
-    _checks.one_of("solver", solver, OPTIONS)
+    checks.one_of("solver", solver, OPTIONS)
     (lo, hi), shrink = interval(spectrum), number("tolerance", tolerance)
     if solver in ("gd", "chebyshev"):
         return first_order_steps(solver, lo, hi, shrink)
@@ -67,9 +66,9 @@ def least_squares_depth(spectrum: Any, tolerance: float, *, solver: str = "gd") 
         while (more := _geometric(rate, shrink / (1 + steps * (1 + rate)))) > steps:
             steps = more
         return steps
-    step, power = (_schedules.newton_step, 1)
+    step, power = (schedules.newton_step, 1)
     if solver == "whitening":
-        step, power = _schedules.whitening_step, 2
+        step, power = schedules.whitening_step, 2
     floor, steps = (lo / hi) ** (1 / power), 0
     while steps == 0 or 1 - floor**power > max(shrink, 1e-14):
         floor, steps = step(floor, np)[1], steps + 1
@@ -97,12 +96,12 @@ def _chebyshev(lo: float, hi: float, shrink: float) -> int:
 
 
 def interval(spectrum: Any) -> tuple[float, float]:
-    lo, hi = _schedules.interval(spectrum, np.dtype(np.float32))
+    lo, hi = schedules.interval(spectrum, np.dtype(np.float32))
     return number("spectrum", lo), number("spectrum", hi)
 
 
 def number(name: str, value: Any) -> float:
-    _checks.positive(name, value)
-    if (concrete := _checks.known(value)) is None:
+    checks.positive(name, value)
+    if (concrete := checks.known(value)) is None:
         raise ValueError(f"A depth is a shape, so {name} cannot be traced. Call this outside jit.")
     return float(concrete)

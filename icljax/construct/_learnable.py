@@ -5,11 +5,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from icljax import _checks
-from icljax._numerics import cast, common_float
-from icljax.model import Attention, Block, Loop, PerLayer, Tied, Transformer
-from icljax.model._maps import Reference, Slot
-from icljax.model._transformer import stacks, substitute
+from icljax._core import checks
+from icljax._core.numerics import cast, common_float
+from icljax.model import (
+    Attention,
+    Block,
+    Loop,
+    PerLayer,
+    Reference,
+    Slot,
+    Tied,
+    Transformer,
+    stacks,
+    substitute,
+)
 
 _SCORE_FIELDS = ("query", "key", "kernel", "self_weight")
 
@@ -30,7 +39,7 @@ def learnable(model: Transformer, *, scores: bool = True) -> Transformer:
     >>> icl.train.weight_names(model)[:3]
     ['readout.weight', 'tied.block0_head0_key.weight', 'tied.block0_head0_output.weight']
     """
-    _checks.instance("model", model, Transformer, "an icljax.Transformer")
+    checks.instance("model", model, Transformer, "an icljax.Transformer")
     dtype = common_float(*map(jnp.asarray, jax.tree.leaves(model)))
     model = cast(model, dtype)
     tied = dict(model.tied)

@@ -16,9 +16,8 @@ from typing import Any
 
 import jax
 
-from icljax import _checks
-from icljax.model import FeedForward, Map, Registers, concat
-from icljax.model._maps import width
+from icljax._core import checks
+from icljax.model import FeedForward, Map, Registers, concat, width
 
 __all__ = ["Units", "absolute", "clip", "gated_product", "linear", "product"]
 
@@ -86,7 +85,7 @@ def product(a: Map, b: Map, out: Map, scratch: Map, one: Map, levels: int) -> li
     """
     both = concat(out, -out)
     layers = [absolute(concat(a + b, a - b).times(0.5), scratch + both)]
-    for level in range(_checks.integer("levels", levels)):
+    for level in range(checks.integer("levels", levels)):
         fold = (4, -8, 8, -8) if level < levels - 1 else (0, 0, 0, 0)
         units = Units(-scratch, scratch)
         for j, (slope, bend) in enumerate(zip(fold, (0.75, -0.5, -0.5, -0.5), strict=True)):

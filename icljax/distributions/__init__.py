@@ -1,9 +1,11 @@
 """What a prediction is: the same types come from models and from exact estimators."""
 
-from icljax.distributions._binned import Binned
-from icljax.distributions._diagnostics import Diagnostics
-from icljax.distributions._gaussian import Gaussian
+from icljax.distributions._binned import Binned, checked_edges
+from icljax.distributions._blocks import by_blocks
+from icljax.distributions._diagnostics import Diagnostics, combined
+from icljax.distributions._gaussian import Gaussian, check_comparable
 from icljax.distributions._mixture import GaussianMixture
+from icljax.distributions._normal import normal_cdf
 from icljax.distributions._point import Point
 
 __all__ = ["Binned", "Diagnostics", "Gaussian", "GaussianMixture", "Point"]

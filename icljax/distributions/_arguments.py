@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from icljax import _checks
+from icljax._core import checks
 
 Method = TypeVar("Method", bound=Callable)
 
@@ -23,10 +23,10 @@ def compiled(method: Method) -> Method:
     @functools.wraps(method)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
-        if (p := _checks.known(given.get("p", 0))) is not None and not np.all((p >= 0) & (p <= 1)):
+        if (p := checks.known(given.get("p", 0))) is not None and not np.all((p >= 0) & (p <= 1)):
             raise ValueError(f"p must lie between 0 and 1; got {given['p']}.")
         for name in given.keys() & {"y", "p", "best"}:
-            given[name] = _checks.real(name, given[name])
+            given[name] = checks.real(name, given[name])
         return jitted(given.pop("self"), **given)
 
     return cast(Method, wrapped)
@@ -34,7 +34,7 @@ def compiled(method: Method) -> Method:
 
 def labels(y: Any, like: Array, name: str = "y") -> Array:
     """Broadcasts `y` against the predictions."""
-    y = _checks.real(name, y)
+    y = checks.real(name, y)
     if y.shape == (*like.shape, 1) and like.size > 1:
         raise ValueError(
             f"{name} has shape {y.shape}, and the predictions {like.shape}, so it could be one "
@@ -44,7 +44,7 @@ def labels(y: Any, like: Array, name: str = "y") -> Array:
 
 
 def probabilities(p: Any, like: Array) -> Array:
-    return _broadcast("p", _checks.real("p", p), like)
+    return _broadcast("p", checks.real("p", p), like)
 
 
 def spread(like: Array, *arrays: Array) -> list[Array]:

@@ -12,9 +12,9 @@ import numpy as np
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from icljax import _checks
-from icljax._numerics import common_float, divide
-from icljax._pytree import Pytree, static
+from icljax._core import checks
+from icljax._core.numerics import common_float, divide
+from icljax._core.pytree import Pytree, static
 from icljax.distributions._arguments import compiled, labels, probabilities
 from icljax.distributions._diagnostics import Diagnostics, unflagged
 from icljax.distributions._normal import normal_cdf, normal_excess, normal_pdf
@@ -57,7 +57,7 @@ class Binned(Pytree):
     diagnostics: Diagnostics = Diagnostics()
 
     def __post_init__(self) -> None:
-        edges, logits = checked_edges(self.edges, self.tails), _checks.floats("logits", self.logits)
+        edges, logits = checked_edges(self.edges, self.tails), checks.floats("logits", self.logits)
         if logits.shape[-1:] != (len(edges) - 1,):
             raise ValueError(
                 f"{len(edges)} edges make {len(edges) - 1} bins, but logits has shape "
@@ -246,12 +246,12 @@ class Binned(Pytree):
 
 
 def checked_edges(edges: Any, tails: bool) -> Array:
-    array, least = _checks.finite("edges", edges, ndim=1), 3 if tails else 2
+    array, least = checks.finite("edges", edges, ndim=1), 3 if tails else 2
     if array.size < least:
         raise ValueError(
             f"edges must hold at least {least} numbers when tails={tails}; got {array.size}."
         )
-    if (concrete := _checks.known(edges)) is not None:
+    if (concrete := checks.known(edges)) is not None:
         flat = np.flatnonzero(np.diff(concrete.astype(array.dtype)) <= 0)
         if len(flat):
             raise ValueError(

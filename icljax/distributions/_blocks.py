@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from icljax._limits import check_count
+from icljax._core.limits import check_count
 
 _AT_ONCE, _MOST_TERMS = 2**22, 10**12
 

@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY
 
 from jaxtyping import Array, Bool, Float
 
-from icljax._pytree import Pytree
+from icljax._core.pytree import Pytree
 
 
 class Diagnostics(Pytree):

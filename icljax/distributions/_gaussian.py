@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from icljax import _checks
-from icljax._numerics import common_float
-from icljax._pytree import Pytree
+from icljax._core import checks
+from icljax._core.numerics import common_float
+from icljax._core.pytree import Pytree
 from icljax.distributions._arguments import compiled, labels, probabilities, spread
 from icljax.distributions._binned import Binned
 from icljax.distributions._diagnostics import Diagnostics, unflagged
@@ -36,7 +36,7 @@ class Gaussian(Pytree):
     diagnostics: Diagnostics = Diagnostics()
 
     def __post_init__(self) -> None:
-        mean, variance = _checks.real("mean", self.mean), _checks.real("variance", self.variance)
+        mean, variance = checks.real("mean", self.mean), checks.real("variance", self.variance)
         if variance.shape not in ((), mean.shape):
             raise ValueError(f"mean has shape {mean.shape}, but variance has {variance.shape}.")
         dtype = common_float(mean, variance)

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from icljax import _checks
-from icljax._numerics import common_float
-from icljax._pytree import Pytree
+from icljax._core import checks
+from icljax._core.numerics import common_float
+from icljax._core.pytree import Pytree
 from icljax.distributions._arguments import compiled, labels, probabilities
 from icljax.distributions._binned import Binned
 from icljax.distributions._blocks import by_blocks
@@ -39,7 +39,7 @@ class GaussianMixture(Pytree):
     diagnostics: Diagnostics = Diagnostics()
 
     def __post_init__(self) -> None:
-        arrays = {n: _checks.real(n, getattr(self, n)) for n in ("logits", "means", "variances")}
+        arrays = {n: checks.real(n, getattr(self, n)) for n in ("logits", "means", "variances")}
         shapes = [array.shape for array in arrays.values()]
         if len(set(shapes)) > 1 or not shapes[0]:
             raise ValueError(

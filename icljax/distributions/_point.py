@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from icljax import _checks
-from icljax._pytree import Pytree
+from icljax._core import checks
+from icljax._core.pytree import Pytree
 from icljax.distributions._diagnostics import Diagnostics, unflagged
 
 
@@ -22,7 +22,7 @@ class Point(Pytree):
     diagnostics: Diagnostics = Diagnostics()
 
     def __post_init__(self) -> None:
-        self._set(mean=_checks.floats("mean", self.mean))
+        self._set(mean=checks.floats("mean", self.mean))
 
     @property
     def ok(self) -> Bool[Array, " m"]:

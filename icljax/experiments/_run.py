@@ -10,10 +10,10 @@ from types import ModuleType
 
 import jax
 
-from icljax import _checks
-from icljax._machine import machine
+from icljax._core import checks
+from icljax._core.machine import machine
 from icljax.storage import write_atomically
-from icljax.train._report import with_nulls
+from icljax.train import with_nulls
 
 NAMES = (
     "ppd-depth",
@@ -40,8 +40,9 @@ FORMAT, VERSION, SEED = "icljax-result", 1, 2026
 
 
 def module(name: str) -> ModuleType:
-    _checks.one_of("The experiment", name, NAMES)
-    return importlib.import_module(f"{__package__}._{name.replace('-', '_')}")
+    checks.one_of("The experiment", name, NAMES)
+    paper, _, claim = name.partition("-")
+    return importlib.import_module(f"{__package__}._{paper}._{claim.replace('-', '_')}")
 
 
 def reproduce(name: str, preset: str, out: Path, seed: int) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from icljax import _checks
-from icljax._numerics import divide, matmul
-from icljax._pytree import Pytree, static
+from icljax._core import checks
+from icljax._core.numerics import divide, matmul
+from icljax._core.pytree import Pytree, static
 from icljax.model._maps import State
 from icljax.model._registers import Registers
 from icljax.prompt import Prompt, keep
@@ -50,7 +50,7 @@ class Embedding(Pytree):
     y_limit: float | None = static(default=None)
 
     def __post_init__(self) -> None:
-        self._set(dim=_checks.integer("dim", self.dim))
+        self._set(dim=checks.integer("dim", self.dim))
         for name in ("x_limit", "y_limit"):
             if (limit := getattr(self, name)) is not None:
                 if not limit > 0:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.tree_util import Partial
 
-from icljax import _checks
+from icljax._core import checks
 from icljax.distributions import Point
 from icljax.prompt import Prompt
 
@@ -28,7 +28,7 @@ def prediction(function: Callable, prompt: Prompt) -> Any:
     out, shape = call(function, prompt), prompt.query.shape
     if hasattr(out, "ok"):
         return out
-    return Point(_checks.column("The model's result", out, shape[:-1], f"query is {shape}"))
+    return Point(checks.column("The model's result", out, shape[:-1], f"query is {shape}"))
 
 
 def as_pytree(model: Any) -> Any:

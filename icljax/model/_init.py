@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
-from icljax import _checks, _limits
-from icljax._numerics import cast, float_type
+from icljax._core import checks, limits
+from icljax._core.numerics import cast, float_type
 from icljax.heads import Head, Point
 from icljax.kernels import RBF
 from icljax.model._embedding import Embedding
@@ -64,15 +64,15 @@ def init(
     >>> icl.predict(model, icl.Prompt(jnp.ones((5, 2)), jnp.ones(5), jnp.ones((3, 2)))).mean.shape
     (3,)
     """
-    _checks.key(key)
+    checks.key(key)
     for name, size in {"dim": dim, "width": width, "depth": depth, "heads": heads}.items():
-        _checks.integer(name, size)
+        checks.integer(name, size)
     if width % heads:
         raise ValueError(f"width={width} must be a multiple of heads={heads}.")
-    hidden = 2 * width if hidden is None else _checks.integer("hidden", hidden)
-    _checks.integer("fourier_features", fourier_features, 0)
+    hidden = 2 * width if hidden is None else checks.integer("hidden", hidden)
+    checks.integer("fourier_features", fourier_features, 0)
     head = Point() if head is None else head
-    _checks.instance("head", head, Head, "a head, such as icljax.heads.Point()")
+    checks.instance("head", head, Head, "a head, such as icljax.heads.Point()")
     dtype, r = float_type(dtype), Registers(stream=width)
 
     if not loop:
@@ -81,7 +81,7 @@ def init(
         weights = depth * width * (4 * width + (2 + gated) * hidden)
         weights += width * (dim + 2 * fourier_features + head.width)
         job = f"A model of width={width}, hidden={hidden} and depth={depth}, with dim={dim},"
-        _limits.check_memory(job, weights * dtype.itemsize, "Make it smaller.")
+        limits.check_memory(job, weights * dtype.itemsize, "Make it smaller.")
 
     def normal(key: PRNGKeyArray, rows: int, columns: int, fan_in: float) -> Array:
         return jax.random.normal(key, (rows, columns), dtype) / math.sqrt(fan_in)

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from icljax import _checks, _limits
-from icljax._numerics import cast, common_float
-from icljax._pytree import Pytree, static
-from icljax.model import _plain
+from icljax._core import checks, limits
+from icljax._core.numerics import cast, common_float
+from icljax._core.pytree import Pytree, static
 from icljax.model._layers import Block
 from icljax.model._maps import Map
 from icljax.model._predict import check_arguments, embed, prepare, read_out
 from icljax.model._registers import Registers
+from icljax.model._run import _plain
 from icljax.model._transformer import Transformer, bind, layers
 from icljax.model._validate import validate
 from icljax.prompt import Prompt, keep, sanitize
@@ -63,7 +63,7 @@ def trace(model: Transformer, prompt: Prompt) -> Trace:
         numbers = sequences * tokens * (heads * tokens + 2 * model.depth * model.registers.width)
         job = f"A trace of {model.depth:,} layers and {sequences:,} × {tokens:,} tokens"
         advice = "Use fewer queries, or take only the stream from it under jax.jit."
-        _limits.check_memory(job, numbers * prompt.dtype.itemsize, advice)
+        limits.check_memory(job, numbers * prompt.dtype.itemsize, advice)
     stream, mask = _streams(model, prompt)
     attention = (_attention(b, model.registers, stream, i, mask) for i, b in enumerate(blocks))
     return Trace(stream, tuple(attention), model.registers)
@@ -117,7 +117,7 @@ def untie(model: Transformer) -> Transformer:
     >>> dense.blocks[2].attention[0].query.matrix.shape
     (4, 2)
     """
-    _checks.instance("model", model, Transformer, "an icljax.Transformer")
+    checks.instance("model", model, Transformer, "an icljax.Transformer")
     dtype = common_float(*map(jnp.asarray, jax.tree.leaves(model)))
     model = bind(cast(model, dtype))
     validate(model)

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from icljax import _checks
-from icljax._numerics import common_float
-from icljax._pytree import Pytree, static
-from icljax._scores import KINDS, Columns, Rule, attend
+from icljax._core import checks
+from icljax._core.numerics import common_float
+from icljax._core.pytree import Pytree, static
+from icljax._core.scores import KINDS, Columns, Rule, attend
 from icljax.model import _own_attention
 from icljax.model._maps import Map, join
 
@@ -57,9 +57,9 @@ class Attention(Pytree):
 
     def __post_init__(self) -> None:
         if not callable(self.kind):
-            _checks.one_of("The kind of attention", self.kind, KINDS)
-        _checks.one_of("keys", self.keys, KEYS)
-        _checks.integer("heads", self.heads)
+            checks.one_of("The kind of attention", self.kind, KINDS)
+        checks.one_of("keys", self.keys, KEYS)
+        checks.integer("heads", self.heads)
         for name, given, kinds in (
             ("kernel", self.kernel is not None, ("kernel", "normalized")),
             ("self_weight", self.self_weight is not None, ("normalized", "softmax")),
@@ -128,7 +128,7 @@ class FeedForward(Pytree):
     bias: Any = None
 
     def __post_init__(self) -> None:
-        _checks.one_of("activation", self.activation, ACTIVATIONS)
+        checks.one_of("activation", self.activation, ACTIVATIONS)
 
     def _activate(self, hidden: Array, gate: Array | None, axis: int = 1) -> Array:
         """`axis` is the one along which the units lie."""
@@ -192,4 +192,4 @@ class Loop(Pytree):
     length: int = static()
 
     def __post_init__(self) -> None:
-        _checks.integer("length", self.length)
+        checks.integer("length", self.length)

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from icljax import _checks
-from icljax._numerics import matmul
-from icljax._pytree import Pytree, static
-from icljax._scores import Columns
+from icljax._core import checks
+from icljax._core.numerics import matmul
+from icljax._core.pytree import Pytree, static
+from icljax._core.scores import Columns
 
 State = dict[str, Array]  # each register's columns, of shape (tokens, width)
 Writes = Iterator[tuple[str, Array]]
@@ -226,4 +226,4 @@ def regroup(columns: Columns, widths: tuple[int, ...]) -> Columns:
 def _weight(value: Any) -> Any:
     if isinstance(value, Map):
         raise ValueError("A product of two registers is not linear. Use attention or a gate.")
-    return value if isinstance(value, Reference) else _checks.floats("A weight", value)
+    return value if isinstance(value, Reference) else checks.floats("A weight", value)

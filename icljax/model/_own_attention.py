@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from icljax import _limits
-from icljax._scores import MAX_SCORES, map_blocks
+from icljax._core import limits
+from icljax._core.scores import MAX_SCORES, map_blocks
 
 _ROWS = 99_991  # a size that no other axis has
 # These treat all the rows of an axis that they keep alike.
@@ -31,7 +31,7 @@ def attend(
     """One head. Each row of q is at `position`, or if that is None, at its own index."""
     m, n = visible.shape
     job = f"An attention function of {m:,} tokens and {n:,} keys"
-    _limits.check_memory(job, m * n * q.dtype.itemsize, "The built-in kinds need less.")
+    limits.check_memory(job, m * n * q.dtype.itemsize, "The built-in kinds need less.")
 
     def call(q: Array, visible: Array) -> Array:
         out = function(q, k, v, mask=visible)

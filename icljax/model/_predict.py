@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from icljax import _checks
-from icljax._numerics import cast
-from icljax._scores import map_blocks
-from icljax.distributions import Diagnostics
-from icljax.distributions._diagnostics import combined
-from icljax.model import _dense, _functions, _loop, _plain
-from icljax.model._dataflow import Live, key_rows, written
-from icljax.model._fast import Rows, normed
+from icljax._core import checks
+from icljax._core.numerics import cast
+from icljax._core.scores import map_blocks
+from icljax.distributions import Diagnostics, combined
+from icljax.model import _functions
 from icljax.model._maps import State, read, touched
+from icljax.model._run import _cpu_columns, _plain, _structured
+from icljax.model._run._block import Rows, normed
+from icljax.model._run._dataflow import Live, key_rows, written
 from icljax.model._transformer import Transformer, bind, layer
 from icljax.model._validate import validate
 from icljax.prompt import Prompt, keep, sanitize
@@ -43,15 +43,15 @@ def predict(model: Transformer | Callable, prompt: Prompt, *, fast: bool = True)
     0.7560 0.0871 True
     """
     if callable(model):
-        _checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
+        checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
         return _functions.prediction(model, prompt)
     check_arguments(model, prompt)
     return _predict(model, prompt, fast)
 
 
 def check_arguments(model: Transformer, prompt: Prompt) -> None:
-    _checks.instance("model", model, Transformer, "an icljax.Transformer")
-    _checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
+    checks.instance("model", model, Transformer, "an icljax.Transformer")
+    checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
     if prompt.dim != model.dim:
         raise ValueError(
             f"The model was built with dim={model.dim}, but x has shape {prompt.x.shape}."
@@ -163,13 +163,13 @@ def _sequence(
     registers, n = model.registers, len(prompt.x)
     wanted = wanted or {"context": frozenset(), "query": frozenset()}
     context, query = embed(model, prompt)
-    if fast and model.target is None and _dense.applies(model):
-        z = _dense.run(model, registers._join(context), registers._join(query), prompt.mask)
+    if fast and model.target is None and _cpu_columns.applies(model):
+        z = _cpu_columns.run(model, registers._join(context), registers._join(query), prompt.mask)
         stream = {"query": registers._split(z)}
     elif fast:
         last = frozenset(registers.names) if model.norm else touched([model.readout])
         live = wanted | {"query": wanted["query"] | last}
-        stream = _loop.run(model, {"context": context, "query": query}, prompt.mask, live)
+        stream = _structured.run(model, {"context": context, "query": query}, prompt.mask, live)
     else:
         z = jnp.concatenate([registers._join(context), registers._join(query)])
         z, _ = _plain.run(model, z, keep(prompt))

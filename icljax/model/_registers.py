@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from icljax import _checks
+from icljax._core import checks
 from icljax.model._maps import Map, Slot, State, concat, join, read, regroup
 
 
@@ -27,7 +27,7 @@ class Registers:
                 raise ValueError(f"{name!r} cannot name a register. Choose another name.")
         if not widths:
             raise ValueError("Name at least one register, as in Registers(x=2, y=1).")
-        self._widths = {n: _checks.integer(f"The width of {n!r}", w) for n, w in widths.items()}
+        self._widths = {n: checks.integer(f"The width of {n!r}", w) for n, w in widths.items()}
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -40,7 +40,7 @@ class Registers:
 
     def slice(self, name: str) -> slice:
         """Where a register lies along the stream's last axis."""
-        _checks.one_of("The register", name, self.names)
+        checks.one_of("The register", name, self.names)
         start = sum(self._widths[other] for other in self.names[: self.names.index(name)])
         return slice(start, start + self._widths[name])
 
@@ -49,7 +49,7 @@ class Registers:
         return read(map_, self._split(jnp.eye(self.width, dtype=dtype)))
 
     def __getitem__(self, name: str) -> Map:
-        _checks.one_of("The register", name, self.names)
+        checks.one_of("The register", name, self.names)
         return Slot(name, self._widths[name])
 
     def __getattr__(self, name: str) -> Map:

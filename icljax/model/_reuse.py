@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from icljax import _checks
-from icljax._pytree import Pytree
-from icljax._scores import Columns
+from icljax._core import checks
+from icljax._core.pytree import Pytree
+from icljax._core.scores import Columns
 from icljax.distributions import Diagnostics
-from icljax.model._fast import Memory, ScoreCache, keys_and_values, normed, run_block
 from icljax.model._layers import Attention
 from icljax.model._predict import check_arguments, embed, finish, prepare, read_out
+from icljax.model._run._block import Memory, ScoreCache, keys_and_values, normed, run_block
 from icljax.model._transformer import Transformer, layer, layers
 from icljax.prompt import Prompt, keep, sanitize
 
@@ -26,7 +26,7 @@ class Encoded(Pytree):
 
     def predict(self, query: Any) -> Any:
         """What `icljax.predict` gives for these queries, without reading the context again."""
-        query = _checks.real("query", query).astype(self.prompt.dtype)
+        query = checks.real("query", query).astype(self.prompt.dtype)
         return _answer(self, self.prompt.replace(query=query))
 
 

@@ -2,10 +2,10 @@
 
 from jaxtyping import Array, Bool, Float
 
-from icljax._pytree import Pytree
+from icljax._core.pytree import Pytree
 from icljax.distributions import Diagnostics
-from icljax.model._dataflow import Live
-from icljax.model._fast import Rows
+from icljax.model._run._block import Rows
+from icljax.model._run._dataflow import Live
 from icljax.prompt import Prompt
 
 

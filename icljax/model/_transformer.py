@@ -5,8 +5,9 @@ from typing import Any
 
 import jax
 
-from icljax import _checks, _limits, heads
-from icljax._pytree import Pytree, static
+from icljax import heads
+from icljax._core import checks, limits
+from icljax._core.pytree import Pytree, static
 from icljax.model._embedding import Embedding
 from icljax.model._layers import Block, Loop, Norm
 from icljax.model._maps import Map, PerLayer, Reference, Tied
@@ -45,8 +46,8 @@ class Transformer(Pytree):
     bfloat16: bool = static(default=False)
 
     def __post_init__(self) -> None:
-        _checks.instance("registers", self.registers, Registers, "an icljax.Registers")
-        _checks.instance("head", self.head, heads.Head, "a head, such as icljax.heads.Point()")
+        checks.instance("registers", self.registers, Registers, "an icljax.Registers")
+        checks.instance("head", self.head, heads.Head, "a head, such as icljax.heads.Point()")
         self._set(blocks=tuple(self.blocks), tied=dict(self.tied or {}))
 
     @property
@@ -61,7 +62,7 @@ class Transformer(Pytree):
     def with_tied(self, **weights: Any) -> "Transformer":
         """Returns a copy in which some entries of `tied` are replaced."""
         for name in weights:
-            _checks.one_of("The name of a tied weight", name, self.tied)
+            checks.one_of("The name of a tied weight", name, self.tied)
         return self.replace(tied=self.tied | weights)
 
 
@@ -71,7 +72,7 @@ def substitute(tree: Any, kind: type[Reference], weights: Mapping[str, Any]) -> 
     def look_up(node: Any) -> Any:
         if not isinstance(node, kind):
             return node
-        _checks.one_of("The name of a tied weight", node.name, weights)
+        checks.one_of("The name of a tied weight", node.name, weights)
         return substitute(weights[node.name], kind, weights)
 
     return jax.tree.map(look_up, tree, is_leaf=lambda node: isinstance(node, kind))
@@ -90,7 +91,7 @@ def bind(model: Transformer) -> Transformer:
 def stacks(loop: Loop, tied: Mapping[str, Any]) -> dict[str, Any]:
     """The weights that differ between a loop's layers, each with the layers on its first axis."""
     for name in per_layer_names(loop):
-        _checks.one_of("The name of a tied weight", name, tied)
+        checks.one_of("The name of a tied weight", name, tied)
         for leaf in jax.tree.leaves(tied[name]):
             if leaf.shape[:1] != (loop.length,):
                 raise ValueError(
@@ -109,7 +110,7 @@ def layer(part: Block | Loop, tied: Mapping[str, Any], index: int = 0) -> Block:
 
 
 def check_unrolled(job: str, depth: int) -> None:
-    _limits.check_count(job, depth, "separate layers", 10_000, "Lower the depth.")
+    limits.check_count(job, depth, "separate layers", 10_000, "Lower the depth.")
 
 
 def layers(model: Transformer) -> Iterator[Block]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from icljax import _checks
+from icljax._core import checks
 from icljax.kernels import Kernel
 from icljax.model._layers import Attention, Block, Loop
 from icljax.model._maps import Map, width
@@ -20,7 +20,7 @@ def validate(model: Transformer) -> None:
     for index, part in enumerate(model.blocks):
         where = f"blocks[{index}]"
         if not isinstance(part, Loop):
-            _checks.instance(where, part, Block, "a Block or a Loop")
+            checks.instance(where, part, Block, "a Block or a Loop")
             if names := per_layer_names(part):
                 raise ValueError(f"{where} uses PerLayer({names[0]!r}) outside a Loop. Use Tied.")
         block = layer(part, model.tied)

@@ -1,9 +1,17 @@
 """Distributions over tasks. `prior.sample(key, n, m)` draws one, and works under jit and vmap."""
 
-from icljax.priors._base import Prior, from_function
+from icljax.priors._base import Prior, as_prior, from_function, is_built_in
 from icljax.priors._besov import Besov
-from icljax.priors._combine import FixedPrompts, Mixture, Pool
-from icljax.priors._functions import GP, DecisionTree, Linear, ReLUNetwork, SparseLinear
+from icljax.priors._combine import FixedPrompts, Mixture, Pool, alike, population
+from icljax.priors._draw import context_range, draw
+from icljax.priors._functions import (
+    GP,
+    DecisionTree,
+    FunctionPrior,
+    Linear,
+    ReLUNetwork,
+    SparseLinear,
+)
 from icljax.priors._inputs import Ball, Normal, Uniform
 from icljax.priors._multi_index import MultiIndex
 from icljax.priors._shift import chi_square, shifted

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from icljax import _checks
-from icljax._pytree import Pytree, static
+from icljax._core import checks
+from icljax._core.pytree import Pytree, static
 from icljax.distributions import GaussianMixture
 from icljax.priors._inputs import Custom
 from icljax.prompt import Prompt, Task, sanitize
-from icljax.reference import _posterior
+from icljax.reference import hypotheses
 
 
 class Prior(Pytree):
@@ -21,14 +21,14 @@ class Prior(Pytree):
 
     def sample(self, key: PRNGKeyArray, n: int, m: int = 1) -> Any:
         """Draws a `Task` with `n` context points and `m` queries."""
-        _checks.key(key)
-        n, m = _checks.integer("n", n, 0), _checks.integer("m", m, 0)
+        checks.key(key)
+        n, m = checks.integer("n", n, 0), checks.integer("m", m, 0)
         return _draw(self, key, n, m) if is_built_in(self) else self._sample(key, n, m)
 
     def posterior(self, prompt: Prompt) -> Any:
         """The exact posterior predictive distribution, for the priors that have one."""
         prompt, finite = self._sanitize(prompt)
-        return _posterior.prediction(self._components(prompt, None, 0), finite, sampled=False)
+        return hypotheses.prediction(self._components(prompt, None, 0), finite, sampled=False)
 
     def sampled_posterior(
         self, key: PRNGKeyArray, prompt: Prompt, samples: int = 1024
@@ -38,12 +38,12 @@ class Prior(Pytree):
         `diagnostics.sample_size` is 1/Σw² over the draws. Below 50 the prediction is flagged
         `collapsed`, which soon happens as the context grows or the noise shrinks.
         """
-        _checks.key(key)
+        checks.key(key)
         prompt, finite = self._sanitize(prompt)
-        found = self._components(prompt, key, _checks.integer("samples", samples))
-        return _posterior.prediction(found, finite, sampled=True)
+        found = self._components(prompt, key, checks.integer("samples", samples))
+        return hypotheses.prediction(found, finite, sampled=True)
 
-    def _components(self, prompt: Prompt, key: Any, samples: int) -> _posterior.Components:
+    def _components(self, prompt: Prompt, key: Any, samples: int) -> hypotheses.Components:
         """The hypotheses of the posterior. Without a key, they must be exact."""
         raise ValueError(
             f"The prior {type(self).__name__} has no {'exact' if key is None else 'sampled'} "
@@ -57,7 +57,7 @@ class Prior(Pytree):
         return sanitize(prompt)
 
     def _check_dim(self, prompt: Prompt) -> None:
-        _checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
+        checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
         for leaf in self._leaves():
             if getattr(leaf, "dim", prompt.dim) != prompt.dim:
                 raise ValueError(f"The prior has dim={leaf.dim}, but x has shape {prompt.x.shape}.")
@@ -101,7 +101,7 @@ class Sampler(Prior):
     def posterior(self, prompt: Prompt) -> Any:
         return super().posterior(prompt) if self.exact is None else self.exact(prompt)
 
-    def _components(self, prompt: Prompt, key: Any, samples: int) -> _posterior.Components:
+    def _components(self, prompt: Prompt, key: Any, samples: int) -> hypotheses.Components:
         if self.exact is None:
             return super()._components(prompt, key, samples)
         raise ValueError(
@@ -132,7 +132,7 @@ class Sampler(Prior):
             used = [v for eqn in traced.jaxpr.eqns for v in eqn.invars] + traced.jaxpr.outvars
             values = [*traced.consts, *(v.val for v in used if hasattr(v, "val"))]
             known = (
-                _checks.known(v) for v in values if jnp.issubdtype(jnp.result_type(v), jnp.number)
+                checks.known(v) for v in values if jnp.issubdtype(jnp.result_type(v), jnp.number)
             )
             return [value.tobytes() for value in known if value is not None]
 

@@ -10,15 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from icljax import _checks, kernels
-from icljax._limits import check_memory
-from icljax._numerics import einsum, matmul
-from icljax._pytree import static
+from icljax import kernels
+from icljax._core import checks
+from icljax._core.limits import check_memory
+from icljax._core.numerics import einsum, matmul
+from icljax._core.pytree import static
 from icljax.priors import _wavelets
 from icljax.priors._functions import FunctionPrior
 from icljax.priors._inputs import Inputs, Uniform
 from icljax.prompt import Prompt
-from icljax.reference._posterior import Components, gaussian_process
+from icljax.reference import Components, gaussian_process
 
 _MOST_COEFFICIENTS, _MOST_LEVELS = 2**24, 13
 
@@ -52,15 +53,15 @@ class Besov(FunctionPrior):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.one_of("wavelet", self.wavelet, _wavelets.BASES)
-        self._set(levels=_checks.integer("levels", self.levels))
-        self._set(smoothness=_checks.positive("smoothness", self.smoothness))
+        checks.one_of("wavelet", self.wavelet, _wavelets.BASES)
+        self._set(levels=checks.integer("levels", self.levels))
+        self._set(smoothness=checks.positive("smoothness", self.smoothness))
         if self.levels > _MOST_LEVELS or self._size(min(self.dim, 25)) > _MOST_COEFFICIENTS:
             raise ValueError(
                 f"levels={self.levels} is too many in {self.dim} dimension(s): the limits are "
                 f"{_MOST_LEVELS} levels and {_MOST_COEFFICIENTS:,} coefficients."
             )
-        for name, check in (("shift", _checks.finite), ("spread", _checks.nonnegative)):
+        for name, check in (("shift", checks.finite), ("spread", checks.nonnegative)):
             if (given := getattr(self, name)) is not None:
                 self._set(**{name: (values := check(name, given, ndim=1))})
                 if values.ndim != 1 or len(values) > self._size():

@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from icljax import _checks
-from icljax._limits import check_count
-from icljax._pytree import static
+from icljax._core import checks
+from icljax._core.limits import check_count
+from icljax._core.pytree import static
 from icljax.priors._base import Prior, as_prior
 from icljax.priors._functions import FunctionPrior
 from icljax.prompt import Prompt
-from icljax.reference import _posterior
-from icljax.reference._posterior import Components
+from icljax.reference import Components, hypotheses
 
 _MOST_MEMBERS = 2**31 - 1  # each is numbered by a 32-bit integer
 
@@ -40,7 +39,7 @@ class Mixture(Prior):
             raise ValueError("priors must be a list of at least one prior.")
         self._set(priors=tuple(map(as_prior, self.priors)))
         given = [1.0] * len(self.priors) if self.weights is None else self.weights
-        self._set(weights=_checks.weights(given, len(self.priors)))
+        self._set(weights=checks.weights(given, len(self.priors)))
 
     def posterior_weights(self, prompt: Prompt, key: Any = None, samples: int = 1024) -> Array:
         """The posterior probability of each of `priors`.
@@ -49,16 +48,16 @@ class Mixture(Prior):
         """
         prompt, weights = self._sanitize(prompt)[0], self.weights
         prompt = prompt.replace(query=prompt.x[:1])
-        parts = self._parts(prompt, key, _checks.integer("samples", samples))
-        out = _posterior.prediction(
-            _posterior.joined(parts, weights), jnp.ones(1, bool), key is not None
+        parts = self._parts(prompt, key, checks.integer("samples", samples))
+        out = hypotheses.prediction(
+            hypotheses.joined(parts, weights), jnp.ones(1, bool), key is not None
         )
         evidence = jnp.stack([jax.nn.logsumexp(part.logits) for part in parts])
         found = jax.nn.softmax(evidence + jnp.log(weights).astype(evidence.dtype))
         return jnp.where(out.ok.all(), found, jnp.nan)
 
     def _components(self, prompt: Prompt, key: Any, samples: int) -> Components:
-        return _posterior.joined(self._parts(prompt, key, samples), self.weights)
+        return hypotheses.joined(self._parts(prompt, key, samples), self.weights)
 
     def _parts(self, prompt: Prompt, key: Any, samples: int) -> list[Components]:
         keys = [None] * len(self.priors) if key is None else jax.random.split(key, len(self.priors))
@@ -70,7 +69,7 @@ class Mixture(Prior):
             pairs = zip(self.priors, keys, strict=True)
             parts = [prior._components(prompt, key, samples) for prior, key in pairs]
         same = same_inputs(self._leaves())
-        if _checks.known(same) is not None and not same:
+        if checks.known(same) is not None and not same:
             raise ValueError("The parts draw x differently, and the posterior does not weigh x.")
         return [part._replace(logits=jnp.where(same, part.logits, jnp.nan)) for part in parts]
 
@@ -106,10 +105,10 @@ class _Finite(Prior):
     size: Any
 
     def __post_init__(self) -> None:
-        _checks.key(self.key)
-        if _checks.known(self.size) is not None:
+        checks.key(self.key)
+        if checks.known(self.size) is not None:
             size, advice = (
-                _checks.integer("size", self.size),
+                checks.integer("size", self.size),
                 "Lower size, or use the prior itself.",
             )
             check_count(f"This {type(self).__name__}", size, "members", _MOST_MEMBERS, advice)
@@ -133,7 +132,7 @@ class Pool(_Finite):
     size: int = static()
 
     def __post_init__(self) -> None:
-        self._set(size=_checks.integer("size", self.size))
+        self._set(size=checks.integer("size", self.size))
         super().__post_init__()
         if not self.prior._has_reusable_functions():
             raise ValueError(
@@ -157,7 +156,7 @@ class Pool(_Finite):
         def given(index: Array) -> Components:
             return self.prior._given(jax.random.fold_in(self.key, index), prompt)
 
-        return _posterior.each(given, jnp.arange(self.size), jnp.ones(self.size))
+        return hypotheses.each(given, jnp.arange(self.size), jnp.ones(self.size))
 
 
 class FixedPrompts(_Finite):
@@ -177,7 +176,7 @@ def _stackable(priors: Sequence) -> bool:
 
 def alike(values: Sequence) -> Any:
     """Whether they are all equal. The answer is known while tracing if they are."""
-    xp: Any = jnp if any(_checks.known(value) is None for value in values) else np
+    xp: Any = jnp if any(checks.known(value) is None for value in values) else np
     stacked = xp.stack(xp.broadcast_arrays(*(xp.asarray(value, "float32") for value in values)))
     return (stacked == stacked[:1]).all()
 

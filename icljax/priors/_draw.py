@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from icljax import _checks
+from icljax._core import checks
 from icljax.priors._base import Prior
 from icljax.prompt import Task, keep
 
@@ -15,7 +15,7 @@ def context_range(context: Any) -> tuple[int, int]:
     """Reads a `context=` argument: one length, or the shortest and the longest."""
     ends = context if isinstance(context, tuple | list) else (context, context)
     if len(ends) == 2:
-        shortest, longest = (_checks.integer("context", end, 0) for end in ends)
+        shortest, longest = (checks.integer("context", end, 0) for end in ends)
         if shortest <= longest:
             return shortest, longest
     raise ValueError(f"context must be a length or (shortest, longest); got {context}.")

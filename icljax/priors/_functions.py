@@ -9,17 +9,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from icljax import _checks, kernels, reference
-from icljax._limits import check_count, check_memory
-from icljax._numerics import float_type, matmul
-from icljax._pytree import static
+from icljax import kernels, reference
+from icljax._core import checks
+from icljax._core.limits import check_count, check_memory
+from icljax._core.numerics import float_type, matmul
+from icljax._core.pytree import static
 from icljax.distributions import Gaussian
 from icljax.priors._base import Prior
 from icljax.priors._inputs import Custom, Inputs, Normal
 from icljax.prompt import Prompt, Task
-from icljax.reference import _posterior
-from icljax.reference._gp import rounding_floor
-from icljax.reference._posterior import Components
+from icljax.reference import Components, hypotheses, rounding_floor
 
 _MOST_VALUES = 10**11
 
@@ -38,8 +37,8 @@ class FunctionPrior(Prior):
     dtype: Any = static(default=None, kw_only=True)
 
     def __post_init__(self: Any) -> None:
-        self._set(dim=_checks.integer("dim", self.dim), dtype=float_type(self.dtype))
-        self._set(noise=_checks.nonnegative("noise", self.noise))
+        self._set(dim=checks.integer("dim", self.dim), dtype=float_type(self.dtype))
+        self._set(noise=checks.nonnegative("noise", self.noise))
         if self.inputs is not None and not isinstance(self.inputs, Inputs):
             if not callable(self.inputs):
                 raise ValueError(
@@ -93,14 +92,14 @@ class FunctionPrior(Prior):
             return super()._components(prompt, key, samples)
         self._check_hypotheses(samples, prompt, "Lower samples.")
         keys = jax.random.split(key, samples)
-        return _posterior.each(lambda key: self._given(key, prompt), keys, None)
+        return hypotheses.each(lambda key: self._given(key, prompt), keys, None)
 
     def _given(self: Any, function_key: PRNGKeyArray, prompt: Prompt) -> Components:
         """The hypothesis that the function is the one that this key draws."""
-        if _checks.known(self.noise) == 0:
+        if checks.known(self.noise) == 0:
             raise ValueError("Without noise, a function that misses any label has no weight.")
         function = functools.partial(self._function, function_key)
-        return _posterior.one_function(function, self.noise, prompt)
+        return hypotheses.one_function(function, self.noise, prompt)
 
     def _active(self: Any) -> Array:
         return jnp.arange(self.dim) < (self.dim if self.active_dim is None else self.active_dim)
@@ -126,7 +125,7 @@ class GP(FunctionPrior):
     dim: int = static()
 
     def __post_init__(self) -> None:
-        _checks.instance("kernel", self.kernel, kernels.Kernel, "a kernel from icljax.kernels")
+        checks.instance("kernel", self.kernel, kernels.Kernel, "a kernel from icljax.kernels")
         super().__post_init__()
 
     def posterior(self, prompt: Prompt) -> Gaussian:
@@ -134,7 +133,7 @@ class GP(FunctionPrior):
         return reference.gp(self.kernel, self.noise, prompt)
 
     def _components(self, prompt: Prompt, key: Any, samples: int) -> Components:
-        return _posterior.gaussian_process(self.kernel, self.noise, prompt)
+        return hypotheses.gaussian_process(self.kernel, self.noise, prompt)
 
     def _default_inputs(self) -> Inputs:
         return Normal(scale=1 / math.sqrt(self.dim))
@@ -162,14 +161,14 @@ class Linear(FunctionPrior):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(variance=_checks.nonnegative("variance", self.variance, ndim=1))
+        self._set(variance=checks.nonnegative("variance", self.variance, ndim=1))
 
     def posterior(self, prompt: Prompt) -> Gaussian:
         self._check_dim(prompt)
         return reference.gp(kernels.Linear(self.variance), self.noise, prompt)
 
     def _components(self, prompt: Prompt, key: Any, samples: int) -> Components:
-        return _posterior.gaussian_process(kernels.Linear(self.variance), self.noise, prompt)
+        return hypotheses.gaussian_process(kernels.Linear(self.variance), self.noise, prompt)
 
     def _function(self, key: PRNGKeyArray, x: Array) -> Array:
         variance = kernels.per_dimension("variance", self.variance, self.dim).astype(x.dtype)
@@ -185,7 +184,7 @@ class SparseLinear(FunctionPrior):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if _checks.integer("nonzero", self.nonzero) > self.dim:
+        if checks.integer("nonzero", self.nonzero) > self.dim:
             raise ValueError(f"nonzero={self.nonzero} exceeds dim={self.dim}.")
 
     def _function(self, key: PRNGKeyArray, x: Array) -> Array:
@@ -204,7 +203,7 @@ class ReLUNetwork(FunctionPrior):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.integer("hidden", self.hidden)
+        checks.integer("hidden", self.hidden)
 
     def _numbers(self, points: int) -> int:
         return (points + self.dim) * int(self.hidden)
@@ -227,7 +226,7 @@ class DecisionTree(FunctionPrior):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if _checks.integer("depth", self.depth) > 20:
+        if checks.integer("depth", self.depth) > 20:
             raise ValueError(f"A tree has 2^depth leaves, so depth={self.depth} is too deep.")
 
     def _function(self, key: PRNGKeyArray, x: Array) -> Array:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
-from icljax import _checks
-from icljax._pytree import Pytree, static
+from icljax._core import checks
+from icljax._core.pytree import Pytree, static
 from icljax.kernels import per_dimension
 
 
@@ -28,8 +28,8 @@ class Normal(Inputs):
 
     def __post_init__(self) -> None:
         self._set(
-            mean=_checks.finite("mean", self.mean, ndim=1),
-            scale=_checks.nonnegative("scale", self.scale, ndim=1),
+            mean=checks.finite("mean", self.mean, ndim=1),
+            scale=checks.nonnegative("scale", self.scale, ndim=1),
         )
 
     def __call__(self, key: PRNGKeyArray, shape: tuple[int, int], dtype: DTypeLike) -> Array:
@@ -44,8 +44,8 @@ class Uniform(Inputs):
     high: Any = 1.0
 
     def __post_init__(self) -> None:
-        low, high = (_checks.known(getattr(self, name)) for name in ("low", "high"))
-        self._set(low=_checks.finite("low", self.low, 1), high=_checks.finite("high", self.high, 1))
+        low, high = (checks.known(getattr(self, name)) for name in ("low", "high"))
+        self._set(low=checks.finite("low", self.low, 1), high=checks.finite("high", self.high, 1))
         if low is not None and high is not None and (low > high).any():
             raise ValueError(f"low must not exceed high; got {low} and {high}.")
 

@@ -9,16 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from icljax import _checks
-from icljax._limits import check_count, check_memory
-from icljax._numerics import matmul
-from icljax._pytree import static
+from icljax._core import checks
+from icljax._core.limits import check_count, check_memory
+from icljax._core.numerics import matmul
+from icljax._core.pytree import static
 from icljax.priors._besov import Besov
 from icljax.priors._functions import FunctionPrior
 from icljax.priors._inputs import Ball, Inputs
 from icljax.prompt import Prompt
-from icljax.reference import _posterior
-from icljax.reference._posterior import Components
+from icljax.reference import Components, hypotheses
 
 _MOST_FRAMES = 10**6
 
@@ -50,13 +49,13 @@ class MultiIndex(FunctionPrior):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.instance("link", self.link, Besov, "a priors.Besov")
+        checks.instance("link", self.link, Besov, "a priors.Besov")
         if self.link.dim > self.dim:
             raise ValueError(f"The link has dim={self.link.dim}, which exceeds dim={self.dim}.")
         if self.frames is not None:
             self._set(frames=_frames(self.frames, self.dim, self.link.dim))
             given = [1.0] * len(self.frames) if self.weights is None else self.weights
-            self._set(weights=_checks.weights(given, len(self.frames)))
+            self._set(weights=checks.weights(given, len(self.frames)))
         elif self.weights is not None:
             raise ValueError("weights need a list of frames.")
 
@@ -87,11 +86,11 @@ class MultiIndex(FunctionPrior):
 
         if self.frames is not None:
             self._check_hypotheses(len(self.frames), prompt, "List fewer frames.")
-            return _posterior.each(given, self.frames.astype(prompt.dtype), self.weights)
+            return hypotheses.each(given, self.frames.astype(prompt.dtype), self.weights)
         check_count("This posterior", samples, "frames", _MOST_FRAMES, "Lower samples.")
         self._check_hypotheses(samples, prompt, "Lower samples.")
         frames = jax.vmap(lambda k: self._frame(k, prompt.dtype))(jax.random.split(key, samples))
-        return _posterior.each(given, frames, None)
+        return hypotheses.each(given, frames, None)
 
 
 def _project(x: Array, frame: Array) -> Array:
@@ -100,16 +99,16 @@ def _project(x: Array, frame: Array) -> Array:
 
 def _frames(given: Any, dim: int, rank: int) -> Array:
     if isinstance(given, str):
-        _checks.one_of("frames, if it is a name,", given, ("coordinates",))
+        checks.one_of("frames, if it is a name,", given, ("coordinates",))
         count, job = math.comb(dim, rank), f"Choosing {rank} of {dim:,} coordinates"
         check_count(job, count, "frames", _MOST_FRAMES, advice := "List some, or use frames=None.")
         check_memory(job, 16 * count * dim * rank, advice)
         axes = np.array(list(itertools.combinations(range(dim), rank)))
         given = (np.arange(dim)[:, None] == axes[:, None]).astype(float)
-    frames = _checks.floats("frames", given)
+    frames = checks.floats("frames", given)
     if frames.shape[1:] != (dim, rank) or not len(frames):
         raise ValueError(f"frames must have shape (frames, {dim}, {rank}); got {frames.shape}.")
-    known = _checks.known(given)
+    known = checks.known(given)
     if known is not None and not np.allclose(known.swapaxes(1, 2) @ known, np.eye(rank), atol=1e-4):
         raise ValueError("The columns of each frame must be orthonormal.")
     return frames

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from icljax import _checks
-from icljax._limits import check_count
+from icljax._core import checks
+from icljax._core.limits import check_count
 from icljax.priors._base import Prior
 from icljax.priors._besov import Besov
 from icljax.priors._combine import Mixture, alike, same_inputs
@@ -26,14 +26,14 @@ def shifted(prior: Prior, chi_square: Any, coefficients: int = 4) -> Prior:
     >>> print(f"{icl.priors.chi_square(icl.priors.shifted(prior, 10), prior):.3f}")
     10.000
     """
-    size, count = _checks.nonnegative("chi_square", chi_square), coefficients
+    size, count = checks.nonnegative("chi_square", chi_square), coefficients
     if isinstance(prior, Mixture):
         return prior.replace(priors=[shifted(part, size, count) for part in prior.priors])
     if isinstance(prior, MultiIndex):
         return prior.replace(link=shifted(prior.link, size, count))
-    _checks.instance("prior", prior, Besov, "a Besov or MultiIndex prior, or a Mixture of them")
+    checks.instance("prior", prior, Besov, "a Besov or MultiIndex prior, or a Mixture of them")
     assert isinstance(prior, Besov)
-    if _checks.integer("coefficients", count) > prior._size():
+    if checks.integer("coefficients", count) > prior._size():
         raise ValueError(f"coefficients={count}, but the prior has only {prior._size()}.")
     shift, spread = prior._moved(max(count, prior._moved_count()), prior.dtype)
     each = (jnp.log1p(size) / count).astype(prior.dtype)
@@ -72,7 +72,7 @@ def _log_moment(test: Any, train: Any) -> Array:
             f"equally many; got {type(test).__name__} and {type(train).__name__}."
         )
     same = alike([test.noise, train.noise]) & same_inputs((test, train))
-    if _checks.known(same) is not None and not same:
+    if checks.known(same) is not None and not same:
         raise ValueError("χ² measures a shift in f, so the priors need the same noise and inputs.")
     if isinstance(test, Besov):
         return jnp.where(same, _coefficients(test, train), jnp.nan)

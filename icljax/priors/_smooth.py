@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from icljax import _checks
-from icljax._numerics import matmul
-from icljax._pytree import static
+from icljax._core import checks
+from icljax._core.numerics import matmul
+from icljax._core.pytree import static
 from icljax.priors._functions import FunctionPrior
 from icljax.priors._inputs import Inputs, Uniform
 
@@ -30,8 +30,8 @@ class Fourier(FunctionPrior):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.integer("terms", self.terms)
-        self._set(**{n: _checks.positive(n, getattr(self, n)) for n in ("smoothness", "frequency")})
+        checks.integer("terms", self.terms)
+        self._set(**{n: checks.positive(n, getattr(self, n)) for n in ("smoothness", "frequency")})
 
     def _numbers(self, points: int) -> int:
         return (points + self.dim) * int(self.terms)
@@ -63,12 +63,12 @@ class Holder(FunctionPrior):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if _checks.integer("octaves", self.octaves) > (most := jnp.finfo(self.dtype).maxexp - 28):
+        if checks.integer("octaves", self.octaves) > (most := jnp.finfo(self.dtype).maxexp - 28):
             raise ValueError(
                 f"octaves={self.octaves} is too many: above {most}, the frequencies overflow "
                 f"{self.dtype}."
             )
-        self._set(smoothness=_checks.positive("smoothness", self.smoothness))
+        self._set(smoothness=checks.positive("smoothness", self.smoothness))
 
     def _numbers(self, points: int) -> int:
         return (points + self.dim) * int(self.octaves)

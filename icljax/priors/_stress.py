@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from icljax import _checks
-from icljax._numerics import matmul
-from icljax._pytree import static
+from icljax._core import checks
+from icljax._core.numerics import matmul
+from icljax._core.pytree import static
 from icljax.priors._base import Prior
 from icljax.priors._functions import FunctionPrior
 from icljax.prompt import Prompt
@@ -24,10 +24,10 @@ def stress_tests(prior: Prior, scale: Any = 2.0, noise: Any = 1.0) -> dict[str, 
     >>> list(icl.priors.stress_tests(icl.priors.Linear(dim=3)))
     ['unchanged', 'scaled inputs', 'skewed covariance', 'orthants', 'label noise']
     """
-    _checks.instance("prior", prior, Prior, "a prior from icljax.priors")
+    checks.instance("prior", prior, Prior, "a prior from icljax.priors")
     if not all(isinstance(leaf, FunctionPrior) for leaf in prior._leaves()):
         raise ValueError("A sampler draws its own inputs, so they cannot be changed from outside.")
-    scale, noise = _checks.positive("scale", scale), _checks.nonnegative("noise", noise)
+    scale, noise = checks.positive("scale", scale), checks.nonnegative("noise", noise)
     kinds = ("scaled inputs", "skewed covariance", "orthants")
     noisy = _each(prior, lambda part: part.replace(noise=jnp.hypot(part.noise, noise)))
     moved = {kind: _Moved(prior, scale, kind) for kind in kinds}

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from icljax._numerics import matmul
+from icljax._core.numerics import matmul
 
 _SUPPORT, _TABLE_LEVEL = 11, 13  # of Daubechies-6, whose tables have 2¹³ entries in each unit
 

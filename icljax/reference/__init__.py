@@ -1,16 +1,18 @@
 """The exact estimators that the constructions should equal, with the same result types."""
 
+from icljax.reference import _hypotheses as hypotheses
 from icljax.reference._bandwidth import (
     cross_validated_bandwidth,
     cross_validation_error,
     rate_bandwidth,
 )
-from icljax.reference._gp import gp, gp_log_marginal_likelihood
+from icljax.reference._gp import gp, gp_log_marginal_likelihood, rounding_floor
 from icljax.reference._gp_mixture import gp_mixture
+from icljax.reference._hypotheses import Components, gaussian_process
 from icljax.reference._lasso import lasso
-from icljax.reference._local_polynomial import local_polynomial
+from icljax.reference._local_polynomial import Smoother, local_polynomial
 from icljax.reference._neighbors import nadaraya_watson, nearest_neighbors
-from icljax.reference._ridge import least_squares, ridge
+from icljax.reference._ridge import design, least_squares, ridge, rounding, solve
 
 __all__ = [
     "cross_validated_bandwidth",

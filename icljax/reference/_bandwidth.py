@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from icljax import _checks
+from icljax._core import checks
 from icljax.prompt import Prompt, keep, sanitize
 from icljax.reference._local_polynomial import Smoother, smoother
 
@@ -17,8 +17,8 @@ def rate_bandwidth(n: Any, smoothness: Any, dim: int, scale: Any = 1.0) -> Float
     >>> print(f"{icl.reference.rate_bandwidth(1000, smoothness=1, dim=1):.2f}")
     0.10
     """
-    power = -1 / (2 * _checks.positive("smoothness", smoothness) + _checks.integer("dim", dim))
-    return _checks.positive("scale", scale) * _checks.positive("n", n) ** power
+    power = -1 / (2 * checks.positive("smoothness", smoothness) + checks.integer("dim", dim))
+    return checks.positive("scale", scale) * checks.positive("n", n) ** power
 
 
 def cross_validation_error(
@@ -36,7 +36,7 @@ def cross_validation_error(
     Empty and thin windows count with the values that they get. Fewer than two points give NaN.
     """
     checked = smoother(degree, bandwidth, prompt, kernel, ridge)
-    folds = prompt.x.shape[-2] + 1 if folds is None else _checks.integer("folds", folds, 2)
+    folds = prompt.x.shape[-2] + 1 if folds is None else checks.integer("folds", folds, 2)
     return _error(checked, prompt, folds)
 
 
@@ -58,7 +58,7 @@ def cross_validated_bandwidth(
     >>> print(icl.reference.cross_validated_bandwidth(1, [0.001, 0.125, 1], prompt))
     0.125
     """
-    candidates = _checks.positive("candidates", candidates, ndim=2)
+    candidates = checks.positive("candidates", candidates, ndim=2)
     if candidates.ndim == 0 or len(candidates) == 0:
         raise ValueError("candidates must be a list of bandwidths.")
     errors = jax.lax.map(

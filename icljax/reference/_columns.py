@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from icljax._numerics import divide, epsilon, matmul, power_of_two
+from icljax._core.numerics import divide, epsilon, matmul, power_of_two
 
 
 class Columns(NamedTuple):

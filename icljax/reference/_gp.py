@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float
 
-from icljax import _checks, _limits
-from icljax._numerics import epsilon, matmul
+from icljax._core import checks, limits
+from icljax._core.numerics import epsilon, matmul
 from icljax.distributions import Diagnostics, Gaussian
 from icljax.kernels import Kernel, Linear, Sum, per_dimension
 from icljax.prompt import Prompt, keep, sanitize
@@ -44,8 +44,8 @@ def rounding_floor(gram: Float[Array, "n n"]) -> Float[Array, ""]:
 
 
 def _noise(kernel: Kernel, noise: Any) -> Array:
-    _checks.instance("kernel", kernel, Kernel, "a kernel from icljax.kernels")
-    return _checks.nonnegative("noise", noise)
+    checks.instance("kernel", kernel, Kernel, "a kernel from icljax.kernels")
+    return checks.nonnegative("noise", noise)
 
 
 class _Fit(NamedTuple):
@@ -110,7 +110,7 @@ def _by_points(kernel: Kernel, noise: Array, prompt: Prompt, linear: Array | Non
     """`linear` adds a linear kernel with those variances, whose weights fit what is left."""
     kept, (n, m) = keep(prompt), (len(prompt.x), len(prompt.query))
     needed = 3 * n * (n + m) * prompt.dtype.itemsize
-    _limits.check_memory(f"An exact GP on {n:,} points and {m:,} queries", needed, "Use fewer.")
+    limits.check_memory(f"An exact GP on {n:,} points and {m:,} queries", needed, "Use fewer.")
     gram = kernel(prompt.x)
     factor, singular, noiseless = _factor(gram, noise, kept)
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from icljax import _checks
+from icljax._core import checks
 from icljax.distributions import GaussianMixture
 from icljax.kernels import Kernel
 from icljax.prompt import Prompt, sanitize
-from icljax.reference import _posterior
+from icljax.reference._hypotheses import gaussian_process, joined, prediction
 
 
 def gp_mixture(
@@ -28,14 +28,12 @@ def gp_mixture(
     """
     if not isinstance(kernels, list | tuple) or not kernels:
         raise ValueError("kernels must be a list of at least one kernel.")
-    noises = _checks.nonnegative("noises", noises, ndim=1)
+    noises = checks.nonnegative("noises", noises, ndim=1)
     if noises.shape != (len(kernels),):
         raise ValueError(f"noises must be {len(kernels)} numbers; got shape {noises.shape}.")
-    weights = _checks.weights([1] * len(kernels) if weights is None else weights, len(kernels))
+    weights = checks.weights([1] * len(kernels) if weights is None else weights, len(kernels))
     for kernel in kernels:
-        _checks.instance("Each of kernels", kernel, Kernel, "a kernel from icljax.kernels")
+        checks.instance("Each of kernels", kernel, Kernel, "a kernel from icljax.kernels")
     prompt, finite = sanitize(prompt)
-    parts = [
-        _posterior.gaussian_process(k, s, prompt) for k, s in zip(kernels, noises, strict=True)
-    ]
-    return _posterior.prediction(_posterior.joined(parts, weights), finite, sampled=False)
+    parts = [gaussian_process(k, s, prompt) for k, s in zip(kernels, noises, strict=True)]
+    return prediction(joined(parts, weights), finite, sampled=False)

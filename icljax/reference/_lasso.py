@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from icljax import _checks
-from icljax._numerics import divide, epsilon, matmul
+from icljax._core import checks
+from icljax._core.numerics import divide, epsilon, matmul
 from icljax.distributions import Diagnostics, Point
 from icljax.prompt import Prompt, sanitize
 from icljax.reference._ridge import design, rounding, solve
@@ -24,7 +24,7 @@ def lasso(penalty: Any, prompt: Prompt) -> Point:
     >>> print(icl.reference.lasso(1.0, icl.Prompt([1, -1], [2, -2], query=[2])).mean.round(4))
     [3.]
     """
-    return _predict(_checks.positive("penalty", penalty), prompt)
+    return _predict(checks.positive("penalty", penalty), prompt)
 
 
 @jax.jit

@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from icljax import _checks, _limits, _monomials
-from icljax._monomials import Exponent
-from icljax._numerics import epsilon
-from icljax._pytree import Pytree, static
-from icljax._scores import map_blocks, most_scores
+from icljax._core import checks, limits, monomials
+from icljax._core.monomials import Exponent
+from icljax._core.numerics import epsilon
+from icljax._core.pytree import Pytree, static
+from icljax._core.scores import map_blocks, most_scores
 from icljax.distributions import Diagnostics, Point
 from icljax.kernels import per_dimension
 from icljax.prompt import Prompt, keep, sanitize
@@ -93,10 +93,10 @@ class Smoother(Pytree):
             jnp.clip((c - q) / h, -_REACH, _REACH)
             for c, q, h in zip(x.T, query, self.bandwidth, strict=True)
         ]
-        first, *rest = _monomials.exponents(len(u), self.degree)
+        first, *rest = monomials.exponents(len(u), self.degree)
         rows = {first: jnp.ones_like(u[0])}
         for exponent in rest:
-            lower, axis = _monomials.parent(exponent)
+            lower, axis = monomials.parent(exponent)
             rows[exponent] = rows[lower] * u[axis]
         return jnp.stack(list(rows.values())), KERNELS[self.kernel](u)
 
@@ -114,7 +114,7 @@ class Smoother(Pytree):
 
         # Each step removes the first row from the others. `wanted` is a further point of weight
         # 0, so the labels' residual there ends as minus the estimate.
-        index = _monomials.exponents(len(query), self.degree).index(self.derivative)
+        index = monomials.exponents(len(query), self.degree).index(self.derivative)
         wanted, thin = jnp.zeros(count + 1, y.dtype).at[index].set(1), jnp.array(False)
         for floor in least:
             products = jnp.sum(rows * (rows[0] * weights)[None], axis=1)
@@ -131,7 +131,7 @@ class Smoother(Pytree):
         """Maps a function that calls `fit` on n points over queries, in bounded memory."""
         numbers = n * (1 + math.comb(self.degree + len(self.bandwidth), self.degree))
         job, advice = f"A local fit of {n:,} points", "Use fewer points or queries."
-        _limits.check_count(job, n * len(arguments[0]), "weights", most_scores(), advice)
+        limits.check_count(job, n * len(arguments[0]), "weights", most_scores(), advice)
         most = _BLOCK_NUMBERS * (1 if jax.default_backend() == "cpu" else 256)
         return map_blocks(jax.checkpoint(jax.vmap(function)), arguments, max(1, most // numbers))
 
@@ -139,22 +139,22 @@ class Smoother(Pytree):
 def smoother(
     degree: int, bandwidth: Any, prompt: Prompt, kernel: str, ridge: Any, derivative: Any = None
 ) -> Smoother:
-    _checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
-    _checks.one_of("kernel", kernel, KERNELS)
-    degree, dim = _checks.integer("degree", degree, 0), prompt.dim
+    checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
+    checks.one_of("kernel", kernel, KERNELS)
+    degree, dim = checks.integer("degree", degree, 0), prompt.dim
     count = math.comb(degree + dim, dim)
-    _monomials.check_fits(
+    monomials.check_fits(
         dim, degree, 3 * count * (prompt.x.shape[-2] + count) * prompt.dtype.itemsize
     )
-    bandwidth = per_dimension("bandwidth", _checks.positive("bandwidth", bandwidth, 1), dim)
+    bandwidth = per_dimension("bandwidth", checks.positive("bandwidth", bandwidth, 1), dim)
     if ridge is not None:
-        ridge = _checks.nonnegative("ridge", ridge, ndim=1).astype(prompt.dtype)
+        ridge = checks.nonnegative("ridge", ridge, ndim=1).astype(prompt.dtype)
         if ridge.shape not in ((), (count,)):
             raise ValueError(f"ridge must be one number or {count}; got shape {ridge.shape}.")
         ridge = jnp.broadcast_to(ridge, count)
     orders = (0,) * dim if derivative is None else derivative
     orders = orders if isinstance(orders, tuple | list) else (orders,)
-    orders = tuple(_checks.integer("A derivative's order", order, 0) for order in orders)
+    orders = tuple(checks.integer("A derivative's order", order, 0) for order in orders)
     if len(orders) != dim or sum(orders) > degree:
         raise ValueError(
             f"derivative must be {dim} order(s) that sum to at most degree={degree}; got {orders}."

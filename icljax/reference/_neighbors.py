@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from icljax import _checks
-from icljax._numerics import divide, power_of_two
+from icljax._core import checks
+from icljax._core.numerics import divide, power_of_two
 from icljax.distributions import Diagnostics, Point
 from icljax.prompt import Prompt, keep, sanitize
 from icljax.reference._local_polynomial import local_polynomial
@@ -19,7 +19,7 @@ def nearest_neighbors(k: int, prompt: Prompt) -> Point:
     >>> print(icl.reference.nearest_neighbors(2, icl.Prompt([0, 1, 5], [2, 4, 9], [0])).mean)
     [3.]
     """
-    return _predict(_checks.integer("k", k), prompt)
+    return _predict(checks.integer("k", k), prompt)
 
 
 def nadaraya_watson(bandwidth: Any, prompt: Prompt, *, kernel: str = "gaussian") -> Point:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float
 
-from icljax import _checks
-from icljax._numerics import epsilon, matmul, norm
+from icljax._core import checks
+from icljax._core.numerics import epsilon, matmul, norm
 from icljax.distributions import Diagnostics, Point
 from icljax.prompt import Prompt, keep, sanitize
 from icljax.reference._columns import Columns, orthogonalize
@@ -23,7 +23,7 @@ def ridge(ridge: Any, prompt: Prompt) -> Point:
     >>> print(icl.reference.ridge(1.0, icl.Prompt([1, -1], [2, -2], query=[3])).mean.round(4))
     [3.]
     """
-    return _predict(_checks.nonnegative("ridge", ridge), prompt)
+    return _predict(checks.nonnegative("ridge", ridge), prompt)
 
 
 def least_squares(prompt: Prompt) -> Point:

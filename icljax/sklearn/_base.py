@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import assert_all_finite, check_is_fitted, validate_data
 
-from icljax import _limits
+from icljax._core import limits
 from icljax.distributions import Point
 from icljax.model import predict
 from icljax.prompt import Prompt
@@ -187,7 +187,7 @@ def warn_if_no_better(y: np.ndarray, errors: np.ndarray) -> None:
 def check_pairs(n: int) -> None:
     """For a model whose every layer compares every two rows."""
     advice = "Fit a sample of the rows, or use LocalPolynomialRegressor."
-    _limits.check_count(f"A layer on {n:,} rows", n**2, "comparisons", _MOST_PAIRS, advice)
+    limits.check_count(f"A layer on {n:,} rows", n**2, "comparisons", _MOST_PAIRS, advice)
 
 
 def _distribution(out: Any) -> Any:

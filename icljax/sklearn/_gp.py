@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from icljax import _checks, construct, kernels
+from icljax import construct, kernels
+from icljax._core import checks
 from icljax.sklearn import _base
 from icljax.sklearn._gp_search import search
 
@@ -52,8 +53,8 @@ class GPRegressor(_base.DistributionRegressor):
         self.kernel, self.ard, self.depth, self.tolerance = kernel, ard, depth, tolerance
 
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
-        _checks.one_of("kernel", self.kernel, _KERNELS)
-        _checks.positive("tolerance", self.tolerance)
+        checks.one_of("kernel", self.kernel, _KERNELS)
+        checks.positive("tolerance", self.tolerance)
         (n, columns), varying = x.shape, self._varying()
         _base.check_pairs(n)
         rows = _base.tuning_rows(x, y, n)

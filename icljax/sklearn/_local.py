@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from icljax import _checks, construct
+from icljax import construct
+from icljax._core import checks
 from icljax.sklearn import _base
 from icljax.sklearn._local_search import Search, check_size
 
@@ -37,7 +38,7 @@ class LocalPolynomialRegressor(_base.Regressor):
 
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
         (n, columns), varying = x.shape, self._varying()
-        degree = None if self.degree is None else _checks.integer("degree", self.degree, 0)
+        degree = None if self.degree is None else checks.integer("degree", self.degree, 0)
         check_size(n, len(varying), degree)
         bound = _BOUND * np.abs(y).max() or 1.0
         search = Search(x[:, varying], y, degree, bound)
@@ -61,7 +62,7 @@ class LocalPolynomialRegressor(_base.Regressor):
 
     def _given(self, varying: np.ndarray) -> np.ndarray:
         """The bandwidth of each varying column."""
-        widths = np.asarray(_checks.real("bandwidth", self.bandwidth), float)
+        widths = np.asarray(checks.real("bandwidth", self.bandwidth), float)
         widths = widths[varying] if widths.shape == (self.n_features_in_,) else widths
         shaped = widths.shape in ((), (1,), varying.shape)
         if not (shaped and (widths > 0).all() and np.isfinite(widths).any()):

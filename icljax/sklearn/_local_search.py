@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from icljax import _limits, _monomials
+from icljax._core import limits, monomials
 from icljax.sklearn import _base, _columns
 
 _MOST_ROWS, _MOST_NEIGHBOURS, _MOST_MONOMIALS = 2**15, 2048, 21
@@ -168,10 +168,10 @@ class Search:
         near = np.argsort(outside, axis=1, kind="stable")[:, : min(sizes.max(), _MOST_NEIGHBOURS)]
         root = np.maximum(1 - np.take_along_axis(distance, near, axis=1), 0)
         u = [column[near] - column[rows, None] for column in z.T] if degree else []
-        first, *rest = _monomials.exponents(z.shape[1], degree)
+        first, *rest = monomials.exponents(z.shape[1], degree)
         terms = {first: root}
         for exponent in rest:
-            lower, axis = _monomials.parent(exponent)
+            lower, axis = monomials.parent(exponent)
             terms[exponent] = terms[lower] * u[axis]
         design = np.stack(list(terms.values()), axis=1)
         values, vectors = np.linalg.eigh(design @ design.mT)
@@ -186,6 +186,6 @@ def check_size(n: int, dim: int, degree: int | None) -> None:
     """Refuses a table, or a degree, that could not be searched or predicted from."""
     count = _MOST_MONOMIALS if degree is None else math.comb(dim + degree, degree)
     job = f"A local polynomial with {count:,} terms on {n:,} rows"
-    _limits.check_memory(job, 64 * n * (count + dim), "Use fewer rows, or a lower degree.")
+    limits.check_memory(job, 64 * n * (count + dim), "Use fewer rows, or a lower degree.")
     work = min(n, 1024) * count**2 * (count + min(n, _MOST_NEIGHBOURS))
-    _limits.check_count(job, work, "operations for each bandwidth", 10**12, "Lower the degree.")
+    limits.check_count(job, work, "operations for each bandwidth", 10**12, "Lower the degree.")

@@ -12,10 +12,10 @@ import jax
 import numpy as np
 
 from icljax import heads, storage
-from icljax._numerics import cast
+from icljax._core.numerics import cast
 from icljax.distributions import Point
 from icljax.model import Transformer, predict
-from icljax.priors._draw import context_range
+from icljax.priors import context_range
 from icljax.sklearn import _base
 
 _GAINS, _FOLDS, _REACH = (1, 0.5, 0.25, 2), 4, math.sqrt(3)  # a uniform law's, in deviations

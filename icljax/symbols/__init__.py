@@ -4,15 +4,20 @@ The bounds and the kernel are our own derivations of that paper's mechanisms, no
 """
 
 from icljax.symbols._abstraction import Abstraction, abstract
-from icljax.symbols._certify import Certificate, certify
+from icljax.symbols._certify import NAMES, Certificate, certify
 from icljax.symbols._data import diversity
 from icljax.symbols._graph import CollisionGraph, collision_graph
 from icljax.symbols._kernel import FrozenKernel, check_symmetry
 from icljax.symbols._logistic import Logistic, logistic_regression
 from icljax.symbols._model import Strings, TokenModel, init, tokenize
-from icljax.symbols._probability import SampledCosts, a_priori_interval, sampled_costs
-from icljax.symbols._substitution import Substitution, sample
-from icljax.symbols._templates import copying, equality, majority
+from icljax.symbols._probability import (
+    SampledCosts,
+    a_priori_interval,
+    order_statistic,
+    sampled_costs,
+)
+from icljax.symbols._substitution import Substitution, draw, generator, sample
+from icljax.symbols._templates import checked, copying, equality, literals, majority
 
 __all__ = [
     "Abstraction",

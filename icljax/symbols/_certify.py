@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from icljax import _checks
+from icljax._core import checks
 from icljax.symbols import _graph, _ideal
 from icljax.symbols._data import numbered
 from icljax.symbols._kernel import FrozenKernel, evaluate, or_default
@@ -82,8 +82,8 @@ def certify(
     >>> print(f"{found.score:.6f} {found.ideal:.6f}", found.verdict)
     0.001385 0.001442 right
     """
-    _checks.positive("ridge", ridge)
-    _checks.instance("test", test, tuple | list, "(template, string)")
+    checks.positive("ridge", ridge)
+    checks.instance("test", test, tuple | list, "(template, string)")
     data, ridge = numbered(labels, train, test), float(ridge)
     n = len(data.symbols) - 1
     check_pairs(f"Certifying {n:,} strings", n**2, 10)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from icljax import _checks
+from icljax._core import checks
 from icljax.symbols._templates import checked, is_wildcard, literals, substitution, tokens
 
 
@@ -37,9 +37,9 @@ class Data(NamedTuple):
 
 def pairs(labels: Mapping, train: Any) -> Iterator[tuple[Any, Any]]:
     """Each string with its template, which it is known to fit."""
-    _checks.instance("train", train, Mapping, "a dict from each template to a list of its strings")
+    checks.instance("train", train, Mapping, "a dict from each template to a list of its strings")
     for template, strings in train.items():
-        _checks.one_of("A template in train", template, labels)
+        checks.one_of("A template in train", template, labels)
         if isinstance(strings, str) or not hasattr(strings, "__iter__"):
             raise ValueError(f"train[{template!r}] must be a list of strings; got {strings!r}.")
         for text in strings:
@@ -57,7 +57,7 @@ def numbered(labels: Any, train: Any, test: Any = None) -> Data:
         if not isinstance(test, tuple | list) or len(test) != 2:
             raise ValueError(f"test must be (template, string), as ('ABA', 'xyx'); got {test!r}.")
         template = test[0] if isinstance(test[0], str) else tokens(test[0])
-        _checks.one_of("The test's template", template, labels)
+        checks.one_of("The test's template", template, labels)
         found += pairs(labels, {template: [test[1]]})
     number = {literal: i for i, literal in enumerate(literals(*labels))}
     count, color = len(number), {template: i for i, template in enumerate(labels)}

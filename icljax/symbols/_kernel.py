@@ -9,8 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from icljax import _checks
-from icljax._limits import check_count, check_memory
+from icljax._core import checks
+from icljax._core.limits import check_count, check_memory
 from icljax.symbols import _moments
 from icljax.symbols._sizes import check_pairs
 from icljax.symbols._templates import pattern, tokens
@@ -51,10 +51,10 @@ class FrozenKernel:
 
     def __post_init__(self) -> None:
         for name in ("beta", "gamma", "key_query", "value_output"):
-            _checks.finite(name, getattr(self, name))
+            checks.finite(name, getattr(self, name))
             object.__setattr__(self, name, float(getattr(self, name)))
         if self.samples is not None:
-            _checks.integer("samples", self.samples)
+            checks.integer("samples", self.samples)
 
     def __call__(self, a: Any, b: Any = None) -> np.ndarray:
         a, b = as_numbers(a, a if b is None else b)

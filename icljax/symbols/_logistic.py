@@ -8,9 +8,9 @@ import numpy as np
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Bool, Float
 
-from icljax import _checks
-from icljax._limits import check_memory
-from icljax._numerics import common_float, epsilon, matmul
+from icljax._core import checks
+from icljax._core.limits import check_memory
+from icljax._core.numerics import common_float, epsilon, matmul
 
 _MOST_STEPS, _SHORTEST_STEP = 200, 2.0**-30
 
@@ -50,16 +50,16 @@ def logistic_regression(gram: Any, labels: Any, ridge: Any, weights: Any = None)
     >>> print(f"{fit.scores[0]:.4f}", fit.ok)
     0.4011 True
     """
-    gram, y = _checks.floats("gram", gram), _checks.real("labels", labels)
+    gram, y = checks.floats("gram", gram), checks.real("labels", labels)
     if y.ndim != 1 or gram.shape != 2 * y.shape or not y.size:
         raise ValueError(f"gram must be (n, n) and labels (n,); got {gram.shape} and {y.shape}.")
     check_memory(f"A fit to {len(y):,} points", 5 * gram.size * gram.dtype.itemsize, "Use fewer.")
     weights = np.ones(len(y)) if weights is None else weights
-    kept = _checks.weights(weights, len(y)) > 0
+    kept = checks.weights(weights, len(y)) > 0
     gram, y = jnp.where(kept[:, None] & kept[None], gram, 0), jnp.where(kept, y, 1)
-    if (known := _checks.known(y)) is not None and not np.isin(known, (1, -1)).all():
+    if (known := checks.known(y)) is not None and not np.isin(known, (1, -1)).all():
         raise ValueError("Each label must be +1 or −1.")
-    arrays = (gram, y, _checks.positive("ridge", ridge), jnp.asarray(weights))
+    arrays = (gram, y, checks.positive("ridge", ridge), jnp.asarray(weights))
     return fit(*(array.astype(common_float(gram)) for array in arrays))
 
 

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from icljax import _checks, attention
-from icljax._limits import check_memory
-from icljax._numerics import float_type, matmul
-from icljax._pytree import Pytree, static
+from icljax import attention
+from icljax._core import checks
+from icljax._core.limits import check_memory
+from icljax._core.numerics import float_type, matmul
+from icljax._core.pytree import Pytree, static
 from icljax.model import Norm
 from icljax.priors import Prior
 from icljax.symbols._data import pairs
@@ -81,7 +82,7 @@ class TokenModel(Pytree):
 
     def __call__(self, string: Any) -> Float[Array, " classes"]:
         """The logits for one string of token numbers. They are NaN if one is out of range."""
-        string = _checks.real("string", string)
+        string = checks.real("string", string)
         if string.shape != self.positions.shape[:1] or string.dtype.kind not in "iu":
             raise ValueError(
                 f"Expected {len(self.positions)} token numbers; got {string.dtype} of shape "
@@ -115,7 +116,7 @@ class TokenModel(Pytree):
         return jnp.where(jnp.isfinite(logits).all(axis=1), wrong, jnp.nan)
 
     def _logits(self, strings: Strings) -> Array:
-        _checks.instance("strings", strings, Strings, "the result of symbols.tokenize")
+        checks.instance("strings", strings, Strings, "the result of symbols.tokenize")
         if strings.copy != (self.readout is None):
             raise ValueError(f"These strings need a model from init(..., copy={strings.copy}).")
         return jax.vmap(self.__call__)(strings.tokens)
@@ -145,10 +146,10 @@ def init(
         key_query, value_output: Whether to have each multiplier.
         dtype: Of the weights.
     """
-    _checks.key(key)
+    checks.key(key)
     sizes = {"vocabulary": vocabulary, "length": length, "width": width, "heads": heads}
     for name, size in sizes.items():
-        _checks.integer(name, size)
+        checks.integer(name, size)
     if width % heads:
         raise ValueError(f"width={width} must be a multiple of heads={heads}.")
     dtype, keys = float_type(dtype), iter(jax.random.split(key, 9))

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from icljax import _checks
-from icljax._limits import check_count
+from icljax._core import checks
+from icljax._core.limits import check_count
 from icljax.symbols import _ideal, _substitution
 from icljax.symbols._certify import NAMES, certify, entry_error, widened
 from icljax.symbols._data import numbered
@@ -52,7 +52,7 @@ def a_priori_interval(
     True
     """
     labels, eta = checked(labels, signs=True), _share("failure", failure)
-    _checks.positive("ridge", ridge)
+    checks.positive("ridge", ridge)
     edge, wedge, test = _rates(labels, diversity, rates)
     counts = _substitution.counts(labels, n)
     # A template is a string of its own, with its wildcards as their values.
@@ -65,7 +65,7 @@ def a_priori_interval(
     error, largest = entry_error(kernel, gram, eps, level.counts.sum()), gram.max()
     if deviation is None:
         deviation = 1.0 if type(kernel) is FrozenKernel else 2 * largest
-    _checks.nonnegative("deviation", deviation)
+    checks.nonnegative("deviation", deviation)
 
     solution, total = _ideal.solve(level, float(ridge)), level.counts.sum()
     h, v = (total * np.abs(a).max() for a in (solution.c, solution.v))
@@ -113,7 +113,7 @@ def sampled_costs(
     """
     rng, labels = _substitution.generator(key), checked(labels, signs=True)
     samples, total = (
-        _checks.integer("samples", samples),
+        checks.integer("samples", samples),
         sum(_substitution.counts(labels, n).values()),
     )
     job, advice = f"Certifying {samples:,} sets of {total:,} strings", "Lower samples or n."
@@ -152,12 +152,12 @@ def _rates(labels: Mapping, diversity: Any, rates: Any) -> tuple:
         d, fixed = max(len(wildcards(t)) for t in labels), len(literals(*labels))
         shares = (d + 2 * fixed, fixed + (d + fixed) ** 2 / diversity, fixed)
         return tuple(min(1, share / diversity) for share in shares)
-    if _checks.nonnegative("rates", rates, ndim=1).shape != (3,):
+    if checks.nonnegative("rates", rates, ndim=1).shape != (3,):
         raise ValueError(f"rates must be three numbers; got {rates}.")
     return tuple(map(float, rates))
 
 
 def _share(name: str, value: float) -> float:
-    if not _checks.positive(name, value) < 1:
+    if not checks.positive(name, value) < 1:
         raise ValueError(f"{name} must lie between 0 and 1; got {value}.")
     return float(value)

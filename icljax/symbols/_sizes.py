@@ -1,6 +1,6 @@
 """The limits on how many strings may be compared with each other."""
 
-from icljax._limits import check_count, check_memory
+from icljax._core.limits import check_count, check_memory
 
 _MOST_PAIRS, _MOST_COMPARISONS = 10**8, 10**11
 

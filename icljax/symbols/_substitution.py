@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from icljax import _checks
-from icljax._limits import check_count, check_memory
+from icljax._core import checks
+from icljax._core.limits import check_count, check_memory
 from icljax.symbols._templates import Tokens, checked, literals, tokens, wildcards
 
 _MOST_TOKENS = 10**8
@@ -36,21 +36,21 @@ class Substitution:
     def __post_init__(self) -> None:
         given = self.alphabet
         if isinstance(given, int | np.integer):
-            given = range(_checks.integer("alphabet", given))
+            given = range(checks.integer("alphabet", given))
         if isinstance(given, range):  # which holds none of them yet
             _check_tokens("This alphabet", (given.stop - given.start) // given.step, "symbols")
         alphabet = tokens(given)
         if not alphabet or len(set(alphabet)) < len(alphabet):
             raise ValueError("The alphabet must list at least one symbol, and each only once.")
         object.__setattr__(self, "alphabet", alphabet)
-        _checks.nonnegative("zipf", self.zipf)
-        if self.cluster is not None and len(alphabet) % _checks.integer("cluster", self.cluster):
+        checks.nonnegative("zipf", self.zipf)
+        if self.cluster is not None and len(alphabet) % checks.integer("cluster", self.cluster):
             raise ValueError(f"cluster={self.cluster} must divide the {len(alphabet)} symbols.")
 
     def fresh(self, size: int) -> "Substitution":
         """A uniform law on `size` integers, none of which is in this alphabet."""
         start = 1 + max((s for s in self.alphabet if isinstance(s, int | np.integer)), default=-1)
-        return Substitution(range(start, start + _checks.integer("size", size)))
+        return Substitution(range(start, start + checks.integer("size", size)))
 
     def diversity(self, labels: Mapping) -> float:
         """ρ: one over the greatest chance that a template gives some symbol to a wildcard."""
@@ -110,7 +110,7 @@ def sample(key: PRNGKeyArray, labels: Mapping, n: Any, law: Any) -> dict[Any, li
 
 
 def generator(key: PRNGKeyArray) -> np.random.Generator:
-    _checks.key(key)
+    checks.key(key)
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
 
@@ -120,18 +120,18 @@ def draw(rng: np.random.Generator, labels: Mapping, n: Any, law: Any) -> dict:
     _check_tokens(f"Drawing {sum(wanted.values()):,} strings", total, "tokens")
     for template, count in wanted.items():
         own: Any = law.get(template) if isinstance(law, Mapping) else law
-        _checks.instance(f"The law of {template!r}", own, Substitution, "a Substitution")
+        checks.instance(f"The law of {template!r}", own, Substitution, "a Substitution")
         found[template] = own._draw(rng, template, count)
     return found
 
 
 def counts(labels: Mapping, n: Any) -> dict:
     if not isinstance(n, Mapping):
-        share, extra = divmod(_checks.integer("n", n), len(labels))
+        share, extra = divmod(checks.integer("n", n), len(labels))
         return {template: share + (i < extra) for i, template in enumerate(labels)}
     for template in n:
-        _checks.one_of("A template in n", template, labels)
-    return {template: _checks.integer("A count", count, 0) for template, count in n.items()}
+        checks.one_of("A template in n", template, labels)
+    return {template: checks.integer("A count", count, 0) for template, count in n.items()}
 
 
 def _check_tokens(job: str, count: int, unit: str) -> None:

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from icljax import _checks
-from icljax._limits import check_count
+from icljax._core import checks
+from icljax._core.limits import check_count
 
 Tokens = tuple[Hashable, ...]
 _WILDCARDS = frozenset(string.ascii_uppercase)
@@ -34,7 +34,7 @@ def majority(length: int = 5) -> dict:
     >>> icl.symbols.majority(3)
     {'ABA': 1, 'BAA': 1, 'BBA': -1}
     """
-    if _checks.integer("length", length, 3) % 2 == 0 or length > 11:
+    if checks.integer("length", length, 3) % 2 == 0 or length > 11:
         raise ValueError(f"length must be odd and at most 11; got {length}.")
     words = ("".join(start) + "A" for start in itertools.product("AB", repeat=length - 1))
     return {word: 1 if 2 * word.count("A") > length else -1 for word in words if "B" in word}
@@ -46,7 +46,7 @@ def copying(length: int = 2, position: int = 0) -> dict:
     >>> icl.symbols.copying()
     {'AB>': 'A'}
     """
-    if not _checks.integer("position", position, 0) < _checks.integer("length", length) <= 26:
+    if not checks.integer("position", position, 0) < checks.integer("length", length) <= 26:
         raise ValueError(f"position < length <= 26 must hold; got {position} and {length}.")
     return {string.ascii_uppercase[:length] + ">": string.ascii_uppercase[position]}
 

@@ -1,14 +1,19 @@
 """The pieces of `icljax.pretrain`, for a training loop of your own."""
 
-from icljax.train._checkpoint import load_checkpoint
+from icljax._evaluate import Table
+from icljax.train._checkpoint._fingerprint import listed
+from icljax.train._checkpoint._folder import load_checkpoint, saved
+from icljax.train._checkpoint._stored import Damaged
 from icljax.train._curriculum import Curriculum
+from icljax.train._devices import use_all_cores
 from icljax.train._driver import NonFiniteLoss, Run
 from icljax.train._gradient import value_and_grad
-from icljax.train._optimizer import muon, relative_adam
+from icljax.train._optimizer import muon, relative_adam, schedule
+from icljax.train._pretrain import pretrain
 from icljax.train._recipe import Recipe
+from icljax.train._report import with_nulls
 from icljax.train._step import Info, State, start, step
-from icljax.train._table import Table
-from icljax.train._trainable import weight_names
+from icljax.train._trainable import select, weight_names
 
 __all__ = [
     "Curriculum",

@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from icljax import _checks
-from icljax._pytree import Pytree
-from icljax.priors import Mixture, Prior
-from icljax.priors._functions import FunctionPrior
-from icljax.train import _sizes
+from icljax._core import checks
+from icljax._core.pytree import Pytree
+from icljax._evaluate import sizes
+from icljax.priors import FunctionPrior, Mixture, Prior
 
 
 class Curriculum(Pytree):
@@ -32,10 +31,10 @@ class Curriculum(Pytree):
     def __post_init__(self) -> None:
         for name in ("steps", "context", "dim"):
             value = getattr(self, name)
-            if (value is not None or name == "steps") and _checks.known(value) is not None:
-                _sizes.count(name, value, owner="The curriculum's ")
+            if (value is not None or name == "steps") and checks.known(value) is not None:
+                sizes.count(name, value, owner="The curriculum's ")
         if self.weights is not None:
-            self._set(weights=_checks.weights(self.weights, len(self.weights)))
+            self._set(weights=checks.weights(self.weights, len(self.weights)))
 
     def _at(self, step: Array, prior: Prior, longest: int) -> tuple[Prior, Any]:
         """The prior and the longest context at a step."""

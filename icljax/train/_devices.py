@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from icljax import _checks
-from icljax._limits import check_count
+from icljax._core import checks
+from icljax._core.limits import check_count
 
 AXIS = "data"
 _LEAST_TO_SHARD = 1024  # numbers in an array
@@ -28,7 +28,7 @@ def use_all_cores(cores: int | None = None) -> None:
     if cores is None:
         affinity = getattr(os, "sched_getaffinity", None)
         cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    cores = _checks.integer("cores", cores)
+    cores = checks.integer("cores", cores)
     check_count(f"cores={cores}", cores, "devices", _MOST_CORES, "Lower it.")
     try:
         jax.config.update("jax_num_cpu_devices", cores)

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from icljax._pytree import Pytree
+from icljax._core.pytree import Pytree
+from icljax._evaluate import scorer, sizes
 from icljax.model import Transformer
-from icljax.priors._combine import population
+from icljax.priors import population
 from icljax.prompt import Task
-from icljax.train import _devices, _dispatch, _sizes
-from icljax.train._checkpoint import Checkpoints
-from icljax.train._evaluate import scorer
+from icljax.train import _devices, _dispatch
+from icljax.train._checkpoint._folder import Checkpoints
 from icljax.train._recipe import Recipe
 from icljax.train._step import State
 
@@ -59,13 +59,13 @@ class Driver:
         self._constants = key, placed = _devices.place((key, recipe), everywhere)
         like = jax.tree.map(lambda a, where: a.update(sharding=where), like, self._layout)
         weights = sum(leaf.size for leaf in jax.tree.leaves(like.params))
-        _sizes.check_program(
+        sizes.check_program(
             f"Training {weights:,} weights with batch_size={recipe.batch_size}, "
             f"context={recipe.context[1]} and queries={recipe.queries}",
             self._run.trace(key, like, placed, np.int32(0)),
             recipe.devices,
             "Lower one of them, or the model's width or depth; or try remat or micro_batch.",
-            besides=_sizes.nbytes(like.params),  # the caller's model
+            besides=sizes.nbytes(like.params),  # the caller's model
         )
         # Traced, a constructor checks no values, so it takes whatever it took during training.
         self._build = jax.jit(recipe._model)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from icljax import _checks
+from icljax._core import checks
 from icljax.train import _devices
 
 
@@ -47,7 +47,7 @@ def value_and_grad(
     share = -(-size // len(devices))
     if micro_batch is None:
         micro_batch = 1 if devices[0].platform == "cpu" else share
-    rounds = -(-share // _checks.integer("micro_batch", micro_batch))
+    rounds = -(-share // checks.integer("micro_batch", micro_batch))
     micro = -(-share // rounds)
     slots = jnp.arange(len(devices) * rounds * micro)
     if len(slots) > size:  # the extra slots repeat the last item, and count for nothing

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from icljax import _checks
-from icljax._pytree import leaf_name
+from icljax._core import checks
+from icljax._core.pytree import leaf_name
+from icljax._evaluate import sizes
 from icljax.model import Transformer
-from icljax.train import _sizes
 
 if TYPE_CHECKING:
     import optax
@@ -44,8 +44,8 @@ def muon(
 def schedule(steps: int, learning_rate: Any) -> "optax.Schedule":
     import optax
 
-    warm_up = _sizes.count("steps", steps, 0) // 20
-    _checks.positive("learning_rate", learning_rate)
+    warm_up = sizes.count("steps", steps, 0) // 20
+    checks.positive("learning_rate", learning_rate)
     shape = optax.warmup_cosine_decay_schedule(1 / (warm_up + 1), 1, warm_up, max(steps, 1))
     return lambda count: learning_rate * shape(count)
 
@@ -62,8 +62,8 @@ def relative_adam(steps: int, learning_rate: Any = 3e-3) -> "optax.GradientTrans
         return jax.tree.map(lambda w: jnp.all(w == 0).astype(w.dtype), params)
 
     def scale_by_size(updates: Any, least: Any, params: Any = None) -> tuple[Any, Any]:
-        sizes = jax.tree.map(lambda w, a: jnp.maximum(jnp.sqrt(jnp.mean(w**2)), a), params, least)
-        return jax.tree.map(jnp.multiply, updates, sizes), least
+        scales = jax.tree.map(lambda w, a: jnp.maximum(jnp.sqrt(jnp.mean(w**2)), a), params, least)
+        return jax.tree.map(jnp.multiply, updates, scales), least
 
     return optax.chain(
         optax.clip_by_global_norm(1.0),

@@ -10,16 +10,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from icljax import _checks
-from icljax._limits import check_memory
+from icljax._core import checks
+from icljax._core.limits import check_memory
+from icljax._evaluate import sizes
 from icljax.model import Transformer
-from icljax.train import _dispatch, _optimizer, _report, _signals, _sizes
-from icljax.train._checkpoint import checkpoints
+from icljax.train import _dispatch, _optimizer, _report, _signals
+from icljax.train._checkpoint._fingerprint import fingerprint, name_of
+from icljax.train._checkpoint._folder import checkpoints
 from icljax.train._curriculum import Curriculum
 from icljax.train._driver import Driver, Run
-from icljax.train._fingerprint import fingerprint, name_of
 from icljax.train._recipe import Recipe
-from icljax.train._step import _CALIBRATION_TASKS, State, floats, start
+from icljax.train._step import CALIBRATION_TASKS, State, floats, start
 
 
 def pretrain(
@@ -103,14 +104,14 @@ def pretrain(
     >>> print(run.losses[-20:].mean() < run.losses[:20].mean())
     True
     """
-    _checks.key(key)
-    steps = _sizes.count("steps", steps, 0)
+    checks.key(key)
+    steps = sizes.count("steps", steps, 0)
     periods = {"log_every": log_every, "checkpoint_every": checkpoint_every}
     periods |= {} if evaluate_every is None else {"evaluate_every": evaluate_every}
     for name, value in periods.items():
-        _checks.integer(name, value)
-    most = min(_sizes.count("steps_per_dispatch", steps_per_dispatch), max(steps, 10))
-    _sizes.count("evaluate_tasks", evaluate_tasks, 2)
+        checks.integer(name, value)
+    most = min(sizes.count("steps_per_dispatch", steps_per_dispatch), max(steps, 10))
+    sizes.count("evaluate_tasks", evaluate_tasks, 2)
     recipe = Recipe(
         prior,
         _optimizer.default(model, steps) if optimizer is None else optimizer,
@@ -121,7 +122,7 @@ def pretrain(
     first_state = functools.partial(start, start_key, model, recipe, trainable)
     like, task, constants = _shapes(train_key, first_state, recipe)
 
-    if _sizes.any_traced(key, model, recipe, constants):
+    if sizes.any_traced(key, model, recipe, constants):
         host = {"checkpoint_dir": checkpoint_dir, "evaluate_every": evaluate_every}
         for name, given in (host | {"log": log, "callback": callback, "shard": shard}).items():
             if given:
@@ -185,6 +186,6 @@ def _check_calibration(model: Any, task: Any, recipe: Recipe) -> None:
     """A fresh model's scales are measured on many tasks at once, which are then copied."""
     flag = model.embedding.calibrated if isinstance(model, Transformer) else None
     if flag is not None and not flag > 0:
-        sizes = f"context={recipe.context[1]} and queries={recipe.queries}"
-        needed = 2 * _CALIBRATION_TASKS * _sizes.nbytes(task)
-        check_memory(f"Measuring the prior's scales with {sizes}", needed, "Lower one of them.")
+        shapes = f"context={recipe.context[1]} and queries={recipe.queries}"
+        needed = 2 * CALIBRATION_TASKS * sizes.nbytes(task)
+        check_memory(f"Measuring the prior's scales with {shapes}", needed, "Lower one of them.")

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from icljax import _checks
-from icljax._pytree import Pytree, static
+from icljax._core import checks
+from icljax._core.pytree import Pytree, static
+from icljax._evaluate import losses, sizes
 from icljax.model import Transformer
-from icljax.priors._base import as_prior
-from icljax.priors._draw import draw
-from icljax.train import _devices, _losses, _sizes
+from icljax.priors import as_prior, draw
+from icljax.train import _devices
 from icljax.train._curriculum import Curriculum
 
 
@@ -35,9 +35,9 @@ class Recipe(Pytree):
     def __post_init__(self) -> None:
         self._set(
             prior=as_prior(self.prior),
-            batch_size=_sizes.count("batch_size", self.batch_size),
-            context=_sizes.context(self.context),
-            queries=_sizes.count("queries", self.queries),
+            batch_size=sizes.count("batch_size", self.batch_size),
+            context=sizes.context(self.context),
+            queries=sizes.count("queries", self.queries),
             devices=_devices.as_devices(self.devices),
         )
         if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
@@ -46,11 +46,11 @@ class Recipe(Pytree):
                 f"{self.optimizer!r}."
             )
         if self.loss is not None and not callable(self.loss):
-            _checks.one_of("loss", self.loss, _losses.NAMES)
+            checks.one_of("loss", self.loss, losses.NAMES)
         if self.curriculum is not None:
-            _checks.instance("curriculum", self.curriculum, Curriculum, "a train.Curriculum")
+            checks.instance("curriculum", self.curriculum, Curriculum, "a train.Curriculum")
         if self.micro_batch is not None:
-            _checks.integer("micro_batch", self.micro_batch)
+            checks.integer("micro_batch", self.micro_batch)
 
     def task(self, key: PRNGKeyArray, step: Any = None) -> Any:
         """One training task, as drawn at `step`, or after the curriculum has ended."""
@@ -75,7 +75,7 @@ class Recipe(Pytree):
     def _loss(self, model: Any, task: Any) -> Array:
         if callable(self.loss):
             return self.loss(model, task)
-        return _losses.training_loss(self.loss, model, task, self.prior)
+        return losses.training_loss(self.loss, model, task, self.prior)
 
     def _objective(self, params: Any, task: Any) -> Array:
         """The loss, with the memory and precision that the recipe asks for."""

@@ -7,15 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from icljax import _checks
-from icljax._pytree import Pytree, static
-from icljax.model import Transformer, _dense
+from icljax._core import checks
+from icljax._core.pytree import Pytree, static
+from icljax._evaluate import losses
+from icljax.model import Transformer, transposes, with_transposes
 from icljax.prompt import Task, keep
-from icljax.train import _losses, _trainable
+from icljax.train import _trainable
 from icljax.train._gradient import value_and_grad
 from icljax.train._recipe import Recipe
 
-_CALIBRATION_TASKS = 256
+CALIBRATION_TASKS = 256
 
 
 class State(Pytree):
@@ -47,7 +48,7 @@ def start(key: PRNGKeyArray, params: Any, recipe: Recipe, trainable: Any = None)
 
     For a model fresh from `init`, this measures the prior's scales with `key` and stores them.
     """
-    _checks.key(key)
+    checks.key(key)
     flags = _trainable.select(params, trainable)
     params = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), params)
     if not all(hasattr(leaf, "shape") or np.isscalar(leaf) for leaf in _built(params, recipe)):
@@ -83,11 +84,11 @@ def step(key: PRNGKeyArray, state: State, recipe: Recipe) -> tuple[State, Info]:
         free: dict, key: PRNGKeyArray, leaves: list, copies: list, recipe: Recipe, step: Array
     ) -> Array:
         params = merged(free, leaves)
-        params = _dense.with_transposes(params, copies) if copies else params
+        params = with_transposes(params, copies) if copies else params
         return recipe._objective(params, recipe.task(key, step))
 
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(recipe.batch_size))
-    copies = _dense.transposes(state.params) if _is_standard(state.params, recipe) else []
+    copies = transposes(state.params) if _is_standard(state.params, recipe) else []
     fixed = (leaves, copies, recipe, state.step)
     value, gradient = value_and_grad(
         loss, free, keys, *fixed, micro_batch=recipe.micro_batch, devices=recipe.devices
@@ -131,8 +132,8 @@ def _loss_unit(params: Any, recipe: Recipe) -> Any:
     """Dividing by this keeps an optimiser's epsilon and thresholds free of the labels' units."""
     if not _is_standard(params, recipe):
         return 1.0
-    name, scale = recipe.loss or _losses.default(params), params.embedding._label_units()[1]
-    return scale**2 if name in _losses.SQUARED else scale if name == "crps" else 1.0
+    name, scale = recipe.loss or losses.default(params), params.embedding._label_units()[1]
+    return scale**2 if name in losses.SQUARED else scale if name == "crps" else 1.0
 
 
 def _calibrated(key: PRNGKeyArray, model: Transformer, recipe: Recipe) -> Transformer:
@@ -146,7 +147,7 @@ def _calibrated(key: PRNGKeyArray, model: Transformer, recipe: Recipe) -> Transf
             f"The model was built with dim={model.dim}, but the prior draws x with "
             f"{task.prompt.dim} dimension(s)."
         )
-    if (known := _checks.known(embedding.calibrated)) is not None and known > 0:
+    if (known := checks.known(embedding.calibrated)) is not None and known > 0:
         return model
     scales = jax.jit(lambda key: _measure(key, recipe))(key)
     chosen = {
@@ -166,7 +167,7 @@ def _measure(key: PRNGKeyArray, recipe: Recipe) -> dict[str, Array]:
         kept = jnp.append(keep(task.prompt), jnp.ones(len(task.target), bool))
         return jnp.column_stack([x, y]), kept
 
-    values, kept = jax.lax.map(points, jax.random.split(key, _CALIBRATION_TASKS))
+    values, kept = jax.lax.map(points, jax.random.split(key, CALIBRATION_TASKS))
     kept = kept[..., None]
     values = jnp.where(kept, values, 0)
     origin = values[:1, -1:]  # measured from a real point, a constant column is exactly constant

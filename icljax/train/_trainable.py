@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from icljax._pytree import leaf_name
+from icljax._core.pytree import leaf_name
 from icljax.model import Transformer
 
 _CONSTANT = re.compile(r"target\.|head\.(?!floor$)|embedding\.([xy]_(shift|scale)|calibrated)$")

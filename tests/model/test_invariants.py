@@ -10,7 +10,7 @@ import pytest
 from helpers import CONSTRUCTIONS, close, moments
 
 import icljax as icl
-from icljax.model import _dense
+from icljax.model._run import _cpu_columns
 
 pytestmark = pytest.mark.usefixtures("strict")
 
@@ -134,7 +134,7 @@ def test_forward_mode_and_second_derivatives(name, x64):
 def test_the_accelerators_path_for_standard_models(name, x64, monkeypatch):
     model, prompt = helpers.perturbed(MODELS[name]()), helpers.prompt(n=5)
     expected = differentiate(model, prompt, fast=False)
-    monkeypatch.setattr(_dense, "applies", lambda model: False)
+    monkeypatch.setattr(_cpu_columns, "applies", lambda model: False)
     close(differentiate(model.replace(remat=True), prompt), expected, 1e-9)
 
 

@@ -9,8 +9,9 @@ import pytest
 from helpers import close
 
 import icljax as icl
-from icljax import _scores
-from icljax.model import Attention, Block, Embedding, FeedForward, PerLayer, _fast, _predict, concat
+from icljax._core import scores
+from icljax.model import Attention, Block, Embedding, FeedForward, PerLayer, _predict, concat
+from icljax.model._run import _block
 
 pytestmark = pytest.mark.usefixtures("x64", "strict")
 R = icl.Registers(x=1, y=1, one=1, out=1)
@@ -63,17 +64,17 @@ def test_a_standard_block_against_numpy():
 def test_the_trace_shows_a_solvers_attention():
     x, _, query = oracles.arrays(prompt := helpers.prompt())
     trace = icl.trace(icl.construct.gp(icl.kernels.RBF(), 0.2, 2, 5, 12), prompt)
-    scores = oracles.rbf()(np.vstack([x, query[2]]), x)
-    close(trace.attention[1][2, 0, :, :12], scores / (scores.sum(1, keepdims=True) + 0.04), 1e-12)
+    matrix = oracles.rbf()(np.vstack([x, query[2]]), x)
+    close(trace.attention[1][2, 0, :, :12], matrix / (matrix.sum(1, keepdims=True) + 0.04), 1e-12)
     assert trace.stream.shape[:3] == (6, 3, 13)
 
 
 def test_blocks_of_scores_and_chunks_of_queries_change_nothing(monkeypatch):
     model, prompt = helpers.CONSTRUCTIONS["gp-normalized"](), helpers.prompt(n=13, m=5)
     expected = icl.predict(model, prompt, fast=False)
-    for module in (_scores, _fast):
+    for module in (scores, _block):
         monkeypatch.setattr(module, "MAX_SCORES", 20)
-    monkeypatch.setattr(_scores, "_BLOCK_SCORES", 60)
+    monkeypatch.setattr(scores, "_BLOCK_SCORES", 60)
     monkeypatch.setattr(_predict, "_CHUNK_NUMBERS", 400)
     close(icl.predict(model, prompt), expected, 1e-10)
 

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import icljax as icl
-from icljax.experiments import _adapt
+from icljax.experiments._adapt import _shared
 
 PRICES = icl.priors.Linear(2, 30.0, 1e4, inputs=icl.priors.Normal([2000, 0], [10, 1e3]))
 
@@ -24,7 +24,7 @@ def calibrated(prior):
     ("model", "prior"),
     [
         (lambda: icl.pretrained("fourier-d3"), icl.priors.Fourier),
-        (lambda: icl.pretrained("besov-d1"), lambda: _adapt.besov_mixture(levels=5)),
+        (lambda: icl.pretrained("besov-d1"), lambda: _shared.besov_mixture(levels=5)),
         (lambda: calibrated(PRICES), lambda: PRICES),
     ],
     ids=["fourier", "besov", "own"],

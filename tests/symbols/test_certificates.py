@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from icljax import symbols
-from icljax.experiments._symbols_certificates import random_instance
+from icljax.experiments._symbols._certificates import random_instance
 from icljax.symbols._probability import order_statistic
 from icljax.symbols._substitution import draw, generator
 

@@ -5,7 +5,8 @@ import jax
 import numpy as np
 import pytest
 
-from icljax import _limits, symbols
+from icljax import symbols
+from icljax._core import limits
 
 KEY, TASK, FRESH = jax.random.key(0), symbols.equality(), ("ABA", "xyx")
 MANY, LAW = {"ABA": ["aba"] * 10_000, "ABB": ["abb"] * 10_000}, symbols.Substitution(9)
@@ -21,7 +22,7 @@ def matches(a, b):
     [(2**34, "20,000 strings needs about 32 GB"), (2**40, "takes 400,000,000 pairs of strings")],
 )
 def test_too_many_strings_are_refused_with_the_estimate(memory, message, monkeypatch):
-    monkeypatch.setattr(_limits, "_memory", lambda: memory)
+    monkeypatch.setattr(limits, "_memory", lambda: memory)
     with pytest.raises(ValueError, match=message):
         symbols.certify(TASK, MANY, FRESH, 0.1, lambda a, b: pytest.fail("It began."))
 
@@ -47,7 +48,7 @@ def test_too_many_strings_are_refused_with_the_estimate(memory, message, monkeyp
     ],
 )
 def test_oversized_jobs_are_refused(call, message, monkeypatch):
-    monkeypatch.setattr(_limits, "_memory", lambda: 2**36)
+    monkeypatch.setattr(limits, "_memory", lambda: 2**36)
     with pytest.raises(ValueError, match=f"{message}.*ICLJAX_NO_LIMITS"):
         call()
 
@@ -80,8 +81,8 @@ def test_the_estimate_covers_what_certify_holds(monkeypatch):
 
     certify()
     held = peak(certify)
-    monkeypatch.setattr(_limits, "_memory", lambda: 2 * held)
+    monkeypatch.setattr(limits, "_memory", lambda: 2 * held)
     certify()
-    monkeypatch.setattr(_limits, "_memory", lambda: held)
+    monkeypatch.setattr(limits, "_memory", lambda: held)
     with pytest.raises(ValueError, match="Certifying 256 strings needs"):
         certify()

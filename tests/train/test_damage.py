@@ -11,7 +11,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import icljax as icl
-from icljax.train import _stored
+from icljax.train._checkpoint import _stored
 
 SAMPLE = Path(__file__).parents[1] / "samples/checkpoint-v2"
 

@@ -3,7 +3,7 @@ import jax
 import pytest
 
 import icljax as icl
-from icljax import _limits
+from icljax._core import limits
 
 PRIOR = icl.priors.Linear(2)
 MODEL = icl.construct.least_squares(2, 2)
@@ -31,7 +31,7 @@ def test_schedules_have_the_limit_of_steps():
 
 
 def test_what_will_not_fit_is_refused_with_the_estimate_but_still_traces(monkeypatch):
-    monkeypatch.setattr(_limits, "_memory", lambda: 10**7)
+    monkeypatch.setattr(limits, "_memory", lambda: 10**7)
     prior = icl.priors.GP(icl.kernels.RBF(), 0.1, 2)  # a draw factors a matrix of 16 MB
     for job in (icl.pretrain, icl.evaluate):
         with pytest.raises(ValueError, match=r"context=2000 and queries=16 needs about 0\.\d+ GB"):
@@ -41,6 +41,6 @@ def test_what_will_not_fit_is_refused_with_the_estimate_but_still_traces(monkeyp
 
 def test_a_fresh_models_calibration_must_fit(monkeypatch):
     model = icl.init(helpers.KEY, 2, 2, 1, 1, attention="linear")
-    monkeypatch.setattr(_limits, "_memory", lambda: 10**7)
+    monkeypatch.setattr(limits, "_memory", lambda: 10**7)
     with pytest.raises(ValueError, match="scales with context=5000"):
         icl.pretrain(helpers.KEY, model, PRIOR, 1, 1, 5000)

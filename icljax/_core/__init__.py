@@ -1,0 +1,1 @@
+"""What every part shares: checks, numerics, pytrees and the arithmetic of attention."""

@@ -1,0 +1,58 @@
+"""Pairwise squared distances that stay accurate far from the origin."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from icljax._core.numerics import matmul
+
+_FAR = 1e15  # in lengthscales: every kernel is 0 there, and the square fits in float32
+_UNROLL_UP_TO, _GROUP = 32, 8
+
+
+def squared_distance(
+    a: Float[Array, "m d"], b: Float[Array, "n d"], scale: Float[Array, " d"]
+) -> Float[Array, "m n"]:
+    """Σ ((aᵢ − bⱼ)·scale)², subtracting first: |a|² + |b|² − 2a·b would cancel."""
+    if (dim := len(scale)) <= _UNROLL_UP_TO:
+        return _unrolled(a, b, scale)
+
+    def groups(array: Array) -> Array:  # of columns, so that no m × n × d array is formed
+        padded = jnp.pad(array, ((0, 0), (0, -dim % _GROUP)))
+        return padded.reshape(len(array), -(-dim // _GROUP), _GROUP).swapaxes(0, 1)
+
+    def add(total: Array, group: tuple) -> tuple[Array, None]:
+        return total + jax.checkpoint(_unrolled)(*group), None
+
+    start = jnp.zeros_like(a[:, :1] - b[:, 0][None])
+    return jax.lax.scan(add, start, (groups(a), groups(b), groups(scale[None])[:, 0]))[0]
+
+
+def _unrolled(a: Array, b: Array, scale: Array) -> Array:
+    """A sum of matrices vectorises along the points; a reduction over a short axis does not."""
+    differences = ((a[:, i, None] - b[None, :, i]) * scale[i] for i in range(len(scale)))
+    first, *rest = (jnp.clip(difference, -_FAR, _FAR) ** 2 for difference in differences)
+    return sum(rest, first)
+
+
+@jax.custom_jvp
+def squared_distance_by_products(a: Array, b: Array, scale: Array) -> Array:
+    """The same values, with derivatives from one matrix product in place of d passes.
+
+    The derivatives expand the square about the mean of `b`, so they lose a relative eps·R² on
+    points R lengthscales from it.
+    """
+    return squared_distance(a, b, scale)
+
+
+@squared_distance_by_products.defjvp
+def _by_products_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    center = jax.lax.stop_gradient(primals[1].mean(axis=0, keepdims=True))
+
+    def expanded(a: Array, b: Array, scale: Array) -> Array:
+        a, b = (jnp.clip((points - center) * scale[None], -_FAR, _FAR) for points in (a, b))
+        a2, b2 = (jnp.sum(points**2, axis=1, keepdims=True) for points in (a, b))
+        left = jnp.hstack([-2 * a, a2, jnp.ones_like(a2)])
+        return matmul(left, jnp.hstack([b, jnp.ones_like(b2), b2]).T)
+
+    return squared_distance_by_products(*primals), jax.jvp(expanded, primals, tangents)[1]

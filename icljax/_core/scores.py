@@ -1,0 +1,144 @@
+"""The arithmetic behind every attention function.
+
+Values come as a tuple of column groups that share their scores. Under `vmap` a group that is
+the same across the batch is then multiplied only once.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from icljax._core import limits
+from icljax._core.numerics import divide, einsum, matmul
+
+KINDS = ("linear", "kernel", "normalized", "softmax")
+MAX_SCORES = 2**24  # the largest score matrix that is held whole
+_BLOCK_SCORES = 2**20  # entries in each block of a larger one
+
+Columns = tuple[Array, ...]
+
+
+class Rule(NamedTuple):
+    """How scores are formed and normalised."""
+
+    kind: str
+    kernel: Callable[[Array, Array], Array] | None = None
+    self_weight: Any = None
+    mean: bool = False
+
+
+class Scores(NamedTuple):
+    """Masked scores. Softmax holds each row times `unit`, so that it cannot overflow."""
+
+    matrix: Float[Array, "m n"]
+    unit: Float[Array, "m 1"] | None = None
+
+
+def form(rule: Rule, q: Array, k: Array, mask: Bool[Array, "#m n"] | None) -> Scores:
+    if rule.kind != "softmax":
+        matrix = matmul(q, k.T) if rule.kernel is None else rule.kernel(q, k).astype(q.dtype)
+        return Scores(matrix if mask is None else jnp.where(mask, matrix, 0))
+    logits = matmul(q, k.T)
+    if mask is not None:
+        logits = jnp.where(mask, logits, -jnp.inf)
+    top = jax.lax.stop_gradient(logits).max(axis=1, keepdims=True, initial=-jnp.inf)
+    top = jnp.where(top == -jnp.inf, 0, top) if rule.self_weight is None else jnp.maximum(top, 0)
+    return Scores(jnp.exp(logits - top), jnp.exp(-top))
+
+
+def inverse_denominator(rule: Rule, scores: Scores, mask: Array | None) -> Array | None:
+    """1/D for each row, or None where D is 1."""
+    if rule.kind in ("linear", "kernel"):
+        count = scores.matrix.shape[1] if mask is None else mask.sum(axis=1, keepdims=True)
+        return _inverse_count(count, scores.matrix) if rule.mean else None
+    total = scores.matrix.sum(axis=1, keepdims=True)
+    if rule.self_weight is not None:
+        total += rule.self_weight * (1 if scores.unit is None else scores.unit)
+    return divide(jnp.ones_like(total), total)
+
+
+def combine(
+    products: Columns, own: Columns | None, unit: Array | None, inverse: Array | None
+) -> Columns:
+    """(Σᵢ κᵢⱼ·vᵢ + sⱼ) / Dⱼ, given the sums."""
+    if own is not None:
+        own = own if unit is None else tuple(unit * s for s in own)
+        products = tuple(p + s for p, s in zip(products, own, strict=True))
+    return products if inverse is None else tuple(p * inverse for p in products)
+
+
+def attend(
+    rule: Rule,
+    q: Array,
+    k: Array,
+    values: Columns,
+    own: Columns | None = None,
+    mask: Array | None = None,
+    causal: bool = False,
+) -> Columns:
+    """One head. `mask` has shape (n,) or (m, n), and masked keys and values are finite."""
+    m, n = len(q), len(k)
+    if rule.kind == "linear" and (mask is None or mask.ndim == 1):
+        return _linear(q, k, values, own, mask, causal, rule.mean)
+    job = f"Attention from {m:,} tokens to {n:,} keys"
+    limits.check_count(job, m * n, "scores in a layer", most_scores(), "Use a shorter context.")
+    shared_mask = mask[None] if mask is not None and mask.ndim == 1 else None
+
+    def rows(q: Array, own: Columns | None, mask: Array | None, index: Array) -> Columns:
+        mask = shared_mask if mask is None else mask
+        if causal:
+            earlier = jnp.arange(n)[None] <= index[:, None]
+            mask = earlier if mask is None else mask & earlier
+        scores = form(rule, q, k, mask)
+        products = tuple(matmul(scores.matrix, v) for v in values)
+        return combine(products, own, scores.unit, inverse_denominator(rule, scores, mask))
+
+    per_row = (q, own, mask if shared_mask is None else None, jnp.arange(m))
+    if m * n <= MAX_SCORES:
+        return rows(*per_row)
+    return map_blocks(jax.checkpoint(rows), per_row, max(1, _BLOCK_SCORES // n))
+
+
+def most_scores() -> int:
+    """In one head of one layer: a few minutes' work."""
+    return 2**36 if jax.default_backend() == "cpu" else 2**42
+
+
+def map_blocks(function: Callable, arguments: tuple, most: int) -> Any:
+    """Applies a row-wise function to equal blocks of at most `most` rows, one after another."""
+    rows = len(jax.tree.leaves(arguments)[0])
+    if rows <= most:
+        return function(*arguments)
+    count = -(-rows // most)
+    size = -(-rows // count)
+    index = jnp.minimum(jnp.arange(count * size), rows - 1).reshape(count, size)
+    blocks = jax.lax.map(lambda b: function(*b), jax.tree.map(lambda a: a[index], arguments))
+    return jax.tree.map(lambda a: a.reshape(count * size, *a.shape[2:])[:rows], blocks)
+
+
+def _linear(
+    q: Array,
+    k: Array,
+    values: Columns,
+    own: Columns | None,
+    mask: Array | None,
+    causal: bool,
+    mean: bool,
+) -> Columns:
+    """Sums key ⊗ value first, so that the cost is linear in the number of tokens."""
+    kept = jnp.ones(len(k), bool) if mask is None else mask
+    k = k if mask is None else jnp.where(mask[:, None], k, 0)
+    if causal:
+        sums = [jnp.cumsum(k[:, :, None] * v[:, None, :], axis=0) for v in values]
+        products = tuple(einsum("nk,nkv->nv", q, total) for total in sums)
+    else:
+        products = tuple(matmul(q, matmul(k.T, v)) for v in values)
+    count = jnp.cumsum(kept)[:, None] if causal else kept.sum()
+    return combine(products, own, None, _inverse_count(count, q) if mean else None)
+
+
+def _inverse_count(count: Any, like: Array) -> Array:
+    return 1 / jnp.maximum(count, 1).astype(like.dtype)

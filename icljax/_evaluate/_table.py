@@ -1,0 +1,71 @@
+"""Many estimators, on many priors and context lengths, as rows."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from icljax._core import checks
+from icljax.model import Transformer
+
+
+class Table(list):
+    """Rows for `pandas.DataFrame`: one for each prior, context length, model and metric.
+
+    `difference` is the mean minus the baseline's, and `difference_stderr` is paired over their
+    shared tasks. Both are None where the baseline lacks the metric.
+    """
+
+    def __str__(self) -> str:
+        def text(value: Any) -> str:
+            return (
+                f"{value:.4g}" if isinstance(value, float) else "" if value is None else str(value)
+            )
+
+        lines = [list(self[0]), *([*map(text, row.values())] for row in self)] if self else []
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def are_estimators(model: Any) -> bool:
+    """Whether this is a dict of models, and not one model whose weights are a dict."""
+    values = model.values() if isinstance(model, Mapping) else ()
+    return any(isinstance(v, Transformer) or callable(v) for v in values)
+
+
+def table(score: Callable, model: Any, prior: Any, contexts: Any, baseline: str | None) -> Table:
+    """`score(model, prior, context, where)` gives estimates, on tasks that ignore the model."""
+    models = model if are_estimators(model) else {"model": model}
+    priors = prior if isinstance(prior, Mapping) else {"prior": prior}
+    contexts = contexts.tolist() if hasattr(contexts, "tolist") else contexts
+    if not priors or not isinstance(contexts, Sequence) or not contexts:
+        raise ValueError("A table needs at least one prior, and contexts a list of at least one.")
+    for name, given in models.items():
+        if models is model and not isinstance(given, Transformer) and not callable(given):
+            raise ValueError(f"The model {name!r} is neither a Transformer nor a function.")
+    baseline = next(iter(models)) if baseline is None else baseline
+    checks.one_of("baseline", baseline, models)
+    rows = Table()
+    for prior_name, prior in priors.items():
+        for context in contexts:
+            found = {}
+            for name, model in models.items():
+                where = f" of {name!r} on {prior_name!r} at context {context}"
+                try:
+                    found[name] = score(model, prior, context, where)
+                except ValueError as error:
+                    raise ValueError(f"In the scores{where}: {error}") from error
+            for name, estimates in found.items():
+                for metric, estimate in estimates.items():
+                    base = found[baseline].get(metric)
+                    gap = None if base is None else estimate - base
+                    rows.append(
+                        {
+                            "prior": prior_name,
+                            "context": context,
+                            "model": name,
+                            "metric": metric,
+                        }
+                        | {"mean": float(estimate.mean), "stderr": float(estimate.stderr)}
+                        | {"difference": gap and float(gap.mean)}
+                        | {"difference_stderr": gap and float(gap.stderr)}
+                    )
+    return rows

@@ -1,0 +1,160 @@
+"""Scores on fresh tasks, with standard errors."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from icljax._core import checks
+from icljax._evaluate import _table, losses, sizes
+from icljax.analysis import Estimate
+from icljax.distributions import Point
+from icljax.model import Transformer, as_pytree, predict
+from icljax.priors import Prior, as_prior, draw, is_built_in
+
+_STREAM = 0x6576616C  # keeps these tasks apart from those that the same key trains on
+
+
+def evaluate(
+    key: PRNGKeyArray,
+    model: Any,
+    prior: Any,
+    tasks: int = 1024,
+    context: Any = 64,
+    queries: int = 16,
+    *,
+    metrics: Sequence[str] | Mapping[str, str | Callable] | None = None,
+    contexts: Sequence[int] | None = None,
+    baseline: str | None = None,
+) -> Any:
+    """Scores models on fresh tasks. The same key gives every model the same ones.
+
+    Args:
+        key: Decides the tasks. They differ from the ones that `pretrain` draws from it, unless
+            the prior is a finite set.
+        model: A `Transformer`, or a function from a prompt to a prediction or to means, such as
+            `prior.posterior`; or a dict of them by name. With metrics of your own, any pytree.
+        prior: A prior, or a function of (key, n, m); or a dict of them by name.
+        tasks: How many to draw.
+        context: A length, or the tuple (shortest, longest). A range pads each prompt with zeros,
+            so a function of your own must heed `prompt.mask`.
+        queries: How many in each task.
+        metrics: Names of `pretrain`'s losses, or a dict whose values may also be functions of
+            (model, task). The default is those of "squared_error", "risk", "log_loss" and "crps"
+            that apply.
+        contexts: Context lengths to score one by one, in the place of `context`.
+        baseline: The name of the model that the others are paired with. The default is the first.
+
+    Returns:
+        An `Estimate` for each metric. Unless all are functions of yours, "ok" holds the share of
+        predictions that were, and outside jit a warning says if any was not. None is left out of
+        a score. A score against a posterior that is not ok is NaN. Given a dict of models or of
+        priors, or `contexts`, it returns a `train.Table` of them all.
+
+    >>> prior, key = icl.priors.Linear(dim=2, noise=0.1), jax.random.key(0)
+    >>> shallow = icl.evaluate(key, icl.construct.least_squares(dim=2, depth=2), prior)
+    >>> gap = shallow["risk"] - icl.evaluate(key, prior.posterior, prior)["risk"]
+    >>> print(gap.mean > 3 * gap.stderr)
+    True
+    """
+    checks.key(key)
+    if isinstance(context, list):
+        raise ValueError(
+            f"Write contexts={context} to score each length, or context={tuple(context)} to draw "
+            "lengths from a range."
+        )
+    if contexts is not None and context != 64:
+        raise ValueError("Give context or contexts, not both. Each of contexts may be a range.")
+    if (
+        _table.are_estimators(model)
+        or isinstance(prior, Mapping)
+        or contexts is not None
+        or baseline
+    ):
+
+        def score(model: Any, prior: Any, context: Any, where: str) -> dict[str, Estimate]:
+            return _evaluate(key, model, prior, tasks, context, queries, metrics, where)
+
+        return _table.table(
+            score, model, prior, [context] if contexts is None else contexts, baseline
+        )
+    return _evaluate(key, model, prior, tasks, context, queries, metrics)
+
+
+def _evaluate(
+    key: PRNGKeyArray,
+    model: Any,
+    prior: Any,
+    tasks: int,
+    context: Any,
+    queries: int,
+    metrics: Any,
+    where: str = "",
+) -> dict[str, Estimate]:
+    if isinstance(metrics, str):
+        metrics = [metrics]
+    named = metrics if isinstance(metrics, Mapping) else {name: name for name in metrics or ()}
+    for metric in named.values():
+        if not callable(metric):
+            checks.one_of("A metric", metric, losses.NAMES)
+    prior = as_prior(prior)
+    ours = isinstance(model, Transformer) and is_built_in(prior)
+    scores = _cached_scores if ours and not any(map(callable, named.values())) else scorer()
+    tasks, queries = sizes.count("tasks", tasks, 2), sizes.count("queries", queries)
+    arrays, context = (key, as_pytree(model), prior), sizes.context(context)
+    arguments = (*arrays, tasks, context, queries, tuple(named.items()), metrics is None)
+    if not sizes.any_traced(arrays, (traced := scores.trace(*arguments)).jaxpr.consts):
+        job = f"Scoring tasks={tasks} with context={context[1]} and queries={queries}"
+        sizes.check_program(job, traced, jax.local_devices()[:1], "Lower one of them.")
+    results = scores(*arguments)
+    ok = checks.known(results["ok"].values) if "ok" in results else None
+    if ok is not None and ok.min() < 1:
+        warnings.warn(
+            f"{1 - ok.mean():.2%} of the predictions{where} were not ok, and are included in the "
+            "scores. Their diagnostics say why.",
+            RuntimeWarning,
+            stacklevel=5 if where else 3,
+        )
+    return results
+
+
+def scorer() -> Any:
+    """`_scores` with a cache of its own, since a user's function may read changing variables."""
+    return jax.jit(functools.partial(_scores), static_argnums=(3, 4, 5, 6, 7))
+
+
+def _scores(
+    key: PRNGKeyArray,
+    model: Any,
+    prior: Prior,
+    tasks: int,
+    context: tuple[int, int],
+    queries: int,
+    metrics: tuple[tuple[str, str | Callable], ...],
+    defaults: bool,
+) -> dict[str, Estimate]:
+    def one(index: Array) -> dict[str, Array]:
+        task_key = jax.random.fold_in(jax.random.fold_in(key, _STREAM), index)
+        task = draw(task_key, prior, context, queries)
+        found = {name: jnp.mean(f(model, task)) for name, f in metrics if callable(f)}
+        named = {name: metric for name, metric in metrics if isinstance(metric, str)}
+        if not named and not defaults:
+            return found
+        losses.check_task(task)
+        out = predict(model, task.prompt)
+        if defaults:
+            names = ["squared_error"] + ["risk"] * (task.truth is not None)
+            named |= {n: n for n in names + ["log_loss", "crps"] * (not isinstance(out, Point))}
+        found |= {name: losses.score(m, out, task, prior).mean() for name, m in named.items()}
+        return found | {"ok": 1 - jnp.mean(~out.ok, dtype=out.mean.dtype)}
+
+    together = None if jax.default_backend() == "cpu" else min(tasks, 64)
+    values = jax.lax.map(one, jnp.arange(tasks), batch_size=together)
+    return {name: Estimate(array) for name, array in values.items()}
+
+
+_cached_scores = scorer()

@@ -1,0 +1,77 @@
+"""Scores of a prediction, by name. They serve as training losses and as evaluation metrics."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from icljax import analysis, heads
+from icljax.distributions import Binned, Point
+from icljax.model import Transformer, bind, is_causal, predict, predict_prefixes
+from icljax.priors import Prior
+from icljax.prompt import Prompt, Task, keep
+
+# Each gives one number per query, from the prediction and the labels.
+_BY_LABEL: dict[str, Callable[[Any, Array], Array]] = {
+    "log_loss": lambda out, y: -out.log_prob(y),
+    "clamped_log_loss": lambda out, y: -out.log_prob(y, clamp=True),
+    "crps": lambda out, y: out.crps(y),
+    "squared_error": lambda out, y: (out.mean - y) ** 2,
+}
+NAMES = (*_BY_LABEL, "risk", "kl", "total_variation", "posterior_mean")
+SQUARED = ("squared_error", "risk", "posterior_mean")
+
+
+def default(model: Any) -> str:
+    if not isinstance(model, Transformer):
+        raise ValueError(
+            f"The built-in losses need a Transformer, but the model is a {type(model).__name__}. "
+            "Pass build= to make one from it, or loss= as a function of (model, task)."
+        )
+    return "squared_error" if isinstance(model.head, heads.Point) else "log_loss"
+
+
+def score(name: str, out: Any, task: Task, prior: Prior) -> Array:
+    """One number per query."""
+    if isinstance(out, Point) and name not in SQUARED:
+        raise ValueError(f"{name!r} needs a distribution, but the model predicts only a mean.")
+    if name == "clamped_log_loss" and not isinstance(out, Binned):
+        raise ValueError("'clamped_log_loss' is for a head with bins. Use 'log_loss'.")
+    if name in _BY_LABEL:
+        return _BY_LABEL[name](out, task.target)
+    if name == "risk":
+        if task.truth is None:
+            raise ValueError("'risk' needs noise-free values, but the prior's tasks have no truth.")
+        return (out.mean - task.truth) ** 2
+    exact = prior.posterior(task.prompt)
+    if name == "posterior_mean":
+        return jnp.where(exact.ok, (out.mean - exact.mean) ** 2, jnp.nan)
+    if name == "total_variation":
+        return jnp.where(exact.ok, analysis.total_variation(exact, out), jnp.nan)
+    if isinstance(out, Binned) and not out.tails:
+        raise ValueError("The KL to bins without tails is infinite. Use heads.Bins(tails=True).")
+    return jnp.where(exact.ok, exact.kl(out), jnp.nan)
+
+
+def training_loss(name: str | None, model: Any, task: Any, prior: Prior) -> Array:
+    """The mean score. A causal model is scored on the labels of every prefix."""
+    name = name or default(model)
+    default(model)
+    check_task(task)
+    if name not in _BY_LABEL or not is_causal(bind(model)):
+        return score(name, predict(model, task.prompt), task, prior).mean()
+    prompt = task.prompt
+    x, y = jnp.vstack([prompt.x, prompt.query[:1]]), jnp.append(prompt.y, task.target[0])
+    kept = jnp.append(keep(prompt), True)
+    sequence = Task(Prompt(x, y, x, kept), jnp.where(kept, y, y[-1]))
+    scores = score(name, predict_prefixes(model, sequence.prompt), sequence, prior)
+    return jnp.where(kept, scores, 0).sum() / kept.sum().astype(scores.dtype)
+
+
+def check_task(task: Any) -> None:
+    if not isinstance(task, Task):
+        raise ValueError(
+            f"The prior drew a {type(task).__name__}. Return an icljax.Task, or score it with a "
+            "function of (model, task)."
+        )

@@ -1,0 +1,58 @@
+"""Refusing a run or an evaluation that is too large, before any of it is computed."""
+
+from typing import Any
+
+import jax
+
+from icljax._core import checks
+from icljax._core.limits import check_count, check_memory
+from icljax.priors import context_range
+
+_STEPS, _POINTS = (10**9, "steps"), (10**7, "points")
+_LIMITS = {
+    "steps": _STEPS,
+    "steps_per_dispatch": _STEPS,
+    "batch_size": (10**7, "tasks a step"),
+    "tasks": (10**8, "tasks"),
+    "evaluate_tasks": (10**8, "tasks"),
+    "context": _POINTS,
+    "queries": _POINTS,
+    "dim": (10**6, "dimensions"),
+}
+
+
+def count(name: str, value: Any, minimum: int = 1, owner: str = "") -> int:
+    """Checks an integer against the limit for its name."""
+    number, (most, unit) = checks.integer(owner + name, value, minimum), _LIMITS[name]
+    check_count(f"{owner}{name}={number}", number, unit, most, "Lower it.")
+    return number
+
+
+def context(value: Any) -> tuple[int, int]:
+    shortest, longest = context_range(value)
+    return shortest, count("context", longest, 0)
+
+
+def nbytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def check_program(job: str, traced: Any, devices: Any, advice: str, besides: int = 0) -> None:
+    """Compiles a program, and refuses it if its buffers and `besides` bytes would not fit.
+
+    JAX keeps the compiled program for the call that follows.
+    """
+    if jax.config.values["jax_disable_jit"] or not (
+        used := traced.lower().compile().memory_analysis()
+    ):
+        return
+    each = used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
+    # A host's CPU devices share its memory.
+    sharing = sum(d.platform == "cpu" and d.process_index == jax.process_index() for d in devices)
+    check_memory(job, (each - used.alias_size_in_bytes) * max(sharing, 1) + besides, advice)
+
+
+def any_traced(*trees: Any) -> bool:
+    """Whether a transformation is under way, or is tracing any of these."""
+    leaves = [jax.numpy.zeros(()) + 1, *jax.tree.leaves(trees)]
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)

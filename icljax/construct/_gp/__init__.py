@@ -1,0 +1,1 @@
+"""GP posteriors as weights."""

@@ -1,0 +1,62 @@
+"""Diagnostics for a least-squares construction."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from icljax._core.numerics import divide, matmul, norm
+from icljax.construct._divergence import grew
+from icljax.distributions import Diagnostics
+from icljax.model import Live, Rows, Target
+from icljax.prompt import Prompt
+from icljax.reference import design, rounding, solve
+
+
+class LeastSquaresTarget(Target):
+    """Measures the error directly, since the exact solution costs no more than a few layers.
+
+    Attributes:
+        ridge: The penalty.
+        preconditioner: Decides which direction a first-order solver finds stiffest.
+        limit: The top eigenvalue that a Newton-type solver can take, or None for other solvers.
+    """
+
+    ridge: Array
+    preconditioner: Array | None = None
+    limit: Array | None = None
+
+    def registers(self) -> Live:
+        return {"context": frozenset(["fit"]), "query": frozenset()}
+
+    def diagnose(self, prompt: Prompt, stream: Rows, output: Array) -> Diagnostics:
+        query, fit = prompt.query[0], stream["context"]["fit"]
+        x, y = design(prompt)
+        _, fitted = design(prompt.replace(y=fit[:, 0]))
+        exact = solve(self.ridge, prompt)
+        slack, lost = rounding(self.ridge, prompt, exact, query)
+        start = matmul(x, matmul(y, x))
+        residual = matmul(x, matmul(y - fitted, x)) - self.ridge * fitted
+        out_of_range = jnp.array(False)
+        if self.limit is not None:
+            top = jnp.linalg.eigvalsh(matmul(x.T, x))[-1] + self.ridge
+            out_of_range = top > 1.001 * self.limit
+        return Diagnostics(
+            residual=divide(norm(residual), norm(start)),
+            error_bound=jnp.abs(output[0] - matmul(query, exact.weights)) + slack,
+            diverged=grew(prompt, fit, 1.01) | lost,
+            out_of_range=out_of_range,
+            empty=prompt.size == 0,
+        )
+
+    def probe(self, prompt: Prompt) -> Array | None:
+        if self.limit is not None:
+            return None
+        x, _ = design(prompt)
+        power = matmul(x.T, x) + self.ridge * jnp.eye(prompt.dim, dtype=x.dtype)
+        power = power if self.preconditioner is None else matmul(self.preconditioner, power)
+        for _ in range(8):  # each column of the 256th power lies along the stiffest direction
+            power = divide(power, jnp.abs(power).max())
+            power = matmul(power, power)
+        return matmul(prompt.x, power[:, jnp.argmax(jnp.linalg.norm(power, axis=0))])
+
+    def amplified(self, probe: Prompt, stream: Rows) -> Array:
+        return grew(probe, stream["context"]["fit"], 1.001)

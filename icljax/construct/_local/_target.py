@@ -1,0 +1,62 @@
+"""Diagnostics for a local polynomial construction."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from icljax._core.numerics import epsilon
+from icljax._core.pytree import static
+from icljax.distributions import Diagnostics
+from icljax.model import Live, Rows, Target
+from icljax.prompt import Prompt, keep
+from icljax.reference import Smoother
+
+LEAST_FLOOR = {4: 1e-4, 8: 1e-7}  # by bytes in a number: whitening below it amplifies rounding
+
+
+class LocalPolynomialTarget(Target):
+    """Judges by the window's spectrum and the direct fit, as clipping hides what went wrong.
+
+    Attributes:
+        bandwidth, bound, degree, max_context: As given to the constructor.
+        floor: The least singular value of the features over √max_context that the solver resolves.
+        ceiling: The greatest that it can take.
+        softmax: Whether the heads need float64.
+    """
+
+    bandwidth: Array
+    bound: Array
+    floor: Array
+    ceiling: Array
+    degree: int = static()
+    max_context: int = static()
+    softmax: bool = static()
+
+    def registers(self) -> Live:
+        return {"context": frozenset(), "query": frozenset()}
+
+    def diagnose(self, prompt: Prompt, stream: Rows, output: Array) -> Diagnostics:
+        smoother = Smoother(self.bandwidth, None, self.degree, "pyramid", (0,) * prompt.dim)
+        x, y, kept, query = prompt.x, prompt.y, keep(prompt), prompt.query[0]
+        rows, weights = smoother.design(x, query)
+        weights = jnp.where(kept, weights, 0)
+        features = rows * jnp.sqrt(weights / self.max_context)[None]
+        tall = jnp.pad(features, ((0, 0), (0, len(rows)))).T
+        singular = jnp.linalg.svd(tall, full_matrices=False, compute_uv=False)
+        least, fit = (
+            jnp.maximum(singular[-1], epsilon(y) * singular[0]),
+            smoother.fit(x, y, kept, query),
+        )
+        rounding = 8 * epsilon(y) * self.bound * singular[0] / jnp.where(least > 0, least, 1)
+        beyond = ((weights > 0) & (jnp.abs(y) > self.bound)).any() | (
+            prompt.size > self.max_context
+        )
+        beyond |= jnp.abs(fit.value) > self.bound + rounding  # the prediction is clipped
+        unresolved = least < jnp.maximum(self.floor, LEAST_FLOOR[y.dtype.itemsize])
+        return Diagnostics(
+            error_bound=jnp.abs(output[0] - jnp.clip(fit.value, -self.bound, self.bound))
+            + rounding,
+            diverged=~(singular[0] <= self.ceiling),
+            out_of_range=beyond | (self.softmax and y.dtype.itemsize < 8),
+            empty=fit.empty,
+            thin=(fit.thin | unresolved) & ~fit.empty,
+        )

@@ -1,0 +1,1 @@
+"""Adaptivity under shift."""

@@ -1,0 +1,123 @@
+"""Generalisation to contexts longer than any in training, in 8 and 16 dimensions."""
+
+import dataclasses
+import itertools
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from icljax import construct, storage
+from icljax.experiments import _models
+from icljax.experiments._ppd import _published as published
+from icljax.experiments._ppd import _shared
+from icljax.experiments._rows import Row, plot, row, where
+
+SHORTEST = 64
+# Constructor options, what trains, and the learning rate.
+D8_MODELS: dict[str, tuple[dict, str, float]] = {
+    "unnormalised": ({"solver": "richardson", "attention": "kernel"}, "learnable", 0.03),
+    "normalised": ({"solver": "richardson", "self_weight": False}, "learnable", 0.03),
+    "ours": ({}, "theory", 0.002),
+}
+D16_MODELS: dict[int, tuple[dict, str, float]] = {
+    8: ({}, "gains", 0.01),
+    16: ({}, "gains", 0.004),
+    32: ({}, "theory", 0.002),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    budget: _shared.Budget
+    d8_models: tuple[str, ...] = tuple(D8_MODELS)
+    d8_sizes: tuple[int, ...] = published.D8_SIZES
+    depths: tuple[int, ...] = (32, 16, 8)
+    longest: tuple[int, ...] = (128, 256, 512)
+    d16_sizes: tuple[int, ...] = (*published.D16_SIZES, 1024)
+
+
+PRESETS = {
+    "smoke": Config(_shared.Budget(2, 2, 4), ("ours",), (100,), (16,), (256,), (64,)),
+    "cpu": Config(_shared.Budget(600, 4, 256)),
+    "paper": Config(_shared.Budget(100_000, 128, 8192, checkpoints=True)),
+}
+
+
+def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
+    train_key, test_key, range_key = jax.random.split(key, 3)
+    # The labels are N(0, 1 + noise²) in any dimension.
+    edges = jnp.linspace(*_shared.label_range(range_key, _shared.rbf_prior(16)), _shared.BINS + 1)
+
+    def exams(dim: int, sizes: tuple[int, ...]) -> dict[int, _shared.Exam]:
+        prior, tasks = _shared.rbf_prior(dim), config.budget.tasks
+        return {
+            n: _shared.exam(jax.random.fold_in(test_key, n), prior, (n, n), tasks, 16)
+            for n in sizes
+        }
+
+    def trained(name: str, dim: int, depth: int, longest: int, recipe: tuple) -> tuple:
+        prior, (options, mode, rate) = _shared.rbf_prior(dim), recipe
+        model = construct.gp(prior.kernel, prior.noise, dim, depth, longest, **options)
+        folder = out / "checkpoints" / name
+        return _shared.train(
+            train_key, model, prior, (SHORTEST, longest), mode, rate, config.budget, folder
+        )
+
+    def score(model: Any, exam: _shared.Exam) -> dict:
+        found = _shared.scores(
+            _models.predictions(construct.binned(model, edges), exam.tasks.prompt), exam
+        )
+        return found | {
+            "crps_above_exact": found["crps"] - exam.exact.crps(exam.tasks.target).mean(1)
+        }
+
+    d16: list[Row] = []
+    sizes = exams(16, config.d16_sizes)
+    for depth, longest in itertools.product(config.depths, config.longest):
+        model, seconds = trained(f"d16-{depth}-{longest}", 16, depth, longest, D16_MODELS[depth])
+        if (depth, longest) == (32, 256):
+            storage.save(out / "gp-d16.safetensors", model)
+        for n, exam in sizes.items():
+            theirs = published.at(published.D16_SIZES, published.D16.get((depth, longest)), n)
+            labels = {"depth": depth, "longest": longest, "n": n, "seconds": seconds}
+            if theirs is not None or longest == 256:
+                d16.append(row(labels | {"published_ln_bin_tv": theirs}, score(model, exam)))
+
+    d8: list[Row] = []
+    sizes = exams(8, config.d8_sizes)
+    for name in config.d8_models:
+        model, seconds = trained(f"d8-{name}", 8, 32, 128, D8_MODELS[name])
+        for n, exam in sizes.items():
+            theirs = published.at(published.D8_SIZES, published.D8.get(name), n)
+            labels = {"model": name, "n": n, "seconds": seconds, "published_ln_bin_tv": theirs}
+            d8.append(row(labels, score(model, exam)))
+    return {"d8": d8, "d16": d16}
+
+
+def draw(tables: dict, figure: Any) -> None:
+    d8, depth, longest, coverage = figure.subplots(1, 4)
+    for name, style in (("unnormalised", "k:"), ("normalised", "k--")):
+        d8.plot(published.D8_SIZES, np.exp(published.D8[name]), style, label=f"published, {name}")
+    plot(d8, tables["d8"], "n", "bin_tv", "model")
+    d8.set_title("d = 8, trained to n = 128")
+    rows = [row for row in tables["d16"] if row["n"] != 960 or row["longest"] != 256]
+    depth.plot(
+        published.D16_SIZES, np.exp(published.D16[32, 256]), "k--", label="published, depth 32"
+    )
+    plot(depth, where(rows, longest=256), "n", "bin_tv", "depth")
+    plot(
+        longest,
+        [row for row in where(tables["d16"], depth=16) if row["n"] < 1024],
+        "n",
+        "bin_tv",
+        "longest",
+    )
+    plot(coverage, where(rows, longest=256), "n", "coverage", "depth")
+    depth.set_title("d = 16, trained to n = 256")
+    longest.set_title("d = 16, depth 16")
+    coverage.axhline(0.9, color="k", linewidth=0.5)
+    coverage.set(yscale="linear", title="d = 16, trained to n = 256")

@@ -1,0 +1,1 @@
+"""Fresh symbols."""

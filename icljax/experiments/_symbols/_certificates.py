@@ -1,0 +1,113 @@
+"""How tight the five certificates are, against the vocabulary, n and the ridge."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from icljax import symbols
+from icljax.experiments._rows import Row, plot, row, where
+from icljax.symbols import NAMES, checked, generator, order_statistic
+from icljax.symbols import draw as draw_strings
+
+TASK, TEST, FAILURE = symbols.equality(), ("ABA", "xyx"), 0.1
+CENTER: dict[str, Any] = {"vocabulary": 100, "n": 64, "ridge": 0.03}
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """Each sweep keeps the other two settings at the centre."""
+
+    draws: int
+    vocabulary: tuple[int, ...] = (10, 30, 100, 1000, 10000)
+    n: tuple[int, ...] = (8, 16, 64, 256)
+    ridge: tuple[float, ...] = (1e-4, 1e-3, 0.03, 0.1, 1)
+    instances: int = 10_000
+
+
+PRESETS = {"smoke": Config(30, (1000,), (), (), 4), "cpu": Config(200), "paper": Config(5000)}
+
+
+def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
+    sweep_key, random_key = jax.random.split(key)
+    tables: dict[str, list[Row]] = {"certificates": [], "quantiles": []}
+    rank, _ = order_statistic(config.draws, FAILURE, 0.95)
+    for sweep in CENTER:
+        for value in getattr(config, sweep):
+            setting = CENTER | {sweep: value}
+            law, n, ridge = (
+                symbols.Substitution(setting["vocabulary"]),
+                setting["n"],
+                setting["ridge"],
+            )
+            found = [
+                symbols.certify(TASK, symbols.sample(k, TASK, n, law), TEST, ridge)
+                for k in jax.random.split(sweep_key, config.draws)
+            ]
+            labels, margin = {"sweep": sweep} | setting, found[0].margin
+            errors = np.array([abs(c.score - c.ideal) for c in found])
+            costs = np.array([list(c.costs.values()) for c in found])
+            for name, cost in zip(NAMES, costs.T, strict=True):
+                scores = {"certified": cost < margin, "log10_slack": np.log10(cost / errors)}
+                tables["certificates"].append(row(labels | {"certificate": name}, scores))
+            low, high = symbols.a_priori_interval(
+                TASK, n, TEST[0], ridge, diversity=law.diversity(TASK), failure=FAILURE
+            )
+            bounds = {
+                "margin": margin,
+                "observed": np.quantile(errors, 1 - FAILURE),
+                "sampled": np.sort(costs.min(axis=1))[rank - 1],
+                "a_priori": max(abs(low - margin), abs(high - margin)),
+            }
+            shares = {"right": [c.score > 0 for c in found]}
+            shares["decided"] = [c.verdict != "undecided" for c in found]
+            tables["quantiles"].append(row(labels | _rounded(bounds), shares))
+    return tables | {"random": _stress(random_key, config.instances)}
+
+
+def random_instance(rng: np.random.Generator) -> tuple[dict, dict, tuple, float, Any]:
+    """Arguments for `certify`: up to four templates with literals, and often a stale test."""
+    length, size = int(rng.integers(2, 4)), int(rng.choice([5, 8, 20, 100]))
+    labels: dict = {}
+    for _ in range(rng.integers(2, 5)):
+        template = "".join(rng.choice(list("ABCpq"), length, p=[0.35, 0.3, 0.15, 0.1, 0.1]))
+        with contextlib.suppress(ValueError):  # it contradicts an earlier one
+            labels = checked(labels | {template: int(rng.choice([1, -1]))})
+    alphabet = rng.permutation(np.array(["p", "q", *range(size - 2)], object))
+    law = symbols.Substitution(alphabet, zipf=float(rng.choice([0, 1.2])))
+    train = draw_strings(rng, labels, int(rng.integers(4, 81)), law)
+    template = list(labels)[rng.integers(len(labels))]
+    (text,) = (law if rng.random() < 0.5 else law.fresh(3))._draw(rng, template, 1)
+    kernel = symbols.FrozenKernel(rng.choice([0.5, 1]), 1, *rng.integers(2, size=2))
+    return labels, train, (template, text), 10 ** rng.uniform(-4, 0), kernel
+
+
+def _stress(key: PRNGKeyArray, instances: int) -> list[Row]:
+    rng = generator(key)
+    found = [symbols.certify(*random_instance(rng)) for _ in range(instances)]
+    scores, rows = np.array([c.score for c in found]), []
+    for name in NAMES:
+        low, high = np.transpose([c.intervals[name] for c in found])
+        labels = {"certificate": name, "instances": instances}
+        labels["violations"] = int(np.sum(~((low <= scores) & (scores <= high))))
+        used = {"most_of_radius_used": np.max(np.abs(2 * scores - low - high) / (high - low))}
+        rows.append(row(labels | _rounded(used), {"sign_decided": (low > 0) | (high < 0)}))
+    return rows
+
+
+def _rounded(values: dict) -> dict:
+    return {name: float(f"{value:.3g}") for name, value in values.items()}
+
+
+def draw(tables: dict, figure: Any) -> None:
+    figure.set_figheight(6)
+    for (top, bottom), sweep in zip(figure.subplots(2, 3).T, CENTER, strict=True):
+        for axes, score in ((top, "certified"), (bottom, "log10_slack")):
+            if rows := where(tables["certificates"], sweep=sweep):
+                plot(axes, rows, sweep, score, "certificate", log=False)
+        top.set_ylabel("share certified")
+        bottom.set_ylabel("log₁₀ of cost over error")

@@ -1,0 +1,1 @@
+"""The forward passes, and the choice among them."""

@@ -1,0 +1,1 @@
+"""Saving a run, and making sure that what resumes is the same run."""

@@ -1,0 +1,190 @@
+"""A record of everything that decides a run's weights, so that a changed run cannot resume.
+
+Settings and pytrees are recorded as they stand. Functions cannot be, so the record holds what
+they do to fixed inputs. The keys of the record, and those inputs, are part of the file format.
+"""
+
+import dataclasses
+import hashlib
+import json
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from icljax import _codec, priors
+from icljax._core.pytree import Pytree, leaf_name
+from icljax.model import Registers
+from icljax.train._recipe import Recipe
+from icljax.train._step import State, floats
+
+_COUNTS = np.unique(np.geomspace(1, 1e7, 64).astype(np.int32)) - 1  # where schedules are read
+_PROBES = {
+    "initial weights": "the initial weights differ",
+    "optimizer": "optimizer takes different steps (is its schedule longer or shorter?)",
+    "tasks": "prior draws different tasks",
+    "loss": "loss, build or the attention function gives a different value",
+}
+
+
+def fingerprint(key: PRNGKeyArray, state: State, recipe: Recipe, steps: int | None) -> dict:
+    """`steps` is None unless the default optimiser's schedule depends on it."""
+    names = [leaf_name(path) for path, _ in jax.tree.leaves_with_path(state.params)]
+    settings = {
+        "key": _describe_leaf(key, True),
+        "batch_size": recipe.batch_size,
+        "context": list(recipe.context),
+        "queries": recipe.queries,
+        "bfloat16": recipe.bfloat16,
+        "loss": "function" if callable(recipe.loss) else recipe.loss,
+        "optimizer": "given" if steps is None else "default",
+        "trainable": [name for name, flag in zip(names, state.trainable, strict=True) if flag],
+    }
+    if steps is not None:
+        settings["steps (the default optimiser's schedule ends there)"] = steps
+    _describe("prior", recipe.prior, settings, True)
+    _describe("curriculum", recipe.curriculum, settings, True)
+    _describe("model", state.params, settings, False)
+    if recipe.build is not None:
+        _describe("built model", jax.eval_shape(recipe.build, state.params), settings, False)
+    probes = _probe(state.params, recipe, steps is None)
+    return {
+        "settings": settings,
+        "probes": {name: np.asarray(v, np.float64).tolist() for name, v in probes.items()},
+        "machine": f"jax {jax.__version__} on {jax.default_backend()}",
+    }
+
+
+def name_of(directory: str | os.PathLike, config: dict) -> str:
+    """Tells a run's records from others' in a log. It is the same on each attempt."""
+    text = json.dumps([os.path.realpath(directory), config["settings"]])
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def differences(saved: dict, now: dict) -> list[str]:
+    """Says what changed. A setting that only one side has hangs from one that differs."""
+    found = [
+        f"{name} was {_short(old)} and is now {_short(now['settings'][name])}"
+        for name, old in saved["settings"].items()
+        if name in now["settings"] and not _same(old, now["settings"][name])
+    ]
+    if found:
+        return found
+    tolerance = 1e-4 if saved["machine"] == now["machine"] else 2e-2
+    for name, text in _PROBES.items():
+        if name in saved["probes"] and name in now["probes"]:
+            old, new = np.array(saved["probes"][name]), np.array(now["probes"][name])
+            # The first number of each row is the size of what the row summarises.
+            if old.shape != new.shape or (np.abs(old - new) > tolerance * old[:, :1]).any():
+                return [text]  # later probes depend on earlier ones
+    return []
+
+
+def listed(changes: list[str]) -> str:
+    return "; ".join(changes[:5]) + ("; and more" if len(changes) > 5 else "")
+
+
+def _probe(params: Any, recipe: Recipe, with_optimizer: bool) -> dict[str, Array]:
+    @jax.jit
+    def run(params: Any, recipe: Recipe) -> dict[str, Array]:
+        tasks = jax.lax.map(recipe.task, jax.random.split(jax.random.key(0), 16))
+        losses = jax.lax.map(lambda task: recipe._loss(recipe._model(params), task), tasks)
+        probes = {"initial weights": params, "tasks": tasks, "loss": losses}
+        found = {
+            name: jnp.stack([*map(_summary, jax.tree.leaves(t))]) for name, t in probes.items()
+        }
+        return found | ({"optimizer": _updates(recipe, params)} if with_optimizer else {})
+
+    return run(params, recipe)
+
+
+def _updates(recipe: Recipe, params: Any) -> Array:
+    """Summaries of three updates to a miniature of the weights, at many points of a schedule."""
+
+    def pattern(phase: Any) -> Any:
+        def fill(leaf: Array) -> Array:
+            shape = tuple(min(size, 3) for size in leaf.shape)
+            index = jnp.arange(np.prod(shape, dtype=int), dtype=leaf.dtype).reshape(shape)
+            return jnp.cos(jnp.asarray(phase, leaf.dtype) + index**2)
+
+        return jax.tree.map(fill, floats(params))
+
+    def at(count: Array) -> Array:
+        def wound(leaf: Array) -> Array:
+            counter = jnp.shape(leaf) == () and jnp.issubdtype(jnp.result_type(leaf), jnp.integer)
+            return count.astype(jnp.result_type(leaf)) if counter else leaf
+
+        state, seen = jax.tree.map(wound, recipe.optimizer.init(pattern(0))), []
+        for phase, size in enumerate((1e-3, 30.0, 0.1), start=1):
+            gradient = jax.tree.map(lambda g, size=size: size * g, pattern(phase))
+            updates, state = recipe._update(gradient, state, pattern(0), jnp.float32(1))
+            flat = [leaf.astype(jnp.float32).ravel() for leaf in jax.tree.leaves(updates)]
+            seen.append(_summary(jnp.concatenate(flat)))
+        return jnp.stack(seen)
+
+    return jax.lax.map(at, _COUNTS).reshape(-1, 3)
+
+
+def _summary(array: Array) -> Array:
+    """The root mean square, the mean, and a projection that depends on the order."""
+    values = jnp.nan_to_num(array.astype(jnp.float32).ravel(), posinf=0, neginf=0)
+    wave = jnp.cos((jnp.arange(values.size) % 1009).astype(jnp.float32))
+    size = max(values.size, 1)
+    return jnp.stack(
+        [jnp.sqrt(jnp.sum(values**2) / size), values.sum() / size, (wave * values).sum() / size]
+    )
+
+
+def _describe(name: str, node: Any, into: dict, values: bool) -> None:
+    children: Any = ()
+    if isinstance(node, Pytree):
+        into[name] = _type_name(type(node))
+        fields = dataclasses.fields(node)  # type: ignore[arg-type]
+        children = [(f.name, getattr(node, f.name)) for f in fields if f.name != "remat"]
+    elif node is None or isinstance(node, str | int | float):
+        into[name] = node
+    elif isinstance(node, Registers | np.dtype):
+        into[name] = str(node)
+    elif hasattr(node, "shape"):
+        into[name] = _describe_leaf(node, values)
+    elif jax.tree_util.all_leaves([node]):
+        into[name] = "function"
+    else:
+        keyed = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
+        children = [(leaf_name(path), child) for path, child in keyed]
+        into[name] = (
+            f"{len(children)} parts" if isinstance(node, tuple) else [k for k, _ in children]
+        )
+    for key, child in children:
+        _describe(f"{name}.{key}", child, into, values)
+
+
+def _type_name(kind: type) -> str:
+    """A name that a later release will give it too. The probes tell private priors apart."""
+    if kind in _codec.TAGS:
+        return _codec.TAGS[kind]
+    return kind.__name__ if kind.__name__ in priors.__all__ else "other"
+
+
+def _describe_leaf(leaf: Any, values: bool) -> Any:
+    if not values or leaf.size > 64:
+        return f"{leaf.dtype}{list(leaf.shape)}"
+    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        leaf = jax.random.key_data(leaf)
+    return np.asarray(leaf).tolist()
+
+
+def _same(old: Any, new: Any) -> bool:
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_same, old, new))
+    if isinstance(old, float) and isinstance(new, float):
+        return abs(old - new) <= 1e-6 * abs(old)
+    return old == new
+
+
+def _short(value: Any) -> str:
+    text = f"{value:.6g}" if isinstance(value, float) else str(value)
+    return text if len(text) <= 80 else text[:77] + "..."
