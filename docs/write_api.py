@@ -10,7 +10,17 @@ from pathlib import Path
 from typing import Any
 
 MODULES = (
-    *("", "attention", "kernels", "heads", "model", "construct", "construct.relu", "reference"),
+    *(
+        "",
+        "attention",
+        "kernels",
+        "heads",
+        "model",
+        "construct",
+        "construct.solvers",
+        "construct.relu",
+        "reference",
+    ),
     *("priors", "train", "analysis", "plot", "symbols", "sklearn", "flax"),
 )
 PAGE = Path(__file__).with_name("api.md")
@@ -82,6 +92,7 @@ def members(kind: type, known: set) -> Iterator[str]:
 def parts() -> Iterator[str]:
     modules = [importlib.import_module(f"icljax.{name}".rstrip(".")) for name in MODULES]
     known = {getattr(module, name) for module in modules for name in module.__all__}
+    known.remove(modules[0].Prediction)  # each prediction lists its `ok`
     done = set()
     yield HEADER
     yield " · ".join(f"[{m.__name__}](#{m.__name__.replace('.', '')})" for m in modules)

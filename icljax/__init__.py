@@ -13,8 +13,9 @@ from icljax import (
     symbols,
     train,
 )
+from icljax._core.pytree import static
 from icljax._evaluate import evaluate
-from icljax.distributions import Binned, Diagnostics, Gaussian, GaussianMixture, Point
+from icljax.distributions import Binned, Diagnostics, Gaussian, GaussianMixture, Point, Prediction
 from icljax.model import (
     Registers,
     Transformer,
@@ -35,6 +36,7 @@ __all__ = [
     "Gaussian",
     "GaussianMixture",
     "Point",
+    "Prediction",
     "Prompt",
     "Registers",
     "Task",
@@ -57,6 +59,7 @@ __all__ = [
     "priors",
     "reference",
     "save",
+    "static",
     "symbols",
     "trace",
     "train",

@@ -1,84 +1,61 @@
 """A model's structure as JSON, with its arrays set aside by name."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from icljax import heads, kernels, model
+from icljax import reference
+from icljax._core import registry
 from icljax._core.pytree import is_static
-from icljax.construct import GPTarget, LeastSquaresTarget, LocalPolynomialTarget, Rectified
-from icljax.model import Concat, Fixed, Mixed, Scaled, Slot, Sum
-from icljax.symbols import TokenModel
+from icljax._core.types import Json, PyTree
+from icljax.model import Registers
 
-# These tags and the classes' field names are the file format. A new field needs a default that
-# keeps the old behaviour; any other change needs a new version and a migration.
-TYPES: dict[str, Any] = {
-    "transformer": model.Transformer,
-    "token_model": TokenModel,
-    "embedding": model.Embedding,
-    "block": model.Block,
-    "loop": model.Loop,
-    "attention": model.Attention,
-    "skip": model.Skip,
-    "feed_forward": model.FeedForward,
-    "norm": model.Norm,
-    "tied": model.Tied,
-    "per_layer": model.PerLayer,
-    "map.slot": Slot,
-    "map.fixed": Fixed,
-    "map.scaled": Scaled,
-    "map.mixed": Mixed,
-    "map.sum": Sum,
-    "map.concat": Concat,
-    "kernel.rbf": kernels.RBF,
-    "kernel.matern": kernels.Matern,
-    "kernel.linear": kernels.Linear,
-    "kernel.sum": kernels.Sum,
-    "head.point": heads.Point,
-    "head.gaussian": heads.Gaussian,
-    "head.moments": heads.Moments,
-    "head.bins": heads.Bins,
-    "head.moment_bins": heads.MomentBins,
-    "head.relu_network": heads.ReLUNetwork,
-    "kernel.rectified": Rectified,
-    "target.local_polynomial": LocalPolynomialTarget,
-    "target.gp": GPTarget,
-    "target.least_squares": LeastSquaresTarget,
-}
-TAGS = {kind: tag for tag, kind in TYPES.items()}
+Functions: TypeAlias = Callable | Iterable[Callable] | Mapping[str, Callable] | None
+# The only functions that a file can name without the user's passing them.
+_ESTIMATORS = {name: getattr(reference, name) for name in reference.__all__}
 
 
-def encode(tree: Any) -> tuple[Any, dict[str, Any]]:
+def encode(tree: PyTree) -> tuple[Json, dict[str, ArrayLike]]:
     """Returns JSON data, and the arrays that it names. The names are `leaf_name`'s."""
-    arrays: dict[str, Any] = {}
-    functions: dict[str, Any] = {}
+    arrays: dict[str, ArrayLike] = {}
+    functions: dict[str, Callable] = {}
 
-    def setting(value: Any) -> Any:
-        if isinstance(value, model.Registers):
+    def setting(value: object, path: tuple[str, ...]) -> Json:
+        if isinstance(value, Registers):
             return {"type": "registers", "widths": [list(item) for item in value._widths.items()]}
-        if not callable(value):
+        if isinstance(value, tuple):
+            return {"type": "tuple", "items": [setting(item, path) for item in value]}
+        if isinstance(value, np.generic | str | int | float | None):
             return value.item() if isinstance(value, np.generic) else value
-        if functions.setdefault(name := function_name(value), value) != value:
+        if not callable(value):
             raise ValueError(
-                f"Two different attention functions are both called {name}, and a file holds only "
-                "their names. Give each a name of its own."
+                f"Cannot store {'.'.join(path)}, a {type(value).__name__}. A static field may be "
+                "a number, a string, None, a function or a tuple of those."
+            )
+        if _ESTIMATORS.get(name := function_name(value)) is value:
+            return {"type": "reference", "name": name}
+        if functions.setdefault(name, value) != value:
+            raise ValueError(
+                f"Two different functions are both called {name}, and a file holds only their "
+                "names. Give each a name of its own."
             )
         return {"type": "function", "name": name}
 
-    def visit(node: Any, path: tuple[str, ...]) -> Any:
+    def visit(node: PyTree, path: tuple[str, ...]) -> Json:
         if node is None:
             return None
-        if type(node) in TAGS:
+        if tag := registry.tag_of(type(node)):
             fields = {
-                f.name: setting(value) if is_static(f) else visit(value, (*path, f.name))
+                f.name: (setting if is_static(f) else visit)(getattr(node, f.name), (*path, f.name))
                 for f in dataclasses.fields(node)
-                for value in [getattr(node, f.name)]
             }
-            return {"type": TAGS[type(node)], "fields": fields}
+            return {"type": tag, "fields": fields}
         if type(node) in (tuple, list):
             items = [visit(item, (*path, str(i))) for i, item in enumerate(node)]
             return {"type": type(node).__name__, "items": items}
@@ -87,8 +64,8 @@ def encode(tree: Any) -> tuple[Any, dict[str, Any]]:
         name = ".".join(path)
         if not isinstance(node, jax.Array | np.ndarray | np.number | float | int) or name in arrays:
             raise ValueError(
-                f"Cannot store {name}, a {type(node).__name__}. A model file holds arrays and "
-                "icljax's own layers, kernels and heads."
+                f"Cannot store {name}, a {type(node).__name__}. A model file holds arrays, layers, "
+                "kernels, heads, targets and solvers. Declare other fields with icljax.static."
             )
         arrays[name] = node if hasattr(node, "dtype") else jnp.asarray(node, float)
         return {"type": "array", "name": name}
@@ -96,47 +73,81 @@ def encode(tree: Any) -> tuple[Any, dict[str, Any]]:
     return visit(tree, ()), arrays
 
 
-def decode(data: Any, arrays: Mapping[str, Any], attention: Any = None) -> Any:
+def decode(
+    data: Json, arrays: Mapping[str, ArrayLike], attention: Functions, functions: Functions
+) -> PyTree:
     """The inverse of `encode`. Values are not checked: training may have taken them anywhere."""
-    functions: set[str] = set()
-    given = attention if isinstance(attention, Mapping) else {function_name(attention): attention}
+    given, used = _by_name(attention) | _by_name(functions), set()
 
-    def visit(node: Any) -> Any:
+    def function(name: str, role: str) -> Callable:
+        used.add(name)
+        if name in given:
+            return given[name]
+        advice = f"Pass it as functions=, or if its name has changed, as {{{name!r}: function}}."
+        if role != "target":
+            raise ValueError(
+                f"The model uses the {role} {name}, and a file holds no code. {advice}"
+            )
+        text = f"The model's target needs the function {name}, so it has no diagnostics. {advice}"
+        absent.append(text)
+        return registry.Absent(name)
+
+    def visit(node: Json, role: str) -> PyTree:
         if not isinstance(node, dict):
             return node
         match node["type"]:
             case "array":
                 return arrays[node["name"]]
             case "tuple":
-                return tuple(map(visit, node["items"]))
+                return tuple(visit(item, role) for item in node["items"])
             case "list":
-                return list(map(visit, node["items"]))
+                return [visit(item, role) for item in node["items"]]
             case "dict":
-                return {key: visit(item) for key, item in node["items"].items()}
+                return {key: visit(item, role) for key, item in node["items"].items()}
             case "registers":
-                return model.Registers(**dict(node["widths"]))
+                return Registers(**dict(node["widths"]))
+            case "reference" if node["name"] in _ESTIMATORS:
+                return _ESTIMATORS[node["name"]]
             case "function":
-                functions.add(node["name"])
-                return given.get(node["name"])
-        kind, stored = TYPES.get(node["type"]), node["fields"]
-        fields = {} if kind is None else {f.name: f.default for f in dataclasses.fields(kind)}
-        if kind is None or stored.keys() - fields.keys():
-            raise ValueError(f"This icljax does not know the file's {node['type']!r}. Upgrade it.")
-        result = object.__new__(kind)
-        result._set(**fields | {name: visit(value) for name, value in stored.items()})
+                return function(node["name"], role)
+        kind, stored = registry.find(node["type"]), node["fields"]
+        role = {"attention": "attention function", "target.equals": "target"}.get(
+            node["type"], "function"
+        )
+        result: PyTree = object.__new__(kind)
+        result._set(**_defaults(kind, stored), **{k: visit(v, role) for k, v in stored.items()})
         return result
 
-    tree = visit(data)
-    if missing := functions - given.keys():
+    absent: list[str] = []
+    tree = visit(data, "function")
+    if given and not used:
         raise ValueError(
-            f"The model uses the attention function {min(missing)}, and a file holds no code. Pass "
-            f"it as attention=, or if its name has changed, as {{{min(missing)!r}: function}}."
+            "The model uses no function of yours. Leave out attention= and functions=."
         )
-    if attention is not None and not functions:
-        raise ValueError("The model uses no attention function of yours. Leave out attention=.")
+    for text in absent:
+        warnings.warn(text, RuntimeWarning, stacklevel=3)
     return tree
 
 
-def function_name(function: Any) -> str:
+def function_name(function: Callable) -> str:
     inner = getattr(function, "func", function)  # of a functools.partial
     return getattr(inner, "__name__", type(inner).__name__)
+
+
+def _by_name(functions: Functions) -> dict[str, Callable]:
+    if isinstance(functions, Mapping):
+        return dict(functions)
+    return {function_name(f): f for f in ([functions] if callable(functions) else functions or ())}
+
+
+def _defaults(kind: type, stored: Mapping[str, Json]) -> dict[str, object]:
+    """Of the fields that a class has gained since the file was written."""
+    fields = {f.name: f.default for f in dataclasses.fields(kind)}
+    added = {name: default for name, default in fields.items() if name not in stored}
+    if stored.keys() - fields.keys() or any(d is dataclasses.MISSING for d in added.values()):
+        raise ValueError(
+            f"The file's {kind.__name__} has the fields {', '.join(stored) or 'none'}, but the "
+            f"class here has {', '.join(fields) or 'none'}."
+            + (" Upgrade icljax." if registry.is_ours(kind) else "")
+        )
+    return added

@@ -79,11 +79,7 @@ def normalized(
     self_weight: Any = None,
 ) -> Float[Array, "m w"]:
     """κ = kernel(q, k), which must not be negative, and Dⱼ = Σᵢ κᵢⱼ + self_weight."""
-    if isinstance(kernel, Kernel) and kernel._peak() is None:
-        raise ValueError(
-            "Normalized attention divides by the sum of its scores, but a linear kernel's scores "
-            "are signed and can sum to 0. Use kernel attention."
-        )
+    check_normalizable(kernel)
     rule = Rule("normalized", RBF() if kernel is None else kernel, self_weight)
     return _apply(rule, q, k, v, mask, causal, self_value)
 
@@ -104,6 +100,14 @@ def softmax(
     has logit log c and value s/c.
     """
     return _apply(Rule("softmax", None, self_weight), q, k, v, mask, causal, self_value)
+
+
+def check_normalizable(kernel: object) -> None:
+    if isinstance(kernel, Kernel) and not kernel.nonnegative:
+        raise ValueError(
+            f"Normalized attention divides by the sum of its scores, but {type(kernel).__name__} "
+            "is not `nonnegative`, and signed scores can sum to 0. Use 'kernel' attention."
+        )
 
 
 def _apply(rule: Rule, q: Any, k: Any, v: Any, mask: Any, causal: bool, own: Any) -> Array:

@@ -1,6 +1,7 @@
 """Heads turn the numbers read from each query's row into a prediction."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -9,82 +10,115 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from icljax import distributions
 from icljax._core import checks, limits
-from icljax._core.numerics import epsilon, matmul
+from icljax._core.numerics import cast, epsilon, matmul
 from icljax._core.pytree import Pytree, static
+from icljax._core.types import Scalar
 from icljax.distributions import checked_edges
+from icljax.prompt import Task
 
 __all__ = ["Bins", "Gaussian", "Head", "Moments", "Point"]
 
 
-class Head(Pytree):
-    """The base of the heads here. It is not for subclassing.
+class _Sampler(Protocol):
+    def sample(self, key: PRNGKeyArray, n: int, m: int) -> Task: ...
 
-    Training leaves their edges and networks alone.
+
+class Head(Pytree):
+    """The base of all heads. A subclass declares its fields, a `width`, and `predict`.
+
+    Attributes:
+        constants: The names of its fields that training leaves alone.
+
+    >>> class Counts(icl.heads.Head):
+    ...     width = 1
+    ...     def predict(self, outputs, shift, scale):
+    ...         return icl.Point(jnp.exp(outputs[:, 0]))
+    >>> model = icl.init(jax.random.key(0), dim=1, width=8, depth=1, head=Counts())
+    >>> print(icl.predict(model, icl.Prompt([0, 1], [3, 5], [2])).mean > 0)
+    [ True]
     """
+
+    constants: ClassVar[tuple[str, ...]] = ()
 
     @property
     def width(self) -> int:
         """How many numbers the head reads."""
-        raise NotImplementedError
+        raise ValueError(f"{type(self).__name__} must set width, the count of numbers it reads.")
 
-    def _predict(self, outputs: Float[Array, "m width"], shift: Any, scale: Any) -> Any:
-        """The prediction, given that the model saw labels as (y − shift)/scale."""
-        raise NotImplementedError
+    def predict(
+        self, outputs: Float[Array, "m width"], shift: Scalar, scale: Scalar
+    ) -> distributions.Prediction:
+        """The prediction in the labels' units, given the embedding's shift and scale for them."""
+        raise ValueError(f"{type(self).__name__} must define predict(self, outputs, shift, scale).")
 
-
-class Point(Head):
-    """Reads a mean."""
+    def encode(self, y: Float[Array, " n"], shift: Scalar, scale: Scalar) -> Float[Array, "n k"]:
+        """Each label's features in its token. The default is the one column (y − shift)/scale."""
+        return (y[:, None] - shift) / scale
 
     @property
-    def width(self) -> int:
-        return 1
+    def default_loss(self) -> str:
+        """The name of the loss that `pretrain` uses: the log loss, if there is a `log_prob`."""
+        outputs = jax.ShapeDtypeStruct((1, self.width), jnp.result_type(float))
+        out = jax.eval_shape(
+            lambda head, z: cast(head, z.dtype).predict(z, 0.0, 1.0), self, outputs
+        )
+        return "log_loss" if hasattr(out, "log_prob") else "squared_error"
 
-    def _predict(self, outputs: Array, shift: Any, scale: Any) -> distributions.Point:
+
+class Point(Head, tag="head.point"):
+    """Reads a mean."""
+
+    width, default_loss = 1, "squared_error"
+
+    def predict(self, outputs: Array, shift: Scalar, scale: Scalar) -> distributions.Point:
         return distributions.Point(shift + scale * outputs[:, 0])
 
 
-class Gaussian(Head):
+class Gaussian(Head, tag="head.gaussian"):
     """Reads a mean and a number whose softplus is the standard deviation."""
 
-    @property
-    def width(self) -> int:
-        return 2
+    width = 2
 
-    def _predict(self, outputs: Array, shift: Any, scale: Any) -> distributions.Gaussian:
+    def predict(self, outputs: Array, shift: Scalar, scale: Scalar) -> distributions.Gaussian:
         deviation = scale * (jax.nn.softplus(outputs[:, 1]) + 1e-6)
         return distributions.Gaussian(shift + scale * outputs[:, 0], deviation**2)
 
 
-class Moments(Head):
+class Moments(Head, tag="head.moments"):
     """Reads a mean and a variance as they stand, as constructions write them.
 
     Attributes:
         floor: The least variance to report, since rounding can push it below zero.
     """
 
-    floor: Any = 0.0
+    floor: Scalar = 0.0
 
-    @property
-    def width(self) -> int:
-        return 2
+    width = 2
 
-    def _predict(self, outputs: Array, shift: Any, scale: Any) -> distributions.Gaussian:
+    def predict(self, outputs: Array, shift: Scalar, scale: Scalar) -> distributions.Gaussian:
         variance = jnp.maximum(scale**2 * outputs[:, 1], self.floor)
         return distributions.Gaussian(shift + scale * outputs[:, 0], variance)
 
 
-class Bins(Head):
+class Bins(Head, tag="head.bins"):
     """Reads one logit per bin, for an `icljax.Binned` with these edges, in the labels' units."""
 
-    edges: Any
+    edges: Array
     tails: bool = static(default=True)
+    constants = ("edges",)
 
     def __post_init__(self) -> None:
         self._set(edges=checked_edges(self.edges, self.tails))
 
     @classmethod
     def from_prior(
-        cls, key: PRNGKeyArray, prior: Any, bins: int, *, tails: bool = True, tasks: int = 4096
+        cls,
+        key: PRNGKeyArray,
+        prior: _Sampler | Callable,
+        bins: int,
+        *,
+        tails: bool = True,
+        tasks: int = 4096,
     ) -> "Bins":
         """Bins that are equally likely under a prior's labels. Call it outside jit.
 
@@ -101,7 +135,7 @@ class Bins(Head):
         limits.check_count(
             "Bins.from_prior", max(bins, tasks), "bins or tasks", 10**7, "Use fewer."
         )
-        sample = getattr(prior, "sample", prior)
+        sample = prior if callable(prior) else prior.sample
         labels = jax.lax.map(
             lambda key: sample(key, 1, 16).target, jax.random.split(key, tasks), batch_size=256
         )
@@ -115,17 +149,17 @@ class Bins(Head):
         edges = np.unique(np.quantile(values, levels).astype(values.dtype))
         if len(edges) < 3:
             raise ValueError(f"The prior's labels hardly vary ({edges}). Pass edges of your own.")
-        return cls(edges, tails)
+        return cls(jnp.asarray(edges), tails)
 
     @property
     def width(self) -> int:
         return self.edges.shape[-1] - 1
 
-    def _predict(self, outputs: Array, shift: Any, scale: Any) -> distributions.Binned:
+    def predict(self, outputs: Array, shift: Scalar, scale: Scalar) -> distributions.Binned:
         return distributions.Binned(jax.lax.stop_gradient(self.edges), outputs, self.tails)
 
 
-class ReLUNetwork(Pytree):
+class ReLUNetwork(Pytree, tag="head.relu_network"):
     """One hidden layer, from a mean μ and a variance τ to about (μ/τ, −1/(2τ)).
 
     Attributes:
@@ -140,7 +174,7 @@ class ReLUNetwork(Pytree):
     limits: Float[Array, " 2"]
 
 
-class MomentBins(Head):
+class MomentBins(Head, tag="head.moment_bins"):
     """Reads a mean μ and a variance τ, and gives each bin the logit θ₁·ξ + θ₂·ξ² + log width.
 
     Here ξ is the bin's midpoint, and both ξ and μ are measured from the middle of the edges. A
@@ -153,20 +187,19 @@ class MomentBins(Head):
         network: Gives θ. Without one, θ = (μ/τ, −1/(2τ)) exactly.
     """
 
-    edges: Any
-    floor: Any
+    edges: Array
+    floor: Scalar
     network: ReLUNetwork | None = None
+    constants = ("edges", "network")
 
     def __post_init__(self) -> None:
         self._set(edges=checked_edges(self.edges, tails=False))
 
-    @property
-    def width(self) -> int:
-        return 2
+    width = 2
 
-    def _predict(self, outputs: Array, shift: Any, scale: Any) -> distributions.Binned:
+    def predict(self, outputs: Array, shift: Scalar, scale: Scalar) -> distributions.Binned:
         moments, middle = (
-            Moments(self.floor)._predict(outputs, shift, scale),
+            Moments(self.floor).predict(outputs, shift, scale),
             self.edges[jnp.array([0, -1])].mean(),
         )
         mean, variance = moments.mean - middle, moments.variance

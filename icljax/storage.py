@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +33,8 @@ _LIMITS = {
 def save(path: str | os.PathLike, model: Transformer | TokenModel) -> None:
     """Writes a model to one file. A failure raises, and leaves any earlier file as it was.
 
-    An attention function of your own is stored by name alone: pass it to `load` again.
+    A class or a function of your own is stored by name alone. Define the class before loading, and
+    pass the function to `load`.
     """
     import safetensors.numpy
 
@@ -55,15 +55,18 @@ def load(
     path: str | os.PathLike,
     *,
     dtype: DTypeLike | None = None,
-    attention: Callable | dict | None = None,
+    attention: _codec.Functions = None,
+    functions: _codec.Functions = None,
 ) -> Any:
     """Reads a model that `save` wrote. Nothing in the file is executed.
 
     Args:
         path: The file.
         dtype: Converts the weights. By default they stay as they were saved.
-        attention: Your own attention function, if the model was built with one; or a dict of
-            them, by the names that they had.
+        attention: Your own attention function, if the model was built with one.
+        functions: Any functions of yours that it uses, for attention, as an activation or as its
+            target: one, a list, or a dict by the names that they had. Without its target's
+            function, a model loads with a warning, and has no error bound.
     """
     import safetensors
 
@@ -91,7 +94,7 @@ def load(
             "'jax_enable_x64', True) first, or pass dtype='float32' to round them."
         )
     arrays = {name: jnp.asarray(array) for name, array in tensors.items()}
-    return _codec.decode(json.loads(metadata["structure"]), arrays, attention)
+    return _codec.decode(json.loads(metadata["structure"]), arrays, attention, functions)
 
 
 def pretrained(name: str, *, dtype: DTypeLike | None = None) -> Transformer:

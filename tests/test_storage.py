@@ -8,7 +8,8 @@ import pytest
 import safetensors.numpy
 
 import icljax as icl
-from icljax import _codec, storage
+from icljax import storage
+from icljax._core import registry
 
 SAMPLES = Path(__file__).parent / "samples"
 MODELS = helpers.CONSTRUCTIONS | {
@@ -35,7 +36,8 @@ def mean_value(q, k, v, mask):
 
 def test_the_samples_hold_every_type_that_a_file_can():
     text = "".join(path.read_text("latin-1") for path in SAMPLES.glob("*.safetensors"))
-    assert not [tag for tag in (*_codec.TYPES, "function") if f'type\\":\\"{tag}\\"' not in text]
+    ours = [tag for tag, kind in registry.TYPES.items() if registry.is_ours(kind)]
+    assert not [tag for tag in (*ours, "function") if f'type\\":\\"{tag}\\"' not in text]
 
 
 @pytest.mark.parametrize("path", sorted(SAMPLES.glob("model-v*.safetensors")), ids=lambda p: p.stem)

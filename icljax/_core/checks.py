@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from icljax._core.types import Numbers
+
 
 def known(value: Any) -> np.ndarray | None:
     """The value as a NumPy array, or None while JAX is tracing it."""
@@ -121,3 +123,14 @@ def boolean(name: str, value: Any) -> Array:
     if array.dtype != bool and concrete is not None and not np.isin(concrete, (0, 1)).all():
         raise ValueError(f"{name} must hold True and False (or 1 and 0), not indices or weights.")
     return array.astype(bool)
+
+
+def per_dimension(name: str, value: Numbers, dim: int) -> Array:
+    """Reads one number, or one for each dimension."""
+    array = jnp.asarray(value)
+    if array.shape not in ((), (1,), (dim,)):
+        raise ValueError(
+            f"{name} has shape {array.shape}, but the inputs have {dim} dimension(s). "
+            "Give one number, or one per dimension."
+        )
+    return jnp.broadcast_to(array, dim)

@@ -5,9 +5,22 @@ from typing import Any, Self, dataclass_transform
 
 import jax
 
+from icljax._core import registry
+
 
 def static(*, default: Any = dataclasses.MISSING, kw_only: bool = False) -> Any:
-    """Declares a field that is hashable structure, not a leaf."""
+    """Declares a field of a kernel, head, target or solver that is structure, and not a leaf.
+
+    Use it for whatever sets a shape or is branched on. The value must be hashable. To be saved, it
+    must be a number, a string, None, a function or a tuple of those.
+
+    >>> class Polynomial(icl.kernels.Kernel):
+    ...     degree: int = icl.static(default=2)
+    ...     def evaluate(self, a, b):
+    ...         return (1 + jnp.sum(a * b)) ** self.degree
+    >>> print(Polynomial(3)([1.0]), jax.tree.leaves(Polynomial(3)))
+    [[8.]] []
+    """
     return dataclasses.field(default=default, kw_only=kw_only, metadata={"static": True})
 
 
@@ -25,9 +38,12 @@ class Pytree:
     skips `__init__`. That leaves `__post_init__` free to convert and check what users pass.
     """
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, tag: str | None = None) -> None:
         dataclasses.dataclass(frozen=True, eq=False)(cls)
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        if not registry.is_ours(cls):
+            _check_fields(cls, [f.name for f in fields])
+        registry.register(cls, tag)
         children = [f.name for f in fields if not is_static(f)]
         structure = [f.name for f in fields if is_static(f)]
 
@@ -48,6 +64,19 @@ class Pytree:
 
     def _set(self, **values: Any) -> None:
         self.__dict__.update(values)
+
+
+def _check_fields(kind: type, names: list[str]) -> None:
+    for base in kind.__mro__[1:]:
+        taken = vars(base).keys() - {*getattr(base, "__dataclass_fields__", ())}
+        taken |= {
+            n for n, a in vars(base).get("__annotations__", {}).items() if "ClassVar" in str(a)
+        }
+        for name in sorted(taken.intersection(names)) if registry.is_ours(base) else ():
+            raise ValueError(
+                f"In {kind.__name__}, the annotation makes {name} a field, but it is an attribute "
+                f"of {base.__name__}. To set it, write {name} = ... with no annotation."
+            )
 
 
 def leaf_name(path: tuple) -> str:

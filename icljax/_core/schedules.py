@@ -1,20 +1,24 @@
 """Step sizes for an iteration whose matrix has its eigenvalues in [lo, hi]. None looks at data."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from icljax._core import checks, limits
+from icljax._core import checks
+from icljax._core.types import Numbers
 
+Floor = TypeVar("Floor", Array, np.ndarray, float)
 MARGIN = 1.01  # a normalised matrix attains the eigenvalue 1, where rounding would build up
 _BOLDEST = 0.1  # Newton steps aimed lower would send the top of the spectrum too near zero
 
 
-def interval(spectrum: Any, dtype: np.dtype) -> tuple[Array, Array]:
+def interval(spectrum: Numbers, dtype: np.dtype) -> tuple[Array, Array]:
     """Reads a `spectrum=(lo, hi)` argument."""
     ends, concrete = checks.positive("spectrum", spectrum, ndim=1), checks.known(spectrum)
     if ends.shape != (2,) or (concrete is not None and concrete[0] > concrete[1]):
@@ -22,12 +26,7 @@ def interval(spectrum: Any, dtype: np.dtype) -> tuple[Array, Array]:
     return ends[0].astype(dtype), ends[1].astype(dtype)
 
 
-def check_steps(steps: int) -> int:
-    limits.check_count("The solver", steps, "layers", 10**8, "Lower depth, or use a faster solver.")
-    return steps
-
-
-def per_step(name: str, value: Any, steps: int, dtype: np.dtype) -> Array:
+def per_step(name: str, value: Numbers, steps: int, dtype: np.dtype) -> Array:
     """Reads an argument that is one number, or one for each step."""
     array = checks.finite(name, value, ndim=1)
     if array.shape not in ((), (steps,)):
@@ -36,6 +35,11 @@ def per_step(name: str, value: Any, steps: int, dtype: np.dtype) -> Array:
             f"got shape {array.shape}."
         )
     return jnp.broadcast_to(array.astype(dtype), steps)
+
+
+def given(steps: int, dtype: np.dtype, **values: Numbers | None) -> dict[str, Array]:
+    """`per_step` for each argument that is not None."""
+    return {n: per_step(n, value, steps, dtype) for n, value in values.items() if value is not None}
 
 
 def chebyshev(lo: Array, hi: Array, steps: int) -> tuple[Array, Array]:
@@ -61,20 +65,25 @@ def resolvable(steps: int) -> float:
     return min(0.5, (0.6 * math.log(steps + 1) / steps) ** 2)
 
 
-def whitening_step(floor: Any, xp: Any = jnp) -> tuple[Any, Any]:
+def within_reach(lo: Array, hi: Array, steps: int) -> tuple[Array, Array]:
+    """What Chebyshev's steps should aim at. Lower eigenvalues converge slowly, but never grow."""
+    return jnp.maximum(lo, resolvable(steps) * hi), MARGIN * hi
+
+
+def whitening_step(floor: Floor, xp: ModuleType = jnp) -> tuple[Floor, Floor]:
     """The gain a of s ← 1.5·as − 0.5·(as)³ for singular values in [floor, 1], and the new floor."""
     c = xp.maximum(floor, _BOLDEST)
     gain = xp.sqrt(3 / (1 + c + c**2))
     return gain, 1.5 * gain * floor - 0.5 * (gain * floor) ** 3
 
 
-def newton_step(floor: Any, xp: Any = jnp) -> tuple[Any, Any]:
+def newton_step(floor: Floor, xp: ModuleType = jnp) -> tuple[Floor, Floor]:
     """The gain a of m ← am·(2 − am) for eigenvalues in [floor, 1], and the new floor."""
     gain = 2 / (1 + xp.maximum(floor, _BOLDEST))
     return gain, gain * floor * (2 - gain * floor)
 
 
-def gains(step: Any, floor: Array, steps: int) -> tuple[Array, Array]:
+def gains(step: Callable, floor: Array, steps: int) -> tuple[Array, Array]:
     """The gain of each step, and whether it is still needed.
 
     Further steps would only amplify rounding in the directions that the context leaves out.
@@ -88,7 +97,7 @@ def gains(step: Any, floor: Array, steps: int) -> tuple[Array, Array]:
     return jax.lax.scan(advance, floor, length=steps)[1]
 
 
-def reachable(step: Any, steps: int, least: float) -> float:
+def reachable(step: Callable, steps: int, least: float) -> float:
     """The lowest floor, down to `least`, that `steps` steps raise to within 1e-6 of 1.
 
     Aiming lower amplifies rounding in the directions that a short context leaves out, so each

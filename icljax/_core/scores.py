@@ -5,7 +5,7 @@ the same across the batch is then multiplied only once.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from icljax._core import limits
 from icljax._core.numerics import divide, einsum, matmul
+from icljax._core.types import PyTree
 
 KINDS = ("linear", "kernel", "normalized", "softmax")
 MAX_SCORES = 2**24  # the largest score matrix that is held whole
@@ -26,15 +27,15 @@ class Rule(NamedTuple):
 
     kind: str
     kernel: Callable[[Array, Array], Array] | None = None
-    self_weight: Any = None
+    self_weight: Array | None = None
     mean: bool = False
 
 
 class Scores(NamedTuple):
     """Masked scores. Softmax holds each row times `unit`, so that it cannot overflow."""
 
-    matrix: Float[Array, "m n"]
-    unit: Float[Array, "m 1"] | None = None
+    matrix: Float[Array, "..."]
+    unit: Float[Array, "..."] | None = None
 
 
 def form(rule: Rule, q: Array, k: Array, mask: Bool[Array, "#m n"] | None) -> Scores:
@@ -44,8 +45,13 @@ def form(rule: Rule, q: Array, k: Array, mask: Bool[Array, "#m n"] | None) -> Sc
     logits = matmul(q, k.T)
     if mask is not None:
         logits = jnp.where(mask, logits, -jnp.inf)
-    top = jax.lax.stop_gradient(logits).max(axis=1, keepdims=True, initial=-jnp.inf)
-    top = jnp.where(top == -jnp.inf, 0, top) if rule.self_weight is None else jnp.maximum(top, 0)
+    return exponentials(logits, rule.self_weight, axis=1)
+
+
+def exponentials(logits: Array, self_weight: Array | None, axis: int) -> Scores:
+    """Softmax's scores, with the keys along `axis`. A self weight is a key of logit 0."""
+    top = jax.lax.stop_gradient(logits).max(axis=axis, keepdims=True, initial=-jnp.inf)
+    top = jnp.where(top == -jnp.inf, 0, top) if self_weight is None else jnp.maximum(top, 0)
     return Scores(jnp.exp(logits - top), jnp.exp(-top))
 
 
@@ -54,9 +60,13 @@ def inverse_denominator(rule: Rule, scores: Scores, mask: Array | None) -> Array
     if rule.kind in ("linear", "kernel"):
         count = scores.matrix.shape[1] if mask is None else mask.sum(axis=1, keepdims=True)
         return _inverse_count(count, scores.matrix) if rule.mean else None
-    total = scores.matrix.sum(axis=1, keepdims=True)
-    if rule.self_weight is not None:
-        total += rule.self_weight * (1 if scores.unit is None else scores.unit)
+    return inverse_total(scores, rule.self_weight, axis=1)
+
+
+def inverse_total(scores: Scores, self_weight: Array | None, axis: int) -> Array:
+    total = scores.matrix.sum(axis=axis, keepdims=True)
+    if self_weight is not None:
+        total += self_weight * (1 if scores.unit is None else scores.unit)
     return divide(jnp.ones_like(total), total)
 
 
@@ -107,7 +117,7 @@ def most_scores() -> int:
     return 2**36 if jax.default_backend() == "cpu" else 2**42
 
 
-def map_blocks(function: Callable, arguments: tuple, most: int) -> Any:
+def map_blocks(function: Callable, arguments: tuple, most: int) -> PyTree:
     """Applies a row-wise function to equal blocks of at most `most` rows, one after another."""
     rows = len(jax.tree.leaves(arguments)[0])
     if rows <= most:
@@ -140,5 +150,5 @@ def _linear(
     return combine(products, own, None, _inverse_count(count, q) if mean else None)
 
 
-def _inverse_count(count: Any, like: Array) -> Array:
+def _inverse_count(count: int | Array, like: Array) -> Array:
     return 1 / jnp.maximum(count, 1).astype(like.dtype)

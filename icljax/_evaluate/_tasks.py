@@ -12,7 +12,6 @@ from jaxtyping import Array, PRNGKeyArray
 from icljax._core import checks
 from icljax._evaluate import _table, losses, sizes
 from icljax.analysis import Estimate
-from icljax.distributions import Point
 from icljax.model import Transformer, as_pytree, predict
 from icljax.priors import Prior, as_prior, draw, is_built_in
 
@@ -148,7 +147,7 @@ def _scores(
         out = predict(model, task.prompt)
         if defaults:
             names = ["squared_error"] + ["risk"] * (task.truth is not None)
-            named |= {n: n for n in names + ["log_loss", "crps"] * (not isinstance(out, Point))}
+            named |= {n: n for n in names + losses.applicable(out)}
         found |= {name: losses.score(m, out, task, prior).mean() for name, m in named.items()}
         return found | {"ok": 1 - jnp.mean(~out.ok, dtype=out.mean.dtype)}
 

@@ -6,8 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from icljax import analysis, heads
-from icljax.distributions import Binned, Point
+from icljax import analysis
+from icljax.distributions import Binned, Point, Prediction
 from icljax.model import Transformer, bind, is_causal, predict, predict_prefixes
 from icljax.priors import Prior
 from icljax.prompt import Prompt, Task, keep
@@ -20,6 +20,7 @@ _BY_LABEL: dict[str, Callable[[Any, Array], Array]] = {
     "squared_error": lambda out, y: (out.mean - y) ** 2,
 }
 NAMES = (*_BY_LABEL, "risk", "kl", "total_variation", "posterior_mean")
+_METHODS = {"crps": "crps", "total_variation": "cdf"}
 SQUARED = ("squared_error", "risk", "posterior_mean")
 
 
@@ -29,13 +30,19 @@ def default(model: Any) -> str:
             f"The built-in losses need a Transformer, but the model is a {type(model).__name__}. "
             "Pass build= to make one from it, or loss= as a function of (model, task)."
         )
-    return "squared_error" if isinstance(model.head, heads.Point) else "log_loss"
+    return bind(model).head.default_loss
+
+
+def applicable(out: Prediction) -> list[str]:
+    """The scores against noisy labels that a prediction can give, beside the squared error."""
+    return [n for n in ("log_loss", "crps") if hasattr(out, _METHODS.get(n, "log_prob"))]
 
 
 def score(name: str, out: Any, task: Task, prior: Prior) -> Array:
     """One number per query."""
-    if isinstance(out, Point) and name not in SQUARED:
-        raise ValueError(f"{name!r} needs a distribution, but the model predicts only a mean.")
+    if name not in SQUARED and not hasattr(out, method := _METHODS.get(name, "log_prob")):
+        lack = "predicts only a mean" if type(out) is Point else f"predicts one with no {method}"
+        raise ValueError(f"{name!r} needs a distribution, but the model {lack}.")
     if name == "clamped_log_loss" and not isinstance(out, Binned):
         raise ValueError("'clamped_log_loss' is for a head with bins. Use 'log_loss'.")
     if name in _BY_LABEL:

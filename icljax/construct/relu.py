@@ -12,7 +12,6 @@ layer combine with `+`. `one` is a register that holds 1, which stands in for a 
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 
@@ -95,5 +94,5 @@ def product(a: Map, b: Map, out: Map, scratch: Map, one: Map, levels: int) -> li
     return layers
 
 
-def _repeat(one: Map, like: Map) -> Any:
+def _repeat(one: Map, like: Map) -> Map:
     return concat(*[one] * width(like))

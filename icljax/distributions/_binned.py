@@ -14,10 +14,11 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from icljax._core import checks
 from icljax._core.numerics import common_float, divide
-from icljax._core.pytree import Pytree, static
+from icljax._core.pytree import static
 from icljax.distributions._arguments import compiled, labels, probabilities
 from icljax.distributions._diagnostics import Diagnostics, unflagged
 from icljax.distributions._normal import normal_cdf, normal_excess, normal_pdf
+from icljax.distributions._prediction import Prediction
 
 _MEDIAN = 0.6744897501960817  # of a unit half-normal
 _MEAN = math.sqrt(2 / math.pi)
@@ -34,7 +35,7 @@ def _broadcasts(method: Callable) -> Callable:
     return compiled(wrapped)
 
 
-class Binned(Pytree):
+class Binned(Prediction):
     """One distribution per query, uniform within each bin.
 
     Methods take one value, one per query, or a grid with the queries on its last axis.

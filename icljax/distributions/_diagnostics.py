@@ -2,8 +2,10 @@
 
 from dataclasses import KW_ONLY
 
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from icljax._core import checks
 from icljax._core.pytree import Pytree
 
 
@@ -58,3 +60,15 @@ def combined(first: Diagnostics, then: Diagnostics) -> Diagnostics:
         elif value is not None and value.dtype == bool:
             fields[name] = value
     return first.replace(**fields)
+
+
+def gathered(*found: Diagnostics, shape: tuple[int, ...]) -> Diagnostics:
+    """Of several judges of one result, each field as the worst that any of them gives."""
+    fields: dict[str, Array] = {}
+    for diagnostics in found:
+        checks.instance("What a target returns", diagnostics, Diagnostics, "icljax.Diagnostics")
+        for name, value in vars(diagnostics).items():
+            if value is not None:
+                value = jnp.broadcast_to(value, shape)
+                fields[name] = jnp.maximum(fields[name], value) if name in fields else value
+    return Diagnostics(**fields)

@@ -9,14 +9,14 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from icljax._core import checks
 from icljax._core.numerics import common_float
-from icljax._core.pytree import Pytree
 from icljax.distributions._arguments import compiled, labels, probabilities, spread
 from icljax.distributions._binned import Binned
 from icljax.distributions._diagnostics import Diagnostics, unflagged
 from icljax.distributions._normal import normal_cdf, normal_excess
+from icljax.distributions._prediction import Prediction
 
 
-class Gaussian(Pytree):
+class Gaussian(Prediction):
     """One normal distribution per query, for the label with its noise.
 
     Methods take one value, one per query, or a grid with the queries on its last axis.

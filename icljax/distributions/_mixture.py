@@ -9,18 +9,18 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from icljax._core import checks
 from icljax._core.numerics import common_float
-from icljax._core.pytree import Pytree
 from icljax.distributions._arguments import compiled, labels, probabilities
 from icljax.distributions._binned import Binned
 from icljax.distributions._blocks import by_blocks
 from icljax.distributions._diagnostics import Diagnostics, unflagged
 from icljax.distributions._gaussian import Gaussian, check_comparable
 from icljax.distributions._normal import normal_excess
+from icljax.distributions._prediction import Prediction
 
 _KNOTS = np.linspace(-8, 8, 33)  # of the quadrature, in each component's standard units
 
 
-class GaussianMixture(Pytree):
+class GaussianMixture(Prediction):
     """One mixture of normal distributions per query, with the methods of `Gaussian`.
 
     Attributes:

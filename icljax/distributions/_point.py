@@ -2,15 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
-import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from icljax._core import checks
-from icljax._core.pytree import Pytree
-from icljax.distributions._diagnostics import Diagnostics, unflagged
+from icljax.distributions._diagnostics import Diagnostics
+from icljax.distributions._prediction import Prediction
 
 
-class Point(Pytree):
+class Point(Prediction):
     """One number per query.
 
     Attributes:
@@ -23,11 +22,6 @@ class Point(Pytree):
 
     def __post_init__(self) -> None:
         self._set(mean=checks.floats("mean", self.mean))
-
-    @property
-    def ok(self) -> Bool[Array, " m"]:
-        """False where a prediction is not finite or its diagnostics raise a flag."""
-        return unflagged(jnp.isfinite(self.mean), self.diagnostics)
 
     if not TYPE_CHECKING:
 

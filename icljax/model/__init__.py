@@ -4,29 +4,15 @@ from icljax.model._embedding import Embedding
 from icljax.model._functions import as_pytree, call
 from icljax.model._init import init
 from icljax.model._inspect import Trace, query_streams, read_layers, trace, untie
-from icljax.model._layers import Attention, Block, FeedForward, Loop, Norm, Skip
-from icljax.model._maps import (
-    Concat,
-    Fixed,
-    Map,
-    Mixed,
-    PerLayer,
-    Reference,
-    Scaled,
-    Slot,
-    Sum,
-    Tied,
-    concat,
-    width,
-)
+from icljax.model._layers import Attention, Block, FeedForward, Loop, Norm, Part, Skip
+from icljax.model._learnable import learnable
+from icljax.model._maps import Map, PerLayer, State, Tied, concat, width
 from icljax.model._predict import predict
 from icljax.model._registers import Registers
 from icljax.model._reuse import Encoded, encode, is_causal, predict_prefixes
-from icljax.model._run._block import Rows
-from icljax.model._run._cpu_columns import transposes, with_transposes
-from icljax.model._run._dataflow import Live
+from icljax.model._run import hoisted, with_hoisted
 from icljax.model._target import Target
-from icljax.model._transformer import Transformer, bind, layer, stacks, substitute
+from icljax.model._transformer import Transformer, bind, distinct_blocks
 
 __all__ = [
     "Attention",
@@ -40,6 +26,7 @@ __all__ = [
     "PerLayer",
     "Registers",
     "Skip",
+    "Target",
     "Tied",
     "Trace",
     "Transformer",

@@ -1,22 +1,25 @@
 """From a prompt to the first residual stream."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from icljax._core import checks
 from icljax._core.numerics import divide, matmul
 from icljax._core.pytree import Pytree, static
-from icljax.model._maps import State
+from icljax._core.types import Scalar
+from icljax.heads import Head
+from icljax.model._maps import State, Weight, width
 from icljax.model._registers import Registers
 from icljax.prompt import Prompt, keep
 
 _FAR_X, _FAR_Y = 10.0, 15.0  # standard deviations
 
 
-class Embedding(Pytree):
+class Embedding(Pytree, tag="embedding"):
     """Makes a token of each point.
 
     A token's features are `x`, `y` (0 on a query), `one`, `is_query` and `square` (|x|²). Each
@@ -35,22 +38,34 @@ class Embedding(Pytree):
             Once training has measured the scales, so is one with a query beyond 10, or with a
             context whose root mean square is beyond about 5 in x or 7.5 in y. `math.inf` turns
             both tests off.
+        position: What the register `position` holds. "index" counts the context's points from 0,
+            without its padding, and is n on a query. "one_hot" is a 1 in that column, and all 0 on
+            a query; a context longer than the register is wide is `out_of_range`.
     """
 
     dim: int = static()
     center: bool = static(default=False)
-    x_shift: Any = None
-    x_scale: Any = None
-    y_shift: Any = None
-    y_scale: Any = None
-    calibrated: Any = None
-    frequencies: Any = None
-    projection: Any = None
+    x_shift: Array | None = None
+    x_scale: Array | None = None
+    y_shift: Array | None = None
+    y_scale: Array | None = None
+    calibrated: Array | None = None
+    frequencies: Array | None = None
+    projection: Array | None = None
     x_limit: float | None = static(default=None)
     y_limit: float | None = static(default=None)
+    position: str | None = static(default=None)
+    _constants = ("x_shift", "x_scale", "y_shift", "y_scale", "calibrated")
+
+    if TYPE_CHECKING:
+
+        def __init__(self, dim: int, center: bool = False, **fields: "Weight | str | None"): ...
 
     def __post_init__(self) -> None:
         self._set(dim=checks.integer("dim", self.dim))
+        checks.one_of("position", self.position, (None, "index", "one_hot"))
+        if self.position and self.projection is not None:
+            raise ValueError("A position goes to a register of its own, and not to a projection.")
         for name in ("x_limit", "y_limit"):
             if (limit := getattr(self, name)) is not None:
                 if not limit > 0:
@@ -59,7 +74,7 @@ class Embedding(Pytree):
         if self.frequencies is not None and self.projection is None:
             raise ValueError("Fourier features reach the stream only through a projection.")
 
-    def _label_units(self) -> tuple[Any, Any]:
+    def _label_units(self) -> tuple[Scalar, Scalar]:
         return (
             0.0 if self.y_shift is None else self.y_shift,
             1.0 if self.y_scale is None else self.y_scale,
@@ -77,8 +92,18 @@ class Embedding(Pytree):
         x = x if origin is None else x - origin
         return x if self.x_scale is None else x / jnp.broadcast_to(self.x_scale, (1, self.dim))
 
-    def _out_of_range(self, prompt: Prompt, prefixes: bool = False) -> Array | None:
+    def _out_of_range(
+        self, registers: Registers, prompt: Prompt, prefixes: bool = False
+    ) -> Array | None:
         """For each query. With `prefixes`, query i has only the points before i as context."""
+        far = self._far(prompt, prefixes)
+        if self.position != "one_hot":
+            return far
+        kept = keep(prompt).astype(int)
+        crowded = (jnp.cumsum(kept) - kept if prefixes else kept.sum()) > width(registers.position)
+        return jnp.broadcast_to(crowded if far is None else crowded | far, len(prompt.query))
+
+    def _far(self, prompt: Prompt, prefixes: bool) -> Array | None:
         if self.calibrated is None and self.x_limit is None and self.y_limit is None:
             return None
         (shift, scale), origin, kept = self._label_units(), self._origin(prompt), keep(prompt)
@@ -104,27 +129,42 @@ class Embedding(Pytree):
         y, unlabelled = (prompt.y[:, None] - shift) / scale, jnp.zeros_like(query[:, :1])
         return beyond(x, query, self.x_limit, _FAR_X) | beyond(y, unlabelled, self.y_limit, _FAR_Y)
 
+    def _features(self) -> set[str]:
+        """The names of the registers that it fills, unless it has a projection."""
+        return {"x", "y", "one", "is_query", "square", *(["position"] if self.position else [])}
+
     def _tokens(
-        self, registers: Registers, x: Array, y: Array | None, origin: Array | None
-    ) -> State:
-        """Embeds context points, or queries if `y` is None."""
-        x = self._scaled(x, origin)
-        shift, scale = self._label_units()
+        self, registers: Registers, head: Head, prompt: Prompt, prefixes: bool = False
+    ) -> tuple[State, State]:
+        """The context's and the queries'. With `prefixes`, query i is at point i's position."""
+        labels = head.encode(prompt.y, *self._label_units()).astype(prompt.dtype)
+        if labels.ndim != 2 or len(labels) != len(prompt.y):
+            name = type(head).__name__
+            raise ValueError(f"{name}.encode must give a row for each label; got {labels.shape}.")
+        kept, origin, m = keep(prompt), self._origin(prompt), len(prompt.query)
+        index = jnp.cumsum(kept) - kept.astype(int)
+        after = index if prefixes else jnp.full(m, prompt.size)
+        blank = jnp.zeros_like(prompt.query, shape=(m, labels.shape[1]))
+        return (
+            self._embed(registers, self._scaled(prompt.x, origin), labels, index, False),
+            self._embed(registers, self._scaled(prompt.query, origin), blank, after, True),
+        )
+
+    def _embed(self, registers: Registers, x: Array, y: Array, index: Array, query: bool) -> State:
         zero = jnp.zeros_like(x, shape=(len(x), 1))
-        features = {
-            "x": x,
-            "y": zero if y is None else (y[:, None] - shift) / scale,
-            "one": zero + 1,
-            "is_query": zero + (1 if y is None else 0),
-        }
+        features = {"x": x, "y": y, "one": zero + 1, "is_query": zero + int(query)}
         if self.projection is not None:
             columns = list(features.values())
             if self.frequencies is not None:
                 angles = matmul(x, self.frequencies)
                 columns += [jnp.sin(angles), jnp.cos(angles)]
             return registers._split(matmul(jnp.hstack(columns), self.projection))
-        features["square"] = jnp.sum(x**2, axis=1, keepdims=True)
         state = registers._split(jnp.zeros_like(x, shape=(len(x), registers.width)))
+        features["square"] = jnp.sum(x**2, axis=1, keepdims=True)
+        if self.position == "index":
+            features["position"] = index[:, None].astype(x.dtype)
+        elif self.position == "one_hot" and not query:
+            features["position"] = jax.nn.one_hot(index, state["position"].shape[1], dtype=x.dtype)
         for name in features.keys() & state.keys():
             if state[name].shape != features[name].shape:
                 raise ValueError(f"Register {name!r} must have width {features[name].shape[1]}.")

@@ -3,17 +3,17 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax.tree_util import Partial
 
 from icljax._core import checks
-from icljax.distributions import Point
+from icljax._core.types import PyTree
+from icljax.distributions import Point, Prediction
 from icljax.prompt import Prompt
 
 
-def call(function: Callable, prompt: Prompt) -> Any:
+def call(function: Callable, prompt: Prompt) -> PyTree:
     try:
         return _by_position(function)(prompt)
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
@@ -23,7 +23,7 @@ def call(function: Callable, prompt: Prompt) -> Any:
         ) from error
 
 
-def prediction(function: Callable, prompt: Prompt) -> Any:
+def prediction(function: Callable, prompt: Prompt) -> Prediction:
     """What the function returns, or a `Point` if that is an array of means."""
     out, shape = call(function, prompt), prompt.query.shape
     if hasattr(out, "ok"):
@@ -31,7 +31,7 @@ def prediction(function: Callable, prompt: Prompt) -> Any:
     return Point(checks.column("The model's result", out, shape[:-1], f"query is {shape}"))
 
 
-def as_pytree(model: Any) -> Any:
+def as_pytree(model: PyTree) -> PyTree:
     """Lets `jit` take a plain function as an argument. Anything else is left as it is."""
     if not callable(model) or not jax.tree_util.all_leaves([model]):
         return model

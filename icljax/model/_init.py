@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +29,7 @@ def init(
     attention: str | Callable = "softmax",
     head: Head | None = None,
     hidden: int | None = None,
-    activation: str = "gelu",
+    activation: str | Callable = "gelu",
     gated: bool = False,
     fourier_features: int = 0,
     causal: bool = False,
@@ -51,9 +50,9 @@ def init(
         attention: "softmax", "linear", "kernel" or "normalized", or your own function
             `f(q, k, v, mask=mask)` for one head. It gets q already divided by √(width/heads),
             and a mask of shape (m, n). It may read positions: see `model.Attention`.
-        head: `heads.Point()`, the default, `heads.Gaussian()` or `heads.Bins(edges)`.
+        head: `heads.Point()`, the default, `heads.Gaussian()`, `heads.Bins(edges)` or your own.
         hidden: Units in each feed-forward step. The default is twice the width.
-        activation: "gelu", "relu" or "silu".
+        activation: Any that `model.FeedForward` takes.
         gated: Multiply each hidden unit by a linear gate.
         fourier_features: How many learned frequencies of x to embed.
         causal: Each context point sees only those before it, for `predict_prefixes`.
@@ -123,10 +122,14 @@ def init(
         )
 
     block_key, frequency_key, projection_key, readout_key = jax.random.split(key, 4)
-    block_keys, features = jax.random.split(block_key, depth), dim + 3 + 2 * fourier_features
+    labels = jax.eval_shape(lambda y: head.encode(y, 0.0, 1.0), jnp.zeros(1, dtype)).shape[-1]
+    block_keys, features = (
+        jax.random.split(block_key, depth),
+        dim + labels + 2 + 2 * fourier_features,
+    )
     # The Fourier features together weigh as much as x does.
     gains = jnp.ones((features, 1), dtype)
-    gains = gains.at[dim + 3 :].set(math.sqrt(dim / max(1, fourier_features)))
+    gains = gains.at[dim + labels + 2 :].set(math.sqrt(dim / max(1, fourier_features)))
     embedding = Embedding(
         dim,
         x_shift=jnp.zeros(dim, dtype),
@@ -137,11 +140,11 @@ def init(
         frequencies=normal(frequency_key, dim, fourier_features, dim) if fourier_features else None,
         projection=gains * normal(projection_key, features, width, dim + 2),
     )
-    blocks: Any = (Loop(PerLayer("blocks"), depth),) if loop else map(block, block_keys)
+    blocks = [Loop(PerLayer("blocks"), depth)] if loop else map(block, block_keys)
     return Transformer(
         r,
         embedding,
-        tuple(blocks),
+        blocks,
         readout=r.stream @ normal(readout_key, width, head.width, 100 * width),
         head=cast(head, dtype),
         tied={"blocks": jax.vmap(block)(block_keys)} if loop else {},

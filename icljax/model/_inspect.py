@@ -1,7 +1,6 @@
 """Looking inside a model: its activations, and its weights as dense matrices."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +9,12 @@ from jaxtyping import Array, Float
 from icljax._core import checks, limits
 from icljax._core.numerics import cast, common_float
 from icljax._core.pytree import Pytree, static
+from icljax._core.types import PyTree
+from icljax.model import _run
 from icljax.model._layers import Block
 from icljax.model._maps import Map
 from icljax.model._predict import check_arguments, embed, prepare, read_out
 from icljax.model._registers import Registers
-from icljax.model._run import _plain
 from icljax.model._transformer import Transformer, bind, layers
 from icljax.model._validate import validate
 from icljax.prompt import Prompt, keep, sanitize
@@ -78,7 +78,7 @@ def _streams(model: Transformer, prompt: Prompt) -> tuple[Array, Array]:
 
     def sequence(queries: Array) -> Array:
         z = jnp.concatenate([context, queries])
-        return jnp.concatenate([z[None], *_plain.run(model, z, keep(prompt))[1]])
+        return jnp.concatenate([z[None], _run.streams(model, z, keep(prompt))[1]])
 
     sequences = queries[None] if model.shared else queries[:, None]
     return jax.vmap(sequence, out_axes=1)(sequences), keep(prompt)
@@ -88,7 +88,7 @@ def _streams(model: Transformer, prompt: Prompt) -> tuple[Array, Array]:
 def _attention(block: Block, registers: Registers, stream: Array, index: int, mask: Array) -> Array:
     """One layer at a time, so that no second copy of them all is held."""
     block = cast(block, stream.dtype)
-    return jax.vmap(lambda z: _plain.attention_weights(block, registers, z, mask))(stream[index])
+    return jax.vmap(lambda z: _run.attention_weights(block, registers, z, mask))(stream[index])
 
 
 def query_streams(model: Transformer, prompt: Prompt) -> Float[Array, "depth+1 m width"]:
@@ -103,7 +103,7 @@ def read_layers(model: Transformer, prompt: Prompt) -> Float[Array, "depth+1 m"]
 
     def mean(z: Array) -> Array:
         outputs = read_out(model, model.registers._split(z), prompt)
-        return model.head._predict(outputs, *model.embedding._label_units()).mean
+        return model.head.predict(outputs, *model.embedding._label_units()).mean
 
     return jax.vmap(mean)(streams)
 
@@ -123,7 +123,7 @@ def untie(model: Transformer) -> Transformer:
     validate(model)
     registers = model.registers
 
-    def dense(node: Any) -> Any:
+    def dense(node: PyTree) -> PyTree:
         return registers._all() @ registers.matrix(node, dtype) if isinstance(node, Map) else node
 
     blocks, readout = jax.tree.map(

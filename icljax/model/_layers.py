@@ -1,7 +1,7 @@
 """The parts of a block. They hold weights; the forward passes say what is done with them."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,20 +11,21 @@ from icljax._core import checks
 from icljax._core.numerics import common_float
 from icljax._core.pytree import Pytree, static
 from icljax._core.scores import KINDS, Columns, Rule, attend
-from icljax.model import _own_attention
-from icljax.model._maps import Map, join
+from icljax.kernels import Kernel
+from icljax.model import _activations, _own_attention
+from icljax.model._maps import Map, Reference, Weight, as_map, join, repeated, width
 
 KEYS = ("context", "query", "causal", "all")
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    # Unlike jax.nn.relu, maximum has slope ½ at 0, so relu(a) − relu(−a) keeps slope 1.
-    "relu": lambda hidden: jnp.maximum(hidden, 0),
-    "gelu": jax.nn.gelu,
-    "silu": jax.nn.silu,
-}
+
+# The fields below have the types that the forward pass sees, once references are resolved.
+MapLike: TypeAlias = Map | Weight
+_Writer = TypeVar("_Writer", "Attention", "Skip", "FeedForward")
 
 
-class Attention(Pytree):
+class Attention(Pytree, tag="attention"):
     """Adds `output`ᵀ·(Σᵢ κᵢⱼ·value(zᵢ) + self_value(zⱼ))/Dⱼ to each token j.
+
+    Here and in the other parts, a value of one column is repeated to the width of the output.
 
     Attributes:
         query, key: The maps whose results are scored against each other.
@@ -43,19 +44,46 @@ class Attention(Pytree):
         mean: Divide by the number of keys, for "linear" and "kernel".
     """
 
-    query: Any
-    key: Any
-    value: Any
-    output: Any
+    query: Map
+    key: Map
+    value: Map
+    output: Map
     kind: str | Callable = static(default="linear")
     keys: str = static(default="context")
     heads: int = static(default=1)
-    kernel: Any = None
-    self_value: Any = None
-    self_weight: Any = None
+    kernel: Kernel | None = None
+    self_value: Map | None = None
+    self_weight: Array | None = None
     mean: bool = static(default=False)
 
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            query: MapLike,
+            key: MapLike,
+            value: MapLike,
+            output: Map | Reference,
+            kind: str | Callable = "linear",
+            keys: str = "context",
+            heads: int = 1,
+            kernel: Kernel | Reference | None = None,
+            self_value: MapLike | None = None,
+            self_weight: Weight | None = None,
+            mean: bool = False,
+        ): ...
+
     def __post_init__(self) -> None:
+        _check_maps(self, "query", "key", "value", "self_value")
+        if isinstance(self.self_weight, Map):
+            raise ValueError(
+                "self_weight is one number for all tokens, not a register. To divide by a "
+                "register, use a feed-forward step with activation='reciprocal'."
+            )
+        if self.kernel is not None and not (
+            callable(self.kernel) or isinstance(self.kernel, Reference)
+        ):
+            raise ValueError(f"kernel must be an icljax kernel; got {type(self.kernel).__name__}.")
         if not callable(self.kind):
             checks.one_of("The kind of attention", self.kind, KINDS)
         checks.one_of("keys", self.keys, KEYS)
@@ -103,42 +131,66 @@ class Attention(Pytree):
         return (out.reshape(len(q), -1),)
 
 
-class Skip(Pytree):
+class Skip(Pytree, tag="skip"):
     """Adds each token's `source` to its own `output`, beside the attention."""
 
     source: Map
     output: Map
 
+    if TYPE_CHECKING:
 
-class FeedForward(Pytree):
+        def __init__(self, source: MapLike, output: Map | Reference): ...
+
+    def __post_init__(self) -> None:
+        _check_maps(self, "source")
+
+
+class FeedForward(Pytree, tag="feed_forward"):
     """Adds `output`ᵀ·activation(hidden(z) + bias) to each token.
 
     Attributes:
         hidden: One column per hidden unit.
         output: Where each unit writes.
-        activation: "relu", "gelu" or "silu".
+        activation: "relu", "gelu", "silu", "sigmoid", "softplus"; "softmax", over the units;
+            "reciprocal", which is 0 where the unit's square underflows; or your own function of
+            one token's vector of units.
         gate: If given, multiplies each unit after its activation.
         bias: One number per unit.
     """
 
     hidden: Map
     output: Map
-    activation: str = static(default="relu")
+    activation: str | Callable[[Array], Array] = static(default="relu")
     gate: Map | None = None
-    bias: Any = None
+    bias: Array | None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            hidden: MapLike,
+            output: Map | Reference,
+            activation: str | Callable[[Array], Array] = "relu",
+            gate: MapLike | None = None,
+            bias: Weight | None = None,
+        ): ...
 
     def __post_init__(self) -> None:
-        checks.one_of("activation", self.activation, ACTIVATIONS)
+        _check_maps(self, "hidden", "gate")
+        if not callable(self.activation):
+            checks.one_of("activation", self.activation, _activations.NAMES)
+        if isinstance(self.bias, Map):
+            raise ValueError("bias holds numbers, not registers. Add those to hidden.")
 
     def _activate(self, hidden: Array, gate: Array | None, axis: int = 1) -> Array:
         """`axis` is the one along which the units lie."""
         if self.bias is not None:
-            hidden = hidden + jnp.expand_dims(self.bias, 1 - axis)
-        units = ACTIVATIONS[self.activation](hidden)
+            hidden = hidden + jnp.expand_dims(jnp.atleast_1d(self.bias), 1 - axis)
+        units = _activations.activate(self.activation, hidden, axis)
         return units if gate is None else units * gate
 
 
-class Norm(Pytree):
+class Norm(Pytree, tag="norm"):
     """Normalises each token's whole stream.
 
     Attributes:
@@ -146,8 +198,8 @@ class Norm(Pytree):
         center: True for layer normalisation, False for RMS normalisation.
     """
 
-    scale: Any = None
-    bias: Any = None
+    scale: Array | None = None
+    bias: Array | None = None
     center: bool = static(default=True)
 
     def _apply(self, stream: Array, axis: int = 1) -> Array:
@@ -160,7 +212,7 @@ class Norm(Pytree):
         return z if self.bias is None else z + jnp.expand_dims(self.bias, 1 - axis)
 
 
-class Block(Pytree):
+class Block(Pytree, tag="block"):
     """One layer: attention and skips side by side, then a feed-forward step.
 
     Every part is optional, and adds to the residual stream.
@@ -173,23 +225,84 @@ class Block(Pytree):
         feed_forward_norm: Applied to what the feed-forward step reads.
     """
 
-    attention: Any = ()
-    skips: Any = ()
+    attention: tuple[Attention, ...] = ()
+    skips: tuple[Skip, ...] = ()
     feed_forward: FeedForward | None = None
     attention_norm: Norm | None = None
     feed_forward_norm: Norm | None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            attention: Attention | Reference | Sequence[Attention | Reference] = (),
+            skips: Skip | Reference | Sequence[Skip | Reference] = (),
+            feed_forward: FeedForward | Reference | None = None,
+            attention_norm: Norm | Reference | None = None,
+            feed_forward_norm: Norm | Reference | None = None,
+        ): ...
 
     def __post_init__(self) -> None:
         for name in ("attention", "skips"):
             parts = getattr(self, name)
             self._set(**{name: tuple(parts) if isinstance(parts, tuple | list) else (parts,)})
+        for name, parts, kind in (
+            ("attention", self.attention, Attention),
+            ("skips", self.skips, Skip),
+            ("feed_forward", filter(None, [self.feed_forward]), FeedForward),
+            ("norms", filter(None, [self.attention_norm, self.feed_forward_norm]), Norm),
+        ):
+            for part in parts:
+                checks.instance(f"A block's {name}", part, kind | Reference, kind.__name__)
+
+    def _outputs(self) -> list[Map]:
+        last = [self.feed_forward.output] if self.feed_forward else []
+        return [h.output for h in self.attention] + [s.output for s in self.skips] + last
+
+    def _stretched(self) -> "Block":
+        """With each value of one column repeated to its output's width. No reference is left."""
+
+        def stretched(part: _Writer, *names: str) -> _Writer:
+            part = part.replace()  # checks what the references stood for
+            maps, wide = {name: getattr(part, name) for name in names}, width(part.output)
+            narrow = [name for name, m in maps.items() if m is not None and width(m) == 1 < wide]
+            return part.replace(**{name: repeated(maps[name], wide) for name in narrow})
+
+        block = self.replace()
+        return block.replace(
+            attention=[stretched(head, "value", "self_value") for head in block.attention],
+            skips=[stretched(skip, "source") for skip in block.skips],
+            feed_forward=block.feed_forward and stretched(block.feed_forward, "hidden", "gate"),
+        )
 
 
-class Loop(Pytree):
-    """`length` layers with one structure, whose weights are equal except where `PerLayer`."""
+class Loop(Pytree, tag="loop"):
+    """`length` turns through the same layers, whose weights are equal except where `PerLayer`.
 
-    block: Any
+    It is compiled once, and scores that no turn can change are formed once.
+
+    Attributes:
+        block: A `Block`, or a list of blocks and loops.
+        length: The number of turns.
+    """
+
+    block: "Part | Reference | Sequence[Part | Reference]"
     length: int = static()
 
     def __post_init__(self) -> None:
-        checks.integer("length", self.length)
+        self._set(length=checks.integer("length", self.length))
+        if isinstance(self.block, list):
+            self._set(block=tuple(self.block))
+        for part in self.block if isinstance(self.block, tuple) else [self.block]:
+            checks.instance("A loop's body", part, Block | Loop | Reference, "blocks or loops")
+
+
+Part: TypeAlias = Block | Loop
+
+
+def _check_maps(part: Attention | Skip | FeedForward, *read: str) -> None:
+    """Turns the numbers among the maps that are read into constants."""
+    checks.instance("output", part.output, Map | Reference, "an expression in registers")
+    for name in read:
+        if (value := getattr(part, name)) is not None and not isinstance(value, Reference):
+            part._set(**{name: as_map(value)})

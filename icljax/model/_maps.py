@@ -6,8 +6,8 @@ names, so the forward pass can see which registers a layer touches without looki
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +17,7 @@ from icljax._core import checks
 from icljax._core.numerics import matmul
 from icljax._core.pytree import Pytree, static
 from icljax._core.scores import Columns
+from icljax._core.types import Numbers
 
 State = dict[str, Array]  # each register's columns, of shape (tokens, width)
 Writes = Iterator[tuple[str, Array]]
@@ -28,38 +29,77 @@ class Reference(Pytree):
     name: str = static()
 
 
-class Tied(Reference):
+class Tied(Reference, tag="tied"):
     """Stands for `model.tied[name]`: a weight, kernel or map that is stored once."""
 
 
-class PerLayer(Reference):
-    """Inside a `Loop`, stands for `model.tied[name][layer]`."""
+class PerLayer(Reference, tag="per_layer"):
+    """Inside a `Loop`, stands for `model.tied[name][turn]`.
+
+    Attributes:
+        loops: How many of the loops around it index the weight, counted from the innermost. With
+            2 it stands for `model.tied[name][outer turn, inner turn]`.
+    """
+
+    loops: int = static(default=1)
+
+    def __post_init__(self) -> None:
+        checks.integer("loops", self.loops)
+
+
+Weight: TypeAlias = Numbers | Reference
 
 
 class Map(Pytree):
     """A linear map from the residual stream. Build one from `Registers`.
 
     `a + b`, `a - b` and `-a` add no weights. `w * a` adds a number or one per column, and
-    `a @ w` a matrix. `concat(a, b)` puts columns side by side.
+    `a @ w` a matrix. `concat(a, b)` puts columns side by side, and `a[0]`, `a[1:]` or `a[[2, 0]]`
+    takes some. In a sum, a map of one column is repeated to the other's width.
+
+    A number stands for that multiple of the register `one`. A Python number never trains, and an
+    array or a `Tied` does.
+
+    >>> r = icl.Registers(x=2, s=1, one=1)
+    >>> print(r.matrix(r.x[::-1] - r.s + 5).T)
+    [[ 0.  1. -1.  5.]
+     [ 1.  0. -1.  5.]]
     """
 
     __array_ufunc__ = None  # so that a NumPy array leaves `*` to `__rmul__`
+    __iter__ = None
 
-    def __add__(self, other: "Map") -> "Map":
-        return Sum((self, other)) if isinstance(other, Map) else NotImplemented
+    def __add__(self, other: "Map | Weight") -> "Map":
+        return Sum((self, as_map(other)))
 
-    def __sub__(self, other: "Map") -> "Map":
-        return self + -other
+    def __radd__(self, other: Weight) -> "Map":
+        starts_a_sum = isinstance(other, int) and other == 0
+        return self if starts_a_sum else as_map(other) + self
+
+    def __sub__(self, other: "Map | Weight") -> "Map":
+        return self + -as_map(other)
+
+    def __rsub__(self, other: Weight) -> "Map":
+        return -self + other
+
+    def __getitem__(self, index: int | slice | Sequence[int]) -> "Map":
+        try:
+            chosen = np.arange(width(self))[np.array(index) if isinstance(index, list) else index]
+        except IndexError:
+            chosen = np.array([])
+        if chosen.ndim > 1 or not chosen.size:
+            raise ValueError(f"[{index}] takes none of a map's {width(self)} column(s).")
+        return Picked(tuple(chosen.ravel().tolist()), self)
 
     def __neg__(self) -> "Map":
         return self.times(-1.0)
 
-    def __mul__(self, weight: Any) -> "Map":
+    def __mul__(self, weight: Weight) -> "Map":
         return Scaled(_weight(weight), self)
 
     __rmul__ = __mul__
 
-    def __matmul__(self, matrix: Any) -> "Map":
+    def __matmul__(self, matrix: Weight) -> "Map":
         return Mixed(_weight(matrix), self)
 
     def times(self, constant: float) -> "Map":
@@ -84,7 +124,7 @@ class Map(Pytree):
         raise NotImplementedError
 
 
-class Slot(Map):
+class Slot(Map, tag="map.slot"):
     name: str = static()
     width: int = static()
 
@@ -101,7 +141,7 @@ class Slot(Map):
         yield self.name, columns[0]
 
 
-class Fixed(Map):
+class Fixed(Map, tag="map.fixed"):
     constant: float = static()
     inner: Map
 
@@ -112,8 +152,8 @@ class Fixed(Map):
         return self.inner._write(tuple(self.constant * c for c in columns))
 
 
-class Scaled(Map):
-    weight: Any
+class Scaled(Map, tag="map.scaled"):
+    weight: Array
     inner: Map
 
     def _read(self, state: State) -> Columns:
@@ -123,7 +163,7 @@ class Scaled(Map):
         return self.inner._write(self._scale(columns))
 
     def _scale(self, columns: Columns) -> Columns:
-        if self.weight.ndim == 0:
+        if _resolved(self.weight).ndim == 0:
             return tuple(self.weight * c for c in columns)
         if self.weight.shape != (width(self),):
             raise ValueError(
@@ -134,12 +174,12 @@ class Scaled(Map):
         return tuple(w * c for w, c in zip(weights, columns, strict=True))
 
 
-class Mixed(Map):
-    matrix: Any
+class Mixed(Map, tag="map.mixed"):
+    matrix: Array
     inner: Map
 
     def _widths(self) -> tuple[int, ...]:
-        if self.matrix.ndim != 2 or len(self.matrix) != width(self.inner):
+        if _resolved(self.matrix).ndim != 2 or len(self.matrix) != width(self.inner):
             raise ValueError(
                 f"A matrix of shape {self.matrix.shape} follows {width(self.inner)} column(s)."
             )
@@ -152,27 +192,32 @@ class Mixed(Map):
         return write(self.inner, (matmul(columns[0], self.matrix.T),))
 
 
-class Sum(Map):
+class Sum(Map, tag="map.sum"):
     terms: tuple[Map, ...]
 
     def _parts(self) -> tuple[Map, ...]:
         return self.terms
 
     def _widths(self) -> tuple[int, ...]:
-        if len({width(term) for term in self.terms}) > 1:
-            raise ValueError(f"Cannot add maps of widths {[width(t) for t in self.terms]}.")
-        return max((term._widths() for term in self.terms), key=len)
+        return max((term._widths() for term in self._stretched()), key=len)
+
+    def _stretched(self) -> list[Map]:
+        widths = [width(term) for term in self.terms]
+        if len({1, *widths}) > 2:
+            raise ValueError(f"Cannot add maps of widths {widths}.")
+        pairs = zip(self.terms, widths, strict=True)
+        return [term if w == max(widths) else repeated(term, max(widths)) for term, w in pairs]
 
     def _read(self, state: State) -> Columns:
-        terms = [regroup(term._read(state), self._widths()) for term in self.terms]
+        terms = [regroup(term._read(state), self._widths()) for term in self._stretched()]
         return tuple(sum(group[1:], group[0]) for group in zip(*terms, strict=True))
 
     def _write(self, columns: Columns) -> Writes:
-        for term in self.terms:
+        for term in self._stretched():
             yield from write(term, columns)
 
 
-class Concat(Map):
+class Concat(Map, tag="map.concat"):
     parts: tuple[Map, ...]
 
     def _parts(self) -> tuple[Map, ...]:
@@ -190,9 +235,43 @@ class Concat(Map):
             yield from part._write(tuple(itertools.islice(remaining, len(part._widths()))))
 
 
-def concat(*maps: Map) -> Map:
-    """The map whose columns are those of `maps`, side by side."""
-    return Concat(maps)
+class Picked(Map, tag="map.picked"):
+    columns: tuple[int, ...] = static()
+    inner: Map
+
+    def _widths(self) -> tuple[int, ...]:
+        return (len(self.columns),)
+
+    def _index(self) -> slice | np.ndarray:
+        run = range(self.columns[0], self.columns[-1] + 1)
+        return slice(run.start, run.stop) if self.columns == tuple(run) else np.array(self.columns)
+
+    def _read(self, state: State) -> Columns:
+        return (read(self.inner, state)[:, self._index()],)
+
+    def _write(self, columns: Columns) -> Writes:
+        zeros = jnp.zeros_like(columns[0], shape=(len(columns[0]), width(self.inner)))
+        return write(self.inner, (zeros.at[:, self._index()].add(columns[0]),))
+
+
+def concat(*maps: Map | Weight) -> Map:
+    """The map whose columns are those of `maps`, side by side. A number is a constant column."""
+    return Concat(tuple(map(as_map, maps)))
+
+
+def as_map(value: Map | Weight) -> Map:
+    """A number, or a vector of them, becomes that multiple of the register `one`."""
+    if isinstance(value, Map):
+        return value
+    one = Slot("one", 1)
+    if isinstance(value, int | float):
+        return one.times(value)
+    weight = _weight(value)
+    return weight * (repeated(one, len(weight)) if getattr(weight, "ndim", 0) else one)
+
+
+def repeated(map_: Map, count: int) -> Map:
+    return Picked((0,) * count, map_)
 
 
 def width(map_: Map) -> int:
@@ -223,7 +302,17 @@ def regroup(columns: Columns, widths: tuple[int, ...]) -> Columns:
     return tuple(jnp.split(join(columns), np.cumsum(widths)[:-1], axis=-1))
 
 
-def _weight(value: Any) -> Any:
+def _resolved(weight: Array | Reference | Map) -> Array:
+    if isinstance(weight, Reference):
+        raise ValueError(
+            f"The map uses {weight}, whose value only the model knows. Put model.tied"
+            f"[{weight.name!r}] in its place, or read the matrix from icljax.untie(model)."
+        )
+    return weight if isinstance(weight, Array) else _weight(weight)
+
+
+def _weight(value: Map | Weight) -> Array:
     if isinstance(value, Map):
         raise ValueError("A product of two registers is not linear. Use attention or a gate.")
-    return value if isinstance(value, Reference) else checks.floats("A weight", value)
+    # A reference is replaced by its array before any map is applied.
+    return cast(Array, value) if isinstance(value, Reference) else checks.floats("A weight", value)

@@ -4,13 +4,12 @@ The function can tell a token's position only from its row. Context point j is r
 query is row n, straight after the context, so that no query depends on the others.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr, Literal, Var, jaxprs_in_params
 
 from icljax._core import limits
 from icljax._core.scores import MAX_SCORES, map_blocks
@@ -61,7 +60,7 @@ def _may_read_positions(function: Callable, q: Array, k: Array, v: Array) -> boo
 
 
 def _positional(program: Jaxpr) -> Iterator[bool]:
-    def has_rows(variables: Any) -> bool:
+    def has_rows(variables: Iterable[Var | Literal]) -> bool:
         return any(_ROWS in getattr(variable.aval, "shape", ()) for variable in variables)
 
     yield has_rows(program.constvars)

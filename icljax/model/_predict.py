@@ -11,15 +11,13 @@ from jax import Array
 from icljax._core import checks
 from icljax._core.numerics import cast
 from icljax._core.scores import map_blocks
-from icljax.distributions import Diagnostics, combined
-from icljax.model import _functions
-from icljax.model._maps import State, read, touched
-from icljax.model._run import _cpu_columns, _plain, _structured
-from icljax.model._run._block import Rows, normed
-from icljax.model._run._dataflow import Live, key_rows, written
-from icljax.model._transformer import Transformer, bind, layer
+from icljax.distributions import Diagnostics, Prediction, combined, gathered
+from icljax.model import _functions, _run
+from icljax.model._maps import State, read
+from icljax.model._target import Target
+from icljax.model._transformer import Transformer, bind
 from icljax.model._validate import validate
-from icljax.prompt import Prompt, keep, sanitize
+from icljax.prompt import Prompt, sanitize
 
 _CHUNK_NUMBERS = 2**25  # queries run together while their streams hold at most this many numbers
 
@@ -62,7 +60,7 @@ def prepare(model: Transformer, prompt: Prompt) -> Transformer:
     """Casts, binds and checks a model."""
     model = bind(cast(model, prompt.dtype))
     if model.bfloat16:
-        if model.target is not None:
+        if model.is_construction:
             raise ValueError("A construction cannot run in bfloat16: its solver needs the digits.")
         blocks, tied = cast((model.blocks, model.tied), jnp.bfloat16)
         model = model.replace(blocks=blocks, tied=tied)
@@ -71,108 +69,106 @@ def prepare(model: Transformer, prompt: Prompt) -> Transformer:
 
 
 @functools.partial(jax.jit, static_argnames="fast")
-def _predict(model: Transformer, prompt: Prompt, fast: bool) -> Any:
+def _predict(model: Transformer, prompt: Prompt, fast: bool) -> Prediction:
     prompt, finite = sanitize(prompt)
     model = prepare(model, prompt)
-    if model.target is None:
-        outputs = _outputs(model, prompt, fast)
-        diagnostics = Diagnostics(empty=jnp.broadcast_to(prompt.size == 0, finite.shape))
+    if model.shared:
+        context, readouts = _sequence(model, prompt, fast)
+        found = diagnose_each(model, prompt, context, readouts)
     else:
-        outputs, diagnostics = _diagnosed_outputs(model, prompt, fast)
-    far = Diagnostics(out_of_range=model.embedding._out_of_range(prompt))
-    return finish(model, outputs, finite, combined(diagnostics, far))
+
+        def alone(query: Array) -> tuple[Array, Diagnostics]:
+            one = prompt.replace(query=query[None])
+            context, (readout,) = _sequence(model, one, fast)
+            return readout, _diagnose(model, one, context, readout)
+
+        most = max(1, _CHUNK_NUMBERS // _run.numbers_per_query(model, len(prompt.x), fast))
+        readouts, found = map_blocks(jax.vmap(alone), (prompt.query,), most)
+    return conclude(model, prompt, readouts, finite, found, fast)
 
 
-def finish(model: Transformer, outputs: Array, finite: Array, diagnostics: Diagnostics) -> Any:
-    """Turns read-outs into the head's prediction."""
-    out = model.head._predict(outputs, *model.embedding._label_units())
-    # After the head, so that a NaN cannot reach the gradient of a weight that queries share.
-    for name in vars(out).keys() & {"mean", "variance", "logits"}:
-        values = getattr(out, name)
-        out._set(**{name: jnp.where(jnp.broadcast_to(finite, values.T.shape).T, values, jnp.nan)})
-    out._set(diagnostics=combined(diagnostics, out.diagnostics))
+def diagnose_each(
+    model: Transformer, prompt: Prompt, context: State, readouts: Array
+) -> Diagnostics:
+    """For queries that share a sequence."""
+
+    def one(query: Array, readout: Array) -> Diagnostics:
+        return _diagnose(model, prompt.replace(query=query[None]), context, readout)
+
+    most = max(1, _CHUNK_NUMBERS // len(prompt.x))
+    return map_blocks(jax.vmap(one), (prompt.query, readouts), most)
+
+
+def conclude(
+    model: Transformer,
+    prompt: Prompt,
+    readouts: Array,
+    finite: Array,
+    found: Diagnostics,
+    fast: bool = True,
+) -> Prediction:
+    """The head's prediction, with what the embedding and the target say of it."""
+    far = model.embedding._out_of_range(model.registers, prompt)
+    found = gathered(found, Diagnostics(out_of_range=far), shape=finite.shape)
+    out = finish(model, readouts, finite, found)
+    model, prompt, judged = jax.lax.stop_gradient((model, prompt, out))
+    target = model.target or Target()
+
+    def run(labels: Array) -> State:
+        return _sequence(model, prompt.replace(y=labels, query=prompt.x[:1]), fast, True)[0]
+
+    more = target.compare(prompt, judged), Diagnostics(diverged=target.unstable(prompt, run))
+    out._set(diagnostics=gathered(out.diagnostics, *more, shape=finite.shape))
     return out
 
 
-def _outputs(model: Transformer, prompt: Prompt, fast: bool) -> Array:
-    if model.shared:
-        return _sequence(model, prompt, fast)[0]
-    return _each_query(lambda one: _sequence(model, one, fast)[0][0], model, prompt, fast)
+def finish(model: Transformer, readouts: Array, finite: Array, found: Diagnostics) -> Prediction:
+    """Turns read-outs into the head's prediction."""
+    out = model.head.predict(readouts, *model.embedding._label_units())
+    name = f"What {type(model.head).__name__}.predict returns"
+    checks.instance(name, out, Prediction, "an icljax.Point, or another icljax.Prediction")
+    if not hasattr(out, "diagnostics") or jnp.shape(vars(out).get("mean", finite)) != finite.shape:
+        raise ValueError(f"{name} must have diagnostics, and a mean of shape {finite.shape}.")
+
+    def masked(values: Array) -> Array:
+        if not jnp.issubdtype(values.dtype, jnp.floating) or values.shape[:1] != finite.shape:
+            return values
+        return jnp.where(jnp.broadcast_to(finite, values.T.shape).T, values, jnp.nan)
+
+    # After the head, so that a NaN cannot reach the gradient of a weight that queries share.
+    arrays = {name: a for name, a in vars(out).items() if isinstance(a, Array) and name != "edges"}
+    out._set(**{name: masked(values) for name, values in arrays.items()})
+    out._set(diagnostics=combined(found, out.diagnostics))
+    return out
 
 
-def _diagnosed_outputs(model: Transformer, prompt: Prompt, fast: bool) -> tuple[Array, Diagnostics]:
-    target = jax.lax.stop_gradient(model.target)
-
-    def run(one: Prompt) -> tuple[Array, Diagnostics]:
-        outputs, stream = _sequence(model, one, fast, target.registers())
-        return outputs[0], target.diagnose(*jax.lax.stop_gradient((one, stream, outputs[0])))
-
-    outputs, diagnostics = _each_query(run, model, prompt, fast)
-    probe = jax.lax.stop_gradient(prompt)
-    if (labels := target.probe(probe)) is not None:
-        probe = probe.replace(y=labels, query=probe.x[:1])
-        _, stream = _sequence(jax.lax.stop_gradient(model), probe, fast, target.registers())
-        amplified = target.amplified(probe, stream)
-        diagnostics = diagnostics.replace(diverged=diagnostics.diverged | amplified)
-    return outputs, diagnostics
-
-
-def _each_query(function: Any, model: Transformer, prompt: Prompt, fast: bool) -> Any:
-    """Maps a function of one-query prompts over the queries, in chunks that bound the memory."""
-    n, width = len(prompt.x), model.registers.width
-    heads = [head for part in model.blocks for head in layer(part, model.tied).attention]
-    linear = all(head.kind == "linear" for head in heads)
-    if fast and all(key_rows(head) == ("context",) for head in heads):
-        per_query = width if linear else n
-    elif linear or (fast and _context_scores_are_shared(model)):
-        per_query = n * width
-    else:
-        per_query = n * max(n, width)
-    chunk = jax.vmap(lambda query: function(prompt.replace(query=query[None])))
-    return map_blocks(chunk, (prompt.query,), max(1, _CHUNK_NUMBERS // per_query))
-
-
-def _context_scores_are_shared(model: Transformer) -> bool:
-    """Whether the scores between context points are sure to be the same for every query."""
-    blocks = [layer(part, model.tied) for part in model.blocks]
-    changing = frozenset().union(*map(written, blocks))
-    return not any(
-        block.attention_norm or head.keys == "all" or touched([head.query, head.key]) & changing
-        for block in blocks
-        for head in block.attention
-        if head.kind != "linear"
-    )
-
-
-def embed(model: Transformer, prompt: Prompt) -> tuple[State, State]:
+def embed(model: Transformer, prompt: Prompt, prefixes: bool = False) -> tuple[State, State]:
     """The first stream of the context and of the queries."""
-    tokens = functools.partial(model.embedding._tokens, model.registers)
-    origin = model.embedding._origin(prompt)
-    streams = tokens(prompt.x, prompt.y, origin), tokens(prompt.query, None, origin)
+    streams = model.embedding._tokens(model.registers, model.head, prompt, prefixes)
     return cast(streams, jnp.bfloat16) if model.bfloat16 else streams
 
 
 def read_out(model: Transformer, query: State, prompt: Prompt) -> Array:
-    return read(model.readout, normed(model.norm, model.registers, cast(query, prompt.dtype)))
+    return read(model.readout, _run.normed(model.norm, model.registers, cast(query, prompt.dtype)))
+
+
+def looks_inside(model: Transformer) -> bool:
+    """Whether the target reads the context's last layer, which otherwise may never be computed."""
+    return model.target is not None and type(model.target).diagnose is not Target.diagnose
 
 
 def _sequence(
-    model: Transformer, prompt: Prompt, fast: bool, wanted: Live | None = None
-) -> tuple[Array, Rows]:
-    """Runs one sequence. Returns the queries' read-outs and the `wanted` registers."""
-    registers, n = model.registers, len(prompt.x)
-    wanted = wanted or {"context": frozenset(), "query": frozenset()}
-    context, query = embed(model, prompt)
-    if fast and model.target is None and _cpu_columns.applies(model):
-        z = _cpu_columns.run(model, registers._join(context), registers._join(query), prompt.mask)
-        stream = {"query": registers._split(z)}
-    elif fast:
-        last = frozenset(registers.names) if model.norm else touched([model.readout])
-        live = wanted | {"query": wanted["query"] | last}
-        stream = _structured.run(model, {"context": context, "query": query}, prompt.mask, live)
-    else:
-        z = jnp.concatenate([registers._join(context), registers._join(query)])
-        z, _ = _plain.run(model, z, keep(prompt))
-        stream = {"context": registers._split(z[:n]), "query": registers._split(z[n:])}
-    outputs = read_out(model, stream["query"], prompt)
-    return outputs, {rows: {name: stream[rows][name] for name in wanted[rows]} for rows in wanted}
+    model: Transformer, prompt: Prompt, fast: bool, inside: bool = False
+) -> tuple[State, Array]:
+    """Runs one sequence. Returns the context's registers, if they are wanted, and the read-outs."""
+    context, query = _run.run(
+        model, *embed(model, prompt), prompt, fast, inside or looks_inside(model)
+    )
+    return context, read_out(model, query, prompt)
+
+
+def _diagnose(model: Transformer, prompt: Prompt, context: State, readout: Array) -> Diagnostics:
+    target, arguments = jax.lax.stop_gradient(
+        (model.target or Target(), (prompt, context, readout))
+    )
+    return gathered(target.diagnose(*arguments), shape=())

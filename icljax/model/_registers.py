@@ -46,6 +46,7 @@ class Registers:
 
     def matrix(self, map_: Map, dtype: DTypeLike | None = None) -> Array:
         """The dense matrix W of a map: reading is `Z @ W`, and writing adds `out @ W.T`."""
+        checks.instance("map_", map_, Map, "an expression in these registers")
         return read(map_, self._split(jnp.eye(self.width, dtype=dtype)))
 
     def __getitem__(self, name: str) -> Map:

@@ -1,32 +1,114 @@
 """What a construction tells `predict` about the estimator that it should equal."""
 
+import functools
+from collections.abc import Callable, Hashable
+
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from icljax._core.pytree import Pytree
-from icljax.distributions import Diagnostics
-from icljax.model._run._block import Rows
-from icljax.model._run._dataflow import Live
-from icljax.prompt import Prompt
+from icljax._core.numerics import epsilon
+from icljax._core.pytree import Pytree, static
+from icljax._core.registry import Absent
+from icljax._core.types import PyTree
+from icljax.distributions import Diagnostics, Prediction
+from icljax.model import _functions
+from icljax.model._maps import State
+from icljax.prompt import Prompt, keep
 
 
 class Target(Pytree):
-    """Judges a model's output against the problem that it was built to solve.
+    """Judges a model against the problem that it was built to solve.
 
-    A target never sees the model's weights, so editing or training them cannot leave it stale.
+    A subclass declares its fields, and defines whichever of these methods suit it. Their flags
+    accumulate. The prompts that they get may hold padding, so they must heed the mask. A target
+    never sees the weights, so editing or training them cannot leave it stale.
+
+    >>> class Positive(icl.model.Target):
+    ...     def compare(self, prompt, prediction):
+    ...         return icl.Diagnostics(out_of_range=prediction.mean < 0)
+    >>> model = icl.construct.least_squares(dim=1, depth=8).replace(target=Positive())
+    >>> print(icl.predict(model, icl.Prompt([1], [2], query=[1, -1])).ok)
+    [ True False]
     """
 
-    def registers(self) -> Live:
-        """The registers of the last layer that the methods below read."""
-        raise NotImplementedError
+    def compare(self, prompt: Prompt, prediction: Prediction) -> Diagnostics:
+        """Judges the prediction at every query. By default, it flags an empty context."""
+        return Diagnostics(empty=prompt.size == 0)
 
-    def diagnose(self, prompt: Prompt, stream: Rows, output: Array) -> Diagnostics:
-        """Scalar diagnostics for a prompt with one query, given the last layer and read-out."""
-        raise NotImplementedError
+    def diagnose(self, prompt: Prompt, context: State, readout: Float[Array, " k"]) -> Diagnostics:
+        """Judges one query from inside the model, with one number in each field.
 
-    def probe(self, prompt: Prompt) -> Float[Array, " n"] | None:
-        """Labels on which a step that is too large shows at once, or None to skip that test."""
+        `context` holds the last layer's registers on the context's rows, by name, and `readout`
+        is what the head reads.
+        """
+        return Diagnostics()
+
+    def unstable(self, prompt: Prompt, run: Callable[[Array], State]) -> Bool[Array, ""] | None:
+        """Whether the model diverges on this context, judged by labels of the target's choosing.
+
+        `run(labels)` runs it again, and gives the last layer's registers on the context's rows.
+        """
         return None
 
-    def amplified(self, probe: Prompt, stream: Rows) -> Bool[Array, ""]:
-        """Whether the model, run on the probe's labels, made its error grow."""
-        raise NotImplementedError
+
+class Equals(Target, tag="target.equals"):
+    """Measures the distance from a function's prediction.
+
+    A `functools.partial` is taken apart, so that its numbers are leaves and can be saved.
+
+    Attributes:
+        numbers, settings: Its arguments, by position or by name: arrays, and the rest.
+    """
+
+    function: Callable = static()
+    numbers: dict[str, PyTree]
+    settings: tuple[tuple[str, Hashable], ...] = static()
+
+    @classmethod
+    def of(cls, function: Callable) -> "Equals":
+        if not callable(function):
+            raise ValueError(
+                "target must be the function of a prompt that the model should equal, or an "
+                f"icljax.model.Target; got {type(function).__name__}."
+            )
+        if not isinstance(function, functools.partial):
+            return cls(function, {}, ())
+        given = {str(i): value for i, value in enumerate(function.args)} | function.keywords
+        settings = {name: value for name, value in given.items() if _is_setting(value)}
+        numbers = {name: value for name, value in given.items() if name not in settings}
+        return cls(function.func, numbers, tuple(settings.items()))
+
+    def compare(self, prompt: Prompt, prediction: Prediction) -> Diagnostics:
+        if isinstance(self.function, Absent):
+            return super().compare(prompt, prediction)
+        given = self.numbers | dict(self.settings)
+        first = [given.pop(str(i)) for i in range(sum(map(str.isdecimal, given)))]
+        exact = _functions.prediction(functools.partial(self.function, *first, **given), prompt)
+
+        def bound(name: str, own: Array | None) -> Array | None:
+            found, wanted = (getattr(out, name, None) for out in (prediction, exact))
+            if found is None or wanted is None:
+                return None
+            own = 4 * epsilon(found) * jnp.abs(wanted) if own is None else own
+            return jnp.where(exact.ok, jnp.abs(found - wanted) + own, jnp.inf)
+
+        # A solver that starts from 0 is this far off only if its steps amplify the error.
+        size = jnp.abs(jnp.where(keep(prompt), prompt.y, 0)).max() + jnp.abs(exact.mean)
+        flags = exact.diagnostics
+        empty = (prompt.size == 0) & (not hasattr(exact, "variance"))  # a posterior gives its prior
+        return Diagnostics(
+            error_bound=bound("mean", flags.error_bound),
+            variance_bound=bound("variance", flags.variance_bound),
+            diverged=exact.ok & (jnp.abs(prediction.mean - exact.mean) > 2 * size),
+            empty=empty if flags.empty is None else flags.empty | empty,
+            thin=flags.thin,
+        )
+
+
+def _is_setting(value: PyTree) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_setting, value))
+    return isinstance(value, int | str | None) or (
+        callable(value) and jax.tree_util.all_leaves([value])
+    )

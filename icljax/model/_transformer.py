@@ -1,20 +1,23 @@
 """The one model type: constructed, random and trained weights all take this form."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 import jax
 
 from icljax import heads
 from icljax._core import checks, limits
 from icljax._core.pytree import Pytree, static
+from icljax._core.types import PyTree
+from icljax.model import _loops
 from icljax.model._embedding import Embedding
-from icljax.model._layers import Block, Loop, Norm
+from icljax.model._layers import Block, Norm, Part
 from icljax.model._maps import Map, PerLayer, Reference, Tied
 from icljax.model._registers import Registers
+from icljax.model._target import Equals, Target
 
 
-class Transformer(Pytree):
+class Transformer(Pytree, tag="transformer"):
     """An embedding, a stack of blocks, and a read-out from each query's row.
 
     Attributes:
@@ -27,27 +30,53 @@ class Transformer(Pytree):
         norm: Applied before the read-out.
         shared: True if all queries join the context in one sequence, where they are never
             keys. False if each query has a sequence of its own.
-        target: The estimator that a construction should equal. Only the diagnostics read it,
-            and training leaves it alone.
+        target: What a construction should equal: a function from a prompt to a prediction or to
+            means, or a `model.Target`. Only the diagnostics read it, and training leaves it alone.
+            Without one, `ok` says only that the result is finite and the context is not empty.
         remat: Recompute each block in the backward pass, to save memory.
         bfloat16: Run the blocks in bfloat16. The embedding and the head keep the prompt's dtype.
+        constructed: Whether the weights state an algorithm. Such a model trains by
+            `train.relative_adam`, and refuses bfloat16. None means that it does if it has a target.
     """
 
     registers: Registers = static()
     embedding: Embedding
-    blocks: tuple[Block | Loop, ...]
+    blocks: tuple[Part, ...]
     readout: Map
     head: heads.Head = heads.Point()
-    tied: Any = None
+    tied: dict[str, PyTree] = None  # type: ignore[assignment]
     norm: Norm | None = None
     shared: bool = static(default=False)
-    target: Any = None
+    target: Target | None = None
     remat: bool = static(default=False)
     bfloat16: bool = static(default=False)
+    constructed: bool | None = static(default=None)
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            registers: Registers,
+            embedding: Embedding,
+            blocks: Iterable[Part | Reference],
+            readout: Map | Reference,
+            head: heads.Head = ...,
+            tied: Mapping[str, PyTree] | None = None,
+            norm: Norm | None = None,
+            shared: bool = False,
+            target: Target | Callable | None = None,
+            remat: bool = False,
+            bfloat16: bool = False,
+            constructed: bool | None = None,
+        ): ...
 
     def __post_init__(self) -> None:
         checks.instance("registers", self.registers, Registers, "an icljax.Registers")
         checks.instance("head", self.head, heads.Head, "a head, such as icljax.heads.Point()")
+        checks.instance("embedding", self.embedding, Embedding, "an icljax.model.Embedding")
+        checks.instance("readout", self.readout, Map | Reference, "an expression in the registers")
+        if self.target is not None and not isinstance(self.target, Target):
+            self._set(target=Equals.of(self.target))
         self._set(blocks=tuple(self.blocks), tied=dict(self.tied or {}))
 
     @property
@@ -57,19 +86,29 @@ class Transformer(Pytree):
     @property
     def depth(self) -> int:
         """The number of layers."""
-        return sum(part.length if isinstance(part, Loop) else 1 for part in self.blocks)
+        return _loops.depth(self.blocks, self.tied)
 
-    def with_tied(self, **weights: Any) -> "Transformer":
+    @property
+    def is_construction(self) -> bool:
+        """What `constructed` says, or implies."""
+        return self.target is not None if self.constructed is None else self.constructed
+
+    def with_tied(self, **weights: PyTree) -> "Transformer":
         """Returns a copy in which some entries of `tied` are replaced."""
         for name in weights:
             checks.one_of("The name of a tied weight", name, self.tied)
         return self.replace(tied=self.tied | weights)
 
+    def _constants(self) -> list[tuple[str, ...]]:
+        """The paths of the fields that never train, as the parts that own them declare."""
+        owners = {"embedding": self.embedding._constants, "head": self.head.constants}
+        return [("target",), *((owner, name) for owner in owners for name in owners[owner])]
 
-def substitute(tree: Any, kind: type[Reference], weights: Mapping[str, Any]) -> Any:
+
+def substitute(tree: PyTree, kind: type[Reference], weights: Mapping[str, PyTree]) -> PyTree:
     """Puts weights in the place of every reference of one kind."""
 
-    def look_up(node: Any) -> Any:
+    def look_up(node: PyTree) -> PyTree:
         if not isinstance(node, kind):
             return node
         checks.one_of("The name of a tied weight", node.name, weights)
@@ -78,44 +117,26 @@ def substitute(tree: Any, kind: type[Reference], weights: Mapping[str, Any]) -> 
     return jax.tree.map(look_up, tree, is_leaf=lambda node: isinstance(node, kind))
 
 
-def per_layer_names(tree: Any) -> list[str]:
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, PerLayer))
-    return sorted({node.name for node in nodes if isinstance(node, PerLayer)})
-
-
 def bind(model: Transformer) -> Transformer:
-    """Resolves `Tied`. Each use of a weight then holds the very same array."""
-    return substitute(model, Tied, model.tied)
-
-
-def stacks(loop: Loop, tied: Mapping[str, Any]) -> dict[str, Any]:
-    """The weights that differ between a loop's layers, each with the layers on its first axis."""
-    for name in per_layer_names(loop):
-        checks.one_of("The name of a tied weight", name, tied)
-        for leaf in jax.tree.leaves(tied[name]):
-            if leaf.shape[:1] != (loop.length,):
-                raise ValueError(
-                    f"{name!r} has shape {leaf.shape}, but its loop has {loop.length} layers "
-                    "and needs an entry for each."
-                )
-    return {name: tied[name] for name in per_layer_names(loop)}
-
-
-def layer(part: Block | Loop, tied: Mapping[str, Any], index: int = 0) -> Block:
-    """One layer of a bound loop, as an ordinary block."""
-    if isinstance(part, Block):
-        return part
-    weights = jax.tree.map(lambda stack: stack[index], stacks(part, tied))
-    return substitute(part.block, PerLayer, weights)
+    """Resolves the references. Each use of a weight then holds the very same array."""
+    model = substitute(model, Tied, model.tied)
+    outside = (model.embedding, model.readout, model.head, model.norm)
+    for node in jax.tree.leaves(outside, is_leaf=lambda node: isinstance(node, PerLayer)):
+        if isinstance(node, PerLayer):
+            raise ValueError(f"PerLayer({node.name!r}) is used outside a Loop. Use Tied.")
+    return model.replace(blocks=_loops.with_stacks(model.blocks, model.tied))
 
 
 def check_unrolled(job: str, depth: int) -> None:
     limits.check_count(job, depth, "separate layers", 10_000, "Lower the depth.")
 
 
+def distinct_blocks(model: Transformer) -> list[Block]:
+    """The blocks of a bound model, with one turn of each loop."""
+    return list(_loops.blocks(model.blocks))
+
+
 def layers(model: Transformer) -> Iterator[Block]:
     """Every layer of a bound model, in order."""
     check_unrolled("Writing out every layer", model.depth)
-    for part in model.blocks:
-        for index in range(part.length if isinstance(part, Loop) else 1):
-            yield layer(part, model.tied, index)
+    return _loops.layers(model.blocks)

@@ -1,42 +1,46 @@
-"""Checks that a model's parts fit together, before either forward pass runs."""
+"""Checks that a model's parts fit together, before any forward pass runs."""
 
-from typing import Any
+import difflib
+import warnings
 
-import jax
-
-from icljax._core import checks
-from icljax.kernels import Kernel
-from icljax.model._layers import Attention, Block, Loop
-from icljax.model._maps import Map, width
-from icljax.model._transformer import Transformer, layer, per_layer_names
+from icljax.attention import check_normalizable
+from icljax.model import _loops
+from icljax.model._layers import Attention, Block
+from icljax.model._maps import Map, touched, width
+from icljax.model._run import written
+from icljax.model._transformer import Transformer, distinct_blocks
 
 
 def validate(model: Transformer) -> None:
     """Raises `ValueError` if a bound model is malformed."""
-    if model.embedding.projection is None and "y" not in model.registers.names:
+    registers, embedding = model.registers, model.embedding
+    if embedding.projection is None and "y" not in registers.names:
         raise ValueError(
-            f"The labels go to the register named y, but there is none in {model.registers}."
+            f"The labels go to the register named y, but there is none in {registers}."
         )
+    if embedding.position and "position" not in registers.names:
+        raise ValueError(f"The embedding fills position, but that is not in {registers}.")
     for index, part in enumerate(model.blocks):
-        where = f"blocks[{index}]"
-        if not isinstance(part, Loop):
-            checks.instance(where, part, Block, "a Block or a Loop")
-            if names := per_layer_names(part):
-                raise ValueError(f"{where} uses PerLayer({names[0]!r}) outside a Loop. Use Tied.")
-        block = layer(part, model.tied)
-        _slots_exist(where, block, model)
-        for head in block.attention:
-            _attention(where, head, model.shared)
-        for skip in block.skips:
-            _same_width(where, source=skip.source, output=skip.output)
-        if (ff := block.feed_forward) is not None:
-            _same_width(where, hidden=ff.hidden, gate=ff.gate, output=ff.output)
-    _slots_exist("The readout", model.readout, model)
+        for block in _loops.blocks([part]):
+            _block(f"blocks[{index}]", block, model)
+    _slots_exist("The readout", [model.readout], model)
     if width(model.readout) != model.head.width:
         raise ValueError(
             f"The readout has {width(model.readout)} column(s), but the head "
             f"{type(model.head).__name__} reads {model.head.width}."
         )
+    if embedding.projection is None:
+        _warn_of_zeros(model)
+
+
+def _block(where: str, block: Block, model: Transformer) -> None:
+    _slots_exist(where, [*_reads(block), *block._outputs()], model)
+    for head in block.attention:
+        _attention(where, head, model.shared)
+    for skip in block.skips:
+        _same_width(where, source=skip.source, output=skip.output)
+    if (ff := block.feed_forward) is not None:
+        _same_width(where, hidden=ff.hidden, gate=ff.gate, output=ff.output)
 
 
 def _attention(where: str, head: Attention, shared: bool) -> None:
@@ -52,9 +56,15 @@ def _attention(where: str, head: Attention, shared: bool) -> None:
             f"{where} has keys={head.keys!r}, so queries that share a sequence would change "
             "each other's predictions. Use shared=False."
         )
-    signed = isinstance(head.kernel, Kernel) and head.kernel._peak() is None
-    if head.kind == "normalized" and signed:
-        raise ValueError(f"{where} normalises signed scores, which can sum to 0. Use 'kernel'.")
+    if head.kind == "normalized":
+        check_normalizable(head.kernel)
+
+
+def _reads(block: Block) -> list[Map]:
+    maps = [m for h in block.attention for m in (h.query, h.key, h.value, h.self_value)]
+    maps += [skip.source for skip in block.skips]
+    maps += [block.feed_forward.hidden, block.feed_forward.gate] if block.feed_forward else []
+    return [m for m in maps if m is not None]
 
 
 def _same_width(where: str, **maps: Map | None) -> None:
@@ -63,9 +73,18 @@ def _same_width(where: str, **maps: Map | None) -> None:
         raise ValueError(f"{where}: these maps must be equally wide, but they are {widths}.")
 
 
-def _slots_exist(where: str, tree: Any, model: Transformer) -> None:
+def _slots_exist(where: str, maps: list[Map], model: Transformer) -> None:
     known = model.registers._all()._slots()
-    for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Map)):
-        if isinstance(node, Map) and (unknown := node._slots() - known):
-            name, size = min(unknown)
-            raise ValueError(f"{where} uses {name}={size}, which is not in {model.registers}.")
+    for name, size in sorted(slot for m in maps for slot in m._slots() - known):
+        hint = " A constant is a multiple of that register." if name == "one" else ""
+        raise ValueError(f"{where} uses {name}={size}, which is not in {model.registers}.{hint}")
+
+
+def _warn_of_zeros(model: Transformer) -> None:
+    blocks, filled = distinct_blocks(model), model.embedding._features()
+    read = touched([model.readout, *(m for block in blocks for m in _reads(block))])
+    for name in sorted(read - written(blocks) - filled):
+        hints = [f" Did you mean {close}?" for close in difflib.get_close_matches(name, filled, 1)]
+        hints += [" Pass position= to the embedding."] * (name == "position")
+        text = f"The register {name!r} is read, but nothing writes it, so it is always 0."
+        warnings.warn(text + "".join(hints), RuntimeWarning, stacklevel=2)

@@ -150,10 +150,10 @@ class _Covariance(kernels.Kernel):
 
     prior: Besov
 
-    def _matrix(self, a: Array, b: Array) -> Array:
+    def matrix(self, a: Array, b: Array) -> Array:
         return self._sum(a, b, lambda left, right: matmul(left, right.T))
 
-    def _diagonal(self, a: Array) -> Array:
+    def variances(self, a: Array) -> Array:
         return self._sum(a, a, lambda left, right: jnp.sum(left * right, axis=1))
 
     def _sum(self, a: Array, b: Array, inner: Any) -> Array:

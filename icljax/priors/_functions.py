@@ -171,7 +171,7 @@ class Linear(FunctionPrior):
         return hypotheses.gaussian_process(kernels.Linear(self.variance), self.noise, prompt)
 
     def _function(self, key: PRNGKeyArray, x: Array) -> Array:
-        variance = kernels.per_dimension("variance", self.variance, self.dim).astype(x.dtype)
+        variance = checks.per_dimension("variance", self.variance, self.dim).astype(x.dtype)
         return matmul(x, jnp.sqrt(variance) * jax.random.normal(key, (self.dim,), x.dtype))
 
 

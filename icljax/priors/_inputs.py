@@ -9,7 +9,6 @@ from jaxtyping import Array, PRNGKeyArray
 
 from icljax._core import checks
 from icljax._core.pytree import Pytree, static
-from icljax.kernels import per_dimension
 
 
 class Inputs(Pytree):
@@ -17,7 +16,9 @@ class Inputs(Pytree):
         raise NotImplementedError
 
     def _row(self, name: str, shape: tuple[int, int], dtype: DTypeLike) -> Array:
-        return per_dimension(name, jnp.asarray(getattr(self, name)), shape[1])[None].astype(dtype)
+        return checks.per_dimension(name, jnp.asarray(getattr(self, name)), shape[1])[None].astype(
+            dtype
+        )
 
 
 class Normal(Inputs):

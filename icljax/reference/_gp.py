@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from icljax._core import checks, limits
 from icljax._core.numerics import epsilon, matmul
 from icljax.distributions import Diagnostics, Gaussian
-from icljax.kernels import Kernel, Linear, Sum, per_dimension
+from icljax.kernels import Kernel, Linear, Sum
 from icljax.prompt import Prompt, keep, sanitize
 
 _TOLERANCE = 0.02
@@ -98,7 +98,9 @@ def _linear_part(kernel: Kernel, prompt: Prompt) -> tuple[Array | None, Kernel |
     Far from 0 the linear terms would swamp the others' digits, so they stay out of the matrix.
     """
     if type(kernel) is Linear:
-        return per_dimension("variance", kernel.variance, prompt.dim).astype(prompt.dtype), None
+        return checks.per_dimension("variance", kernel.variance, prompt.dim).astype(
+            prompt.dtype
+        ), None
     if type(kernel) is not Sum:
         return None, kernel
     parts = zip(*(_linear_part(k, prompt) for k in (kernel.first, kernel.second)), strict=True)
@@ -136,7 +138,7 @@ def _by_points(kernel: Kernel, noise: Array, prompt: Prompt, linear: Array | Non
     total, spread = fit.variance + noise**2, jnp.abs(jnp.where(kept, prompt.y, 0)).max()
     blurred = eps * sizes[0] * sizes[1:] > _TOLERANCE * (spread + jnp.sqrt(total))
     # Without noise, the variance at a context point is 0, and has no digits to lose.
-    exempt = noise == 0 if kernel._peak() is None else noiseless
+    exempt = noiseless if kernel.stationary else noise == 0
     blurred |= ~exempt & (eps * (prior + sizes[1:] ** 2) > _TOLERANCE * total)
     return fit._replace(singular=fit.singular | blurred, evidence=fit.evidence - log_determinant)
 

@@ -19,7 +19,6 @@ from icljax._core.numerics import epsilon
 from icljax._core.pytree import Pytree, static
 from icljax._core.scores import map_blocks, most_scores
 from icljax.distributions import Diagnostics, Point
-from icljax.kernels import per_dimension
 from icljax.prompt import Prompt, keep, sanitize
 
 _BLOCK_NUMBERS = 2**17  # on a CPU, a block of queries then stays in the cache
@@ -146,7 +145,7 @@ def smoother(
     monomials.check_fits(
         dim, degree, 3 * count * (prompt.x.shape[-2] + count) * prompt.dtype.itemsize
     )
-    bandwidth = per_dimension("bandwidth", checks.positive("bandwidth", bandwidth, 1), dim)
+    bandwidth = checks.per_dimension("bandwidth", checks.positive("bandwidth", bandwidth, 1), dim)
     if ridge is not None:
         ridge = checks.nonnegative("ridge", ridge, ndim=1).astype(prompt.dtype)
         if ridge.shape not in ((), (count,)):

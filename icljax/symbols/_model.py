@@ -57,7 +57,7 @@ def tokenize(labels: Mapping, strings: Mapping, vocabulary: Any) -> Strings:
     return Strings(jnp.array(rows), jnp.array(classes), not signs)
 
 
-class TokenModel(Pytree):
+class TokenModel(Pytree, tag="token_model"):
     """Pre-norm attention and a GELU step, read at the last token. Make one with `init`.
 
     With X the normalised input, head h adds key_query[h]·X·Xᵀ to its scores, and the layer adds

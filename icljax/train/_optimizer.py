@@ -78,4 +78,4 @@ def default(params: Any, steps: int) -> "optax.GradientTransformation":
 
     if not isinstance(params, Transformer):
         return optax.adam(schedule(steps, 1e-2), b2=0.99)
-    return muon(steps) if params.target is None else relative_adam(steps)
+    return relative_adam(steps) if params.is_construction else muon(steps)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from icljax._core import checks
 from icljax._core.pytree import Pytree, static
 from icljax._evaluate import losses
-from icljax.model import Transformer, transposes, with_transposes
+from icljax.model import Transformer, hoisted, with_hoisted
 from icljax.prompt import Task, keep
 from icljax.train import _trainable
 from icljax.train._gradient import value_and_grad
@@ -84,11 +84,11 @@ def step(key: PRNGKeyArray, state: State, recipe: Recipe) -> tuple[State, Info]:
         free: dict, key: PRNGKeyArray, leaves: list, copies: list, recipe: Recipe, step: Array
     ) -> Array:
         params = merged(free, leaves)
-        params = with_transposes(params, copies) if copies else params
+        params = with_hoisted(params, copies) if copies else params
         return recipe._objective(params, recipe.task(key, step))
 
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(recipe.batch_size))
-    copies = transposes(state.params) if _is_standard(state.params, recipe) else []
+    copies = hoisted(state.params) if _is_standard(state.params, recipe) else []
     fixed = (leaves, copies, recipe, state.step)
     value, gradient = value_and_grad(
         loss, free, keys, *fixed, micro_batch=recipe.micro_batch, devices=recipe.devices

@@ -1,7 +1,6 @@
 """Which leaves of a pytree train."""
 
 import fnmatch
-import re
 from typing import Any
 
 import jax
@@ -9,8 +8,6 @@ import jax.numpy as jnp
 
 from icljax._core.pytree import leaf_name
 from icljax.model import Transformer
-
-_CONSTANT = re.compile(r"target\.|head\.(?!floor$)|embedding\.([xy]_(shift|scale)|calibrated)$")
 
 
 def weight_names(params: Any) -> list[str]:
@@ -48,9 +45,11 @@ def _leaves(params: Any) -> list[tuple[str, bool]]:
     found = []
     nodes = jax.tree.leaves_with_path(params, is_leaf=lambda node: isinstance(node, Transformer))
     for prefix, node in nodes:
+        constants = node._constants() if isinstance(node, Transformer) else []
         for path, leaf in jax.tree.leaves_with_path(node):
             free = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
-            found.append((leaf_name(prefix + path), free and not _CONSTANT.match(leaf_name(path))))
+            free &= not any(leaf_name(path[: len(c)]) == ".".join(c) for c in constants)
+            found.append((leaf_name(prefix + path), free))
     return found
 
 

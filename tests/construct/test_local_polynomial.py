@@ -132,7 +132,7 @@ def test_relu_products(levels, x64):
         ({"attention": "softmax"}, "float64"),
         ({"bandwidth": 0}, "bandwidth must be positive"),
         ({"tolerance": 2}, "tolerance must lie"),
-        ({"spectrum": (1, 2)}, "no density or spectrum"),
+        ({"spectrum": (1, 2)}, "takes no spectrum"),
         ({"degree": 9, "solver": "gd"}, "whitening"),
     ],
 )

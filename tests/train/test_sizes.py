@@ -30,9 +30,15 @@ def test_schedules_have_the_limit_of_steps():
             make(10**12)
 
 
+def wasteful(key, n, m):
+    """It factors a matrix of 16 MB, which only the compiled program shows."""
+    x = jax.numpy.linalg.cholesky(jax.random.normal(key, (n + m, n + m)))[:, :2]
+    return icl.Task(icl.Prompt(x[:n], x[:n, 0], x[n:]), x[n:, 0])
+
+
 def test_what_will_not_fit_is_refused_with_the_estimate_but_still_traces(monkeypatch):
-    monkeypatch.setattr(limits, "_memory", lambda: 10**7)
-    prior = icl.priors.GP(icl.kernels.RBF(), 0.1, 2)  # a draw factors a matrix of 16 MB
+    monkeypatch.setattr(limits, "_memory", lambda: 10**6)
+    prior = icl.priors.from_function(wasteful)
     for job in (icl.pretrain, icl.evaluate):
         with pytest.raises(ValueError, match=r"context=2000 and queries=16 needs about 0\.\d+ GB"):
             job(helpers.KEY, MODEL, prior, 2, context=2000)

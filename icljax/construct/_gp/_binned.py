@@ -12,19 +12,23 @@ that the steep ones are silent wherever their outputs would have to cancel.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from icljax import heads
 from icljax._core import checks
+from icljax._core.types import Numbers
 from icljax.construct._gp._target import GPTarget
 from icljax.model import Transformer
 
 
 def binned(
-    model: Transformer, edges: Any, hidden: int | None = None, *, max_variance: Any = None
+    model: Transformer,
+    edges: Numbers,
+    hidden: int | None = None,
+    *,
+    max_variance: Numbers | None = None,
 ) -> Transformer:
     """Ends a model from `gp` with a softmax over bins, so that it predicts a `Binned`.
 
@@ -35,7 +39,7 @@ def binned(
         edges: Of the bins. They should be narrow beside the noise.
         hidden: Units in the ReLU head. None gives its limit, the closed form.
         max_variance: The largest predictive variance that the ReLU head covers. The default is
-            the prior's; a kernel with a linear part has none, so give it.
+            the prior's; a kernel that is not bounded has none, so give it.
 
     >>> model = icl.construct.gp(icl.kernels.RBF(), noise=0.2, dim=1, depth=32, max_context=3)
     >>> model = icl.construct.binned(model, jnp.linspace(-3, 3, 257), hidden=1024)
@@ -51,9 +55,11 @@ def binned(
     if hidden is None:
         return model.replace(head=head)
     if max_variance is None:
-        if (peak := target.kernel._peak()) is None:
-            raise ValueError("A linear kernel's variance is unbounded. Pass max_variance.")
-        max_variance = 1.01 * (peak + floor)
+        if not target.kernel.bounded:
+            raise ValueError(
+                "The kernel is not `bounded`, so nor is the variance. Pass max_variance."
+            )
+        max_variance = 1.01 * (target.kernel.peak(model.dim) + floor)
     top = checks.positive("max_variance", max_variance).astype(floor.dtype)
     if (gap := checks.known(top - floor)) is not None and gap <= 0:
         raise ValueError(f"max_variance must exceed noise² = {floor:.3g}; got {max_variance}.")

@@ -1,36 +1,32 @@
-"""The GP posterior as transformer weights: arguments, defaults and assembly."""
+"""The GP posterior as transformer weights: the arguments, and their checks."""
 
-from typing import Any
-
+import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
 from jax.typing import DTypeLike
 
-from icljax import heads
-from icljax._core import checks, schedules
+from icljax._core import checks, depths, registry, schedules
 from icljax._core.numerics import cast, float_type
-from icljax._core.scores import KINDS
-from icljax.construct._gp import _chebyshev, _momentum, _richardson
-from icljax.construct._gp._problem import KernelAttention
+from icljax._core.types import Numbers
+from icljax.construct._gp._problem import GPProblem, choose_attention
+from icljax.construct._gp._solver import GPSolver
 from icljax.construct._gp._target import GPTarget
-from icljax.kernels import RBF, Kernel, Linear
-from icljax.model import Tied, Transformer
-
-SOLVERS = {"chebyshev": _chebyshev, "momentum": _momentum, "richardson": _richardson}
+from icljax.kernels import Kernel
+from icljax.model import Transformer
 
 
 def gp(
     kernel: Kernel,
-    noise: Any,
+    noise: Numbers,
     dim: int,
     depth: int,
     max_context: int | None = None,
     *,
     attention: str | None = None,
-    solver: str = "chebyshev",
-    spectrum: Any = None,
-    step_size: Any = None,
-    momentum: Any = None,
+    solver: str | GPSolver = "chebyshev",
+    spectrum: Numbers | None = None,
+    step_size: Numbers | None = None,
+    momentum: Numbers | None = None,
     self_weight: bool = True,
     dtype: DTypeLike | None = None,
 ) -> Transformer:
@@ -52,11 +48,12 @@ def gp(
             converge more slowly under normalised attention, and can diverge without it.
         attention: "normalized" or "softmax" (RBF only), which divide by the sum of the scores;
             or "kernel" or "linear" (linear kernel only), which do not. By default it is
-            "normalized" for a stationary kernel, "linear" for a linear one, else "kernel".
-        solver: "chebyshev", "richardson", or "momentum", which is Richardson's layers with
-            Chebyshev's steps.
+            "normalized" for a bounded, non-negative kernel, "linear" for a linear one, and
+            otherwise "kernel".
+        solver: "chebyshev", "richardson", "momentum", which is Richardson's layers with
+            Chebyshev's steps, or a `solvers.GPSolver`.
         spectrum: Bounds (lo, hi) on the eigenvalues of A, or of D⁻¹A if the attention divides
-            by D. A kernel with a linear part needs it; otherwise `max_context` gives bounds.
+            by D. A kernel that is not bounded needs it; otherwise `max_context` gives bounds.
         step_size: One number or one per solver layer, in place of the schedule's.
         momentum: The same, for the solvers that have one.
         self_weight: False leaves noise² out of D, which is the paper's normalised form. It
@@ -69,102 +66,57 @@ def gp(
     (32, ['kernel', 'momentum', 'noise_variance', 'step_size'])
     """
     checks.instance("kernel", kernel, Kernel, "a kernel from icljax.kernels")
-    checks.one_of("solver", solver, SOLVERS)
     dtype, dim = float_type(dtype), checks.integer("dim", dim)
     kernel, noise = cast((kernel, checks.positive("noise", noise)), dtype)
-    kernel(jnp.zeros((1, dim), dtype))  # checks the number of lengthscales
-    layers = SOLVERS[solver]
-    depth = checks.integer(f"The depth of a {solver} model", depth, layers.OVERHEAD + 1)
-    steps = schedules.check_steps(depth - layers.OVERHEAD)
-    kind = choose_attention(kernel, attention)
-    normalized = kind in ("normalized", "softmax")
-    if not self_weight and not (normalized and solver == "richardson"):
-        raise ValueError(
-            "self_weight=False is the paper's normalised Richardson form. It needs "
-            "solver='richardson' and attention 'normalized' or 'softmax'."
-        )
-    if momentum is not None and solver == "richardson":
-        raise ValueError("Richardson iteration has no momentum. Use solver='momentum'.")
-    if max_context is not None:
-        checks.integer("max_context", max_context)
-
-    given = {"step_size": step_size} | ({"momentum": momentum} if solver != "richardson" else {})
-    weights = {
-        name: schedules.per_step(name, value, steps, dtype)
-        for name, value in given.items()
-        if value is not None
-    }
-    stated = None if spectrum is None else schedules.interval(spectrum, dtype)
-    if len(weights) < len(given):
-        if solver != "richardson":
-            lo, hi = stated or chebyshev_interval(kernel, noise, max_context, normalized, steps)
-            schedule = dict(zip(given, schedules.chebyshev(lo, hi, steps), strict=True))
-        elif stated:
-            schedule = {"step_size": jnp.full(steps, 2 / (stated[0] + stated[1]))}
-        elif normalized:
-            hi = jnp.ones_like(noise) if self_weight else 1 + noise**2 / kernel._peak()
-            schedule = {"step_size": jnp.full(steps, 1 / hi)}
-        else:
-            hi = bounds(kernel, noise, max_context, normalized)[1]
-            schedule = {"step_size": jnp.full(steps, 1 / hi)}
-        weights = schedule | weights
-
-    scores = KernelAttention(kind, kernel, dim, self_weight)
-    registers, blocks, readout = layers.build(scores, steps)
-    return Transformer(
-        registers,
-        scores.embedding(),
-        blocks,
-        readout,
-        head=heads.Moments(floor=Tied("noise_variance")),
-        tied=weights | scores.weights() | {"noise_variance": noise**2},
-        target=GPTarget(kernel, noise, kind, solver, self_weight),
+    jax.eval_shape(lambda: kernel(jnp.zeros((1, dim), dtype)))  # checks the number of lengthscales
+    problem = GPProblem(
+        kernel,
+        noise,
+        dim,
+        attention=choose_attention(kernel, attention),
+        max_context=None if max_context is None else checks.integer("max_context", max_context),
+        spectrum=None if spectrum is None else schedules.interval(spectrum, dtype),
+        step_size=step_size,
+        momentum=momentum,
+        self_weight=self_weight,
     )
+    options = {"spectrum": spectrum, "step_size": step_size, "momentum": momentum}
+    solver = GPSolver._find(solver, **options, self_weight=None if self_weight else False)
+    if not self_weight and not problem.normalized:
+        raise ValueError("self_weight=False needs attention 'normalized' or 'softmax'.")
+    own = None if registry.is_ours(type(solver)) else cast(solver, dtype)
+    target = GPTarget(kernel, noise, problem.attention, solver._label(), self_weight, own)
+    return solver._built(problem, depth).replace(target=target)
 
 
-def choose_attention(kernel: Kernel, attention: str | None) -> str:
-    stationary = kernel._peak() is not None
-    if attention is None:
-        return "normalized" if stationary else "linear" if isinstance(kernel, Linear) else "kernel"
-    checks.one_of("attention", attention, KINDS)
-    name = type(kernel).__name__
-    if attention == "softmax" and not isinstance(kernel, RBF):
-        raise ValueError(
-            f"Softmax attention needs a single RBF kernel, because only that is the exponential "
-            f"of a dot product; got {name}. Leave attention at its default."
-        )
-    if attention == "linear" and not isinstance(kernel, Linear):
-        raise ValueError(
-            f"Linear attention needs a linear kernel, because its score is a dot product; got "
-            f"{name}. Leave attention at its default."
-        )
-    if attention == "normalized" and not stationary:
-        raise ValueError(
-            "Normalized attention divides by the sum of its scores, but a linear kernel's scores "
-            "are signed and can sum to 0. Use attention='kernel' with spectrum=(lo, hi)."
-        )
-    return attention
+def gp_depth(
+    kernel: Kernel,
+    noise: Numbers,
+    max_context: int,
+    tolerance: float,
+    *,
+    attention: str | None = None,
+    solver: str | GPSolver = "chebyshev",
+    spectrum: Numbers | None = None,
+    dim: int = 1,
+) -> int:
+    """A depth at which `gp`, given the same arguments, errs by at most `tolerance`.
 
+    It takes the worst spectrum that `max_context` points allow, and labels of the size that the
+    prior draws (yᵀA⁻¹y ≈ n), so most prompts need less. Rounding is left out. For a kernel that is
+    not bounded, `tolerance` is in units of the prior's standard deviation at the query. `dim`
+    matters only to a kernel of your own whose peak depends on it.
 
-def bounds(kernel: Kernel, noise: Array, n: int | None, normalized: bool) -> tuple[Array, Array]:
-    """An interval that holds the spectrum for every context of at most `n` points."""
-    if (peak := kernel._peak()) is None:
-        raise ValueError(
-            "A linear kernel is unbounded, so safe step sizes depend on the inputs. Pass "
-            "spectrum=(lo, hi), bounds on the eigenvalues of K + noise²·I. lo = noise² and "
-            "hi = noise² + n·max κ(x, x) always hold."
-        )
-    if n is None:
-        raise ValueError(
-            "The step sizes depend on the context's size. Pass max_context or spectrum=(lo, hi)."
-        )
-    top = n * peak + noise**2
-    return (noise**2 / top, jnp.ones_like(top)) if normalized else (noise**2, top)
-
-
-def chebyshev_interval(
-    kernel: Kernel, noise: Array, n: int | None, normalized: bool, steps: int
-) -> tuple[Array, Array]:
-    """Eigenvalues below this interval converge more slowly, but never grow."""
-    lo, hi = bounds(kernel, noise, n, normalized)
-    return jnp.maximum(lo, schedules.resolvable(steps) * hi), schedules.MARGIN * hi
+    >>> icl.construct.gp_depth(icl.kernels.RBF(0.8), noise=0.2, max_context=128, tolerance=1e-3)
+    180
+    """
+    checks.instance("kernel", kernel, Kernel, "a kernel from icljax.kernels")
+    problem = GPProblem(
+        kernel,
+        checks.positive("noise", noise),
+        checks.integer("dim", dim),
+        attention=choose_attention(kernel, attention),
+        max_context=checks.integer("max_context", max_context),
+        spectrum=None if spectrum is None else schedules.interval(spectrum, np.dtype(np.float32)),
+    )
+    return GPSolver._find(solver).depth(problem, depths.number("tolerance", tolerance))

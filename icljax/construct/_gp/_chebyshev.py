@@ -1,39 +1,55 @@
-"""Chebyshev iteration on the dual variables a ≈ A⁻¹t, with a second-order read-out.
+"""Chebyshev iteration on the dual variables, and the schedule that it shares with momentum."""
 
-For t = y and t = k, every token updates
+import math
 
-    vⱼ ← β·vⱼ + η·(tⱼ − σ²·aⱼ − Σᵢ κᵢⱼ·aᵢ) / Dⱼ,    aⱼ ← aⱼ + vⱼ.
+from jax import Array
 
-One layer then writes the residuals r = t − A·a, and one reads out
-
-    mean = k·a_y + a_k·r_y,    variance = κ(x₀, x₀) + σ² − k·a_k − a_k·r_k.
-
-The errors are r_kᵀA⁻¹r_y and r_kᵀA⁻¹r_k: second order, and for the variance never negative.
-"""
-
-from icljax.construct._gp._problem import KernelAttention
-from icljax.model import Attention, Block, Loop, Map, PerLayer, Registers, Skip, Tied, concat
-
-OVERHEAD = 3  # layers that take no step
+from icljax._core import depths, schedules
+from icljax.construct._gp._problem import GPProblem
+from icljax.construct._gp._solver import GPSolver
+from icljax.model import Block, Loop, PerLayer, Skip, Tied, Transformer, concat
 
 
-def build(attention: KernelAttention, steps: int) -> tuple[Registers, tuple, Map]:
-    r = attention.registers("k", "a_y", "a_k", "v_y", "v_k", "r_y", "r_k", "mean", "variance")
-    t, a, v = concat(r.y, r.k), concat(r.a_y, r.a_k), concat(r.v_y, r.v_k)
-    eta, beta, noise_variance = PerLayer("step_size"), PerLayer("momentum"), Tied("noise_variance")
-    moments = concat(r.mean, r.variance)
+class GPChebyshev(GPSolver):
+    """Chebyshev's steps on a ≈ A⁻¹t, with a second-order read-out. Every token updates
 
-    write_k = Block(attention.summed(r, r.one, None, r.k, keys="query"))
-    step = Block(
-        attention.preconditioned(r, -a, t - noise_variance * a, eta * (a + v)),
-        skips=[Skip(v, -v), Skip(beta * v, a + v)],
-    )
-    residuals = Block(attention.summed(r, -a, t - noise_variance * a, concat(r.r_y, r.r_k)))
-    read_out = Block(
-        attention=[
-            Attention(query=r.one, key=r.k, value=concat(r.a_y, -r.a_k), output=moments),
-            Attention(query=r.one, key=r.a_k, value=concat(r.r_y, -r.r_k), output=moments),
-        ],
-        skips=Skip(attention.prior_variance(r) + noise_variance * r.one, r.variance),
-    )
-    return r, (write_k, Loop(step, steps), residuals, read_out), moments
+        vⱼ ← β·vⱼ + η·(tⱼ − σ²·aⱼ − Σᵢ κᵢⱼ·aᵢ) / Dⱼ,    aⱼ ← aⱼ + vⱼ.
+
+    Three layers take no step.
+    """
+
+    name, options, least_depth = "chebyshev", ("spectrum", "step_size", "momentum"), 4
+
+    def build(self, problem: GPProblem, depth: int) -> Transformer:
+        r = problem.registers("a_y", "a_k", "v_y", "v_k", "r_y", "r_k", "mean", "variance")
+        t, a, v = concat(r.y, r.k), concat(r.a_y, r.a_k), concat(r.v_y, r.v_k)
+        eta, beta = PerLayer("step_size"), PerLayer("momentum")
+        step = Block(
+            problem.preconditioned(r, -a, t - Tied("noise_variance") * a, eta * (a + v)),
+            skips=[Skip(v, -v), Skip(beta * v, a + v)],
+        )
+        blocks = (Block(problem.column(r, r.k)), Loop(step, depth - 3), *problem.read_out(r))
+        return problem.model(r, blocks, concat(r.mean, r.variance), **schedule(problem, depth - 3))
+
+    def depth(self, problem: GPProblem, tolerance: float) -> int:
+        return 3 + steps(problem, math.sqrt(problem.shrinkage(tolerance)))
+
+
+def schedule(problem: GPProblem, steps: int) -> dict[str, Array]:
+    """The user's step sizes and momenta, or Chebyshev's."""
+    given = {"step_size": problem.step_size, "momentum": problem.momentum}
+    weights = schedules.given(steps, problem.noise.dtype, **given)
+    if len(weights) == len(given):
+        return weights
+    lo, hi = problem.spectrum or schedules.within_reach(*problem.bounds(), steps)
+    return dict(zip(given, schedules.chebyshev(lo, hi, steps), strict=True)) | weights
+
+
+def steps(problem: GPProblem, shrink: float) -> int:
+    if problem.spectrum:
+        return depths.chebyshev(*depths.interval(problem.spectrum), shrink)
+    lo, hi = depths.interval(problem.bounds())
+    count = depths.chebyshev(lo, schedules.MARGIN * hi, shrink)
+    while schedules.resolvable(count) > lo / hi:
+        count += 1 + count // 100
+    return count

@@ -1,16 +1,26 @@
-"""The paper's iteration on the fitted values, with momentum. For t = y and t = k,
+"""Richardson's layers with Chebyshev's steps."""
 
-    vⱼ ← β·vⱼ + η·(Σᵢ κᵢⱼ·(tᵢ − uᵢ) − σ²·uⱼ) / Dⱼ,    uⱼ ← uⱼ + vⱼ.
-
-Its error is first order, but it spends no layers on the read-out, which counts when there are few.
-"""
-
-from icljax.construct._gp import _richardson
-from icljax.construct._gp._problem import KernelAttention
-from icljax.model import Map, Registers
-
-OVERHEAD = _richardson.OVERHEAD
+from icljax.construct._gp._chebyshev import schedule, steps
+from icljax.construct._gp._problem import GPProblem
+from icljax.construct._gp._richardson import GPRichardson, iteration
+from icljax.model import PerLayer, Skip, Transformer, concat
 
 
-def build(attention: KernelAttention, steps: int) -> tuple[Registers, tuple, Map]:
-    return _richardson.build(attention, steps, momentum=True)
+class GPMomentum(GPRichardson):
+    """Richardson's iteration with a velocity. Every token updates
+
+        vⱼ ← β·vⱼ + η·(Σᵢ κᵢⱼ·(tᵢ − uᵢ) − σ²·uⱼ) / Dⱼ,    uⱼ ← uⱼ + vⱼ.
+
+    Its error is first order, but it spends no layers on the read-out, which counts with few.
+    """
+
+    name, options = "momentum", ("spectrum", "step_size", "momentum")
+
+    def build(self, problem: GPProblem, depth: int) -> Transformer:
+        r = problem.registers("u_y", "u_k", "v_y", "v_k")
+        u, v = concat(r.u_y, r.u_k), concat(r.v_y, r.v_k)
+        skips = [Skip(v, -v), Skip(PerLayer("momentum") * v, u + v)]
+        return iteration(problem, depth, r, u + v, skips, schedule(problem, depth - 1))
+
+    def depth(self, problem: GPProblem, tolerance: float) -> int:
+        return 1 + steps(problem, problem.shrinkage(tolerance))

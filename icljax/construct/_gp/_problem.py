@@ -1,13 +1,32 @@
-"""Heads whose scores are a GP's kernel, in each kind of attention."""
+"""A GP's linear system, and the heads whose scores are its kernel."""
 
 import dataclasses
-from typing import Any
+import math
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
-from icljax.kernels import per_dimension
-from icljax.model import Attention, Embedding, Map, Registers, Tied, concat
+from icljax import heads
+from icljax._core import checks, depths
+from icljax._core.scores import KINDS, Rule, attend
+from icljax._core.types import Numbers, PyTree
+from icljax.attention import check_normalizable
+from icljax.kernels import RBF, Kernel, Linear
+from icljax.model import (
+    Attention,
+    Block,
+    Embedding,
+    Map,
+    Part,
+    Registers,
+    Skip,
+    Tied,
+    Transformer,
+    concat,
+)
+from icljax.prompt import Prompt, keep
 
 # A softmax whose self weight is this many times the largest score divides by a constant, to
 # within float64's rounding for each key.
@@ -15,61 +34,144 @@ _DOMINANT = 2.0**54
 
 
 @dataclasses.dataclass(frozen=True)
-class KernelAttention:
-    """Supplies a solver with the heads Σᵢ κᵢⱼ·vᵢ + sⱼ, divided by Dⱼ or not."""
+class GPProblem:
+    """Solve A·a = t for t = y and t = k, where A = K + noise²·I and k = κ(X, x₀).
 
-    kind: str
-    kernel: Any
+    The fields are the checked arguments of `construct.gp`. The methods give a solver its parts, in
+    whichever kind of attention was asked for. In a model, `Tied("noise_variance")` is noise².
+    """
+
+    kernel: Kernel
+    noise: Array
     dim: int
-    self_weight: bool
+    attention: str
+    max_context: int | None = None
+    spectrum: tuple[Array, Array] | None = None
+    step_size: Numbers | None = None
+    momentum: Numbers | None = None
+    self_weight: bool = True
 
-    def registers(self, *scalars: str) -> Registers:
-        """The embedding's registers, then the solver's."""
-        names = ("y", "one", *(["square"] if self.kind == "softmax" else []), *scalars)
-        return Registers(x=self.dim, **dict.fromkeys(names, 1))
+    @property
+    def normalized(self) -> bool:
+        """Whether `preconditioned` divides by the sum of the scores."""
+        return self.attention in ("normalized", "softmax")
 
-    def embedding(self) -> Embedding:
-        if self.kind == "softmax":  # logits err by eps·|x|², so keep x small
-            return Embedding(self.dim, center=True, x_scale=Tied("lengthscale"))
-        return Embedding(self.dim)
+    def bounds(self, preconditioned: bool = True) -> tuple[Array, Array]:
+        """An interval that holds the eigenvalues of D⁻¹A, or of A, up to `max_context` points."""
+        if not self.kernel.bounded:
+            raise ValueError(
+                f"{type(self.kernel).__name__} is not `bounded`, so safe step sizes depend on the "
+                "inputs. Pass spectrum=(lo, hi), bounds on the eigenvalues of K + noise²·I: "
+                "lo = noise² and hi = noise² + n·max κ(x, x) always hold. Or use solver='cg', "
+                "which needs none. A kernel of your own can declare `stationary = True`."
+            )
+        if self.max_context is None:
+            raise ValueError(
+                "The step sizes depend on the context. Pass max_context or spectrum=(lo, hi)."
+            )
+        low, top = self.noise**2, self.max_context * self.kernel.peak(self.dim) + self.noise**2
+        return (low / top, jnp.ones_like(top)) if preconditioned and self.normalized else (low, top)
 
-    def weights(self) -> dict[str, Any]:
-        """The entries of `tied` that the heads refer to."""
-        if self.kind == "linear":
-            return {"variance": per_dimension("variance", self.kernel.variance, self.dim)}
-        if self.kind == "softmax":
-            peak = self.kernel._peak()
-            return {
+    def shrinkage(self, tolerance: float) -> float:
+        """The factor by which a first-order error must shrink, for labels that the prior draws."""
+        peak = self.kernel.peak(self.dim) if self.kernel.bounded else 1.0
+        deviation = math.sqrt(depths.number("The kernel's peak", peak))
+        return tolerance / (deviation * max(deviation, math.sqrt(self.max_context or 1)))
+
+    def registers(self, *names: str, **widths: int) -> Registers:
+        """The embedding's registers and `k`, then the solver's, of one column unless it says."""
+        embedded = ("y", "one", *(["square"] if self.attention == "softmax" else []), "k")
+        return Registers(x=self.dim, **dict.fromkeys((*embedded, *names), 1), **widths)
+
+    def column(self, r: Registers, output: Map) -> Attention:
+        """Writes κ(x, x₀) on every token. This belongs in the first layer."""
+        return self.summed(r, r.one, None, output, keys="query")
+
+    def summed(
+        self, r: Registers, value: Map, own: Map | None, output: Map, keys: str = "context"
+    ) -> Attention:
+        """Writes Σᵢ κᵢⱼ·value(zᵢ) + own(zⱼ) on token j."""
+        if self.attention == "softmax":
+            weight = Tied("dominant_weight")
+            return self._head(r, "softmax", value, own, output * weight, keys, weight)
+        kind = "kernel" if self.normalized else self.attention
+        return self._head(r, kind, value, own, output, keys, None)
+
+    def preconditioned(self, r: Registers, value: Map, own: Map, output: Map) -> Attention:
+        """The same, divided by Dⱼ = Σᵢ κᵢⱼ + noise² if the attention normalises."""
+        if not self.normalized:
+            return self.summed(r, value, own, output)
+        weight = Tied("noise_variance") if self.self_weight else None
+        return self._head(r, self.attention, value, own, output, "context", weight)
+
+    def prior_variance(self, r: Registers) -> Map:
+        """κ(x₀, x₀) + noise², on the query's row."""
+        # A far query's dot product with itself has no digits left.
+        own = Tied("peak") * r.one if self.attention == "softmax" else r.k
+        return own + Tied("noise_variance") * r.one
+
+    def read_out(self, r: Registers) -> tuple[Block, Block]:
+        """Two layers from the iterates in `a_y` and `a_k` to the registers `mean` and `variance`.
+
+        The first adds the residuals r = t − A·a to `r_y` and `r_k`. The second writes
+
+            mean = k·a_y + a_k·r_y,    variance = κ(x₀, x₀) + noise² − k·a_k − a_k·r_k.
+
+        The errors are r_kᵀA⁻¹r_y and r_kᵀA⁻¹r_k: second order, and for the variance never negative.
+        """
+        t, a, moments = concat(r.y, r.k), concat(r.a_y, r.a_k), concat(r.mean, r.variance)
+        residuals = self.summed(r, -a, t - Tied("noise_variance") * a, concat(r.r_y, r.r_k))
+        return Block(residuals), Block(
+            attention=[
+                Attention(query=r.one, key=r.k, value=concat(r.a_y, -r.a_k), output=moments),
+                Attention(query=r.one, key=r.a_k, value=concat(r.r_y, -r.r_k), output=moments),
+            ],
+            skips=Skip(self.prior_variance(r), r.variance),
+        )
+
+    def model(
+        self, r: Registers, blocks: Iterable[Part], moments: Map, **tied: PyTree
+    ) -> Transformer:
+        """The transformer that reads out a mean and a variance. It adds the heads' weights."""
+        embedding = Embedding(self.dim)
+        weights: dict[str, PyTree] = {"kernel": self.kernel}
+        if self.attention == "linear":
+            weights = {"variance": self._variance()}
+        elif isinstance(self.kernel, RBF) and self.attention == "softmax":
+            # Logits err by eps·|x|², so keep x small.
+            embedding = Embedding(self.dim, center=True, x_scale=Tied("lengthscale"))
+            peak = self.kernel.peak(self.dim)
+            weights = {
                 "lengthscale": self.kernel.lengthscale,
                 "peak": peak,
                 "log_peak": jnp.log(peak),
                 "dominant_weight": _DOMINANT * jax.lax.stop_gradient(peak),
             }
-        return {"kernel": self.kernel}
+        head = heads.Moments(floor=Tied("noise_variance"))  # type: ignore[arg-type]
+        tied |= weights | {"noise_variance": self.noise**2}
+        return Transformer(r, embedding, blocks, moments, head, tied)
 
-    def prior_variance(self, r: Registers) -> Map:
-        """κ(x₀, x₀) on the query's row. A far query's own dot product has no digits left."""
-        return Tied("peak") * r.one if self.kind == "softmax" else r.k
+    def multiply(self, prompt: Prompt, *vectors: Float[Array, " n"]) -> list[Float[Array, " n"]]:
+        """K times each vector, and 0 on the padding. It is for diagnostics, not for layers."""
+        q, rule = prompt.x, Rule("kernel", self.kernel)
+        if type(self.kernel) is Linear:
+            q, rule = q * self._variance()[None], Rule("linear")
+        products = attend(rule, q, prompt.x, tuple(v[:, None] for v in vectors), mask=prompt.mask)
+        return [jnp.where(keep(prompt), p[:, 0], 0) for p in products]
 
-    def preconditioned(self, r: Registers, value: Map, own: Map, output: Map) -> Attention:
-        """The solver's head, with Dⱼ = Σᵢ κᵢⱼ + noise² if the attention normalises."""
-        if self.kind in ("linear", "kernel"):
-            return self.summed(r, value, own, output)
-        weight = Tied("noise_variance") if self.self_weight else None
-        return self._head(r, self.kind, value, own, output, "context", weight)
-
-    def summed(
-        self, r: Registers, value: Map, own: Map | None, output: Map, keys: str = "context"
-    ) -> Attention:
-        """A head with D = 1."""
-        if self.kind == "softmax":
-            weight = Tied("dominant_weight")
-            return self._head(r, "softmax", value, own, output * weight, keys, weight)
-        kind = "kernel" if self.kind == "normalized" else self.kind
-        return self._head(r, kind, value, own, output, keys, None)
+    def _variance(self) -> Array:
+        assert isinstance(self.kernel, Linear)
+        return checks.per_dimension("variance", self.kernel.variance, self.dim)
 
     def _head(
-        self, r: Registers, kind: str, value: Map, own: Any, output: Map, keys: str, weight: Any
+        self,
+        r: Registers,
+        kind: str,
+        value: Map,
+        own: Map | None,
+        output: Map,
+        keys: str,
+        weight: Tied | None,
     ) -> Attention:
         query, key, kernel = r.x, r.x, None
         if kind == "linear":
@@ -82,3 +184,25 @@ class KernelAttention:
         return Attention(
             query, key, value, output, kind, keys, kernel=kernel, self_value=own, self_weight=weight
         )
+
+
+def choose_attention(kernel: Kernel, attention: str | None) -> str:
+    """The softmax and linear forms hold the built-in formula, which a subclass may have changed."""
+    if attention is None:
+        simplest = "linear" if type(kernel) is Linear else "kernel"
+        return "normalized" if kernel.nonnegative and kernel.bounded else simplest
+    checks.one_of("attention", attention, KINDS)
+    name = type(kernel).__name__
+    if attention == "softmax" and type(kernel) is not RBF:
+        raise ValueError(
+            f"Softmax attention needs a single RBF kernel, because only that is the exponential "
+            f"of a dot product; got {name}. Leave attention at its default."
+        )
+    if attention == "linear" and type(kernel) is not Linear:
+        raise ValueError(
+            f"Linear attention needs a linear kernel, because its score is a dot product; got "
+            f"{name}. Leave attention at its default."
+        )
+    if attention == "normalized":
+        check_normalizable(kernel)
+    return attention

@@ -1,31 +1,107 @@
-"""Richardson iteration on the fitted values, after Kang, Lee and Cheng (arXiv 2605.26713).
+"""Richardson iteration on the fitted values, after Kang, Lee and Cheng (arXiv 2605.26713)."""
 
-For t = y and t = k, every token updates
+from collections.abc import Callable
+from typing import ClassVar
 
-    uⱼ ← uⱼ + η·(Σᵢ κᵢⱼ·(tᵢ − uᵢ) − σ²·uⱼ) / Dⱼ,
+import jax
+import jax.numpy as jnp
+from jax import Array
 
-and the query's u tends to kᵀA⁻¹t.
-"""
+from icljax._core import depths, schedules
+from icljax._core.numerics import divide, epsilon
+from icljax.construct._divergence import grew
+from icljax.construct._gp._problem import GPProblem
+from icljax.construct._gp._solver import GPSolver
+from icljax.kernels import Linear
+from icljax.model import (
+    Block,
+    Loop,
+    Map,
+    PerLayer,
+    Registers,
+    Skip,
+    State,
+    Tied,
+    Transformer,
+    concat,
+)
+from icljax.prompt import Prompt, keep
 
-from icljax.construct._gp._problem import KernelAttention
-from icljax.model import Block, Loop, Map, PerLayer, Registers, Skip, Tied, concat
 
-OVERHEAD = 1  # layers that take no step
+class GPRichardson(GPSolver):
+    """The construction of Kang, Lee and Cheng (arXiv 2605.26713). Every token updates
+
+        uⱼ ← uⱼ + η·(Σᵢ κᵢⱼ·(tᵢ − uᵢ) − σ²·uⱼ) / Dⱼ,
+
+    and the query's u tends to kᵀA⁻¹t. One layer takes no step.
+    """
+
+    name, least_depth = "richardson", 2
+    options: ClassVar[tuple[str, ...]] = ("spectrum", "step_size", "self_weight")
+
+    def build(self, problem: GPProblem, depth: int) -> Transformer:
+        r = problem.registers("u_y", "u_k")
+        step_size = _step_size(problem) if problem.step_size is None else problem.step_size
+        weights = schedules.given(depth - 1, problem.noise.dtype, step_size=step_size)
+        return iteration(problem, depth, r, concat(r.u_y, r.u_k), [], weights)
+
+    def depth(self, problem: GPProblem, tolerance: float) -> int:
+        lo, hi = depths.interval(problem.spectrum or problem.bounds())
+        rate = (hi - lo) / (hi + lo) if problem.spectrum else 1 - lo / hi
+        return 1 + depths.geometric(rate, problem.shrinkage(tolerance))
+
+    def solution(self, problem: GPProblem, prompt: Prompt, context: State) -> tuple[Array, Array]:
+        """At the fixed point u = K·a, so t − u = σ²·a."""
+        k, s2 = problem.kernel(prompt.x, prompt.query), problem.noise**2
+        return (prompt.y - context["u_y"][:, 0]) / s2, (k - context["u_k"])[:, 0] / s2
+
+    def diverged(self, problem: GPProblem, prompt: Prompt, context: State, moments: Array) -> Array:
+        norm, stable = jnp.linalg.norm, jnp.array(True)
+        for t in ("y", "k"):
+            stable &= norm(context[t] - context[f"u_{t}"]) <= 3 * norm(context[t]) + 1e-15
+        if not problem.self_weight:  # the query's row diverges alone; kᵀA⁻¹k is at most ‖k‖²/σ²
+            prior = problem.kernel.diagonal(prompt.query)[0] + problem.noise**2
+            limit = 2 * (norm(context["k"]) / problem.noise) ** 2 + 4 * epsilon(prior) * prior
+            stable &= jnp.abs(prior - moments[1]) <= limit
+        return ~stable
+
+    def unstable(self, problem: GPProblem, prompt: Prompt, run: Callable[[Array], State]) -> Array:
+        """Runs on the top eigenvector, where a step that is too large shows at once."""
+        kept = keep(prompt)
+
+        def power_step(_: int, vector: Array) -> Array:
+            (vector,) = problem.multiply(prompt, vector)
+            return divide(vector, jnp.linalg.norm(vector))
+
+        labels = kept.astype(prompt.dtype)  # for a row-stochastic matrix
+        if not problem.normalized:
+            start = jnp.where(kept, 2 + jnp.cos(jnp.cumsum(labels) ** 2), 0)
+            steps = 64 if type(problem.kernel) is Linear else 8  # a linear kernel's are cheap
+            labels = jax.lax.fori_loop(0, steps, power_step, start)
+        return grew(prompt.replace(y=labels), run(labels)["u_y"], 1.01)
 
 
-def build(
-    attention: KernelAttention, steps: int, momentum: bool = False
-) -> tuple[Registers, tuple, Map]:
-    r = attention.registers("k", "u_y", "u_k", *(("v_y", "v_k") if momentum else ()))
+def iteration(
+    problem: GPProblem,
+    depth: int,
+    r: Registers,
+    moves: Map,
+    skips: list[Skip],
+    weights: dict[str, Array],
+) -> Transformer:
+    """Each step is written to `moves`, beside the `skips`."""
     t, u = concat(r.y, r.k), concat(r.u_y, r.u_k)
-    eta, noise_variance = PerLayer("step_size"), Tied("noise_variance")
+    own, output = -(Tied("noise_variance") * u), PerLayer("step_size") * moves
+    step = Block(problem.preconditioned(r, t - u, own, output), skips)
+    blocks = (Block(problem.column(r, r.k)), Loop(step, depth - 1))
+    return problem.model(r, blocks, concat(r.u_y, problem.prior_variance(r) - r.u_k), **weights)
 
-    moves, skips = u, []
-    if momentum:
-        v = concat(r.v_y, r.v_k)
-        moves, skips = u + v, [Skip(v, -v), Skip(PerLayer("momentum") * v, u + v)]
 
-    write_k = Block(attention.summed(r, r.one, None, r.k, keys="query"))
-    step = Block(attention.preconditioned(r, t - u, -(noise_variance * u), eta * moves), skips)
-    readout = concat(r.u_y, attention.prior_variance(r) + noise_variance * r.one - r.u_k)
-    return r, (write_k, Loop(step, steps)), readout
+def _step_size(problem: GPProblem) -> Array:
+    if problem.spectrum:
+        return 2 / (problem.spectrum[0] + problem.spectrum[1])
+    if not problem.normalized:
+        return 1 / problem.bounds()[1]
+    if problem.self_weight:
+        return jnp.ones_like(problem.noise)
+    return 1 / (1 + problem.noise**2 / problem.kernel.peak(problem.dim))

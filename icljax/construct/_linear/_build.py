@@ -1,37 +1,29 @@
 """Least squares and ridge regression as transformer weights: arguments and defaults."""
 
-from typing import Any
-
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from icljax._core import checks, schedules
+from icljax._core import checks, depths, schedules
 from icljax._core.numerics import float_type
-from icljax.construct._linear import _descent, _newton_schulz, _whitening
+from icljax._core.types import Numbers
+from icljax.construct._linear._solver import LinearProblem, LinearSolver
 from icljax.construct._linear._target import LeastSquaresTarget
 from icljax.model import Transformer
-
-OPTIONS = {
-    "gd": ("step_size", "preconditioner"),
-    "momentum": ("step_size", "momentum", "preconditioner"),
-    "chebyshev": ("preconditioner",),
-    "whitening": (),
-    "newton_schulz": (),
-}
 
 
 def least_squares(
     dim: int,
     depth: int,
     *,
-    solver: str = "gd",
-    step_size: Any = None,
-    ridge: Any = 0.0,
-    momentum: Any = None,
-    preconditioner: Any = None,
-    spectrum: Any = None,
+    solver: str | LinearSolver = "gd",
+    step_size: Numbers | None = None,
+    ridge: Numbers = 0.0,
+    momentum: Numbers | None = None,
+    preconditioner: Numbers | None = None,
+    spectrum: Numbers | None = None,
     dtype: DTypeLike | None = None,
 ) -> Transformer:
     """A linear-attention transformer that minimises mean((y − x·w)²) + ridge·|w|².
@@ -48,7 +40,7 @@ def least_squares(
         depth: The number of layers.
         solver: "gd" needs a depth proportional to H's condition number. "momentum" and "chebyshev"
             need its square root. "whitening" (without ridge) and "newton_schulz" (with or without)
-            need its logarithm.
+            need its logarithm. It may also be a `solvers.LinearSolver`.
         step_size: One number, or one per layer. The default is the best for `spectrum`, or 0.5.
         ridge: The penalty, relative to the mean of the squared errors.
         momentum: As `step_size`, for the "momentum" solver.
@@ -64,60 +56,44 @@ def least_squares(
     >>> print(f"{icl.predict(model, prompt).mean[0]:.2f}")
     21.00
     """
-    checks.one_of("solver", solver, OPTIONS)
     given = {"step_size": step_size, "momentum": momentum, "preconditioner": preconditioner}
-    for name, value in given.items():
-        if value is not None and name not in OPTIONS[solver]:
-            users = " or ".join(repr(s) for s, names in OPTIONS.items() if name in names)
-            raise ValueError(f"The {solver!r} solver takes no {name}. Use solver={users}.")
+    solver = LinearSolver._find(solver, **given, spectrum=spectrum)
     dtype, dim = float_type(dtype), checks.integer("dim", dim)
-    schedules.check_steps(checks.integer("depth", depth))
-    penalty = checks.nonnegative("ridge", ridge).astype(dtype)
-    penalized = not (isinstance(ridge, int | float) and ridge == 0)
-    stated = None if spectrum is None else schedules.interval(spectrum, dtype)
-
-    if solver in ("whitening", "newton_schulz"):
-        steps = checks.integer(f"The depth of a {solver} model", depth, 2) - 1
-        if solver == "whitening" and penalized and checks.known(ridge) != 0:
-            raise ValueError(
-                "Whitening makes the inputs' covariance the identity, which leaves no way to "
-                "add a ridge. Use solver='newton_schulz', whose depth is also logarithmic."
-            )
-        layers = _whitening if solver == "whitening" else _newton_schulz
-        hi = 16 * dim + penalty
-        lo, hi = stated or (hi * layers.default_ratio(steps), hi)
-        model = layers.build(dim, steps, lo, hi, penalty)
-        return model.replace(target=LeastSquaresTarget(penalty, limit=hi))
-
-    steps = checks.integer("depth", depth)
-    weights = _first_order(solver, stated, steps, dtype)
-    for name in weights:
-        if given[name] is not None:
-            weights[name] = given[name]
-        weights[name] = schedules.per_step(name, weights[name], steps, dtype)
-    matrix = None if preconditioner is None else _matrix(preconditioner, dim).astype(dtype)
-    if matrix is not None:
-        weights["preconditioner"] = matrix
-    if penalized or matrix is None:
-        weights["ridge"] = penalty
-    return _descent.build(dim, steps, weights).replace(target=LeastSquaresTarget(penalty, matrix))
+    with jax.ensure_compile_time_eval():  # so that a solver can tell a ridge of 0 under jit
+        penalty = checks.nonnegative("ridge", ridge).astype(dtype)
+    problem = LinearProblem(
+        dim,
+        penalty,
+        penalized=not (isinstance(ridge, int | float) and ridge == 0),
+        spectrum=None if spectrum is None else schedules.interval(spectrum, dtype),
+        step_size=step_size,
+        momentum=momentum,
+        preconditioner=None
+        if preconditioner is None
+        else _matrix(preconditioner, dim).astype(dtype),
+    )
+    model = solver._built(problem, depth)
+    if "fit" not in model.registers.names:
+        raise ValueError(f"{type(solver).__name__} must leave x·w in a register named fit.")
+    target = LeastSquaresTarget(penalty, problem.preconditioner, solver.limit(problem))
+    return model.replace(target=target)
 
 
-def _first_order(solver: str, spectrum: Any, steps: int, dtype: np.dtype) -> dict[str, Any]:
-    if solver == "gd":
-        return {"step_size": 2 / (spectrum[0] + spectrum[1]) if spectrum else 0.5}
-    if solver == "momentum":
-        step_size, momentum = schedules.heavy_ball(*spectrum) if spectrum else (0.5, 0.5)
-    elif spectrum:
-        step_size, momentum = schedules.chebyshev(spectrum[0], spectrum[1], steps)
-    else:
-        raise ValueError(
-            "Chebyshev steps need spectrum=(lo, hi), bounds on the eigenvalues of XᵀX/n + ridge·I."
-        )
-    return {"step_size": step_size, "momentum": momentum}
+def least_squares_depth(
+    spectrum: Numbers, tolerance: float, *, solver: str | LinearSolver = "gd"
+) -> int:
+    """A depth at which `least_squares` shrinks the error in w by the factor `tolerance`.
+
+    It holds for every context whose eigenvalues lie in `spectrum`. Rounding is left out.
+
+    >>> [icl.construct.least_squares_depth((1e-4, 1), 1e-6, solver=s) for s in ("gd", "whitening")]
+    [69078, 9]
+    """
+    lo, hi = depths.interval(spectrum)
+    return LinearSolver._find(solver).depth(lo, hi, depths.number("tolerance", tolerance))
 
 
-def _matrix(preconditioner: Any, dim: int) -> Array:
+def _matrix(preconditioner: Numbers, dim: int) -> Array:
     matrix = checks.finite("preconditioner", preconditioner, ndim=2)
     if matrix.shape not in ((dim,), (dim, dim)):
         raise ValueError(

@@ -7,8 +7,13 @@ Each token holds its own prediction fitⱼ = xⱼ·w. A step of w by −η·P·�
 Without a preconditioner the last term is ridge·fitⱼ. With one, every token also carries w.
 """
 
-from typing import Any
+from typing import ClassVar
 
+from jax import Array
+
+from icljax._core import depths, schedules
+from icljax._core.types import Numbers
+from icljax.construct._linear._solver import LinearProblem, LinearSolver
 from icljax.model import (
     Attention,
     Block,
@@ -23,7 +28,33 @@ from icljax.model import (
 )
 
 
-def build(dim: int, steps: int, weights: dict[str, Any]) -> Transformer:
+class LinearDescent(LinearSolver):
+    """Gradient descent, w ← w − step_size·P·(H·w − Xᵀy/n), at one step a layer."""
+
+    name = "gd"
+    options: ClassVar[tuple[str, ...]] = ("spectrum", "step_size", "preconditioner")
+
+    def build(self, problem: LinearProblem, depth: int) -> Transformer:
+        dtype = problem.ridge.dtype
+        weights = schedules.given(depth, dtype, **self.schedule(problem, depth))
+        weights |= schedules.given(
+            depth, dtype, step_size=problem.step_size, momentum=problem.momentum
+        )
+        if problem.preconditioner is not None:
+            weights["preconditioner"] = problem.preconditioner
+        if problem.penalized or problem.preconditioner is None:
+            weights["ridge"] = problem.ridge
+        return _layers(problem.dim, depth, weights)
+
+    def schedule(self, problem: LinearProblem, steps: int) -> dict[str, Numbers]:
+        """The default `step_size`, and `momentum` if there is one: one number, or one a step."""
+        return {"step_size": 2 / sum(problem.spectrum) if problem.spectrum else 0.5}
+
+    def depth(self, lo: float, hi: float, tolerance: float) -> int:
+        return depths.descent(lo, hi, tolerance)
+
+
+def _layers(dim: int, steps: int, weights: dict[str, Array]) -> Transformer:
     preconditioned, accelerated = "preconditioner" in weights, "momentum" in weights
     carries_w = preconditioned and "ridge" in weights
     iterates = {"fit": 1} | ({"w": dim} if carries_w else {})

@@ -1,17 +1,19 @@
 """Diagnostics for a least-squares construction."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array
 
 from icljax._core.numerics import divide, matmul, norm
 from icljax.construct._divergence import grew
 from icljax.distributions import Diagnostics
-from icljax.model import Live, Rows, Target
+from icljax.model import State, Target
 from icljax.prompt import Prompt
 from icljax.reference import design, rounding, solve
 
 
-class LeastSquaresTarget(Target):
+class LeastSquaresTarget(Target, tag="target.least_squares"):
     """Measures the error directly, since the exact solution costs no more than a few layers.
 
     Attributes:
@@ -24,11 +26,8 @@ class LeastSquaresTarget(Target):
     preconditioner: Array | None = None
     limit: Array | None = None
 
-    def registers(self) -> Live:
-        return {"context": frozenset(["fit"]), "query": frozenset()}
-
-    def diagnose(self, prompt: Prompt, stream: Rows, output: Array) -> Diagnostics:
-        query, fit = prompt.query[0], stream["context"]["fit"]
+    def diagnose(self, prompt: Prompt, context: State, readout: Array) -> Diagnostics:
+        query, fit = prompt.query[0], context["fit"]
         x, y = design(prompt)
         _, fitted = design(prompt.replace(y=fit[:, 0]))
         exact = solve(self.ridge, prompt)
@@ -41,13 +40,12 @@ class LeastSquaresTarget(Target):
             out_of_range = top > 1.001 * self.limit
         return Diagnostics(
             residual=divide(norm(residual), norm(start)),
-            error_bound=jnp.abs(output[0] - matmul(query, exact.weights)) + slack,
+            error_bound=jnp.abs(readout[0] - matmul(query, exact.weights)) + slack,
             diverged=grew(prompt, fit, 1.01) | lost,
             out_of_range=out_of_range,
-            empty=prompt.size == 0,
         )
 
-    def probe(self, prompt: Prompt) -> Array | None:
+    def unstable(self, prompt: Prompt, run: Callable[[Array], State]) -> Array | None:
         if self.limit is not None:
             return None
         x, _ = design(prompt)
@@ -56,7 +54,5 @@ class LeastSquaresTarget(Target):
         for _ in range(8):  # each column of the 256th power lies along the stiffest direction
             power = divide(power, jnp.abs(power).max())
             power = matmul(power, power)
-        return matmul(prompt.x, power[:, jnp.argmax(jnp.linalg.norm(power, axis=0))])
-
-    def amplified(self, probe: Prompt, stream: Rows) -> Array:
-        return grew(probe, stream["context"]["fit"], 1.001)
+        labels = matmul(prompt.x, power[:, jnp.argmax(jnp.linalg.norm(power, axis=0))])
+        return grew(prompt.replace(y=labels), run(labels)["fit"], 1.001)

@@ -1,7 +1,7 @@
 """A linear head Σᵢ (q·kᵢ)·vᵢ, as itself or by other kinds of attention."""
 
 import dataclasses
-from typing import Any
+import functools
 
 import jax.numpy as jnp
 from jax import Array
@@ -14,10 +14,10 @@ KINDS = ("linear", "relu", "softmax")
 _DOMINANT, _SMALL = 2.0**100, 2.0**-22
 
 
-class Rectified(Kernel):
+class Rectified(Kernel, tag="kernel.rectified"):
     """The score of ReLU attention, max(q·k, 0). It is not a covariance."""
 
-    def _matrix(self, a: Array, b: Array) -> Array:
+    def matrix(self, a: Array, b: Array) -> Array:
         return jnp.maximum(matmul(a, b.T), 0)
 
 
@@ -43,13 +43,11 @@ class LinearHeads:
     def __call__(self, query: Map, key: Map, value: Map, output: Map) -> list[Attention]:
         if self.kind == "linear":
             return [Attention(query, key, value, output, keys="all")]
-        options: dict[str, Any] = {"kind": "kernel", "keys": "all", "kernel": Rectified()}
+        head = functools.partial(Attention, kind="kernel", keys="all", kernel=Rectified())
         if self.kind == "softmax":
-            options = {"kind": "softmax", "self_weight": jnp.asarray(_DOMINANT)}
+            head = functools.partial(Attention, kind="softmax", self_weight=jnp.asarray(_DOMINANT))
             query, output = query.times(_SMALL), output.times(_DOMINANT / (2 * _SMALL))
-        return [
-            Attention(q, key, value, o, **options) for q, o in ((query, output), (-query, -output))
-        ]
+        return [head(query, key, value, output), head(-query, key, value, -output)]
 
     def center(self, r: Registers) -> list[Attention]:
         """Subtracts the query's x from every token's."""

@@ -6,11 +6,12 @@ With u = (x − x₀)/h and s = (1 − ‖u‖₁)₊, they leave s·u^ν in the
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from icljax._core import monomials
 from icljax.construct import relu
@@ -42,11 +43,11 @@ class Features:
         return Registers(**embedded, **made, **scratch, **solver, out=1)
 
     def build(
-        self, r: Registers, heads: LinearHeads, bandwidth: Any, bound: Any, marker: float | None
+        self, r: Registers, heads: LinearHeads, bandwidth: Array, bound: Array, marker: float | None
     ) -> tuple[list, dict]:
         """The blocks and their tied weights. The last adds `marker` to the query's first f."""
 
-        def columns(register: Map, chosen: Any) -> Map:
+        def columns(register: Map, chosen: Iterable[int]) -> Map:
             return register @ np.eye(width(register), dtype=bandwidth.dtype)[:, list(chosen)]
 
         u, window = r.x * (1 / bandwidth), columns(r.f, [0])
@@ -66,7 +67,7 @@ class Features:
             if new:
                 lower, axes = [index[p] for p, _ in parents], [axis for _, axis in parents]
                 triples.append(
-                    (columns(r.f, lower), columns(r.u, axes), columns(r.f, map(index.get, new)))
+                    (columns(r.f, lower), columns(r.u, axes), columns(r.f, (index[e] for e in new)))
                 )
             a, b, out = (concat(*maps) for maps in zip(*triples, strict=True))
             if self.levels is None:

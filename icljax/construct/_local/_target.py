@@ -6,14 +6,14 @@ from jax import Array
 from icljax._core.numerics import epsilon
 from icljax._core.pytree import static
 from icljax.distributions import Diagnostics
-from icljax.model import Live, Rows, Target
+from icljax.model import State, Target
 from icljax.prompt import Prompt, keep
 from icljax.reference import Smoother
 
 LEAST_FLOOR = {4: 1e-4, 8: 1e-7}  # by bytes in a number: whitening below it amplifies rounding
 
 
-class LocalPolynomialTarget(Target):
+class LocalPolynomialTarget(Target, tag="target.local_polynomial"):
     """Judges by the window's spectrum and the direct fit, as clipping hides what went wrong.
 
     Attributes:
@@ -31,10 +31,7 @@ class LocalPolynomialTarget(Target):
     max_context: int = static()
     softmax: bool = static()
 
-    def registers(self) -> Live:
-        return {"context": frozenset(), "query": frozenset()}
-
-    def diagnose(self, prompt: Prompt, stream: Rows, output: Array) -> Diagnostics:
+    def diagnose(self, prompt: Prompt, context: State, readout: Array) -> Diagnostics:
         smoother = Smoother(self.bandwidth, None, self.degree, "pyramid", (0,) * prompt.dim)
         x, y, kept, query = prompt.x, prompt.y, keep(prompt), prompt.query[0]
         rows, weights = smoother.design(x, query)
@@ -53,7 +50,7 @@ class LocalPolynomialTarget(Target):
         beyond |= jnp.abs(fit.value) > self.bound + rounding  # the prediction is clipped
         unresolved = least < jnp.maximum(self.floor, LEAST_FLOOR[y.dtype.itemsize])
         return Diagnostics(
-            error_bound=jnp.abs(output[0] - jnp.clip(fit.value, -self.bound, self.bound))
+            error_bound=jnp.abs(readout[0] - jnp.clip(fit.value, -self.bound, self.bound))
             + rounding,
             diverged=~(singular[0] <= self.ceiling),
             out_of_range=beyond | (self.softmax and y.dtype.itemsize < 8),

@@ -12,9 +12,8 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from icljax import construct, priors, reference
-from icljax.construct import SOLVERS
 from icljax.experiments._rows import Row, row, where
-from icljax.model import Transformer, layer, predict, width
+from icljax.model import Transformer, bind, distinct_blocks, predict, width
 
 BOUND, SMOOTHNESS = 3.0, 2.0
 CASES = ((1, 1, 256, 0.3), (1, 3, 256, 0.5), (2, 2, 512, 0.7), (3, 3, 1024, 1.0))  # d, degree, n, h
@@ -25,6 +24,7 @@ VARIANTS: dict[str, dict] = {
     "relu attention": {"attention": "relu"},
     "softmax attention": {"attention": "softmax"},
 }
+SOLVERS = ("whitening", "chebyshev", "gd")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +81,7 @@ def measured(labels: Row, model: Transformer, key: PRNGKeyArray, tasks: int) -> 
 @jax.jit
 def _errors(model: Transformer, keys: PRNGKeyArray) -> tuple[jax.Array, jax.Array]:
     target = model.target
+    assert isinstance(target, construct.LocalPolynomialTarget)
 
     def one(key: PRNGKeyArray) -> tuple[jax.Array, jax.Array]:
         prompt = priors.Holder(model.dim, 0.3, SMOOTHNESS).sample(key, target.max_context).prompt
@@ -98,7 +99,9 @@ def _errors(model: Transformer, keys: PRNGKeyArray) -> tuple[jax.Array, jax.Arra
 def parameters(model: Transformer) -> int:
     """As the paper's class counts them: every block has dense Q, K and V and a ReLU layer."""
     side = model.registers.width
-    hidden = max(width(layer(part, model.tied).feed_forward.hidden) for part in model.blocks)  # type: ignore[union-attr]
+    hidden = max(
+        width(b.feed_forward.hidden) for b in distinct_blocks(bind(model)) if b.feed_forward
+    )
     return model.depth * (3 * side**2 + 2 * side * hidden)
 
 

@@ -1,12 +1,12 @@
-"""The forward pass that follows the weights' structure.
+"""One block of the forward pass that follows the weights' structure.
 
 Each register is an array of its own, and the context's rows are held apart from the queries'.
 Under `vmap` over queries, whatever does not depend on the query is therefore computed once,
 and the rest stacks into matrix products.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,18 @@ from jax import Array
 
 from icljax._core.numerics import matmul
 from icljax._core.scores import MAX_SCORES, Columns, Scores, combine, form, inverse_denominator
-from icljax.model._layers import Attention, Block, Norm
-from icljax.model._maps import State, Writes, read, regroup, touched, write
+from icljax.model._activations import ELEMENTWISE
+from icljax.model._layers import Attention, Block, FeedForward, Norm
+from icljax.model._maps import State, Writes, join, read, regroup, touched, write
 from icljax.model._registers import Registers
 from icljax.model._run._dataflow import key_rows
-from icljax.model._transformer import Transformer
 
 Rows = dict[str, State]  # the registers of the "context" rows and of the "query" rows
+
+
+class Settings(NamedTuple):
+    registers: Registers
+    remat: bool
 
 
 class Formed(NamedTuple):
@@ -46,9 +51,9 @@ class ScoreCache:
 
     def __init__(self, mask: Array | None):
         self.mask = mask
-        self._entries: dict[Any, tuple[Scores, list]] = {}
+        self._entries: dict[Hashable, tuple[Scores, list]] = {}
 
-    def get(self, head: Attention, stream: Rows, rows: str) -> tuple[Scores, Any] | None:
+    def get(self, head: Attention, stream: Rows, rows: str) -> tuple[Scores, Array | None] | None:
         """The scores and inverse denominators, or None if the head is better run directly."""
         if head.kind not in ("kernel", "normalized", "softmax"):
             return None
@@ -72,28 +77,28 @@ class ScoreCache:
 
 def run_block(
     block: Block,
-    model: Transformer,
+    settings: Settings,
     stream: Rows,
     cache: ScoreCache,
     update: Iterable[str] | None = None,
-    formed: dict[tuple[int, str], Formed] | None = None,
+    formed: Mapping[tuple[int | str, ...], Formed] | None = None,
     memory: list[Memory] | None = None,
 ) -> Rows:
     """Runs one block.
 
     Args:
         block: Its weights.
-        model: For its registers and its choice of rematerialisation.
+        settings: The model's registers, and whether to run the block again in the backward pass.
         stream: The rows that it reads.
         cache: The context's mask, and scores from earlier blocks.
         update: The rows that it writes, by default all.
         formed: Scores that are ready, by head and rows.
         memory: Each head's keys and values, if the stream has no context rows.
     """
-    registers, mask = model.registers, cache.mask
+    (registers, remat), mask = settings, cache.mask
 
     def run(block: Block, stream: Rows) -> Rows:
-        scores = ScoreCache(mask) if model.remat else cache
+        scores = ScoreCache(mask) if remat else cache
         seen = {rows: normed(block.attention_norm, registers, s) for rows, s in stream.items()}
         heads = memory or [_memory(head, seen, mask) for head in block.attention]
         result = dict(stream)
@@ -110,11 +115,10 @@ def run_block(
                 _add(state, write(skip.output, skip.source._read(seen[rows])))
             if (ff := block.feed_forward) is not None:
                 inputs = normed(block.feed_forward_norm, registers, state)
-                gate = None if ff.gate is None else read(ff.gate, inputs)
-                _add(state, write(ff.output, (ff._activate(read(ff.hidden, inputs), gate),)))
+                _add(state, write(ff.output, _units(ff, inputs)))
         return result
 
-    return (jax.checkpoint(run) if model.remat else run)(block, stream)
+    return (jax.checkpoint(run) if remat else run)(block, stream)
 
 
 def normed(norm: Norm | None, registers: Registers, state: State) -> State:
@@ -149,6 +153,17 @@ def _attend(head: Attention, state: State, keys: Memory, formed: Formed | None) 
         return combine(formed.multiply(keys.values), own, formed.unit, formed.inverse)
     q = read(head.query, state)
     return head._attend(q, keys.k, keys.values, own, keys.mask, keys.causal, keys.position)
+
+
+def _units(ff: FeedForward, state: State) -> Columns:
+    """Groups of columns stay apart where they can, so that `vmap` batches only those it must."""
+    hidden = ff.hidden._read(state)
+    if ff.bias is not None or ff.activation not in ELEMENTWISE:
+        hidden = (join(hidden),)
+    if ff.gate is None:
+        return tuple(ff._activate(columns, None) for columns in hidden)
+    gates = regroup(ff.gate._read(state), tuple(columns.shape[1] for columns in hidden))
+    return tuple(map(ff._activate, hidden, gates))
 
 
 def _add(state: State, writes: Writes) -> None:

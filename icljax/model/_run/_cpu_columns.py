@@ -6,22 +6,23 @@ transposed. With one token to a column, only weights are, and each head's rows a
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from icljax._core.numerics import divide, einsum, matmul
-from icljax._core.scores import MAX_SCORES
+from icljax._core.numerics import einsum, matmul
+from icljax._core.scores import MAX_SCORES, exponentials, inverse_total
+from icljax._core.types import PyTree
+from icljax.model import _loops
 from icljax.model._layers import Attention, Block, Loop, Norm
-from icljax.model._maps import Fixed, Map, Mixed, PerLayer, Slot
-from icljax.model._transformer import Transformer, layer, stacks, substitute
+from icljax.model._maps import Fixed, Map, Mixed, Slot
+from icljax.model._transformer import Transformer, distinct_blocks
 
 
 def applies(model: Transformer) -> bool:
     """Whether a bound model has one register, and a dense matrix in every map of its blocks."""
-    blocks = [layer(part, model.tied) for part in model.blocks]
+    blocks = distinct_blocks(model)
     nodes = jax.tree.leaves(blocks, is_leaf=lambda node: isinstance(node, Map))
     return (
         jax.default_backend() == "cpu"
@@ -36,16 +37,16 @@ class _Prepared(Mixed):
     transposed: Array
 
 
-def transposes(model: Any) -> list[Array]:
-    """Every matrix transposed. Make them ahead of a loop over prompts, or XLA will in each turn."""
+def hoisted(model: Transformer) -> list[Array]:
+    """What to compute ahead of a loop over prompts: the transposes that XLA would in each turn."""
     return [node.matrix.mT for node in jax.tree.leaves(model, _has_matrix) if _has_matrix(node)]
 
 
-def with_transposes(model: Any, copies: list[Array]) -> Any:
-    """The same model, with the same gradient, carrying the result of `transposes`."""
+def with_hoisted(model: Transformer, copies: list[Array]) -> Transformer:
+    """The same model, with the same gradient, carrying the result of `hoisted`."""
     left = iter(copies)
 
-    def attach(node: Any) -> Any:
+    def attach(node: PyTree) -> PyTree:
         return _Prepared(node.matrix, node.inner, next(left)) if _has_matrix(node) else node
 
     return jax.tree.map(attach, model, is_leaf=_has_matrix)
@@ -55,18 +56,15 @@ def run(model: Transformer, context: Array, query: Array, mask: Array | None) ->
     """The queries' last stream. The arguments and the result have one token to a row."""
     n, z = len(context), jnp.concatenate([context, query]).T
 
-    def step(block: Block, z: Array, first: int) -> Array:
+    def step(block: Block, z: Array, first: int = 0) -> Array:
         function = functools.partial(_block, n=n, first=first)
         return (jax.checkpoint(function) if model.remat else function)(block, z, mask)
 
-    def loop(part: Loop, z: Array) -> Array:
-        def advance(z: Array, weights: dict) -> tuple[Array, None]:
-            return step(substitute(part.block, PerLayer, weights), z, 0), None
-
-        return jax.lax.scan(advance, z, stacks(part, model.tied), length=part.length)[0]
-
     for left, part in zip(range(len(model.blocks), 0, -1), model.blocks, strict=True):
-        z = loop(part, z) if isinstance(part, Loop) else step(part, z, n if left == 1 else 0)
+        if isinstance(part, Loop):
+            z = _loops.scan(step, [part], z)[0]
+        else:
+            z = step(part, z, n if left == 1 else 0)
     return z[:, z.shape[1] - len(query) :].T
 
 
@@ -84,7 +82,9 @@ def _block(block: Block, z: Array, mask: Array | None, n: int, first: int) -> Ar
     return z
 
 
-def _attend(head: Attention, q: Array, k: Array, v: Array, mask: Any, context: int) -> Array:
+def _attend(
+    head: Attention, q: Array, k: Array, v: Array, mask: Array | None, context: int
+) -> Array:
     """The first `context` columns of q belong to the context."""
     m, n, causal = q.shape[1], k.shape[1], head.keys == "causal" and context > 0
     if head.kind != "softmax" or m * n > MAX_SCORES:
@@ -99,21 +99,18 @@ def _attend(head: Attention, q: Array, k: Array, v: Array, mask: Any, context: i
         logits = jnp.where((jnp.arange(n)[:, None] <= jnp.arange(m)[None])[None], logits, -jnp.inf)
     if mask is not None:
         logits = jnp.where(mask[None, :, None], logits, -jnp.inf)
-    top = jax.lax.stop_gradient(logits).max(axis=1, keepdims=True)
-    top = jnp.where(top == -jnp.inf, 0, top) if head.self_weight is None else jnp.maximum(top, 0)
-    scores = jnp.exp(logits - top)
-    total = scores.sum(axis=1, keepdims=True)
-    if head.self_weight is not None:
-        total += head.self_weight * jnp.exp(-top)
-    inverse = divide(jnp.ones_like(total), total)
-    return (_times(v, _copy_transposed(v), scores) * inverse).reshape(head.heads * v.shape[1], m)
+    scores = exponentials(logits, head.self_weight, axis=1)
+    products = _times(v, _copy_transposed(v), scores.matrix)
+    return (products * inverse_total(scores, head.self_weight, axis=1)).reshape(
+        len(v) * v.shape[1], m
+    )
 
 
 def _normed(norm: Norm | None, z: Array) -> Array:
     return z if norm is None else norm._apply(z, axis=0)
 
 
-def _unwrap(map_: Any) -> tuple[Any, float]:
+def _unwrap(map_: Map) -> tuple[Map, float]:
     """The map inside any constant factors, and their product."""
     if not isinstance(map_, Fixed):
         return map_, 1.0
@@ -121,7 +118,7 @@ def _unwrap(map_: Any) -> tuple[Any, float]:
     return inner, constant * map_.constant
 
 
-def _has_matrix(node: Any) -> bool:
+def _has_matrix(node: object) -> bool:
     return isinstance(node, Mixed) and isinstance(node.matrix, Array)
 
 
@@ -132,6 +129,7 @@ def _is_dense(map_: Map) -> bool:
 
 def _both_ways(map_: Map) -> tuple[Array, Array, float]:
     inner, constant = _unwrap(map_)
+    assert isinstance(inner, Mixed)
     transposed = inner.transposed if isinstance(inner, _Prepared) else inner.matrix.T
     return inner.matrix, transposed, constant
 

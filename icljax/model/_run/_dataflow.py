@@ -1,5 +1,8 @@
 """Which registers a block reads and writes, found from its structure alone."""
 
+import itertools
+from collections.abc import Iterable, Sequence
+
 from icljax.model._layers import Attention, Block
 from icljax.model._maps import touched
 
@@ -10,15 +13,14 @@ def key_rows(head: Attention) -> tuple[str, ...]:
     return {"query": ("query",), "all": ("context", "query")}.get(head.keys, ("context",))
 
 
-def written(block: Block) -> frozenset[str]:
-    parts = (*block.attention, *block.skips, block.feed_forward)
-    return touched(part.output for part in parts if part is not None)
+def written(blocks: Iterable[Block]) -> frozenset[str]:
+    return touched(output for block in blocks for output in block._outputs())
 
 
-def needed_before(block: Block, after: Live, everything: frozenset[str]) -> Live:
-    """The registers that the `after` ones depend on, through any number of such blocks."""
+def needed_before(blocks: Sequence[Block], after: Live, everything: frozenset[str]) -> Live:
+    """The registers that the `after` ones depend on, through these blocks in any number."""
     live = dict(after)
-    for rows in live:
+    for block, rows in itertools.product(reversed(blocks), after):
         ff = block.feed_forward
         if ff is not None and touched([ff.output]) & live[rows]:
             live[rows] |= everything if block.feed_forward_norm else touched([ff.hidden, ff.gate])
@@ -31,4 +33,4 @@ def needed_before(block: Block, after: Live, everything: frozenset[str]) -> Live
                 live[rows] |= whole | touched([head.query, head.self_value])
                 for keys in key_rows(head):
                     live[keys] |= whole | touched([head.key, head.value])
-    return live if live == after else needed_before(block, live, everything)
+    return live if live == after else needed_before(blocks, live, everything)

@@ -1,39 +1,22 @@
 """The forward pass as the equations state it: one dense stream and dense weight matrices."""
 
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from icljax._core.numerics import matmul
-from icljax.model._layers import Attention, Block, Loop, Norm
-from icljax.model._maps import Map, PerLayer
+from icljax.model import _loops
+from icljax.model._layers import Attention, Block, Norm
+from icljax.model._maps import Map
 from icljax.model._registers import Registers
-from icljax.model._transformer import Transformer, stacks, substitute
+from icljax.model._transformer import Transformer
 
 
-def run(model: Transformer, z: Array, mask: Array) -> tuple[Array, list[Array]]:
+def streams(model: Transformer, z: Array, mask: Array) -> tuple[Array, Array]:
     """Runs a bound model on one sequence, whose first `len(mask)` tokens are the context.
 
-    Also returns the stream after each layer, in a stack for each of the model's parts.
+    Returns the last stream, and the stream after each layer.
     """
-
-    def loop(part: Loop, z: Array) -> tuple[Array, Array]:
-        def step(z: Array, weights: dict) -> tuple[Array, Array]:
-            z = _block(substitute(part.block, PerLayer, weights), model.registers, z, mask)
-            return z, z
-
-        return jax.lax.scan(step, z, stacks(part, model.tied), length=part.length)
-
-    streams = []
-    for part in model.blocks:
-        if isinstance(part, Loop):
-            z, stacked = loop(part, z)
-        else:
-            stacked = (z := _block(part, model.registers, z, mask))[None]
-        streams.append(stacked)
-    return z, streams
+    return _loops.scan(lambda block, z: _block(block, model.registers, z, mask), model.blocks, z)
 
 
 def attention_weights(block: Block, registers: Registers, z: Array, mask: Array) -> Array:
@@ -53,21 +36,23 @@ def normed(norm: Norm | None, z: Array) -> Array:
 
 
 def _block(block: Block, registers: Registers, z: Array, mask: Array) -> Array:
-    def read(map_: Map | None, z: Array) -> Any:
-        return None if map_ is None else matmul(z, registers.matrix(map_, z.dtype))
+    def read(map_: Map, z: Array) -> Array:
+        return matmul(z, registers.matrix(map_, z.dtype))
 
     def write(map_: Map, out: Array) -> Array:
         return matmul(out, registers.matrix(map_, out.dtype).T)
 
     seen = normed(block.attention_norm, z)
     for head in block.attention:
-        q, k, v, s = (read(m, seen) for m in (head.query, head.key, head.value, head.self_value))
+        q, k, v = (read(m, seen) for m in (head.query, head.key, head.value))
+        s = None if head.self_value is None else read(head.self_value, seen)
         z = z + write(head.output, _attend(head, q, k, v, s, mask))
     for skip in block.skips:
         z = z + write(skip.output, read(skip.source, seen))
     if (ff := block.feed_forward) is not None:
         seen = normed(block.feed_forward_norm, z)
-        z = z + write(ff.output, ff._activate(read(ff.hidden, seen), read(ff.gate, seen)))
+        gate = None if ff.gate is None else read(ff.gate, seen)
+        z = z + write(ff.output, ff._activate(read(ff.hidden, seen), gate))
     return z
 
 

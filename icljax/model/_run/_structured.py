@@ -1,8 +1,8 @@
 """Runs a stack of blocks on the fast path, forming a loop's scores once where they never change."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,18 @@ from jax.custom_derivatives import SymbolicZero
 
 from icljax._core.numerics import einsum, matmul
 from icljax._core.scores import Columns
-from icljax.model._layers import Attention, Block, Loop
-from icljax.model._maps import PerLayer, touched
-from icljax.model._run._block import Formed, Rows, ScoreCache, run_block
+from icljax.model import _loops
+from icljax.model._layers import Attention, Block, Loop, Part
+from icljax.model._maps import touched
+from icljax.model._run._block import Formed, Rows, ScoreCache, Settings, run_block
 from icljax.model._run._dataflow import Live, needed_before, written
-from icljax.model._transformer import Transformer, layer, per_layer_names, stacks, substitute
+from icljax.model._transformer import Transformer
+
+# A head's place: its part's index in each loop's body, its own index, and the rows that attend.
+Site = tuple[int | str, ...]
+Held = dict[Site, tuple[Array, Array | None, Array | None]]  # scores, their unit, and 1/D
+Values = dict[Site, Columns]
+T = TypeVar("T")
 
 
 def run(model: Transformer, stream: Rows, mask: Array | None, wanted: Live) -> Rows:
@@ -23,73 +30,137 @@ def run(model: Transformer, stream: Rows, mask: Array | None, wanted: Live) -> R
     everything = frozenset(model.registers.names)
     live = [wanted]
     for part in reversed(model.blocks):
-        live.insert(0, needed_before(layer(part, model.tied), live[0], everything))
-    cache = ScoreCache(mask)
+        live.insert(0, needed_before(list(_loops.blocks([part])), live[0], everything))
+    cache, settings = ScoreCache(mask), Settings(model.registers, model.remat)
+    # A construction's layer is cheaper to run again than its many small arrays are to keep.
+    looping = settings._replace(remat=model.remat or not model.shared)
     for part, needed in zip(model.blocks, live, strict=False):
         if isinstance(part, Loop):
-            stream = _run_loop(part, model, stream, cache, needed)
+            stream, _ = _loop(part, looping, stream, cache, needed, {}, {})
         else:
-            stream = run_block(part, model, stream, cache)
+            stream = run_block(part, settings, stream, cache)
     return stream
 
 
-def _run_loop(loop: Loop, model: Transformer, stream: Rows, cache: ScoreCache, live: Live) -> Rows:
-    first = layer(loop, model.tied)
-    changing = written(first)
+def _loop(
+    loop: Loop,
+    settings: Settings,
+    stream: Rows,
+    cache: ScoreCache,
+    live: Live,
+    held: Held,
+    probes: Values,
+) -> tuple[Rows, Values]:
+    """`held` are the scores that a loop around this one formed, and `probes` are for those.
+
+    Also returns what each probed matrix multiplied.
+    """
+    changing = written(_loops.blocks([loop]))
     moving = {rows: sorted(changing & names) for rows, names in live.items() if changing & names}
     if not moving:
-        return stream
-    matrices, scales, shapes = {}, {}, {}
-    for index, head in enumerate(first.attention):
-        for rows in moving if _scores_are_fixed(loop, index, changing) else ():
-            if (found := cache.get(head, stream, rows)) is not None:
+        return stream, {}
+    formed, shapes = dict(held), {}
+    for place, turns in _fixed_heads(loop, changing):
+        head = _at(loop, place)
+        for site, rows in (((*place, rows), rows) for rows in moving):
+            if site not in held and (found := cache.get(head, stream, rows)) is not None:
                 (matrix, unit), inverse = found
-                matrices[index, rows], scales[index, rows] = matrix, (unit, inverse)
-                shapes[index, rows] = [(loop.length, len(matrix), w) for w in head.value._widths()]
+                formed[site] = matrix, unit, inverse
+                shapes[site] = [(*turns, len(matrix), w) for w in head.value._widths()]
+    if formed:  # a layer then keeps only vectors, so there is nothing to rematerialise
+        settings = settings._replace(remat=False)
 
-    # With its scores formed, a layer keeps only vectors, so there is nothing to rematerialise.
-    # Otherwise a construction's layer is cheaper to run again than its many small arrays to keep.
-    inner = model.replace(remat=not matrices and (model.remat or not model.shared))
+    def scan(matrices: dict[Site, Array], operands: tuple, probes: Values) -> tuple[Rows, Values]:
+        loop, stream, scales, mask = operands
+        held = {
+            site: (matrix, scales[site][0], scales[site][1]) for site, matrix in matrices.items()
+        }
 
-    def scan(matrices: dict, operands: tuple, probes: dict | None) -> tuple[Rows, dict]:
-        block, weights, stream, scales, mask = operands
+        def step(carry: Rows, inputs: tuple) -> tuple[Rows, Values]:
+            parts, rows = _loops.turn(loop, inputs[0]), _merge(stream, carry)
+            rows, values = _body(parts, settings, rows, mask, live, moving, held, inputs[1])
+            return _select(rows, moving), values
 
-        def step(carry: Rows, inputs: tuple) -> tuple[Rows, dict]:
-            weights, probes = inputs
-            values: dict[Any, Columns] = {}
+        start, inputs = _select(stream, moving), (_loops.stacks(loop), probes)
+        unroll = 2 if matrices and isinstance(loop.block, Block) else 1
+        return jax.lax.scan(step, start, inputs, length=loop.length, unroll=unroll)
 
-            def multiply(key: tuple, columns: Columns) -> Columns:
-                products = tuple(matmul(matrices[key], c) for c in columns)
-                if probes is None:
-                    return products
-                values[key] = columns
-                return tuple(map(_inject, products, probes[key]))
-
-            formed = {k: Formed(functools.partial(multiply, k), *scales[k]) for k in matrices}
-            this = substitute(block, PerLayer, weights)
-            out = run_block(this, inner, _merge(stream, carry), ScoreCache(mask), moving, formed)
-            return _select(out, moving), values
-
-        start = _select(stream, moving)
-        unroll = 2 if matrices else 1
-        return jax.lax.scan(step, start, (weights, probes), length=loop.length, unroll=unroll)
-
-    operands = (loop.block, stacks(loop, model.tied), stream, scales, cache.mask)
-    if not matrices:
-        return _merge(stream, scan({}, operands, None)[0])
-    return _merge(stream, _with_one_matrix_tangent(scan, shapes)(matrices, operands))
+    matrices = {site: found[0] for site, found in formed.items()}
+    operands = (loop, stream, {site: found[1:] for site, found in formed.items()}, cache.mask)
+    if held or not formed:
+        changes, values = scan(matrices, operands, probes)
+        return _merge(stream, changes), values
+    return _merge(stream, _with_one_matrix_tangent(scan, shapes)(matrices, operands)), {}
 
 
-def _scores_are_fixed(loop: Loop, index: int, changing: frozenset[str]) -> bool:
-    block = loop.block
-    if not isinstance(block, Block) or block.attention_norm is not None:
-        return False
-    head = block.attention[index]
+def _body(
+    parts: Sequence[Part],
+    settings: Settings,
+    stream: Rows,
+    mask: Array | None,
+    live: Live,
+    update: Iterable[str],
+    held: Held,
+    probes: Values,
+) -> tuple[Rows, Values]:
+    """One turn of a loop."""
+    cache, values = ScoreCache(mask), {}
+
+    def multiply(site: Site, columns: Columns) -> Columns:
+        products = tuple(matmul(held[site][0], c) for c in columns)
+        if site not in probes:
+            return products
+        values[site] = columns
+        return tuple(map(_inject, products, probes[site]))
+
+    for i, part in enumerate(parts):
+        if isinstance(part, Loop):
+            inner = _below(held, i), _below(probes, i)
+            stream, found = _loop(part, settings, stream, cache, live, *inner)
+            values.update({(i, *site): columns for site, columns in found.items()})
+        else:
+            formed = {
+                site: Formed(functools.partial(multiply, (i, *site)), unit, inverse)
+                for site, (_, unit, inverse) in _below(held, i).items()
+            }
+            stream = run_block(part, settings, stream, cache, update, formed)
+    return stream, values
+
+
+def _fixed_heads(loop: Loop, changing: frozenset[str]) -> Iterator[tuple[Site, tuple[int, ...]]]:
+    """The heads whose scores no turn changes: their places, and the lengths of their loops."""
+    body = loop.block if isinstance(loop.block, tuple) else (loop.block,)
+    if not all(isinstance(part, Block | Loop) for part in body):
+        return
+    for i, part in enumerate(body):
+        if isinstance(part, Loop):
+            for place, turns in _fixed_heads(part, changing):
+                yield (i, *place), (loop.length, *turns)
+        elif part.attention_norm is None:
+            for j, head in enumerate(part.attention):
+                if _scores_are_fixed(head, changing):
+                    yield (i, j), (loop.length,)
+
+
+def _at(loop: Loop, place: Site) -> Attention:
+    """A head as the first turn has it, with its weights in place."""
+    index, *rest = map(int, place)
+    part = _loops.turn(loop)[index]
+    return _at(part, tuple(rest)) if isinstance(part, Loop) else part.attention[rest[0]]
+
+
+def _scores_are_fixed(head: Attention, changing: frozenset[str]) -> bool:
     if not isinstance(head, Attention):
         return False
-    if per_layer_names((head.query, head.key, head.kernel, head.self_weight)):
+    scoring = (head.query, head.key, head.kernel, head.self_weight)
+    nodes = jax.tree.leaves(scoring, is_leaf=lambda node: isinstance(node, _loops.Stack))
+    if any(isinstance(node, _loops.Stack) for node in nodes):
         return False
     return not touched([head.query, head.key]) & changing
+
+
+def _below(sites: dict[Site, T], index: int) -> dict[Site, T]:
+    return {site[1:]: value for site, value in sites.items() if site[0] == index}
 
 
 def _with_one_matrix_tangent(scan: Callable, shapes: dict) -> Callable:
@@ -102,7 +173,7 @@ def _with_one_matrix_tangent(scan: Callable, shapes: dict) -> Callable:
 
     @jax.custom_jvp
     def function(matrices: dict, operands: tuple) -> Rows:
-        return scan(matrices, operands, None)[0]
+        return scan(matrices, operands, {})[0]
 
     def rule(primals: tuple, tangents: tuple) -> tuple[Rows, Rows]:
         matrices, operands = primals
@@ -123,8 +194,8 @@ def _with_one_matrix_tangent(scan: Callable, shapes: dict) -> Callable:
         )
         probes = {
             key: zeros[key]
-            if isinstance(tangent, SymbolicZero)
-            else [einsum("ljw,ij->liw", v, tangent) for v in values[key]]
+            if isinstance(tangent, SymbolicZero) or key not in values
+            else [einsum("...jw,ij->...iw", v, tangent) for v in values[key]]
             for key, tangent in tangents[0].items()
         }
         return out, linear(probes, changes)

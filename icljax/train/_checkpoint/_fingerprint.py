@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from icljax import _codec, priors
+from icljax import priors
+from icljax._core import registry
 from icljax._core.pytree import Pytree, leaf_name
 from icljax.model import Registers
 from icljax.train._recipe import Recipe
@@ -164,9 +165,9 @@ def _describe(name: str, node: Any, into: dict, values: bool) -> None:
 
 def _type_name(kind: type) -> str:
     """A name that a later release will give it too. The probes tell private priors apart."""
-    if kind in _codec.TAGS:
-        return _codec.TAGS[kind]
-    return kind.__name__ if kind.__name__ in priors.__all__ else "other"
+    if not registry.is_ours(kind):  # the user's module may be __main__ in one attempt alone
+        return "other" if issubclass(kind, priors.Prior) else kind.__name__
+    return registry.tag_of(kind) or (kind.__name__ if kind.__name__ in priors.__all__ else "other")
 
 
 def _describe_leaf(leaf: Any, values: bool) -> Any:

@@ -8,7 +8,7 @@ import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -96,12 +96,17 @@ def checkpoints(directory: str | os.PathLike, config: dict) -> Iterator[Checkpoi
         yield Checkpoints(path, config)
 
 
-def load_checkpoint(directory: str | os.PathLike, *, attention: Callable | None = None) -> Any:
+def load_checkpoint(
+    directory: str | os.PathLike,
+    *,
+    attention: _codec.Functions = None,
+    functions: _codec.Functions = None,
+) -> Any:
     """The weights in a run's latest checkpoint, or in one `step_N` folder.
 
     They are the model, or the argument of `build`.
-    A pytree with types of your own comes back as a dict from names to arrays. `attention` is as
-    in `icljax.load`. A checkpoint that does not match its checksums raises `ValueError`.
+    A pytree with types of your own comes back as a dict from names to arrays. `attention` and
+    `functions` are as in `icljax.load`. A damaged checkpoint raises `ValueError`.
     """
     path = Path(directory).resolve()
     if not path.is_dir():
@@ -121,7 +126,7 @@ def load_checkpoint(directory: str | os.PathLike, *, attention: Callable | None 
     if any(a.dtype == np.float64 for a in weights.values()) and not jax.enable_x64.value:
         raise ValueError(f"{path} holds float64 weights. Turn on JAX's 64-bit mode to read them.")
     weights, structure = jax.tree.map(jnp.asarray, weights), run["structure"]
-    return weights if structure is None else _codec.decode(structure, weights, attention)
+    return weights if structure is None else _codec.decode(structure, weights, attention, functions)
 
 
 def saved(directory: Path) -> list[Path]:

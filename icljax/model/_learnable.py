@@ -1,24 +1,14 @@
 """Freeing a construction's non-zero weights, and no others."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from icljax._core import checks
 from icljax._core.numerics import cast, common_float
-from icljax.model import (
-    Attention,
-    Block,
-    Loop,
-    PerLayer,
-    Reference,
-    Slot,
-    Tied,
-    Transformer,
-    stacks,
-    substitute,
-)
+from icljax._core.types import PyTree
+from icljax.model._layers import Attention, Block, Loop, Part
+from icljax.model._maps import PerLayer, Reference, Slot, Tied
+from icljax.model._transformer import Transformer, substitute
 
 _SCORE_FIELDS = ("query", "key", "kernel", "self_weight")
 
@@ -45,26 +35,41 @@ def learnable(model: Transformer, *, scores: bool = True) -> Transformer:
     tied = dict(model.tied)
     fields = ("value", "self_value", "output") + (_SCORE_FIELDS if scores else ())
 
-    def free(node: Any, gains: bool = True) -> Any:
-        def gain(slot: Any) -> Any:
+    def free(node: PyTree, gains: bool = True) -> PyTree:
+        def gain(slot: PyTree) -> PyTree:
             return jnp.ones(slot.width, dtype) * slot if gains and isinstance(slot, Slot) else slot
 
         node = substitute(node, Tied, model.tied)
         return jax.tree.map(gain, node, is_leaf=lambda child: isinstance(child, Slot))
 
-    def convert(index: int, part: Block | Loop) -> Block | Loop:
-        block = part.block if isinstance(part, Loop) else part
-        if not isinstance(block, Block) or any(name.startswith("block") for name in model.tied):
+    def per_turn(node: PyTree, gains: bool, lengths: tuple[int, ...]) -> PyTree:
+        """A copy of the node for each turn of the loops around it, with their axes in front."""
+
+        def one(*turns: jax.Array) -> PyTree:
+            def take(leaf: PyTree) -> PyTree:
+                if not isinstance(leaf, PerLayer):
+                    return leaf
+                return jax.tree.map(lambda a: a[turns[-leaf.loops :]], model.tied[leaf.name])
+
+            return free(jax.tree.map(take, node, is_leaf=lambda n: isinstance(n, PerLayer)), gains)
+
+        for _ in lengths:
+            one = jax.vmap(one)
+        return one(*jnp.indices(lengths))
+
+    def convert(label: str, part: PyTree, lengths: tuple[int, ...] = ()) -> "Part | list":
+        if isinstance(part, tuple):
+            return [convert(f"{label}_{i}", each, lengths) for i, each in enumerate(part)]
+        if isinstance(part, Loop):
+            return part.replace(block=convert(label, part.block, (*lengths, part.length)))
+        if not isinstance(part, Block) or any(name.startswith("block") for name in model.tied):
             raise ValueError("This model's layers have weights of their own already.")
 
-        def own(name: str, node: Any, gains: bool = True) -> Any:
-            if node is None or not isinstance(part, Loop):
+        def own(name: str, node: PyTree, gains: bool = True) -> PyTree:
+            if node is None or not lengths:
                 return free(node, gains)
-            tied[f"block{index}_{name}"] = jax.vmap(
-                lambda weights: free(substitute(node, PerLayer, weights), gains),
-                axis_size=part.length,
-            )(stacks(part, model.tied))
-            return PerLayer(f"block{index}_{name}")
+            tied[f"{label}_{name}"] = per_turn(node, gains, lengths)
+            return PerLayer(f"{label}_{name}", len(lengths))
 
         def head(j: int, old: Attention) -> Attention:
             # A kernel's lengthscales already scale what it compares.
@@ -73,14 +78,13 @@ def learnable(model: Transformer, *, scores: bool = True) -> Transformer:
                 **{n: own(f"head{j}_{n}", getattr(old, n), gains[n]) for n in fields}
             )
 
-        block = block.replace(
-            attention=[head(j, old) for j, old in enumerate(block.attention)],
-            skips=[own(f"skip{j}", skip) for j, skip in enumerate(block.skips)],
-            feed_forward=own("feed_forward", block.feed_forward),
+        return part.replace(
+            attention=[head(j, old) for j, old in enumerate(part.attention)],
+            skips=[own(f"skip{j}", skip) for j, skip in enumerate(part.skips)],
+            feed_forward=own("feed_forward", part.feed_forward),
         )
-        return part.replace(block=block) if isinstance(part, Loop) else block
 
-    blocks = [convert(index, part) for index, part in enumerate(model.blocks)]
+    blocks = [convert(f"block{index}", part) for index, part in enumerate(model.blocks)]
     freed = model.replace(blocks=blocks, readout=free(model.readout), tied={})
     nodes = jax.tree.leaves(freed, is_leaf=lambda node: isinstance(node, Reference))
     return freed.replace(tied={n.name: tied[n.name] for n in nodes if isinstance(n, Reference)})

@@ -1,0 +1,55 @@
+"""The steps that shrink an iteration's error by a factor, for eigenvalues in [lo, hi]."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from icljax._core import checks, schedules
+from icljax._core.types import Numbers
+
+
+def geometric(rate: float, shrink: float) -> int:
+    if rate >= 1:
+        raise ValueError("The condition number is beyond float64, so no depth is enough.")
+    return max(1, math.ceil(math.log(shrink) / math.log(rate))) if rate > 0 else 1
+
+
+def descent(lo: float, hi: float, shrink: float) -> int:
+    return geometric((hi - lo) / (hi + lo), shrink)
+
+
+def chebyshev(lo: float, hi: float, shrink: float) -> int:
+    return geometric(_accelerated_rate(lo, hi), shrink / 2)
+
+
+def heavy_ball(lo: float, hi: float, shrink: float) -> int:
+    """A double root at the interval's ends adds a linear factor."""
+    rate, steps = _accelerated_rate(lo, hi), 1
+    while (more := geometric(rate, shrink / (1 + steps * (1 + rate)))) > steps:
+        steps = more
+    return steps
+
+
+def newton(step: Callable, power: int, ratio: float, shrink: float) -> int:
+    """For a `step` of `schedules`, which acts on the eigenvalues' `power`th roots."""
+    floor, steps = ratio ** (1 / power), 0
+    while steps == 0 or 1 - floor**power > max(shrink, 1e-14):
+        floor, steps = step(floor, np)[1], steps + 1
+    return steps
+
+
+def interval(spectrum: Numbers) -> tuple[float, float]:
+    lo, hi = schedules.interval(spectrum, np.dtype(np.float32))
+    return number("spectrum", lo), number("spectrum", hi)
+
+
+def number(name: str, value: Numbers) -> float:
+    checks.positive(name, value)
+    if (concrete := checks.known(value)) is None:
+        raise ValueError(f"A depth is a shape, so {name} cannot be traced. Call this outside jit.")
+    return float(concrete)
+
+
+def _accelerated_rate(lo: float, hi: float) -> float:
+    return (math.sqrt(hi) - math.sqrt(lo)) / (math.sqrt(hi) + math.sqrt(lo))

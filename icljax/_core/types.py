@@ -1,0 +1,16 @@
+"""Names for the kinds of value that many functions take."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from jax import Array
+from jax.typing import ArrayLike
+
+# What a user may give for numbers: a number, an array, or lists of them.
+Numbers: TypeAlias = ArrayLike | Sequence["Numbers"]
+# One number, which may be traced.
+Scalar: TypeAlias = float | Array
+# Any nest of containers that JAX can flatten. The type system cannot say that.
+PyTree: TypeAlias = Any
+# What `json` can write.
+Json: TypeAlias = Any

@@ -1,0 +1,65 @@
+"""What a solver for a GP must say."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from icljax._core.numerics import matmul
+from icljax.construct._gp._problem import GPProblem
+from icljax.construct._solver import Solver
+from icljax.model import State, Transformer
+from icljax.prompt import Prompt
+
+
+class GPSolver(Solver):
+    """The base of the solvers for `construct.gp`. A subclass defines `build`.
+
+    If it keeps its iterates in `a_y` and `a_k` and ends with `problem.read_out`, that is all that
+    its diagnostics need. `solution` and `diverged` get a prompt of one query, and the last layer's
+    registers on the context's rows, with 0 on the padding.
+    """
+
+    _named: ClassVar[dict[str, type[Solver]]] = {}
+
+    def build(self, problem: GPProblem, depth: int) -> Transformer:
+        """A model of `depth` layers, from `problem.model`. The constructor adds its target."""
+        raise self._lacks("build(self, problem, depth)")
+
+    def depth(self, problem: GPProblem, tolerance: float) -> int:
+        """For `construct.gp_depth`."""
+        raise self._lacks("depth(self, problem, tolerance)")
+
+    def solution(
+        self, problem: GPProblem, prompt: Prompt, context: State
+    ) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
+        """Its estimates of A⁻¹y and A⁻¹k. The bound holds for any, and is tight for good ones."""
+        if not {"a_y", "a_k"} <= context.keys():
+            raise self._lacks("solution, and has no registers a_y and a_k to take it from")
+        return context["a_y"][:, 0], context["a_k"][:, 0]
+
+    def diverged(
+        self, problem: GPProblem, prompt: Prompt, context: State, moments: Float[Array, " 2"]
+    ) -> Bool[Array, ""]:
+        """By default, whether the solution is further from the true one than 0 is, in A's norm.
+
+        The residuals are the model's own, in `r_y` and `r_k`, if it has those. A model whose
+        kernel has been trained away from its target is then inexact, but not flagged.
+        """
+        stable = jnp.array(True)
+        for name, a in zip("yk", self.solution(problem, prompt, context), strict=True):
+            t = context[name][:, 0]
+            if f"r_{name}" in context:
+                r = context[f"r_{name}"][:, 0]
+            else:
+                r = t - problem.noise**2 * a - problem.multiply(prompt, a)[0]
+            along, tiny = matmul(a, t), jnp.finfo(a.dtype).tiny ** 0.5
+            stable &= along + matmul(a, r) >= -0.01 * jnp.abs(along) - tiny
+        return ~stable
+
+    def unstable(
+        self, problem: GPProblem, prompt: Prompt, run: Callable[[Array], State]
+    ) -> Bool[Array, ""] | None:
+        """As in `model.Target`, for a solver whose divergence is too slow for `diverged` to see."""
+        return None

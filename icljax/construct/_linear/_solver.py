@@ -1,0 +1,45 @@
+"""The least-squares problem, and what a solver for it must say."""
+
+import dataclasses
+from typing import ClassVar
+
+from jaxtyping import Array, Float
+
+from icljax._core.types import Numbers
+from icljax.construct._solver import Solver
+from icljax.model import Transformer
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearProblem:
+    """Solve H·w = Xᵀy/n, where H = XᵀX/n + ridge·I.
+
+    The fields are the checked arguments of `construct.least_squares`. `ridge` has the weights'
+    dtype, and `penalized` is false if it was given as a plain 0.
+    """
+
+    dim: int
+    ridge: Float[Array, ""]
+    penalized: bool
+    spectrum: tuple[Array, Array] | None = None
+    step_size: Numbers | None = None
+    momentum: Numbers | None = None
+    preconditioner: Float[Array, "d d"] | None = None
+
+
+class LinearSolver(Solver):
+    """The base of the solvers for `construct.least_squares`. A subclass defines `build`."""
+
+    _named: ClassVar[dict[str, type[Solver]]] = {}
+
+    def build(self, problem: LinearProblem, depth: int) -> Transformer:
+        """A model of `depth` layers that leaves x·w on every token, in a register named `fit`."""
+        raise self._lacks("build(self, problem, depth)")
+
+    def depth(self, lo: float, hi: float, tolerance: float) -> int:
+        """For `construct.least_squares_depth`."""
+        raise self._lacks("depth(self, lo, hi, tolerance)")
+
+    def limit(self, problem: LinearProblem) -> Float[Array, ""] | None:
+        """The top eigenvalue of H that it can take, if it knows. Otherwise that is tested for."""
+        return None

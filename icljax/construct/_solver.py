@@ -1,0 +1,63 @@
+"""What the solvers of every problem share: their names, options and depth."""
+
+from typing import ClassVar, Self
+
+from icljax._core import checks, limits, registry
+from icljax._core.pytree import Pytree
+from icljax.model import Transformer
+
+
+class Solver(Pytree):
+    """The base of `GPSolver`, `LinearSolver` and `LocalSolver`. Fields are a solver's own options.
+
+    Attributes:
+        name: If a class sets one, `solver=` takes that string for it, with its default fields.
+        options: Those of the constructor's optional arguments that it reads from the problem. The
+            constructor refuses the others.
+        least_depth: The constructor refuses a smaller depth.
+    """
+
+    name: ClassVar[str | None] = None
+    options: ClassVar[tuple[str, ...]] = ()
+    least_depth: ClassVar[int] = 1
+    _named: ClassVar[dict[str, type["Solver"]]]  # each problem's base class has its own
+
+    def __init_subclass__(cls, tag: str | None = None) -> None:
+        super().__init_subclass__(tag)
+        if (name := vars(cls).get("name")) is not None:
+            if name in cls._named and registry.is_ours(cls._named[name]):
+                raise ValueError(f"icljax has a solver named {name!r}. Give yours another name.")
+            cls._named[name] = cls
+
+    @classmethod
+    def _find(cls, solver: "str | Solver", **given: object) -> Self:
+        """Reads a `solver=` argument, and checks it against the options that were given."""
+        if isinstance(solver, str):
+            checks.one_of("solver", solver, cls._named)
+            solver = cls._named[solver]()
+        if not isinstance(solver, cls):
+            raise ValueError(
+                f"solver must be a name, or an instance of {cls.__name__}; got {solver}."
+            )
+        for option, value in given.items():
+            if value is not None and option not in solver.options:
+                users = [repr(n) for n, kind in cls._named.items() if option in kind.options]
+                raise ValueError(
+                    f"The {solver._label()!r} solver takes no {option}. "
+                    f"Use solver={' or '.join(users)}."
+                )
+        return solver
+
+    def _label(self) -> str:
+        return vars(type(self)).get("name") or type(self).__name__
+
+    def _built(self, problem: object, depth: int) -> Transformer:
+        """`build`, for a solver that is given its depth."""
+        depth = checks.integer(f"The depth of a {self._label()} model", depth, self.least_depth)
+        limits.check_count("The solver", depth, "layers", 10**8, "Lower depth.")
+        model = self.build(problem, depth)  # type: ignore[attr-defined]
+        checks.instance(f"What {type(self).__name__}.build returns", model, Transformer, "a model")
+        return model
+
+    def _lacks(self, method: str) -> ValueError:
+        return ValueError(f"The solver {type(self).__name__} does not define {method}.")

@@ -1,0 +1,187 @@
+"""What every kernel can do, and the algebra of sums and products."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from icljax._core import checks, limits
+from icljax._core.numerics import cast, common_float
+from icljax._core.pytree import Pytree
+from icljax._core.scores import MAX_SCORES, map_blocks
+from icljax._core.types import Numbers, Scalar
+
+
+class Kernel(Pytree):
+    """The base of all kernels. A subclass declares its hyperparameters, and defines `evaluate`.
+
+    It may also declare what is true of it, as in `stationary = True`. Nothing checks that, but the
+    constructions rely on it to choose their attention and their step sizes.
+
+    >>> class Cauchy(icl.kernels.Kernel):
+    ...     scale: float = 1.0
+    ...     stationary = nonnegative = True
+    ...     def evaluate(self, a, b):
+    ...         return 1 / (1 + jnp.sum((a - b) ** 2) / self.scale**2)
+    >>> print((4 * Cauchy(2.0))([0.0], [0.0, 2.0]), Cauchy().bounded)
+    [[4. 2.]] True
+    """
+
+    __array_ufunc__ = None  # so that a NumPy number leaves `*` to `__rmul__`
+
+    def evaluate(self, a: Float[Array, " d"], b: Float[Array, " d"]) -> Float[Array, ""]:
+        """κ(a, b) for two points. Its derivative must be finite where a = b."""
+        if type(self).matrix is Kernel.matrix:
+            raise ValueError(f"{type(self).__name__} must define evaluate(self, a, b).")
+        return self.matrix(a[None], b[None])[0, 0]
+
+    def matrix(self, a: Float[Array, "m d"], b: Float[Array, "n d"]) -> Float[Array, "m n"]:
+        """`evaluate` for every pair. Define this in its place if you have a quicker way."""
+        rows = jax.vmap(lambda point: jax.vmap(self._number, (None, 0))(point, b))
+        return map_blocks(jax.checkpoint(rows), (a,), max(1, MAX_SCORES // max(1, b.size)))
+
+    def variances(self, a: Float[Array, "m d"]) -> Float[Array, " m"]:
+        """`evaluate` for each point with itself. Define it too if you have a quicker way."""
+        if self.stationary:
+            return jnp.broadcast_to(self.peak(a.shape[1]), len(a))
+        return jax.vmap(self._number)(a, a)
+
+    @property
+    def stationary(self) -> bool:
+        """Whether κ(a, b) depends on a − b alone."""
+        return False
+
+    @property
+    def nonnegative(self) -> bool:
+        """Whether κ(a, b) ≥ 0 everywhere, so that attention may divide by a sum of scores."""
+        return False
+
+    @property
+    def bounded(self) -> bool:
+        """Whether κ(x, x) never passes `peak`. A stationary kernel is bounded."""
+        return self.stationary
+
+    def peak(self, dim: int) -> Scalar:
+        """The largest κ(x, x). A kernel that is bounded but not stationary must define it."""
+        if not self.stationary:
+            raise ValueError(f"{type(self).__name__} is not stationary, and does not define peak.")
+        leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(self)]
+        origin = jnp.zeros(dim, common_float(*leaves))
+        return self._number(origin, origin)
+
+    def __call__(self, a: Numbers, b: Numbers | None = None) -> Float[Array, "m n"]:
+        """The matrix κ(aᵢ, bⱼ) between points of shapes (m, d) and (n, d); `b` defaults to `a`."""
+        a = _points(a)
+        b = a if b is None else _points(b)
+        if a.shape[1] != b.shape[1]:
+            raise ValueError(f"The points differ in dimension: shapes {a.shape} and {b.shape}.")
+        dtype, job = common_float(a, b), f"A kernel matrix of {len(a):,} by {len(b):,}"
+        limits.check_memory(job, len(a) * len(b) * dtype.itemsize, "Use fewer points.")
+        matrix = cast(self, dtype).matrix(a.astype(dtype), b.astype(dtype))
+        if matrix.shape != (len(a), len(b)):
+            name = type(self).__name__
+            raise ValueError(f"{name}.matrix gave shape {matrix.shape}, not {len(a), len(b)}.")
+        return matrix.astype(dtype)
+
+    def diagonal(self, a: Numbers) -> Float[Array, " m"]:
+        """κ(aᵢ, aᵢ) for each point."""
+        a = _points(a)
+        dtype = common_float(a)
+        return cast(self, dtype).variances(a.astype(dtype)).astype(dtype)
+
+    def __add__(self, other: "Kernel | Scalar") -> "Sum":
+        return Sum(self, _as_kernel(other))
+
+    def __radd__(self, other: Scalar) -> "Kernel":
+        starts_a_sum = isinstance(other, int) and other == 0
+        return self if starts_a_sum else Sum(_as_kernel(other), self)
+
+    def __mul__(self, other: "Kernel | Scalar") -> "Product":
+        return Product(self, _as_kernel(other))
+
+    def __rmul__(self, other: Scalar) -> "Product":
+        return Product(_as_kernel(other), self)
+
+    def _number(self, a: Array, b: Array) -> Array:
+        value = jnp.asarray(self.evaluate(a, b), a.dtype)
+        if value.size != 1:
+            raise ValueError(
+                f"{type(self).__name__}.evaluate must return one number for two points of shape "
+                f"{a.shape}; got shape {value.shape}."
+            )
+        return value.reshape(())
+
+
+class Constant(Kernel, tag="kernel.constant"):
+    """The same number for every pair: an offset with this `variance`.
+
+    A number in a sum or a product of kernels stands for it.
+    """
+
+    variance: Scalar = 1.0
+    stationary = nonnegative = True
+
+    def __post_init__(self) -> None:
+        self._set(variance=checks.nonnegative("A constant kernel's variance", self.variance))
+
+    def evaluate(self, a: Array, b: Array) -> Array:
+        return jnp.asarray(self.variance)
+
+
+class _Pair(Kernel):
+    """A combination that keeps each property that both of its parts have."""
+
+    first: Kernel
+    second: Kernel
+
+    def __post_init__(self) -> None:
+        for name in ("first", "second"):
+            checks.instance(name, getattr(self, name), Kernel, "a kernel")
+
+    def matrix(self, a: Array, b: Array) -> Array:
+        return self._combine(self.first.matrix(a, b), self.second.matrix(a, b))
+
+    def variances(self, a: Array) -> Array:
+        return self._combine(self.first.variances(a), self.second.variances(a))
+
+    def peak(self, dim: int) -> Array:
+        return self._combine(self.first.peak(dim), self.second.peak(dim))
+
+    @property
+    def stationary(self) -> bool:
+        return self.first.stationary and self.second.stationary
+
+    @property
+    def nonnegative(self) -> bool:
+        return self.first.nonnegative and self.second.nonnegative
+
+    @property
+    def bounded(self) -> bool:
+        return self.first.bounded and self.second.bounded
+
+    def _combine(self, first: Scalar, second: Scalar) -> Array:
+        raise NotImplementedError
+
+
+class Sum(_Pair, tag="kernel.sum"):
+    """The result of `first + second`."""
+
+    def _combine(self, first: Scalar, second: Scalar) -> Array:
+        return jnp.add(first, second)
+
+
+class Product(_Pair, tag="kernel.product"):
+    """The result of `first * second`."""
+
+    def _combine(self, first: Scalar, second: Scalar) -> Array:
+        return jnp.multiply(first, second)
+
+
+def _as_kernel(value: Kernel | Scalar) -> Kernel:
+    return value if isinstance(value, Kernel) else Constant(value)
+
+
+def _points(points: Numbers) -> Array:
+    array = checks.real("A kernel's input", points)
+    if array.ndim not in (1, 2):
+        raise ValueError(f"A kernel takes points of shape (n, d) or (n,); got {array.shape}.")
+    return array[:, None] if array.ndim == 1 else array

@@ -1,0 +1,27 @@
+"""The kernel of linear regression."""
+
+from jax import Array
+
+from icljax._core import checks
+from icljax._core.numerics import matmul
+from icljax._core.types import Numbers
+from icljax.kernels._base import Kernel
+
+
+class Linear(Kernel, tag="kernel.linear"):
+    """Σ variance·a·b: Bayesian linear regression with independent normal weights.
+
+    Attributes:
+        variance: The weights' prior variance: one number, or one per dimension.
+    """
+
+    variance: Numbers = 1.0
+
+    def __post_init__(self) -> None:
+        self._set(variance=checks.nonnegative("variance", self.variance, ndim=1))
+
+    def matrix(self, a: Array, b: Array) -> Array:
+        return matmul(a * checks.per_dimension("variance", self.variance, a.shape[1])[None], b.T)
+
+    def variances(self, a: Array) -> Array:
+        return matmul(a**2, checks.per_dimension("variance", self.variance, a.shape[1]))
