@@ -7,6 +7,7 @@ A constructor checks its arguments, gathers them into a problem, and hands that 
 ['momentum', 'ridge', 'step_size']
 """
 
+from icljax.construct._cg import GPConjugateGradients, LinearConjugateGradients
 from icljax.construct._gp._chebyshev import GPChebyshev
 from icljax.construct._gp._momentum import GPMomentum
 from icljax.construct._gp._problem import GPProblem
@@ -26,11 +27,13 @@ from icljax.construct._solver import Solver
 
 __all__ = [
     "GPChebyshev",
+    "GPConjugateGradients",
     "GPMomentum",
     "GPProblem",
     "GPRichardson",
     "GPSolver",
     "LinearChebyshev",
+    "LinearConjugateGradients",
     "LinearDescent",
     "LinearMomentum",
     "LinearNewtonSchulz",

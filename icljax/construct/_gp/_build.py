@@ -43,7 +43,7 @@ def gp(
         kernel: The prior's covariance.
         noise: The standard deviation of the label noise.
         dim: The dimension of x.
-        depth: The number of layers: at least 4 for Chebyshev and 2 for the others.
+        depth: The number of layers: at least 4 for Chebyshev, 6 for "cg" and 2 for the others.
         max_context: The context size that the step sizes are tuned for. Longer contexts
             converge more slowly under normalised attention, and can diverge without it.
         attention: "normalized" or "softmax" (RBF only), which divide by the sum of the scores;
@@ -51,7 +51,8 @@ def gp(
             "normalized" for a bounded, non-negative kernel, "linear" for a linear one, and
             otherwise "kernel".
         solver: "chebyshev", "richardson", "momentum", which is Richardson's layers with
-            Chebyshev's steps, or a `solvers.GPSolver`.
+            Chebyshev's steps; "cg", which needs neither `max_context` nor `spectrum`; or a
+            `solvers.GPSolver`.
         spectrum: Bounds (lo, hi) on the eigenvalues of A, or of D⁻¹A if the attention divides
             by D. A kernel that is not bounded needs it; otherwise `max_context` gives bounds.
         step_size: One number or one per solver layer, in place of the schedule's.

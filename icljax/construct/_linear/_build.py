@@ -40,7 +40,8 @@ def least_squares(
         depth: The number of layers.
         solver: "gd" needs a depth proportional to H's condition number. "momentum" and "chebyshev"
             need its square root. "whitening" (without ridge) and "newton_schulz" (with or without)
-            need its logarithm. It may also be a `solvers.LinearSolver`.
+            need its logarithm. "cg" needs at most the square root, in steps of three layers, and no
+            spectrum. It may also be a `solvers.LinearSolver`.
         step_size: One number, or one per layer. The default is the best for `spectrum`, or 0.5.
         ridge: The penalty, relative to the mean of the squared errors.
         momentum: As `step_size`, for the "momentum" solver.

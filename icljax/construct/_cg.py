@@ -1,0 +1,170 @@
+"""Conjugate gradients (Hestenes and Stiefel, 1952), for a GP and for least squares.
+
+From a = 0 and p = r = t, a step on A·a = t is
+
+    s = A·p,    α = (r·r)/(p·s),    a ← a + α·p,    r′ = r − α·s,    p ← r′ + (r′·r′)/(r·r)·p.
+
+A linear head multiplies a dot product into a vector, and a gated feed-forward step with the
+reciprocal activation divides by another. So a step is three blocks, of constant width.
+
+Once r is rounding, each ratio would be 0/0. Every divisor therefore has a floor: a tiny share of
+the sum of its earlier values. The steps then fade out, and the derivatives stay finite.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from icljax._core import depths
+from icljax.construct._gp._problem import GPProblem
+from icljax.construct._gp._solver import GPSolver
+from icljax.construct._linear._solver import LinearProblem, LinearSolver
+from icljax.model import (
+    Attention,
+    Block,
+    Embedding,
+    FeedForward,
+    Loop,
+    Map,
+    Registers,
+    Skip,
+    Tied,
+    Transformer,
+    concat,
+    width,
+)
+
+
+class GPConjugateGradients(GPSolver):
+    """Conjugate gradients on a ≈ A⁻¹t, with a second-order read-out. It needs no spectrum.
+
+    A step is three blocks, and three more take none. Any that are left over are empty.
+    """
+
+    name, least_depth = "cg", 6
+
+    def build(self, problem: GPProblem, depth: int) -> Transformer:
+        names = [f"{name}_{t}" for t in "yk" for name in _System._fields]
+        r = problem.registers(*names, "r_y", "r_k", "mean", "variance")
+        y, k = (_System(*(r[f"{name}_{t}"] for name in _System._fields)) for t in "yk")
+        # In units of a label's prior deviation, the products stay in range.
+        peak = problem.kernel.peak(problem.dim) if problem.kernel.bounded else 0
+        unit, p = Tied("unit"), concat(y.direction, k.direction)
+        start = Block(
+            problem.column(r, r.k + unit * (unit * (k.residual + k.direction))),
+            Skip(unit * r.y, y.residual + y.direction),
+        )
+        product = unit * (unit * concat(y.product, k.product))
+        step = _step(
+            [y._replace(a=unit * y.a), k],
+            multiply=Block(problem.summed(r, p, Tied("noise_variance") * p, product)),
+            scaled=lambda vector, u, v, output: Attention(vector, u, v, output),
+            floor=float(jnp.finfo(problem.noise.dtype).eps) ** 2,
+        )
+        blocks = (start, *_repeated(step, depth - 3), *problem.read_out(r))
+        size = jax.lax.stop_gradient(peak + problem.noise**2)
+        return problem.model(r, blocks, concat(r.mean, r.variance), unit=jax.lax.rsqrt(size))
+
+    def depth(self, problem: GPProblem, tolerance: float) -> int:
+        """It is never slower than Chebyshev's steps on A, and is usually far quicker."""
+        lo, hi = depths.interval(problem.spectrum or problem.bounds(preconditioned=False))
+        return 3 + 3 * depths.chebyshev(lo, hi, math.sqrt(problem.shrinkage(tolerance)))
+
+
+class LinearConjugateGradients(LinearSolver):
+    """Conjugate gradients on w, which every token carries. It needs no spectrum.
+
+    A step is three blocks, and two more take none. Any that are left over are empty.
+    """
+
+    name, least_depth = "cg", 5
+
+    def build(self, problem: LinearProblem, depth: int) -> Transformer:
+        widths = {name: 1 if name in _NUMBERS else problem.dim for name in _System._fields}
+        r = Registers(x=problem.dim, y=1, one=1, fit=1, **widths)
+        w = _System(*(r[name] for name in _System._fields))
+        start = Block(Attention(r.one, r.y, r.x, w.residual + w.direction, mean=True))
+        step = _step(
+            [w],
+            multiply=Block(
+                Attention(w.direction, r.x, r.x, w.product, mean=True),
+                Skip(Tied("ridge") * w.direction, w.product),
+            ),
+            scaled=lambda vector, u, v, output: Attention(u, v, vector, output, mean=True),
+            # Higher than a GP's, since rounding in the null space of H would otherwise grow.
+            floor=float(8 * jnp.finfo(problem.ridge.dtype).eps) ** 2,
+        )
+        blocks = (
+            start,
+            *_repeated(step, depth - 2),
+            Block(Attention(r.x, w.a, r.one, r.fit, mean=True)),
+        )
+        return Transformer(r, Embedding(problem.dim), blocks, r.fit, tied={"ridge": problem.ridge})
+
+    def depth(self, lo: float, hi: float, tolerance: float) -> int:
+        """It is never slower than Chebyshev's steps, in H's norm."""
+        return 2 + 3 * depths.chebyshev(lo, hi, tolerance * math.sqrt(lo / hi))
+
+
+class _System(NamedTuple):
+    """The registers of one right-hand side."""
+
+    a: Map
+    residual: Map
+    direction: Map
+    product: Map  # A·p
+    advance: Map  # (r·r)·p
+    retreat: Map  # (r·r)·s
+    turn: Map  # (r′·r′)·p
+    square: Map  # r·r
+    curvature: Map  # p·s
+    square_floor: Map
+    curvature_floor: Map
+
+
+_NUMBERS = _System._fields[-4:]
+
+
+def _step(
+    systems: Sequence[_System],
+    multiply: Block,
+    scaled: Callable[[Map | int, Map, Map, Map], Attention],
+    floor: float,
+) -> list[Block]:
+    """`multiply` writes A·p, and the head `scaled(vector, u, v, output)` writes (u·v)·vector."""
+
+    def clear(*names: str) -> list[Skip]:
+        stale = concat(*(getattr(s, name) for s in systems for name in names))
+        return [Skip(stale, -stale)]
+
+    def divide(*ratios: tuple[Map, Map, Map]) -> FeedForward:
+        """Adds each (dividend, divisor, output)."""
+        gate, hidden, output = zip(*ratios, strict=True)
+        hidden = tuple(h[[0] * width(g)] for g, h in zip(gate, hidden, strict=True))
+        return FeedForward(concat(*hidden), concat(*output), "reciprocal", concat(*gate))
+
+    sums, moves, turns, keeps, ratios = [], [], [], [], []
+    for s in systems:
+        r, p, curvature = s.residual, s.direction, s.curvature + s.curvature_floor
+        sums += [
+            scaled(1, r, r, s.square + s.square_floor.times(floor)),
+            scaled(1, p, s.product, s.curvature + s.curvature_floor.times(floor)),
+            scaled(p, r, r, s.advance),
+            scaled(s.product, r, r, s.retreat),
+        ]
+        moves += [(s.advance, curvature, s.a), (s.retreat, curvature, -r)]
+        turns += [scaled(p, r, r, s.turn)]
+        keeps += [Skip(p, -p), Skip(r, p)]
+        ratios += [(s.turn, s.square + s.square_floor, p)]
+    return [
+        multiply.replace(skips=[*multiply.skips, *clear("square", "turn")]),
+        Block(sums, clear("product"), divide(*moves)),
+        Block(turns, keeps + clear("curvature", "advance", "retreat"), divide(*ratios)),
+    ]
+
+
+def _repeated(step: list[Block], layers: int) -> tuple[Loop | Block, ...]:
+    return Loop(step, layers // len(step)), *[Block()] * (layers % len(step))
