@@ -3,9 +3,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import parts
 
 import icljax as icl
-from icljax.kernels import RBF, Linear, Matern
+from icljax.kernels import RBF, Linear, Matern, Periodic, RationalQuadratic
 
 KEY = jax.random.key(0)
 
@@ -25,9 +26,9 @@ def padded(prompt, extra=3, filler=np.nan):
     return icl.Prompt(x, y, prompt.query, jnp.pad(jnp.ones(len(prompt.y), bool), rows))
 
 
-def _gp(kernel, **options):
+def _gp(kernel, depth=7, **options):
     return lambda s=1.0, dtype=None: icl.construct.gp(
-        kernel(s), 0.5 * s, 2, 7, 16, dtype=dtype, **options
+        kernel(s), 0.5 * s, 2, depth, 16, dtype=dtype, **options
     )
 
 
@@ -43,6 +44,13 @@ CONSTRUCTIONS = {
     "gp-linear": _gp(lambda s: Linear([s, 0.5]), spectrum=(0.5, 25)),
     "gp-richardson": _gp(lambda s: Matern(2.5, s), solver="richardson"),
     "gp-momentum": _gp(lambda s: RBF(s), solver="momentum"),
+    "gp-cg": _gp(
+        lambda s: parts.Cauchy(s) * Periodic(3.0 * s) + Linear(0.1), solver="cg", depth=10
+    ),
+    "gp-own": lambda s=1.0, dtype=None: icl.construct.gp(
+        0.5 * RationalQuadratic(s, 2.0), 0.5, 2, 7, 16, solver=parts.Damped(s), dtype=dtype
+    ),
+    "cg": _least_squares(lambda s: {"solver": "cg", "ridge": 0.1 * s}),
     "gd": _least_squares(lambda s: {"step_size": 0.5 * s, "ridge": 0.1 * s}),
     "momentum": _least_squares(
         lambda s: {
@@ -70,6 +78,7 @@ def perturbed(tree, size=0.02, zeros=1.0):
     rng = np.random.default_rng(1)
 
     def move(leaf):
+        leaf = jnp.asarray(leaf)
         gain, offset = size * rng.normal(size=(2, *leaf.shape))
         return jnp.asarray(np.asarray(leaf) * (1 + gain) + zeros * offset, leaf.dtype)
 

@@ -133,6 +133,7 @@ SOLVERS = {
     "momentum": {"solver": "momentum", "ridge": 1e-6},
     "chebyshev": {"solver": "chebyshev", "spectrum": (1e-2, 16)},
     "whitening": {"solver": "whitening"},
+    "cg": {"solver": "cg"},
     "newton_schulz": {"solver": "newton_schulz", "ridge": 1e-9},
 }
 
@@ -180,6 +181,8 @@ def trend(offset, unit, seed, dtype, n=24):
         ("chebyshev", "linear"),
         ("momentum", "normalized"),
         ("richardson", "kernel"),
+        ("cg", "kernel"),
+        ("cg", "normalized"),
     ],
 )
 def test_every_gp_bound_holds(solver, attention, x64):
@@ -199,6 +202,7 @@ def test_every_gp_bound_holds(solver, attention, x64):
         x, y, query = oracles.arrays(prompt := trend(offset, unit, seed, "float32"))
         spectrum = ((noise * unit) ** 2, 1.02 * (np.trace(oracle(x, x)) + (noise * unit) ** 2))
         options = {"spectrum": spectrum} if attention in ("kernel", "linear") else {}
+        options = {} if solver == "cg" else options
         options |= {"solver": solver, "attention": attention, "dtype": "float32"}
         out = icl.predict(icl.construct.gp(kernel, noise * unit, 1, 300, 24, **options), prompt)
         mean, variance = oracles.gp(oracle, noise * unit, x, y, query)

@@ -1,6 +1,6 @@
-"""Of docs/speed.md."""
+"""Of the benchmarks."""
 
-from .common import benchmark, markdown
+from .common import benchmark, estimate, markdown
 
 
 def timings(times: dict, names: dict[str, str], base: str) -> str:
@@ -72,6 +72,41 @@ def certificates() -> str:
 
     header = ["n", "ms", "Growth", "Ratio to scikit-learn's fit", "Compile, s"]
     return markdown(header, map(line, sizes))
+
+
+def cg_convergence() -> str:
+    def line(row: dict) -> list:
+        ours, times = row["icljax"], row["times"]
+        errors = (estimate(row[name]["log_error"], 2) for name in ("icljax", "numpy"))
+        ratio = f"{times['icljax']['ms'] / times['numpy']['ms']:.1f}"
+        worst = f"{ours['within']} (worst {ours['worst']:.0e})"
+        return [
+            row["n"],
+            row["noise"],
+            row["steps"],
+            *errors,
+            worst,
+            ratio,
+            times["icljax"]["compile_s"],
+        ]
+
+    header = [
+        "n",
+        "σ",
+        "Steps",
+        "log₁₀ RMS error",
+        "NumPy's",
+        "Tasks under 1e-3",
+        "Time over NumPy's",
+        "Compile, s",
+    ]
+    return markdown(header, map(line, benchmark("conjugate_gradients")["convergence"]))
+
+
+def cg_derivatives() -> str:
+    rows = benchmark("conjugate_gradients")["derivatives"]
+    body = ([r["dtype"], r["implicit"], *(f"{e:.0e}" for e in r["errors"].values())] for r in rows)
+    return markdown(["", "`implicit`", *(f"σ = {noise}" for noise in rows[0]["errors"])], body)
 
 
 def import_time() -> str:

@@ -19,6 +19,7 @@ import jax
 import jax.numpy as jnp
 
 from icljax._core import depths
+from icljax._core.pytree import static
 from icljax.construct._gp._problem import GPProblem
 from icljax.construct._gp._solver import GPSolver
 from icljax.construct._linear._solver import LinearProblem, LinearSolver
@@ -42,13 +43,27 @@ class GPConjugateGradients(GPSolver):
     """Conjugate gradients on a ≈ A⁻¹t, with a second-order read-out. It needs no spectrum.
 
     A step is three blocks, and three more take none. Any that are left over are empty.
+
+    Over many steps on an ill-conditioned A, the iterates grow very sensitive to rounding. Their
+    values recover, but derivatives through them do not.
+
+    Attributes:
+        implicit: Spend one more block to hold the iterates fixed in derivatives. The read-out is
+            stationary at the solution, so those then tend to the exact GP's as the steps converge.
     """
 
-    name, least_depth = "cg", 6
+    implicit: bool = static(default=False)
+    name = "cg"
+
+    @property
+    def least_depth(self) -> int:
+        return 6 + self.implicit
 
     def build(self, problem: GPProblem, depth: int) -> Transformer:
         names = [f"{name}_{t}" for t in "yk" for name in _System._fields]
-        r = problem.registers(*names, "r_y", "r_k", "mean", "variance")
+        r = problem.registers(
+            *names, "r_y", "r_k", "mean", "variance", *["b_y", "b_k"] * self.implicit
+        )
         y, k = (_System(*(r[f"{name}_{t}"] for name in _System._fields)) for t in "yk")
         # In units of a label's prior deviation, the products stay in range.
         peak = problem.kernel.peak(problem.dim) if problem.kernel.bounded else 0
@@ -58,20 +73,25 @@ class GPConjugateGradients(GPSolver):
             Skip(unit * r.y, y.residual + y.direction),
         )
         product = unit * (unit * concat(y.product, k.product))
+        copies = []
+        if self.implicit:
+            copy = FeedForward(concat(r.b_y, r.b_k), concat(y.a, k.a), "stop_gradient")
+            y, k, copies = y._replace(a=r.b_y), k._replace(a=r.b_k), [Block(feed_forward=copy)]
         step = _step(
             [y._replace(a=unit * y.a), k],
             multiply=Block(problem.summed(r, p, Tied("noise_variance") * p, product)),
             scaled=lambda vector, u, v, output: Attention(vector, u, v, output),
             floor=float(jnp.finfo(problem.noise.dtype).eps) ** 2,
         )
-        blocks = (start, *_repeated(step, depth - 3), *problem.read_out(r))
+        blocks = (start, *_repeated(step, depth - 3 - len(copies)), *copies, *problem.read_out(r))
         size = jax.lax.stop_gradient(peak + problem.noise**2)
         return problem.model(r, blocks, concat(r.mean, r.variance), unit=jax.lax.rsqrt(size))
 
     def depth(self, problem: GPProblem, tolerance: float) -> int:
         """It is never slower than Chebyshev's steps on A, and is usually far quicker."""
         lo, hi = depths.interval(problem.spectrum or problem.bounds(preconditioned=False))
-        return 3 + 3 * depths.chebyshev(lo, hi, math.sqrt(problem.shrinkage(tolerance)))
+        steps = depths.chebyshev(lo, hi, math.sqrt(problem.shrinkage(tolerance)))
+        return 3 + self.implicit + 3 * steps
 
 
 class LinearConjugateGradients(LinearSolver):

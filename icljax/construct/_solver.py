@@ -14,13 +14,16 @@ class Solver(Pytree):
         name: If a class sets one, `solver=` takes that string for it, with its default fields.
         options: Those of the constructor's optional arguments that it reads from the problem. The
             constructor refuses the others.
-        least_depth: The constructor refuses a smaller depth.
     """
 
     name: ClassVar[str | None] = None
     options: ClassVar[tuple[str, ...]] = ()
-    least_depth: ClassVar[int] = 1
     _named: ClassVar[dict[str, type["Solver"]]]  # each problem's base class has its own
+
+    @property
+    def least_depth(self) -> int:
+        """The constructor refuses a smaller depth."""
+        return 1
 
     def __init_subclass__(cls, tag: str | None = None) -> None:
         super().__init_subclass__(tag)

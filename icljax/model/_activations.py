@@ -21,6 +21,7 @@ ELEMENTWISE: dict[str, Callable[[Array], Array]] = {
     "sigmoid": jax.nn.sigmoid,
     "softplus": jax.nn.softplus,
     "reciprocal": _reciprocal,
+    "stop_gradient": jax.lax.stop_gradient,
 }
 NAMES = (*ELEMENTWISE, "softmax")
 

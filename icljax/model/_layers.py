@@ -152,8 +152,8 @@ class FeedForward(Pytree, tag="feed_forward"):
         hidden: One column per hidden unit.
         output: Where each unit writes.
         activation: "relu", "gelu", "silu", "sigmoid", "softplus"; "softmax", over the units;
-            "reciprocal", which is 0 where the unit's square underflows; or your own function of
-            one token's vector of units.
+            "reciprocal", which is 0 where the unit's square underflows; "stop_gradient", the
+            identity with no derivative; or your own function of one token's vector of units.
         gate: If given, multiplies each unit after its activation.
         bias: One number per unit.
     """

@@ -186,7 +186,7 @@ class Mixed(Map, tag="map.mixed"):
         return (self.matrix.shape[1],)
 
     def _read(self, state: State) -> Columns:
-        return (matmul(read(self.inner, state), self.matrix),)
+        return (matmul(read(self.inner, state), _resolved(self.matrix)),)
 
     def _write(self, columns: Columns) -> Writes:
         return write(self.inner, (matmul(columns[0], self.matrix.T),))

@@ -170,7 +170,7 @@ def test_repeated_points_and_small_noise():
         ({"max_context": None}, "Pass max_context"),
         ({"depth": 3}, "at least 4"),
         ({"noise": 0}, "noise must be positive"),
-        ({"solver": "cg"}, "solver must be one of"),
+        ({"solver": "qr"}, "solver must be one of"),
         ({"spectrum": (2, 1)}, "lo ≤ hi"),
         ({"step_size": [1, 1]}, "each of the 5 solver layers"),
         ({"self_weight": False}, "solver='richardson'"),

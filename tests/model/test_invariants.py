@@ -2,10 +2,12 @@
 
 import functools
 
+import chex
 import helpers
 import jax
 import jax.numpy as jnp
 import numpy as np
+import parts
 import pytest
 from helpers import CONSTRUCTIONS, close, moments
 
@@ -38,6 +40,11 @@ MODELS = CONSTRUCTIONS | {
     "learnable": lambda: icl.construct.learnable(CONSTRUCTIONS["gp-momentum"]()),
     "self-weight": _with_self_weights,
     "own": _standard(attention=_own),
+    "own-head": _standard(head=parts.LaplaceHead(), activation="softmax"),
+    "lasso": lambda: parts.lasso(0.1, 2, 4),
+    "nested": parts.nested,
+    "index": lambda: parts.nested("index", shared=True),
+    "one-hot": lambda: parts.nested("one_hot"),
 }
 each_model = pytest.mark.parametrize("name", MODELS)
 each_construction = pytest.mark.parametrize("name", CONSTRUCTIONS)
@@ -83,7 +90,7 @@ def test_paths_padding_and_queries(name, x64):
     close(found[:, ::2], values[:, ::2], 1e-12)
 
     # The context is a set.
-    if "causal" not in name:
+    if "causal" not in name and model.embedding.position is None:
         x, y, mask = (a[::-1] for a in (prompt.x, prompt.y, prompt.mask))
         close(differentiate(model, icl.Prompt(x, y, prompt.query, mask))[0][0], values, 1e-10)
 
@@ -116,7 +123,7 @@ def test_jit_vmap_and_grad_reach_the_arguments(name, dtype):
     close(values[1, 1], total(1.0, prompts[1]), helpers.tolerance(dtype))
 
 
-@pytest.mark.parametrize("name", ["gp-normalized", "softmax"])
+@pytest.mark.parametrize("name", ["gp-normalized", "softmax", "nested"])
 def test_forward_mode_and_second_derivatives(name, x64):
     model, prompt = MODELS[name](), helpers.prompt()
 
@@ -138,7 +145,9 @@ def test_the_accelerators_path_for_standard_models(name, x64, monkeypatch):
     close(differentiate(model.replace(remat=True), prompt), expected, 1e-9)
 
 
-@pytest.mark.parametrize("name", ["gp-normalized", "gp-softmax", "momentum", "causal"])
+@pytest.mark.parametrize(
+    "name", ["gp-normalized", "gp-softmax", "momentum", "causal", "gp-cg", "one-hot"]
+)
 def test_untie(name, x64):
     model, prompt = MODELS[name](), helpers.prompt()
     dense = icl.untie(model)
@@ -147,20 +156,21 @@ def test_untie(name, x64):
 
 
 def test_one_trace_serves_every_context_length():
-    traces, model, prompt = [], CONSTRUCTIONS["gd"](), helpers.prompt()
+    model, prompt = CONSTRUCTIONS["gd"](), helpers.prompt()
+    run = jax.jit(chex.assert_max_traces(lambda prompt: icl.predict(model, prompt).mean, n=1))
+    for n in (3, 7, 12):
+        shorter = icl.Prompt(prompt.x[:n], prompt.y[:n], prompt.query)
+        close(run(prompt.replace(mask=np.arange(12) < n)), icl.predict(model, shorter).mean, 1e-5)
 
-    @jax.jit
-    def run(prompt):
-        traces.append(None)
-        return icl.predict(model, prompt).mean
 
-    means = [run(prompt.replace(mask=np.arange(12) < n)) for n in (3, 7, 12)]
-    close(
-        means[0],
-        icl.predict(model, icl.Prompt(prompt.x[:3], prompt.y[:3], prompt.query)).mean,
-        1e-5,
-    )
-    assert len(traces) == 1
+class TestVariants(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True, with_device=True, without_device=True)
+    def test_a_gradient_is_shaped_like_its_model(self):
+        model, prompt = helpers.perturbed(MODELS["lasso"]()), helpers.prompt()
+        slope = self.variant(jax.grad(lambda m, p: icl.predict(m, p).mean.sum()))(model, prompt)
+        chex.assert_trees_all_equal_shapes_and_dtypes(slope, model)
+        expected = jax.grad(lambda m: icl.predict(m, prompt, fast=False).mean.sum())(model)
+        chex.assert_trees_all_close(slope, expected, atol=1e-5)
 
 
 def test_predict_runs_inside_a_users_shard_map():
