@@ -21,7 +21,6 @@ A score matrix too large to hold is formed in blocks of rows, in the backward pa
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -29,6 +28,7 @@ from jaxtyping import Array, Float
 from icljax._core import checks
 from icljax._core.numerics import common_float
 from icljax._core.scores import Rule, attend
+from icljax._core.types import Numbers, Scalar
 from icljax.kernels import RBF, Kernel
 
 __all__ = ["kernel", "linear", "normalized", "softmax"]
@@ -39,9 +39,9 @@ def linear(
     k: Float[Array, "n d"],
     v: Float[Array, "n w"],
     *,
-    mask: Any = None,
+    mask: Numbers | None = None,
     causal: bool = False,
-    self_value: Any = None,
+    self_value: Numbers | None = None,
     mean: bool = False,
 ) -> Float[Array, "m w"]:
     """κᵢⱼ = qⱼ·kᵢ and D = 1, or with `mean` the count of visible keys (at least 1).
@@ -57,9 +57,9 @@ def kernel(
     v: Float[Array, "n w"],
     kernel: Callable[[Array, Array], Array] | None = None,
     *,
-    mask: Any = None,
+    mask: Numbers | None = None,
     causal: bool = False,
-    self_value: Any = None,
+    self_value: Numbers | None = None,
     mean: bool = False,
 ) -> Float[Array, "m w"]:
     """κ = kernel(q, k), by default a unit RBF, and D as in `linear`."""
@@ -73,15 +73,15 @@ def normalized(
     v: Float[Array, "n w"],
     kernel: Callable[[Array, Array], Array] | None = None,
     *,
-    mask: Any = None,
+    mask: Numbers | None = None,
     causal: bool = False,
-    self_value: Any = None,
-    self_weight: Any = None,
+    self_value: Numbers | None = None,
+    self_weight: Scalar | None = None,
 ) -> Float[Array, "m w"]:
     """κ = kernel(q, k), which must not be negative, and Dⱼ = Σᵢ κᵢⱼ + self_weight."""
     check_normalizable(kernel)
-    rule = Rule("normalized", RBF() if kernel is None else kernel, self_weight)
-    return _apply(rule, q, k, v, mask, causal, self_value)
+    rule = Rule("normalized", RBF() if kernel is None else kernel)
+    return _apply(rule, q, k, v, mask, causal, self_value, self_weight)
 
 
 def softmax(
@@ -89,17 +89,17 @@ def softmax(
     k: Float[Array, "n d"],
     v: Float[Array, "n w"],
     *,
-    mask: Any = None,
+    mask: Numbers | None = None,
     causal: bool = False,
-    self_value: Any = None,
-    self_weight: Any = None,
+    self_value: Numbers | None = None,
+    self_weight: Scalar | None = None,
 ) -> Float[Array, "m w"]:
     """κᵢⱼ = exp(qⱼ·kᵢ), with no 1/√d, and Dⱼ = Σᵢ κᵢⱼ + self_weight.
 
     With a self weight c this is an ordinary softmax over the keys and the token itself, which
     has logit log c and value s/c.
     """
-    return _apply(Rule("softmax", None, self_weight), q, k, v, mask, causal, self_value)
+    return _apply(Rule("softmax"), q, k, v, mask, causal, self_value, self_weight)
 
 
 def check_normalizable(kernel: object) -> None:
@@ -110,7 +110,16 @@ def check_normalizable(kernel: object) -> None:
         )
 
 
-def _apply(rule: Rule, q: Any, k: Any, v: Any, mask: Any, causal: bool, own: Any) -> Array:
+def _apply(
+    rule: Rule,
+    q: Numbers,
+    k: Numbers,
+    v: Numbers,
+    mask: Numbers | None,
+    causal: bool,
+    self_value: Numbers | None,
+    self_weight: Scalar | None = None,
+) -> Array:
     q, k, v = checks.real("q", q), checks.real("k", k), checks.real("v", v)
     if (q.ndim, k.ndim, v.ndim) != (2, 2, 2) or q.shape[1] != k.shape[1] or len(k) != len(v):
         raise ValueError(
@@ -123,12 +132,13 @@ def _apply(rule: Rule, q: Any, k: Any, v: Any, mask: Any, causal: bool, own: Any
     alike = q.dtype == k.dtype == v.dtype and jnp.issubdtype(q.dtype, jnp.floating)
     dtype = q.dtype if alike else common_float(q, k, v)
     q, k, v = q.astype(dtype), k.astype(dtype), v.astype(dtype)
-    if own is not None:
-        own = (checks.real("self_value", own).astype(dtype),)
+    own = None
+    if self_value is not None:
+        own = (checks.real("self_value", self_value).astype(dtype),)
         if own[0].shape != (m, v.shape[1]):
             raise ValueError(f"self_value must have shape {m, v.shape[1]}; got {own[0].shape}.")
-    if rule.self_weight is not None:
-        weight = checks.nonnegative("self_weight", rule.self_weight)
+    if self_weight is not None:
+        weight = checks.nonnegative("self_weight", self_weight)
         rule = rule._replace(self_weight=weight.astype(dtype))
     if mask is not None:
         mask = checks.boolean("mask", mask)

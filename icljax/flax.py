@@ -1,5 +1,6 @@
 """Any icljax model as a Flax NNX module. Needs `pip install '.[flax]'` in a clone."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,8 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from icljax._core.pytree import leaf_name
+from icljax._core.types import PyTree
 from icljax.model import Transformer, predict
-from icljax.train import select
+from icljax.train import Trainable, select
 
 __all__ = ["Module"]
 
@@ -28,7 +30,7 @@ class Module(nnx.Module):
     [1.75] 3
     """
 
-    def __init__(self, model: Any, trainable: Any = None):
+    def __init__(self, model: Transformer | Callable, trainable: Trainable = None):
         if not isinstance(model, Transformer) and not callable(model):
             raise ValueError(f"model must be an icljax model; got {type(model).__name__}.")
         if isinstance(model, Transformer) and (flag := model.embedding.calibrated) is not None:
@@ -44,10 +46,10 @@ class Module(nnx.Module):
         )
 
     @property
-    def model(self) -> Any:
+    def model(self) -> PyTree:
         return jax.tree.unflatten(self._structure, [self.weights[n][...] for n in self._names])
 
-    def __call__(self, prompt: Any) -> Any:
+    def __call__(self, prompt: Any) -> Any:  # noqa: ANN401 (the model decides both)
         """The prediction for one prompt, or a token model's logits for one string."""
         model = self.model
         return predict(model, prompt) if isinstance(model, Transformer) else model(prompt)

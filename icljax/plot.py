@@ -1,19 +1,23 @@
 """Pictures of what a model does. Each draws on the axes `ax`, or on pyplot's, and returns them."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from icljax._core import checks
-from icljax.analysis import Estimate
+from icljax._core.types import Numbers
+from icljax.analysis import Estimate, Predictive
 from icljax.model import Trace
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 __all__ = ["attention", "calibration", "registers", "similarity"]
 
 
 def registers(
-    trace: Trace, *names: str, token: int = -1, sequence: int = -1, ax: Any = None
-) -> Any:
+    trace: Trace, *names: str, token: int = -1, sequence: int = -1, ax: "Axes | None" = None
+) -> "Axes":
     """One token's registers, layer by layer. The default is every register of the last query."""
     checks.instance("trace", trace, Trace, "the result of icljax.trace")
     ax = _current(ax)
@@ -25,7 +29,9 @@ def registers(
     return ax
 
 
-def attention(trace: Trace, layer: int, head: int = 0, sequence: int = -1, ax: Any = None) -> Any:
+def attention(
+    trace: Trace, layer: int, head: int = 0, sequence: int = -1, ax: "Axes | None" = None
+) -> "Axes":
     """The weight that each token gives to each key. Layer 0, the embedding, has none."""
     checks.instance("trace", trace, Trace, "the result of icljax.trace")
     checks.one_of("layer", layer, range(1, len(trace.attention) + 1))
@@ -36,7 +42,9 @@ def attention(trace: Trace, layer: int, head: int = 0, sequence: int = -1, ax: A
     return ax
 
 
-def calibration(out: Any, y: Any, label: str | None = None, ax: Any = None) -> Any:
+def calibration(
+    out: Predictive, y: Numbers, label: str | None = None, ax: "Axes | None" = None
+) -> "Axes":
     """The share of labels below each predicted quantile. A calibrated model is on the diagonal."""
     ranks, levels = np.asarray(out.cdf(y)).ravel(), np.linspace(0, 1, 101)
     if not np.isfinite(ranks).all():
@@ -48,7 +56,7 @@ def calibration(out: Any, y: Any, label: str | None = None, ax: Any = None) -> A
     return ax
 
 
-def similarity(estimate: Estimate, ax: Any = None) -> Any:
+def similarity(estimate: Estimate, ax: "Axes | None" = None) -> "Axes":
     """The result of `analysis.similarity`, with each layer's closest step marked."""
     checks.instance("estimate", estimate, Estimate, "the result of analysis.similarity")
     values = np.asarray(estimate.mean)
@@ -58,7 +66,7 @@ def similarity(estimate: Estimate, ax: Any = None) -> Any:
     return ax
 
 
-def _current(ax: Any) -> Any:
+def _current(ax: "Axes | None") -> "Axes":
     if ax is not None:
         return ax
     from matplotlib import pyplot
@@ -66,7 +74,8 @@ def _current(ax: Any) -> Any:
     return pyplot.gca()
 
 
-def _image(ax: Any, values: np.ndarray, label: str, **style: Any) -> Any:
+def _image(ax: "Axes | None", values: np.ndarray, label: str, **style: Any) -> "Axes":  # noqa: ANN401
+    """`style` holds any keywords of `imshow`."""
     ax = _current(ax)
     ax.figure.colorbar(ax.imshow(values, aspect="auto", **style), ax=ax, label=label)
     ax.locator_params(integer=True)

@@ -1,7 +1,7 @@
 """What a model is asked: labelled context points and unlabelled queries."""
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 from icljax._core import checks
 from icljax._core.numerics import common_float
 from icljax._core.pytree import Pytree
+from icljax._core.types import Numbers
 
 __all__ = ["Prompt", "Task"]
 
@@ -33,14 +34,14 @@ class Prompt(Pytree):
     ((3, 1), (2, 1))
     """
 
-    x: Float[Array, "n d"]
-    y: Float[Array, " n"]
-    query: Float[Array, "m d"]
-    mask: Bool[Array, " n"] | None = None
+    x: Float[Array, "*batch n d"]
+    y: Float[Array, "*batch n"]
+    query: Float[Array, "*batch m d"]
+    mask: Bool[Array, "*batch n"] | None = None
 
     if TYPE_CHECKING:
 
-        def __init__(self, x: Any, y: Any, query: Any, mask: Any = None): ...
+        def __init__(self, x: Numbers, y: Numbers, query: Numbers, mask: Numbers | None = None): ...
 
     def __post_init__(self) -> None:
         x, query = checks.real("x", self.x), checks.real("query", self.query)
@@ -88,8 +89,12 @@ class Task(Pytree):
     """
 
     prompt: Prompt
-    target: Float[Array, " m"]
-    truth: Float[Array, " m"] | None = None
+    target: Float[Array, "*batch m"]
+    truth: Float[Array, "*batch m"] | None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(self, prompt: Prompt, target: Numbers, truth: Numbers | None = None): ...
 
     def __post_init__(self) -> None:
         checks.instance("prompt", self.prompt, Prompt, "an icljax.Prompt")
@@ -99,10 +104,10 @@ class Task(Pytree):
             self._set(**{name: labels.astype(self.prompt.dtype)})
 
 
-def _warn_if_blurred(prompt: Prompt, x: Any, y: Any, query: Any) -> None:
+def _warn_if_blurred(prompt: Prompt, *given: Numbers) -> None:
     """Data with a large offset, such as timestamps, lose their differences in rounding."""
 
-    def exactly(given: Any, shape: tuple[int, ...]) -> np.ndarray | None:
+    def exactly(given: Numbers, shape: tuple[int, ...]) -> np.ndarray | None:
         unchanged = isinstance(given, jax.Array | np.ndarray) and given.dtype == prompt.dtype
         exact = None if unchanged else checks.known(given)
         return None if exact is None else exact.astype(np.longdouble).reshape(shape)
@@ -111,9 +116,7 @@ def _warn_if_blurred(prompt: Prompt, x: Any, y: Any, query: Any) -> None:
     if mask is None:
         return
     kept = np.broadcast_to(mask, prompt.y.shape)
-    x, y, query = map(
-        exactly, (x, y, query), (prompt.x.shape, (*kept.shape, 1), prompt.query.shape)
-    )
+    x, y, query = map(exactly, given, (prompt.x.shape, (*kept.shape, 1), prompt.query.shape))
     x, y = (None if values is None else values[kept] for values in (x, y))
     if query is not None:  # a query's rounding counts against the context's spread too
         query = np.vstack([query.reshape(-1, prompt.dim), *([] if x is None else [x])])
@@ -136,7 +139,7 @@ def _is_blurred(values: np.ndarray, dtype: np.dtype) -> bool:
     return bool(1e-6 * worst < spread < 1e3 * worst or 1e-6 * usual < gap < 2 * usual)
 
 
-def keep(prompt: Prompt) -> Bool[Array, " n"]:
+def keep(prompt: Prompt) -> Bool[Array, "*batch n"]:
     """The prompt's mask, as an array even if it has none."""
     return jnp.ones(prompt.y.shape, bool) if prompt.mask is None else prompt.mask
 

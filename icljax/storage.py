@@ -57,7 +57,7 @@ def load(
     dtype: DTypeLike | None = None,
     attention: _codec.Functions = None,
     functions: _codec.Functions = None,
-) -> Any:
+) -> Any:  # noqa: ANN401 (the file decides: a Transformer or a TokenModel)
     """Reads a model that `save` wrote. Nothing in the file is executed.
 
     Args:

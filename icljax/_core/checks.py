@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Collection
-from typing import Any
+from types import UnionType
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,14 @@ from jax import Array
 from icljax._core.types import Numbers
 
 
-def known(value: Any) -> np.ndarray | None:
+def known(value: object) -> np.ndarray | None:
     """The value as a NumPy array, or None while JAX is tracing it."""
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
         return None
     return np.asarray(value)
 
 
-def real(name: str, value: Any) -> Array:
+def real(name: str, value: object) -> Array:
     """Converts numbers, lists and arrays of real numbers to an array."""
     try:
         plain = isinstance(value, jax.Array | float) or known(value) is None
@@ -40,13 +40,13 @@ def _without_overflow(array: np.ndarray) -> np.ndarray:
     return array.astype(float) if narrow and (array.astype(narrow) != array).any() else array
 
 
-def floats(name: str, value: Any) -> Array:
+def floats(name: str, value: object) -> Array:
     """As `real`, with integers turned into floats."""
     array = real(name, value)
     return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
 
 
-def _numbers(name: str, value: Any, ndim: int, must_be: str, test: Callable) -> Array:
+def _numbers(name: str, value: object, ndim: int, must_be: str, test: Callable) -> Array:
     array = floats(name, value)
     if array.ndim > ndim:
         wanted = ("a single number", "a number or a vector", "at most a matrix")[ndim]
@@ -59,39 +59,39 @@ def _numbers(name: str, value: Any, ndim: int, must_be: str, test: Callable) -> 
     return array
 
 
-def finite(name: str, value: Any, ndim: int = 0) -> Array:
+def finite(name: str, value: object, ndim: int = 0) -> Array:
     return _numbers(name, value, ndim, "finite", lambda v: True)
 
 
-def positive(name: str, value: Any, ndim: int = 0) -> Array:
+def positive(name: str, value: object, ndim: int = 0) -> Array:
     return _numbers(name, value, ndim, "positive and finite", lambda v: v > 0)
 
 
-def nonnegative(name: str, value: Any, ndim: int = 0) -> Array:
+def nonnegative(name: str, value: object, ndim: int = 0) -> Array:
     return _numbers(name, value, ndim, "finite and at least 0", lambda v: v >= 0)
 
 
-def weights(value: Any, count: int) -> Array:
+def weights(value: object, count: int) -> Array:
     array, concrete = nonnegative("weights", value, ndim=1), known(value)
     if array.shape != (count,) or (concrete is not None and not concrete.any()):
         raise ValueError(f"weights must be {count} numbers, not all 0; got {value}.")
     return array
 
 
-def integer(name: str, value: Any, minimum: int = 1) -> int:
+def integer(name: str, value: object, minimum: int = 1) -> int:
     """Checks an argument that sets a shape."""
     if isinstance(value, jax.core.Tracer):
         raise ValueError(f"{name} sets a shape, so it cannot be traced. Make it a static argument.")
     try:
-        number = None if isinstance(value, bool) else operator.index(value)
+        number = operator.index(value) if hasattr(value, "__index__") else None
     except TypeError:
         number = None
-    if number is None or number < minimum:
+    if number is None or isinstance(value, bool) or number < minimum:
         raise ValueError(f"{name} must be an integer of at least {minimum}; got {value!r}.")
     return number
 
 
-def key(value: Any) -> None:
+def key(value: object) -> None:
     dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
     typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ()
     if not typed and not (dtype == np.uint32 and shape == (2,)):
@@ -99,17 +99,17 @@ def key(value: Any) -> None:
         raise ValueError(f"key must be one random key, such as jax.random.key(0); got {got}.")
 
 
-def one_of(name: str, value: Any, options: Collection) -> None:
+def one_of(name: str, value: object, options: Collection) -> None:
     if value not in tuple(options):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}.")
 
 
-def instance(name: str, value: Any, kind: Any, example: str) -> None:
+def instance(name: str, value: object, kind: type | UnionType, example: str) -> None:
     if not isinstance(value, kind):
         raise ValueError(f"{name} must be {example}; got {type(value).__name__}.")
 
 
-def column(name: str, value: Any, shape: tuple[int, ...], reason: str) -> Array:
+def column(name: str, value: object, shape: tuple[int, ...], reason: str) -> Array:
     """Converts one number per point, given flat or as a column, to `shape`."""
     array = real(name, value)
     if array.shape not in (shape, (*shape, 1)):
@@ -117,7 +117,7 @@ def column(name: str, value: Any, shape: tuple[int, ...], reason: str) -> Array:
     return array.reshape(shape)
 
 
-def boolean(name: str, value: Any) -> Array:
+def boolean(name: str, value: object) -> Array:
     """Converts a mask of booleans, or of zeros and ones."""
     array, concrete = real(name, value), known(value)
     if array.dtype != bool and concrete is not None and not np.isin(concrete, (0, 1)).all():

@@ -1,12 +1,12 @@
 """Products at full precision, and the choice of floating-point type."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
+
+from icljax._core.types import PyTree
 
 
 def einsum(subscripts: str, *operands: Array) -> Array:
@@ -42,7 +42,7 @@ def common_float(*arrays: Array) -> np.dtype:
     return np.dtype(np.float64 if np.float64 in floats else np.float32)
 
 
-def cast(tree: Any, dtype: DTypeLike) -> Any:
+def cast(tree: PyTree, dtype: DTypeLike) -> PyTree:
     """Casts every leaf of a tree of weights."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(dtype), tree)
 

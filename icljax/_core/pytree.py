@@ -1,14 +1,17 @@
 """Frozen dataclasses that JAX sees through."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, Self, dataclass_transform
 
 import jax
 
 from icljax._core import registry
+from icljax._core.types import PyTree
 
 
-def static(*, default: Any = dataclasses.MISSING, kw_only: bool = False) -> Any:
+# The result stands for a value of the field's own type, as that of `dataclasses.field` does.
+def static(*, default: object = dataclasses.MISSING, kw_only: bool = False) -> Any:  # noqa: ANN401
     """Declares a field of a kernel, head, target or solver that is structure, and not a leaf.
 
     Use it for whatever sets a shape or is branched on. The value must be hashable. To be saved, it
@@ -47,22 +50,22 @@ class Pytree:
         children = [f.name for f in fields if not is_static(f)]
         structure = [f.name for f in fields if is_static(f)]
 
-        def flatten(node: Any) -> tuple[list, tuple]:
+        def flatten(node: Pytree) -> tuple[list, tuple]:
             keyed = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in children]
             return keyed, tuple(getattr(node, name) for name in structure)
 
-        def unflatten(statics: tuple, values: Any) -> Any:
+        def unflatten(statics: tuple, values: Iterable[PyTree]) -> Pytree:
             node = object.__new__(cls)
             node._set(**dict(zip(structure + children, (*statics, *values), strict=True)))
             return node
 
         jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         """Returns a copy with some fields changed."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
-    def _set(self, **values: Any) -> None:
+    def _set(self, **values: object) -> None:
         self.__dict__.update(values)
 
 

@@ -10,6 +10,10 @@ from jax.typing import ArrayLike
 Numbers: TypeAlias = ArrayLike | Sequence["Numbers"]
 # One number, which may be traced.
 Scalar: TypeAlias = float | Array
+# One whole number, which may be traced.
+Count: TypeAlias = int | Array
+# A context's length, or the shortest and the longest.
+Context: TypeAlias = int | Sequence[int]
 # Any nest of containers that JAX can flatten. The type system cannot say that.
 PyTree: TypeAlias = Any
 # What `json` can write.

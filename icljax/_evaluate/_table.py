@@ -1,10 +1,11 @@
 """Many estimators, on many priors and context lengths, as rows."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from icljax._core import checks
+from icljax._core.types import Context, PyTree
 from icljax.model import Transformer
+from icljax.priors import PriorLike
 
 
 class Table(list):
@@ -15,7 +16,7 @@ class Table(list):
     """
 
     def __str__(self) -> str:
-        def text(value: Any) -> str:
+        def text(value: object) -> str:
             return (
                 f"{value:.4g}" if isinstance(value, float) else "" if value is None else str(value)
             )
@@ -25,13 +26,19 @@ class Table(list):
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def are_estimators(model: Any) -> bool:
+def are_estimators(model: object) -> bool:
     """Whether this is a dict of models, and not one model whose weights are a dict."""
     values = model.values() if isinstance(model, Mapping) else ()
     return any(isinstance(v, Transformer) or callable(v) for v in values)
 
 
-def table(score: Callable, model: Any, prior: Any, contexts: Any, baseline: str | None) -> Table:
+def table(
+    score: Callable,
+    model: PyTree,
+    prior: PriorLike | Mapping[str, PriorLike],
+    contexts: Sequence[Context],
+    baseline: str | None,
+) -> Table:
     """`score(model, prior, context, where)` gives estimates, on tasks that ignore the model."""
     models = model if are_estimators(model) else {"model": model}
     priors = prior if isinstance(prior, Mapping) else {"prior": prior}

@@ -2,34 +2,38 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from icljax._core import checks
+from icljax._core.types import Context, PyTree
 from icljax._evaluate import _table, losses, sizes
-from icljax.analysis import Estimate
+from icljax._evaluate.losses import Loss
+from icljax.analysis import Estimate, Estimator
 from icljax.model import Transformer, as_pytree, predict
-from icljax.priors import Prior, as_prior, draw, is_built_in
+from icljax.priors import Prior, PriorLike, as_prior, draw, is_built_in
+
+_Metrics: TypeAlias = Sequence[str] | Mapping[str, Loss]
 
 _STREAM = 0x6576616C  # keeps these tasks apart from those that the same key trains on
 
 
 def evaluate(
     key: PRNGKeyArray,
-    model: Any,
-    prior: Any,
+    model: Estimator | Mapping[str, Estimator] | PyTree,
+    prior: PriorLike | Mapping[str, PriorLike],
     tasks: int = 1024,
-    context: Any = 64,
+    context: Context = 64,
     queries: int = 16,
     *,
-    metrics: Sequence[str] | Mapping[str, str | Callable] | None = None,
-    contexts: Sequence[int] | None = None,
+    metrics: _Metrics | None = None,
+    contexts: Sequence[Context] | None = None,
     baseline: str | None = None,
-) -> Any:
+) -> Any:  # noqa: ANN401 (the arguments decide: a dict of estimates, or a Table)
     """Scores models on fresh tasks. The same key gives every model the same ones.
 
     Args:
@@ -75,7 +79,9 @@ def evaluate(
         or baseline
     ):
 
-        def score(model: Any, prior: Any, context: Any, where: str) -> dict[str, Estimate]:
+        def score(
+            model: Estimator | PyTree, prior: PriorLike, context: Context, where: str
+        ) -> dict[str, Estimate]:
             return _evaluate(key, model, prior, tasks, context, queries, metrics, where)
 
         return _table.table(
@@ -86,12 +92,12 @@ def evaluate(
 
 def _evaluate(
     key: PRNGKeyArray,
-    model: Any,
-    prior: Any,
+    model: Estimator | PyTree,
+    prior: PriorLike,
     tasks: int,
-    context: Any,
+    context: Context,
     queries: int,
-    metrics: Any,
+    metrics: _Metrics | None,
     where: str = "",
 ) -> dict[str, Estimate]:
     if isinstance(metrics, str):
@@ -121,19 +127,19 @@ def _evaluate(
     return results
 
 
-def scorer() -> Any:
+def scorer() -> jax.stages.Wrapped:
     """`_scores` with a cache of its own, since a user's function may read changing variables."""
     return jax.jit(functools.partial(_scores), static_argnums=(3, 4, 5, 6, 7))
 
 
 def _scores(
     key: PRNGKeyArray,
-    model: Any,
+    model: Estimator | PyTree,
     prior: Prior,
     tasks: int,
     context: tuple[int, int],
     queries: int,
-    metrics: tuple[tuple[str, str | Callable], ...],
+    metrics: tuple[tuple[str, Loss], ...],
     defaults: bool,
 ) -> dict[str, Estimate]:
     def one(index: Array) -> dict[str, Array]:

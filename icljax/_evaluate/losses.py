@@ -1,16 +1,20 @@
 """Scores of a prediction, by name. They serve as training losses and as evaluation metrics."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
 
 from icljax import analysis
+from icljax._core.types import PyTree
 from icljax.distributions import Binned, Point, Prediction
 from icljax.model import Transformer, bind, is_causal, predict, predict_prefixes
 from icljax.priors import Prior
 from icljax.prompt import Prompt, Task, keep
+
+# One of `NAMES`, or a function of (model, task).
+Loss: TypeAlias = str | Callable[[PyTree, PyTree], Array]
 
 # Each gives one number per query, from the prediction and the labels.
 _BY_LABEL: dict[str, Callable[[Any, Array], Array]] = {
@@ -24,7 +28,7 @@ _METHODS = {"crps": "crps", "total_variation": "cdf"}
 SQUARED = ("squared_error", "risk", "posterior_mean")
 
 
-def default(model: Any) -> str:
+def default(model: object) -> str:
     if not isinstance(model, Transformer):
         raise ValueError(
             f"The built-in losses need a Transformer, but the model is a {type(model).__name__}. "
@@ -38,8 +42,8 @@ def applicable(out: Prediction) -> list[str]:
     return [n for n in ("log_loss", "crps") if hasattr(out, _METHODS.get(n, "log_prob"))]
 
 
-def score(name: str, out: Any, task: Task, prior: Prior) -> Array:
-    """One number per query."""
+def score(name: str, out: Any, task: Task, prior: Prior) -> Array:  # noqa: ANN401
+    """One number per query. `out` is any prediction that has the method which the score needs."""
     if name not in SQUARED and not hasattr(out, method := _METHODS.get(name, "log_prob")):
         lack = "predicts only a mean" if type(out) is Point else f"predicts one with no {method}"
         raise ValueError(f"{name!r} needs a distribution, but the model {lack}.")
@@ -61,7 +65,7 @@ def score(name: str, out: Any, task: Task, prior: Prior) -> Array:
     return jnp.where(exact.ok, exact.kl(out), jnp.nan)
 
 
-def training_loss(name: str | None, model: Any, task: Any, prior: Prior) -> Array:
+def training_loss(name: str | None, model: Transformer, task: Task, prior: Prior) -> Array:
     """The mean score. A causal model is scored on the labels of every prefix."""
     name = name or default(model)
     default(model)
@@ -76,7 +80,7 @@ def training_loss(name: str | None, model: Any, task: Any, prior: Prior) -> Arra
     return jnp.where(kept, scores, 0).sum() / kept.sum().astype(scores.dtype)
 
 
-def check_task(task: Any) -> None:
+def check_task(task: object) -> None:
     if not isinstance(task, Task):
         raise ValueError(
             f"The prior drew a {type(task).__name__}. Return an icljax.Task, or score it with a "

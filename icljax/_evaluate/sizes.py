@@ -1,11 +1,12 @@
 """Refusing a run or an evaluation that is too large, before any of it is computed."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 
 from icljax._core import checks
 from icljax._core.limits import check_count, check_memory
+from icljax._core.types import Context, PyTree
 from icljax.priors import context_range
 
 _STEPS, _POINTS = (10**9, "steps"), (10**7, "points")
@@ -21,23 +22,29 @@ _LIMITS = {
 }
 
 
-def count(name: str, value: Any, minimum: int = 1, owner: str = "") -> int:
+def count(name: str, value: object, minimum: int = 1, owner: str = "") -> int:
     """Checks an integer against the limit for its name."""
     number, (most, unit) = checks.integer(owner + name, value, minimum), _LIMITS[name]
     check_count(f"{owner}{name}={number}", number, unit, most, "Lower it.")
     return number
 
 
-def context(value: Any) -> tuple[int, int]:
+def context(value: Context) -> tuple[int, int]:
     shortest, longest = context_range(value)
     return shortest, count("context", longest, 0)
 
 
-def nbytes(tree: Any) -> int:
+def nbytes(tree: PyTree) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def check_program(job: str, traced: Any, devices: Any, advice: str, besides: int = 0) -> None:
+def check_program(
+    job: str,
+    traced: jax.stages.Traced,
+    devices: Sequence[jax.Device],
+    advice: str,
+    besides: int = 0,
+) -> None:
     """Compiles a program, and refuses it if its buffers and `besides` bytes would not fit.
 
     JAX keeps the compiled program for the call that follows.
@@ -52,7 +59,7 @@ def check_program(job: str, traced: Any, devices: Any, advice: str, besides: int
     check_memory(job, (each - used.alias_size_in_bytes) * max(sharing, 1) + besides, advice)
 
 
-def any_traced(*trees: Any) -> bool:
+def any_traced(*trees: PyTree) -> bool:
     """Whether a transformation is under way, or is tracing any of these."""
     leaves = [jax.numpy.zeros(()) + 1, *jax.tree.leaves(trees)]
     return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)

@@ -2,13 +2,14 @@
 
 from icljax.analysis._decomposition import Decomposition, function_variance, risk_decomposition
 from icljax.analysis._estimate import Estimate
-from icljax.analysis._intervals import coverage, interval_width
+from icljax.analysis._intervals import Predictive, coverage, interval_width
 from icljax.analysis._iterates import iterates
 from icljax.analysis._probes import Probes, probe, similarity
 from icljax.analysis._rates import LocalPolynomialOrders, Rate, fit_rate, local_polynomial_orders
 from icljax.analysis._sensitivity import equivalent_kernel, gradient_agreement, query_gradient
+from icljax.analysis._tasks import Estimator
 from icljax.analysis._terms import TotalVariationTerms, total_variation_terms
-from icljax.analysis._total_variation import bin_total_variation, total_variation
+from icljax.analysis._total_variation import Distribution, bin_total_variation, total_variation
 
 __all__ = [
     "Decomposition",

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,9 @@ from icljax import priors
 from icljax._core import checks
 from icljax._core.numerics import epsilon
 from icljax.analysis._estimate import Estimate
-from icljax.analysis._tasks import task_count
+from icljax.analysis._tasks import Estimator, task_count
 from icljax.model import as_pytree, predict
-from icljax.priors import alike
+from icljax.priors import Posterior, alike
 
 
 class Decomposition(NamedTuple):
@@ -45,7 +45,7 @@ class Decomposition(NamedTuple):
 
 def risk_decomposition(
     key: PRNGKeyArray,
-    model: Any,
+    model: Estimator,
     *,
     train: priors.Prior,
     test: priors.Prior,
@@ -93,7 +93,7 @@ def risk_decomposition(
     )
 
 
-def function_variance(posterior: Any, prior: Any) -> Array:
+def function_variance(posterior: Posterior, prior: priors.Prior) -> Array:
     """The posterior variance of f, which is that of y without the noise."""
     noises = [part.noise for part in prior._leaves()]
     variance = posterior.variance - noises[0].astype(posterior.mean.dtype) ** 2
@@ -101,7 +101,9 @@ def function_variance(posterior: Any, prior: Any) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames="sizes")
-def _measure(model: Any, train: Any, test: Any, keys: Array, sizes: tuple) -> dict:
+def _measure(
+    model: Estimator, train: priors.Prior, test: priors.Prior, keys: Array, sizes: tuple
+) -> dict:
     def one(key: PRNGKeyArray) -> dict:
         prompt = test.sample(key, *sizes).prompt
         out, ours, best = predict(model, prompt), train.posterior(prompt), test.posterior(prompt)

@@ -1,14 +1,15 @@
 """Means over tasks, with standard errors."""
 
 import math
-from typing import Any
+from types import ModuleType
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Real
 
 from icljax._core import checks
 from icljax._core.pytree import Pytree
+from icljax._core.types import Numbers
 
 
 class Estimate(Pytree):
@@ -19,14 +20,14 @@ class Estimate(Pytree):
             task's first-order effect on it, so that `stderr` is that of the delta method.
     """
 
-    values: Float[Array, " tasks"]
+    values: Real[Array | np.ndarray, "*rows tasks"]
 
     @property
-    def mean(self) -> Array:
+    def mean(self) -> Array | np.ndarray:
         return self.values.mean(axis=-1)
 
     @property
-    def stderr(self) -> Array:
+    def stderr(self) -> Array | np.ndarray:
         # In the deviations' own units, or rounding in the mean or in a square could decide it.
         deviations = self.values - self.mean[..., None]
         unit = abs(deviations).max(axis=-1, keepdims=True)
@@ -35,19 +36,19 @@ class Estimate(Pytree):
         return spread / math.sqrt(self.values.shape[-1])
 
     @property
-    def _xp(self) -> Any:
+    def _xp(self) -> ModuleType:
         """NumPy's float64 values stay so, whatever JAX's mode."""
         return np if isinstance(self.values, np.ndarray) else jnp
 
-    def __sub__(self, other: Any) -> "Estimate":
+    def __sub__(self, other: "Estimate | Numbers") -> "Estimate":
         return Estimate(self.values - self._paired(other).values)
 
-    def __truediv__(self, other: Any) -> "Estimate":
+    def __truediv__(self, other: "Estimate | Numbers") -> "Estimate":
         other = self._paired(other)
         ratio, unit = (self.mean / other.mean)[..., None], other.mean[..., None]
         return Estimate(ratio + (self.values - ratio * other.values) / unit)
 
-    def _paired(self, other: Any) -> "Estimate":
+    def _paired(self, other: "Estimate | Numbers") -> "Estimate":
         if not isinstance(other, Estimate):  # constants, shaped as the mean is
             xp = jnp if checks.known(other) is None else self._xp
             return Estimate(xp.broadcast_to(xp.asarray(other)[..., None], self.values.shape))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from icljax._core import checks, schedules
 from icljax._core.limits import check_count, check_memory
 from icljax._core.numerics import divide, epsilon, matmul
+from icljax._core.types import Count, Numbers, Scalar
 from icljax.kernels import Kernel
 from icljax.prompt import Prompt, keep, sanitize
 from icljax.reference import design
@@ -33,12 +34,12 @@ def iterates(
     steps: int,
     prompt: Prompt,
     *,
-    ridge: Any = None,
+    ridge: Scalar | None = None,
     kernel: Kernel | None = None,
-    noise: Any = None,
-    step_size: Any = None,
-    spectrum: Any = None,
-) -> Float[Array, "steps+1 m"]:
+    noise: Scalar | None = None,
+    step_size: Numbers | None = None,
+    spectrum: Numbers | None = None,
+) -> Float[Array, "{steps}+1 m"]:
     """The mean at each query after 0, 1, ... `steps` steps on A·w = b, from w = 0.
 
     By default that is the system of `reference.ridge`. With a kernel, it is that of `reference.gp`.
@@ -95,7 +96,7 @@ def iterates(
     return jnp.where(finite[None], matmul(jnp.vstack([0 * b, found]), readout.T), jnp.nan)
 
 
-def _check_size(solver: str, steps: int, prompt: Prompt, kernel: Any) -> None:
+def _check_size(solver: str, steps: int, prompt: Prompt, kernel: Kernel | None) -> None:
     (n, dim), m = prompt.x.shape, len(prompt.query)
     size, inner = (n, n) if kernel else (dim, n + dim)
     job, advice = f"Iterating {steps:,} times on {size:,} unknowns", "Lower steps, or the size."
@@ -106,7 +107,9 @@ def _check_size(solver: str, steps: int, prompt: Prompt, kernel: Any) -> None:
     check_count(job, steps * each + inner * size**2, "products", _MOST_PRODUCTS, advice)
 
 
-def _system(prompt: Prompt, ridge: Any, kernel: Any, noise: Any) -> tuple[_System, Array]:
+def _system(
+    prompt: Prompt, ridge: Scalar | None, kernel: Kernel | None, noise: Scalar | None
+) -> tuple[_System, Array]:
     if (kernel is None) != (noise is None) or (kernel is not None and ridge is not None):
         raise ValueError("Give a kernel and its noise, or else a ridge, or neither.")
     if kernel is None:
@@ -123,7 +126,7 @@ def _system(prompt: Prompt, ridge: Any, kernel: Any, noise: Any) -> tuple[_Syste
     return _System(jnp.eye(len(b), dtype=b.dtype), a, b), kernel(prompt.query, prompt.x)
 
 
-def _gram_ends(a: Array, noise: Any, dim: int) -> tuple[Array, Array, Any]:
+def _gram_ends(a: Array, noise: Scalar | None, dim: int) -> tuple[Array, Array, Count]:
     """A's least eigenvalue that is not 0, its greatest, and a bound on its rank."""
     values, added = jnp.linalg.eigvalsh(jax.lax.stop_gradient(a)), jnp.asarray(noise, a.dtype) ** 2
     hi = jnp.where(values[-1] > 0, values[-1], 1)
@@ -138,7 +141,7 @@ def _root(system: _System) -> tuple[Array, Array]:
     return root, jnp.linalg.norm(root, axis=0)
 
 
-def _misses(system: _System, found: Array, rank: Array) -> Array:
+def _misses(system: _System, found: Array, rank: Count) -> Array:
     """Whether each w leaves more unexplained than the best one does, beyond rounding."""
     root, lengths = _root(system)
     basis = jnp.linalg.svd(divide(root, lengths[None]), full_matrices=False)[0]
@@ -147,7 +150,7 @@ def _misses(system: _System, found: Array, rank: Array) -> Array:
     return jnp.linalg.norm(gaps, axis=1) > _MOST_MISSED * jnp.linalg.norm(system.y)
 
 
-def _design_ends(system: _System) -> tuple[Array, Array, Any]:
+def _design_ends(system: _System) -> tuple[Array, Array, Count]:
     """As `_gram_ends`. The rank is that of columns of length 1, so that their units have no say."""
     root, lengths = _root(system)
     cutoff = 4 * (len(lengths) + 4) * epsilon(root)
@@ -160,10 +163,15 @@ def _design_ends(system: _System) -> tuple[Array, Array, Any]:
     return lo, hi, last + 1
 
 
-def _path(advance: Callable, state: tuple, inputs: Any = None, steps: int | None = None) -> Array:
+def _path(
+    advance: Callable,
+    state: tuple,
+    inputs: tuple[Array, ...] | None = None,
+    steps: int | None = None,
+) -> Array:
     """The first part of the state, after each step."""
 
-    def step(state: tuple, given: Any) -> tuple[tuple, Array]:
+    def step(state: tuple, given: tuple[Array, ...] | None) -> tuple[tuple, Array]:
         state = advance(*state, *(given or ()))
         return state, state[0]
 
@@ -192,7 +200,7 @@ def _newton_schulz(system: _System, lo: Array, hi: Array, steps: int) -> Array:
     return _path(advance, (matmul(left, y), left / hi, miss), steps=steps)
 
 
-def _conjugate_gradients(system: _System, rank: Any, steps: int) -> Array:
+def _conjugate_gradients(system: _System, rank: Count, steps: int) -> Array:
     """Each direction is made conjugate to all before it, which rounding would otherwise undo."""
     # In units in which the largest entries are 1, or the fourth powers here could underflow.
     units = [jax.lax.stop_gradient(jnp.abs(a).max(initial=0)) for a in system]

@@ -1,7 +1,6 @@
 """What each layer would predict, and which solver's steps that resembles."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +10,12 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from icljax._core import checks
 from icljax._core.numerics import einsum, epsilon, matmul
 from icljax._core.pytree import Pytree
+from icljax._core.types import Context, Numbers
 from icljax.analysis._estimate import Estimate
 from icljax.analysis._sensitivity import cosine
 from icljax.analysis._tasks import each_task
 from icljax.model import Transformer, as_pytree, call, query_streams, read_layers
+from icljax.priors import PriorLike
 from icljax.prompt import Prompt, Task
 
 
@@ -38,10 +39,10 @@ class Probes(Pytree):
 
 def probe(
     key: PRNGKeyArray,
-    model: Any,
-    prior: Any,
+    model: Transformer | Callable[[Prompt], Numbers],
+    prior: PriorLike,
     tasks: int = 1024,
-    context: Any = 64,
+    context: Context = 64,
     queries: int = 4,
 ) -> Probes:
     """Fits each layer's query stream to the true values, by least squares on fresh tasks.
@@ -75,9 +76,9 @@ def similarity(
     key: PRNGKeyArray,
     layers: Transformer | Callable,
     steps: Callable,
-    prior: Any,
+    prior: PriorLike,
     tasks: int = 256,
-    context: Any = 64,
+    context: Context = 64,
     queries: int = 16,
 ) -> Estimate:
     """A map of shape (layers, steps): the cosine between two predictors' errors on a task.

@@ -1,11 +1,14 @@
 """Rates of convergence: measured, and as the theory of local polynomials gives them."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from icljax._core import checks
+from icljax._core.types import Numbers
+from icljax.analysis._estimate import Estimate
 
 
 class Rate(NamedTuple):
@@ -16,7 +19,7 @@ class Rate(NamedTuple):
     interval: tuple[float, float]
 
 
-def fit_rate(sizes: Any, risks: Any, confidence: float = 0.95) -> Rate:
+def fit_rate(sizes: Numbers, risks: Iterable[Estimate | Numbers], confidence: float = 0.95) -> Rate:
     """The least-squares slope of the log of the mean risk against the log of the size.
 
     The interval covers the sampling of tasks, by the delta method, and not any bend in the curve.

@@ -5,7 +5,6 @@ prediction that is not `ok` gives NaN.
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +13,14 @@ from jaxtyping import Array, Float
 from icljax._core import checks
 from icljax._core.limits import check_memory
 from icljax._core.numerics import divide
+from icljax.analysis._tasks import Estimator
 from icljax.model import predict
 from icljax.prompt import Prompt, sanitize
 
 _AT_ONCE = 16  # queries, each with a backward pass through the whole context
 
 
-def equivalent_kernel(model: Any, prompt: Prompt) -> Float[Array, "m n"]:
+def equivalent_kernel(model: Estimator, prompt: Prompt) -> Float[Array, "m n"]:
     """∂mean/∂y: the weight of each label in each prediction.
 
     >>> prompt = icl.Prompt([1, 2], [0, 0], query=[5])
@@ -34,12 +34,14 @@ def equivalent_kernel(model: Any, prompt: Prompt) -> Float[Array, "m n"]:
     return _gradients(model, prompt, 0)
 
 
-def query_gradient(model: Any, prompt: Prompt) -> Float[Array, "m d"]:
+def query_gradient(model: Estimator, prompt: Prompt) -> Float[Array, "m d"]:
     """∂mean/∂query, at each query."""
     return _gradients(model, prompt, 1)
 
 
-def gradient_agreement(model: Any, reference: Any, prompt: Prompt) -> Float[Array, " m"]:
+def gradient_agreement(
+    model: Estimator, reference: Estimator, prompt: Prompt
+) -> Float[Array, " m"]:
     """The cosine between two models' query gradients, or NaN where either is zero."""
     a, b = query_gradient(model, prompt), query_gradient(reference, prompt)
     return jnp.where((a != 0).any(axis=-1) & (b != 0).any(axis=-1), cosine(a, b), jnp.nan)
@@ -56,7 +58,7 @@ def cosine(a: Array, b: Array) -> Array:
     return jnp.where(zeros, 1, jnp.sum(unit(a) * unit(b), axis=-1))
 
 
-def _gradients(model: Any, prompt: Prompt, argument: int) -> Array:
+def _gradients(model: Estimator, prompt: Prompt, argument: int) -> Array:
     """By the labels, which are argument 0, or by the query."""
     finite = sanitize(prompt)[1]
 

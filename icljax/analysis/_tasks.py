@@ -2,32 +2,45 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import jax
+from jax.typing import ArrayLike
 from jaxtyping import PRNGKeyArray
 
 from icljax._core import checks
 from icljax._core.limits import check_count, check_memory
-from icljax.priors import as_prior, context_range, draw
+from icljax._core.types import Context, PyTree
+from icljax.distributions import Prediction
+from icljax.model import Transformer
+from icljax.priors import PriorLike, as_prior, context_range, draw
+from icljax.prompt import Prompt
+
+# A model, or a function from a prompt to a prediction or to means.
+Estimator: TypeAlias = Transformer | Callable[[Prompt], Prediction | ArrayLike]
 
 _MOST_TASKS = 10**8
 
 
-def task_count(tasks: Any) -> int:
+def task_count(tasks: int) -> int:
     tasks = checks.integer("tasks", tasks, 2)
     check_count("This measurement", tasks, "tasks", _MOST_TASKS, "Lower tasks.")
     return tasks
 
 
 def each_task(
-    function: Callable, key: PRNGKeyArray, prior: Any, tasks: int, context: Any, queries: int
-) -> Any:
+    function: Callable,
+    key: PRNGKeyArray,
+    prior: PriorLike,
+    tasks: int,
+    context: Context,
+    queries: int,
+) -> PyTree:
     """Stacks the function's results on fresh tasks."""
     checks.key(key)
     prior, tasks = as_prior(prior), task_count(tasks)
 
-    def one(key: PRNGKeyArray) -> Any:
+    def one(key: PRNGKeyArray) -> PyTree:
         return function(draw(key, prior, context_range(context), queries))
 
     results = jax.tree.leaves(jax.eval_shape(one, key))

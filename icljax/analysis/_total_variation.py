@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +20,13 @@ from icljax.distributions import (
     normal_cdf,
 )
 
+Distribution: TypeAlias = Gaussian | GaussianMixture | Binned
+
 _GRID = 512  # quantiles of each distribution, where there is no closed form
 _CUTS = 16  # and pieces of each bin
 
 
-def total_variation(exact: Any, out: Any, *, truncate: bool = False) -> Array:
+def total_variation(exact: Distribution, out: Distribution, *, truncate: bool = False) -> Array:
     """Half the integral of the distance between two densities.
 
     It is in closed form from a Gaussian to a Gaussian, or to bins without tails. Any other pair
@@ -44,7 +46,7 @@ def total_variation(exact: Any, out: Any, *, truncate: bool = False) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _total_variation(exact: Any, out: Any, truncate: bool) -> Array:
+def _total_variation(exact: Distribution, out: Distribution, truncate: bool) -> Array:
     if isinstance(exact, Gaussian) and isinstance(out, Gaussian):
         return _between_gaussians(exact, out)
     if isinstance(exact, Gaussian) and isinstance(out, Binned) and not out.tails:
@@ -58,7 +60,7 @@ def _total_variation(exact: Any, out: Any, truncate: bool) -> Array:
     return jnp.where(hidden > 0.05, jnp.nan, _on_cells(first, second))
 
 
-def bin_total_variation(exact: Any, out: Binned, *, truncate: bool = False) -> Array:
+def bin_total_variation(exact: Distribution, out: Binned, *, truncate: bool = False) -> Array:
     """Half the summed distance between the masses that the two give to `out`'s bins.
 
     Unlike `total_variation`, it does not count the steps of the histogram.
@@ -69,17 +71,16 @@ def bin_total_variation(exact: Any, out: Binned, *, truncate: bool = False) -> A
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _bin_total_variation(exact: Any, out: Binned, truncate: bool) -> Array:
+def _bin_total_variation(exact: Distribution, out: Binned, truncate: bool) -> Array:
     edges = _edges(out)[1:-1] if out.tails else _edges(out)
     below = jnp.moveaxis(jnp.cumsum(out.masses, axis=-1), -1, 0)
     below = below[:-1] if out.tails else jnp.concatenate([jnp.zeros_like(below[:1]), below])
     return _on_cells(_cdf(exact, edges, out, truncate), below)
 
 
-def _check(exact: Any, out: Any, truncate: bool) -> None:
-    kinds = Gaussian | GaussianMixture | Binned
-    checks.instance("exact", exact, kinds, "a predictive distribution")
-    check_comparable(exact, out, kinds)
+def _check(exact: Distribution, out: Distribution, truncate: bool) -> None:
+    checks.instance("exact", exact, Distribution, "a predictive distribution")
+    check_comparable(exact, out, Distribution)
     if truncate and (not isinstance(out, Binned) or out.tails):
         raise ValueError("truncate needs bins without tails, since nothing else has a range.")
 
@@ -124,7 +125,7 @@ def _edges(out: Binned) -> Array:
     return jnp.moveaxis(jnp.broadcast_to(edges, (*out.mean.shape, edges.shape[-1])), -1, 0)
 
 
-def _origin(exact: Any, out: Any) -> Array:
+def _origin(exact: Distribution, out: Distribution) -> Array:
     """Where a grid keeps its digits. No edge may move away from 0, or two might merge."""
     edges = [_edges(a).astype(out.mean.dtype) for a in (exact, out) if isinstance(a, Binned)]
     if not edges:
@@ -133,11 +134,11 @@ def _origin(exact: Any, out: Any) -> Array:
     return jnp.clip(jnp.zeros_like(out.mean), both.min(axis=0), both.max(axis=0))
 
 
-def _by_rows(method: Callable, out: Any, grid: Array) -> Array:
+def _by_rows(method: Callable, out: Distribution, grid: Array) -> Array:
     return by_blocks("This total variation", method, grid, getattr(out, "logits", out.mean).size)
 
 
-def _grid(out: Any) -> Array:
+def _grid(out: Distribution) -> Array:
     levels = normal_cdf(jnp.linspace(-4.5, 4.5, _GRID, dtype=out.mean.dtype))
     points = _by_rows(out.quantile, out, levels)
     if not isinstance(out, Binned):
@@ -148,8 +149,8 @@ def _grid(out: Any) -> Array:
     return jnp.concatenate([points, cuts.reshape(-1, *out.mean.shape)])
 
 
-def _cdf(exact: Any, points: Array, out: Any, truncate: bool) -> Array:
-    if not truncate:
+def _cdf(exact: Distribution, points: Array, out: Distribution, truncate: bool) -> Array:
+    if not (truncate and isinstance(out, Binned)):
         return _by_rows(exact.cdf, exact, points)
     if isinstance(exact, Gaussian):
         z, ends = (

@@ -1,6 +1,14 @@
 """Distributions over tasks. `prior.sample(key, n, m)` draws one, and works under jit and vmap."""
 
-from icljax.priors._base import Prior, as_prior, from_function, is_built_in
+from icljax.priors._base import (
+    Drawn,
+    Posterior,
+    Prior,
+    PriorLike,
+    as_prior,
+    from_function,
+    is_built_in,
+)
 from icljax.priors._besov import Besov
 from icljax.priors._combine import FixedPrompts, Mixture, Pool, alike, population
 from icljax.priors._draw import context_range, draw

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol, TypeAlias, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -10,22 +10,34 @@ from jaxtyping import Array, PRNGKeyArray
 
 from icljax._core import checks
 from icljax._core.pytree import Pytree, static
-from icljax.distributions import GaussianMixture
+from icljax._core.types import PyTree
+from icljax.distributions import Gaussian, GaussianMixture
 from icljax.priors._inputs import Custom
 from icljax.prompt import Prompt, Task, sanitize
 from icljax.reference import hypotheses
+
+# What a prior draws. A user's sampler may draw any pytree, for a loss of their own.
+Drawn: TypeAlias = Task | PyTree
+Posterior: TypeAlias = Gaussian | GaussianMixture
+# A function of (key, n, m).
+TaskSampler: TypeAlias = Callable[[PRNGKeyArray, int, int], Drawn]
+
+
+@runtime_checkable
+class _Samples(Protocol):
+    def sample(self, key: PRNGKeyArray, n: int, m: int, /) -> Drawn: ...
 
 
 class Prior(Pytree):
     """The base of all priors. Make one of your own with `from_function`, not by subclassing."""
 
-    def sample(self, key: PRNGKeyArray, n: int, m: int = 1) -> Any:
+    def sample(self, key: PRNGKeyArray, n: int, m: int = 1) -> Drawn:
         """Draws a `Task` with `n` context points and `m` queries."""
         checks.key(key)
         n, m = checks.integer("n", n, 0), checks.integer("m", m, 0)
         return _draw(self, key, n, m) if is_built_in(self) else self._sample(key, n, m)
 
-    def posterior(self, prompt: Prompt) -> Any:
+    def posterior(self, prompt: Prompt) -> Posterior:
         """The exact posterior predictive distribution, for the priors that have one."""
         prompt, finite = self._sanitize(prompt)
         return hypotheses.prediction(self._components(prompt, None, 0), finite, sampled=False)
@@ -43,7 +55,9 @@ class Prior(Pytree):
         found = self._components(prompt, key, checks.integer("samples", samples))
         return hypotheses.prediction(found, finite, sampled=True)
 
-    def _components(self, prompt: Prompt, key: Any, samples: int) -> hypotheses.Components:
+    def _components(
+        self, prompt: Prompt, key: PRNGKeyArray | None, samples: int
+    ) -> hypotheses.Components:
         """The hypotheses of the posterior. Without a key, they must be exact."""
         raise ValueError(
             f"The prior {type(self).__name__} has no {'exact' if key is None else 'sampled'} "
@@ -66,11 +80,11 @@ class Prior(Pytree):
         """The priors that this one is made of, and that are made of no others."""
         return [self]
 
-    def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Any:
+    def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Drawn:
         function_key, data_key = jax.random.split(key)
         return self._observe(function_key, data_key, n, m)
 
-    def _observe(self, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Any:
+    def _observe(self, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Drawn:
         """Draws data from `key`, for a function that depends on `function_key` alone."""
         raise NotImplementedError
 
@@ -79,15 +93,18 @@ class Prior(Pytree):
         return False
 
 
+PriorLike: TypeAlias = Prior | TaskSampler | _Samples
+
+
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _draw(prior: Prior, key: PRNGKeyArray, n: int, m: int) -> Any:
+def _draw(prior: Prior, key: PRNGKeyArray, n: int, m: int) -> Drawn:
     return prior._sample(key, n, m)
 
 
 def is_built_in(prior: Prior) -> bool:
     """Whether a trace can be reused. A user's function may read variables that have changed."""
 
-    def foreign(node: Any) -> bool:
+    def foreign(node: object) -> bool:
         ours = type(node).__module__.startswith("icljax.") or not isinstance(node, Pytree)
         return isinstance(node, Sampler | Custom) or not ours
 
@@ -95,20 +112,22 @@ def is_built_in(prior: Prior) -> bool:
 
 
 class Sampler(Prior):
-    function: Callable = static()
-    exact: Callable | None = static(default=None)
+    function: TaskSampler = static()
+    exact: Callable[[Prompt], Posterior] | None = static(default=None)
 
-    def posterior(self, prompt: Prompt) -> Any:
+    def posterior(self, prompt: Prompt) -> Posterior:
         return super().posterior(prompt) if self.exact is None else self.exact(prompt)
 
-    def _components(self, prompt: Prompt, key: Any, samples: int) -> hypotheses.Components:
+    def _components(
+        self, prompt: Prompt, key: PRNGKeyArray | None, samples: int
+    ) -> hypotheses.Components:
         if self.exact is None:
             return super()._components(prompt, key, samples)
         raise ValueError(
             "A posterior of your own gives no evidence, so it cannot be mixed or sampled."
         )
 
-    def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Any:
+    def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Drawn:
         task = self.function(key, n, m)
         if isinstance(key, jax.core.Tracer):
             self._refuse_other_randomness(key, n, m)
@@ -143,7 +162,9 @@ class Sampler(Prior):
             )
 
 
-def from_function(sampler: Callable, *, posterior: Callable | None = None) -> Prior:
+def from_function(
+    sampler: TaskSampler, *, posterior: Callable[[Prompt], Posterior] | None = None
+) -> Prior:
     """Makes a prior of `sampler(key, n, m)`, which must work under jit.
 
     Args:
@@ -166,10 +187,9 @@ def from_function(sampler: Callable, *, posterior: Callable | None = None) -> Pr
     return Sampler(sampler, posterior)
 
 
-def as_prior(prior: Any) -> Prior:
+def as_prior(prior: PriorLike) -> Prior:
     """Accepts a prior, a sampler, or an object with a `sample` method."""
     if isinstance(prior, Prior):
         return prior
-    return from_function(
-        getattr(prior, "sample", prior), posterior=getattr(prior, "posterior", None)
-    )
+    sampler = prior.sample if hasattr(prior, "sample") else prior
+    return from_function(sampler, posterior=getattr(prior, "posterior", None))

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from icljax import kernels
@@ -15,6 +16,7 @@ from icljax._core import checks
 from icljax._core.limits import check_memory
 from icljax._core.numerics import einsum, matmul
 from icljax._core.pytree import static
+from icljax._core.types import Numbers, Scalar
 from icljax.priors import _wavelets
 from icljax.priors._functions import FunctionPrior
 from icljax.priors._inputs import Inputs, Uniform
@@ -44,12 +46,12 @@ class Besov(FunctionPrior):
     """
 
     dim: int = static()
-    noise: Any = 0.0
-    smoothness: Any = 2.0
+    noise: Scalar = 0.0
+    smoothness: Scalar = 2.0
     levels: int = static(default=6)
     wavelet: str = static(default="meyer")
-    shift: Any = dataclasses.field(default=None, kw_only=True)
-    spread: Any = dataclasses.field(default=None, kw_only=True)
+    shift: Numbers | None = dataclasses.field(default=None, kw_only=True)
+    spread: Numbers | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,25 +86,29 @@ class Besov(FunctionPrior):
     def _layout(self) -> tuple[np.ndarray, np.ndarray]:
         return _layout(self.wavelet, self.levels, self.dim)
 
-    def _level_scales(self, dtype: Any) -> Float[Array, " levels"]:
+    def _level_scales(self, dtype: DTypeLike) -> Float[Array, " levels"]:
         levels = jnp.arange(self.levels, dtype=dtype)
-        scales = 2 ** (-levels * (self.smoothness.astype(dtype) + self.dim / 2))
+        scales = 2 ** (-levels * (jnp.asarray(self.smoothness, dtype) + self.dim / 2))
         if self.wavelet == "db6":
             return 2 * scales.at[0].set(2 ** (-self.dim / 2))
         counts = jnp.asarray(np.bincount(self._layout()[1]), dtype)
         return scales / jnp.sqrt(jnp.sum(counts * scales**2))
 
-    def _moved(self, count: int, dtype: Any) -> tuple[Array, Array]:
+    def _moved(self, count: int, dtype: DTypeLike) -> tuple[Array, Array]:
         """The shift and the spread of the first `count` coefficients."""
 
-        def padded(values: Array | None, rest: float) -> Array:
+        def padded(values: Numbers | None, rest: float) -> Array:
             full = jnp.full(count, rest, dtype)
-            return full if values is None else full.at[: len(values)].set(values.astype(dtype))
+            return (
+                full
+                if values is None
+                else full.at[: _length(values)].set(jnp.asarray(values, dtype))
+            )
 
         return padded(self.shift, 0), padded(self.spread, 1)
 
     def _moved_count(self) -> int:
-        return max((len(a) for a in (self.shift, self.spread) if a is not None), default=0)
+        return max(_length(self.shift), _length(self.spread))
 
     def _blocks(self, x: Array) -> list[list[Array]]:
         return [_wavelets.BASES[self.wavelet].blocks(t, self.levels) for t in x.T]
@@ -130,7 +136,7 @@ class Besov(FunctionPrior):
         terms = math.prod(factor[:, i] for factor, i in zip(factors, indices, strict=True))
         return terms * self._level_scales(x.dtype)[levels][None]
 
-    def _components(self, prompt: Prompt, key: Any, samples: int) -> Components:
+    def _components(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
         if self.wavelet != "meyer":
             return super()._components(prompt, key, samples)
         n, points = len(prompt.x), len(prompt.x) + len(prompt.query)
@@ -142,7 +148,9 @@ class Besov(FunctionPrior):
             return matmul(self._moved_terms(x), self._moved(self._moved_count(), x.dtype)[0])
 
         shifted = self.shift is not None
-        return gaussian_process(_Covariance(self), self.noise, prompt, mean if shifted else None)
+        return gaussian_process(
+            _Covariance(self), jnp.asarray(self.noise), prompt, mean if shifted else None
+        )
 
 
 class _Covariance(kernels.Kernel):
@@ -156,10 +164,11 @@ class _Covariance(kernels.Kernel):
     def variances(self, a: Array) -> Array:
         return self._sum(a, a, lambda left, right: jnp.sum(left * right, axis=1))
 
-    def _sum(self, a: Array, b: Array, inner: Any) -> Array:
+    def _sum(self, a: Array, b: Array, inner: Callable[[Array, Array], Array]) -> Array:
         prior, variances = self.prior, self.prior._level_scales(a.dtype) ** 2
         sides = list(zip(prior._blocks(a), prior._blocks(b), strict=True))
-        total, so_far = 0, [0] * prior.dim
+        total: Scalar = 0
+        so_far: list[Scalar] = [0] * prior.dim
         # The product of the sums up to a level holds every term of that level or a lower one.
         for level, drop in enumerate(variances - jnp.append(variances[1:], 0 * variances[0])):
             so_far = [
@@ -170,6 +179,10 @@ class _Covariance(kernels.Kernel):
             change = prior._moved(prior._moved_count(), a.dtype)[1] ** 2 - 1
             total += inner(prior._moved_terms(a) * change[None], prior._moved_terms(b))
         return jnp.asarray(total)
+
+
+def _length(values: Numbers | None) -> int:
+    return 0 if values is None else jnp.asarray(values).size
 
 
 @functools.cache

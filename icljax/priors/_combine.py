@@ -3,17 +3,19 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from icljax._core import checks
 from icljax._core.limits import check_count
 from icljax._core.pytree import static
-from icljax.priors._base import Prior, as_prior
+from icljax._core.types import Count, Numbers
+from icljax.priors._base import Drawn, Prior, PriorLike, as_prior
 from icljax.priors._functions import FunctionPrior
 from icljax.prompt import Prompt
 from icljax.reference import Components, hypotheses
@@ -31,8 +33,12 @@ class Mixture(Prior):
     (8, 3)
     """
 
-    priors: Any
-    weights: Any = None
+    priors: tuple[Prior, ...]
+    weights: Float[Array, " priors"] = None  # type: ignore[assignment]  # filled in below
+
+    if TYPE_CHECKING:
+
+        def __init__(self, priors: Sequence[PriorLike], weights: Numbers | None = None): ...
 
     def __post_init__(self) -> None:
         if not isinstance(self.priors, list | tuple) or not self.priors:
@@ -41,7 +47,9 @@ class Mixture(Prior):
         given = [1.0] * len(self.priors) if self.weights is None else self.weights
         self._set(weights=checks.weights(given, len(self.priors)))
 
-    def posterior_weights(self, prompt: Prompt, key: Any = None, samples: int = 1024) -> Array:
+    def posterior_weights(
+        self, prompt: Prompt, key: PRNGKeyArray | None = None, samples: int = 1024
+    ) -> Array:
         """The posterior probability of each of `priors`.
 
         With a key it is that of `sampled_posterior`, and NaN where that is `collapsed`.
@@ -56,10 +64,10 @@ class Mixture(Prior):
         found = jax.nn.softmax(evidence + jnp.log(weights).astype(evidence.dtype))
         return jnp.where(out.ok.all(), found, jnp.nan)
 
-    def _components(self, prompt: Prompt, key: Any, samples: int) -> Components:
+    def _components(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
         return hypotheses.joined(self._parts(prompt, key, samples), self.weights)
 
-    def _parts(self, prompt: Prompt, key: Any, samples: int) -> list[Components]:
+    def _parts(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> list[Components]:
         keys = [None] * len(self.priors) if key is None else jax.random.split(key, len(self.priors))
         if key is None and _stackable(self.priors):  # then what they share is computed once
             stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *self.priors)
@@ -79,13 +87,13 @@ class Mixture(Prior):
     def _has_reusable_functions(self) -> bool:
         return all(prior._has_reusable_functions() for prior in self.priors)
 
-    def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Any:
+    def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Drawn:
         return self._choose(key, lambda prior, key: prior.sample(key, n, m))
 
-    def _observe(self, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Any:
+    def _observe(self, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Drawn:
         return self._choose(function_key, lambda prior, rest: prior._observe(rest, key, n, m))
 
-    def _choose(self, key: PRNGKeyArray, draw: Callable) -> Any:
+    def _choose(self, key: PRNGKeyArray, draw: Callable) -> Drawn:
         choice_key, key = jax.random.split(key)
         branches = [functools.partial(draw, prior) for prior in self.priors]
         shapes = [jax.eval_shape(branch, key) for branch in branches]
@@ -101,8 +109,8 @@ class Mixture(Prior):
 
 class _Finite(Prior):
     key: PRNGKeyArray
-    prior: Any
-    size: Any
+    prior: Prior
+    size: Count
 
     def __post_init__(self) -> None:
         checks.key(self.key)
@@ -131,6 +139,10 @@ class Pool(_Finite):
 
     size: int = static()
 
+    if TYPE_CHECKING:
+
+        def __init__(self, key: PRNGKeyArray, prior: PriorLike, size: int): ...
+
     def __post_init__(self) -> None:
         self._set(size=checks.integer("size", self.size))
         super().__post_init__()
@@ -143,18 +155,18 @@ class Pool(_Finite):
     def _has_reusable_functions(self) -> bool:
         return True
 
-    def _observe(self, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Any:
+    def _observe(self, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Drawn:
         return self.prior._observe(self._member(function_key), key, n, m)
 
-    def _components(self, prompt: Prompt, key: Any, samples: int) -> Components:
-        if not isinstance(self.prior, FunctionPrior):
+    def _components(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
+        if not isinstance(prior := self.prior, FunctionPrior):
             raise ValueError(
                 "A pool has a posterior only if it is drawn from one kind of function."
             )
-        self.prior._check_hypotheses(self.size, prompt, "Lower size, or use the prior's posterior.")
+        prior._check_hypotheses(self.size, prompt, "Lower size, or use the prior's posterior.")
 
         def given(index: Array) -> Components:
-            return self.prior._given(jax.random.fold_in(self.key, index), prompt)
+            return prior._given(jax.random.fold_in(self.key, index), prompt)
 
         return hypotheses.each(given, jnp.arange(self.size), jnp.ones(self.size))
 
@@ -165,7 +177,11 @@ class FixedPrompts(_Finite):
     `key`, n and m decide the tasks. They are redrawn, not stored, so `size` costs no memory.
     """
 
-    def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Any:
+    if TYPE_CHECKING:
+
+        def __init__(self, key: PRNGKeyArray, prior: PriorLike, size: Count): ...
+
+    def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Drawn:
         return self.prior.sample(self._member(key), n, m)
 
 
@@ -174,14 +190,14 @@ def _stackable(priors: Sequence) -> bool:
     return len(forms) == 1 and isinstance(priors[0], FunctionPrior)
 
 
-def alike(values: Sequence) -> Any:
+def alike(values: Sequence) -> Array | np.bool_:
     """Whether they are all equal. The answer is known while tracing if they are."""
-    xp: Any = jnp if any(checks.known(value) is None for value in values) else np
+    xp: ModuleType = jnp if any(checks.known(value) is None for value in values) else np
     stacked = xp.stack(xp.broadcast_arrays(*(xp.asarray(value, "float32") for value in values)))
     return (stacked == stacked[:1]).all()
 
 
-def same_inputs(priors: Sequence) -> Any:
+def same_inputs(priors: Sequence) -> Array | np.bool_ | bool:
     if len({(jax.tree.structure(prior._inputs), prior.dim) for prior in priors}) > 1:
         return False
     draws = [(p._inputs, p.dim if p.active_dim is None else p.active_dim) for p in priors]

@@ -1,17 +1,16 @@
 """Tasks whose context length varies."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from icljax._core import checks
-from icljax.priors._base import Prior
+from icljax._core.types import Context, Count
+from icljax.priors._base import Drawn, Prior
 from icljax.prompt import Task, keep
 
 
-def context_range(context: Any) -> tuple[int, int]:
+def context_range(context: Context) -> tuple[int, int]:
     """Reads a `context=` argument: one length, or the shortest and the longest."""
     ends = context if isinstance(context, tuple | list) else (context, context)
     if len(ends) == 2:
@@ -22,8 +21,12 @@ def context_range(context: Any) -> tuple[int, int]:
 
 
 def draw(
-    key: PRNGKeyArray, prior: Prior, context: tuple[int, int], queries: int, limit: Any = None
-) -> Any:
+    key: PRNGKeyArray,
+    prior: Prior,
+    context: tuple[int, int],
+    queries: int,
+    limit: Count | None = None,
+) -> Drawn:
     """One task, padded with zeros to the longest context. Its length is uniform on the range."""
     task_key, length_key = jax.random.split(key)
     shortest, longest = context

@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from icljax import kernels, reference
@@ -14,9 +15,10 @@ from icljax._core import checks
 from icljax._core.limits import check_count, check_memory
 from icljax._core.numerics import float_type, matmul
 from icljax._core.pytree import static
+from icljax._core.types import Count, Numbers, Scalar
 from icljax.distributions import Gaussian
 from icljax.priors._base import Prior
-from icljax.priors._inputs import Custom, Inputs, Normal
+from icljax.priors._inputs import Custom, Inputs, InputSampler, Normal
 from icljax.prompt import Prompt, Task
 from icljax.reference import Components, hypotheses, rounding_floor
 
@@ -32,11 +34,18 @@ class FunctionPrior(Prior):
         dtype: Of the tasks.
     """
 
-    inputs: Any = dataclasses.field(default=None, kw_only=True)
-    active_dim: Any = dataclasses.field(default=None, kw_only=True)
-    dtype: Any = static(default=None, kw_only=True)
+    inputs: InputSampler | None = dataclasses.field(default=None, kw_only=True)
+    active_dim: Count | None = dataclasses.field(default=None, kw_only=True)
+    dtype: DTypeLike = static(default=None, kw_only=True)
 
-    def __post_init__(self: Any) -> None:
+    if TYPE_CHECKING:  # each subclass declares these as fields, in its own order
+
+        @property
+        def dim(self) -> int: ...
+        @property
+        def noise(self) -> Scalar: ...
+
+    def __post_init__(self) -> None:
         self._set(dim=checks.integer("dim", self.dim), dtype=float_type(self.dtype))
         self._set(noise=checks.nonnegative("noise", self.noise))
         if self.inputs is not None and not isinstance(self.inputs, Inputs):
@@ -48,7 +57,7 @@ class FunctionPrior(Prior):
             self._set(inputs=Custom(self.inputs))
 
     @property
-    def _inputs(self) -> Inputs:
+    def _inputs(self) -> InputSampler:
         """The default is found on use, so that it follows a replaced `dim`."""
         with jax.ensure_compile_time_eval():
             return self._default_inputs() if self.inputs is None else self.inputs
@@ -59,17 +68,17 @@ class FunctionPrior(Prior):
     def _has_reusable_functions(self) -> bool:
         return True
 
-    def _observe(self: Any, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Task:
+    def _observe(self, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Task:
         self._check_points(n + m)
         x_key, noise_key = jax.random.split(key)
         x = self._inputs(x_key, (n + m, self.dim), self.dtype)
         x = jnp.where(self._active()[None], x, 0)
-        f, noise = self._with_noise(function_key, x, self.noise.astype(x.dtype))
+        f, noise = self._with_noise(function_key, x, jnp.asarray(self.noise, x.dtype))
         y = f + noise * jax.random.normal(noise_key, f.shape, f.dtype)
         return Task(Prompt(x[:n], y[:n], x[n:]), y[n:], f[n:])
 
-    def _check_points(self: Any, points: int) -> None:
-        size = (points * (self.dim + 3) + self._numbers(points)) * self.dtype.itemsize
+    def _check_points(self, points: int) -> None:
+        size = (points * (self.dim + 3) + self._numbers(points)) * jnp.dtype(self.dtype).itemsize
         job = f"Drawing a function from {type(self).__name__} at {points:,} points"
         check_memory(job, size, "Use fewer points, or a smaller prior.")
 
@@ -87,21 +96,21 @@ class FunctionPrior(Prior):
         """The function's values, and the standard deviation of what to add to them."""
         return self._function(key, x), noise
 
-    def _components(self, prompt: Prompt, key: Any, samples: int) -> Components:
+    def _components(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
         if key is None:
             return super()._components(prompt, key, samples)
         self._check_hypotheses(samples, prompt, "Lower samples.")
         keys = jax.random.split(key, samples)
         return hypotheses.each(lambda key: self._given(key, prompt), keys, None)
 
-    def _given(self: Any, function_key: PRNGKeyArray, prompt: Prompt) -> Components:
+    def _given(self, function_key: PRNGKeyArray, prompt: Prompt) -> Components:
         """The hypothesis that the function is the one that this key draws."""
         if checks.known(self.noise) == 0:
             raise ValueError("Without noise, a function that misses any label has no weight.")
         function = functools.partial(self._function, function_key)
-        return hypotheses.one_function(function, self.noise, prompt)
+        return hypotheses.one_function(function, jnp.asarray(self.noise), prompt)
 
-    def _active(self: Any) -> Array:
+    def _active(self) -> Array:
         return jnp.arange(self.dim) < (self.dim if self.active_dim is None else self.active_dim)
 
     def _function(self, key: PRNGKeyArray, x: Float[Array, "n d"]) -> Float[Array, " n"]:
@@ -121,7 +130,7 @@ class GP(FunctionPrior):
     """
 
     kernel: kernels.Kernel
-    noise: Any
+    noise: Scalar
     dim: int = static()
 
     def __post_init__(self) -> None:
@@ -132,8 +141,8 @@ class GP(FunctionPrior):
         self._check_dim(prompt)
         return reference.gp(self.kernel, self.noise, prompt)
 
-    def _components(self, prompt: Prompt, key: Any, samples: int) -> Components:
-        return hypotheses.gaussian_process(self.kernel, self.noise, prompt)
+    def _components(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
+        return hypotheses.gaussian_process(self.kernel, jnp.asarray(self.noise), prompt)
 
     def _default_inputs(self) -> Inputs:
         return Normal(scale=1 / math.sqrt(self.dim))
@@ -156,8 +165,8 @@ class Linear(FunctionPrior):
     """f(x) = w·x, with independent normal weights of the given `variance` (or one each)."""
 
     dim: int = static()
-    noise: Any = 0.0
-    variance: Any = 1.0
+    noise: Scalar = 0.0
+    variance: Numbers = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -167,8 +176,10 @@ class Linear(FunctionPrior):
         self._check_dim(prompt)
         return reference.gp(kernels.Linear(self.variance), self.noise, prompt)
 
-    def _components(self, prompt: Prompt, key: Any, samples: int) -> Components:
-        return hypotheses.gaussian_process(kernels.Linear(self.variance), self.noise, prompt)
+    def _components(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
+        return hypotheses.gaussian_process(
+            kernels.Linear(self.variance), jnp.asarray(self.noise), prompt
+        )
 
     def _function(self, key: PRNGKeyArray, x: Array) -> Array:
         variance = checks.per_dimension("variance", self.variance, self.dim).astype(x.dtype)
@@ -179,7 +190,7 @@ class SparseLinear(FunctionPrior):
     """f(x) = w·x, where `nonzero` weights are standard normal (Garg et al., arXiv 2208.01066)."""
 
     dim: int = static()
-    noise: Any = 0.0
+    noise: Scalar = 0.0
     nonzero: int = static(default=3)
 
     def __post_init__(self) -> None:
@@ -198,7 +209,7 @@ class ReLUNetwork(FunctionPrior):
     """f(x) = Σ aᵢ·relu(wᵢ·x), with wᵢ ~ N(0, I) and aᵢ ~ N(0, 2/hidden) (Garg et al.)."""
 
     dim: int = static()
-    noise: Any = 0.0
+    noise: Scalar = 0.0
     hidden: int = static(default=100)
 
     def __post_init__(self) -> None:
@@ -221,7 +232,7 @@ class DecisionTree(FunctionPrior):
     """
 
     dim: int = static()
-    noise: Any = 0.0
+    noise: Scalar = 0.0
     depth: int = static(default=4)
 
     def __post_init__(self) -> None:

@@ -1,6 +1,7 @@
 """Distributions of x. A prior's `inputs` may also be any function of (key, shape, dtype)."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,10 @@ from jaxtyping import Array, PRNGKeyArray
 
 from icljax._core import checks
 from icljax._core.pytree import Pytree, static
+from icljax._core.types import Numbers
+
+# A function of (key, shape, dtype).
+InputSampler: TypeAlias = Callable[[PRNGKeyArray, tuple[int, int], DTypeLike], Array]
 
 
 class Inputs(Pytree):
@@ -24,8 +29,8 @@ class Inputs(Pytree):
 class Normal(Inputs):
     """Independent normal coordinates. Each argument is one number, or one per dimension."""
 
-    mean: Any = 0.0
-    scale: Any = 1.0
+    mean: Numbers = 0.0
+    scale: Numbers = 1.0
 
     def __post_init__(self) -> None:
         self._set(
@@ -41,8 +46,8 @@ class Normal(Inputs):
 class Uniform(Inputs):
     """Uniform on a box. Each argument is one number, or one per dimension."""
 
-    low: Any = 0.0
-    high: Any = 1.0
+    low: Numbers = 0.0
+    high: Numbers = 1.0
 
     def __post_init__(self) -> None:
         low, high = (checks.known(getattr(self, name)) for name in ("low", "high"))
@@ -64,7 +69,7 @@ class Ball(Inputs):
 
 
 class Custom(Inputs):
-    function: Any = static()
+    function: InputSampler = static()
 
     def __call__(self, key: PRNGKeyArray, shape: tuple[int, int], dtype: DTypeLike) -> Array:
         x = self.function(key, shape, dtype)

@@ -2,20 +2,22 @@
 
 import itertools
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from icljax._core import checks
 from icljax._core.limits import check_count, check_memory
 from icljax._core.numerics import matmul
 from icljax._core.pytree import static
+from icljax._core.types import Count, Numbers, Scalar
 from icljax.priors._besov import Besov
 from icljax.priors._functions import FunctionPrior
-from icljax.priors._inputs import Ball, Inputs
+from icljax.priors._inputs import Ball, Inputs, InputSampler
 from icljax.prompt import Prompt
 from icljax.reference import Components, hypotheses
 
@@ -42,10 +44,25 @@ class MultiIndex(FunctionPrior):
     """
 
     dim: int = static()
-    noise: Any
+    noise: Scalar
     link: Besov
-    frames: Any = None
-    weights: Any = None
+    frames: Float[Array, "frames d r"] | None = None
+    weights: Float[Array, " frames"] | None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            dim: int,
+            noise: Scalar,
+            link: Besov,
+            frames: str | Numbers | None = None,
+            weights: Numbers | None = None,
+            *,
+            inputs: InputSampler | None = None,
+            active_dim: Count | None = None,
+            dtype: DTypeLike | None = None,
+        ): ...
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,9 +82,13 @@ class MultiIndex(FunctionPrior):
     def _numbers(self, points: int) -> int:
         return self.link._numbers(points)
 
-    def _frame(self, key: PRNGKeyArray, dtype: Any) -> Float[Array, "d r"]:
+    def _shares(self) -> Float[Array, " frames"]:
+        weights = jnp.asarray(self.weights)
+        return weights / weights.sum()
+
+    def _frame(self, key: PRNGKeyArray, dtype: DTypeLike) -> Float[Array, "d r"]:
         if self.frames is not None:
-            chosen = jax.random.choice(key, len(self.frames), p=self.weights / self.weights.sum())
+            chosen = jax.random.choice(key, len(self.frames), p=self._shares())
             return self.frames[chosen].astype(dtype)
         q, r = jnp.linalg.qr(jax.random.normal(key, (self.dim, self.link.dim), dtype))
         return jnp.where(jnp.diag(r)[None] < 0, -q, q)
@@ -76,8 +97,8 @@ class MultiIndex(FunctionPrior):
         frame_key, link_key = jax.random.split(key)
         return self.link._function(link_key, _project(x, self._frame(frame_key, x.dtype)))
 
-    def _components(self, prompt: Prompt, key: Any, samples: int) -> Components:
-        if self.link.wavelet != "meyer" or (self.frames is None and key is None):
+    def _components(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
+        if self.link.wavelet != "meyer":
             return super()._components(prompt, key, samples)
 
         def given(frame: Array) -> Components:
@@ -87,6 +108,8 @@ class MultiIndex(FunctionPrior):
         if self.frames is not None:
             self._check_hypotheses(len(self.frames), prompt, "List fewer frames.")
             return hypotheses.each(given, self.frames.astype(prompt.dtype), self.weights)
+        if key is None:
+            return super()._components(prompt, key, samples)
         check_count("This posterior", samples, "frames", _MOST_FRAMES, "Lower samples.")
         self._check_hypotheses(samples, prompt, "Lower samples.")
         frames = jax.vmap(lambda k: self._frame(k, prompt.dtype))(jax.random.split(key, samples))
@@ -97,7 +120,7 @@ def _project(x: Array, frame: Array) -> Array:
     return (matmul(x, frame) + 1) / 2
 
 
-def _frames(given: Any, dim: int, rank: int) -> Array:
+def _frames(given: str | Numbers, dim: int, rank: int) -> Array:
     if isinstance(given, str):
         checks.one_of("frames, if it is a name,", given, ("coordinates",))
         count, job = math.comb(dim, rank), f"Choosing {rank} of {dim:,} coordinates"

@@ -1,22 +1,22 @@
 """Test distributions that differ from the pretraining one, and their χ² divergence from it."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from icljax._core import checks
 from icljax._core.limits import check_count
+from icljax._core.types import Scalar
 from icljax.priors._base import Prior
 from icljax.priors._besov import Besov
 from icljax.priors._combine import Mixture, alike, same_inputs
 from icljax.priors._multi_index import MultiIndex
 
+_Comparable = Besov | MultiIndex
 _MOST_COMPARISONS = 10**12
 
 
-def shifted(prior: Prior, chi_square: Any, coefficients: int = 4) -> Prior:
+def shifted(prior: Prior, chi_square: Scalar, coefficients: int = 4) -> Prior:
     """A prior whose χ² divergence from this one is `chi_square`, shared by the first coefficients.
 
     Normal coefficients move up. Uniform ones keep to the top of their range, so the shift of Ma
@@ -57,7 +57,7 @@ def chi_square(test: Prior, train: Prior) -> Float[Array, ""]:
     return jnp.expm1(_log_moment(test, train))
 
 
-def _log_moment(test: Any, train: Any) -> Array:
+def _log_moment(test: Prior, train: Prior) -> Array:
     """log(1 + χ²), which adds over independent parameters."""
     if isinstance(train, Mixture):
         if not isinstance(test, Mixture):
@@ -66,7 +66,9 @@ def _log_moment(test: Any, train: Any) -> Array:
         if len(test.priors) == len(train.priors):
             parts = jnp.stack(list(map(_log_moment, test.priors, train.priors)))
             return _choice(test.weights, train.weights, parts)
-    if type(test) is not type(train) or not isinstance(test, Besov | MultiIndex):
+    if type(test) is not type(train) or not (
+        isinstance(test, _Comparable) and isinstance(train, _Comparable)
+    ):
         raise ValueError(
             "χ² has a closed form between two Besov priors, two MultiIndex priors, or mixtures of "
             f"equally many; got {type(test).__name__} and {type(train).__name__}."
@@ -74,19 +76,20 @@ def _log_moment(test: Any, train: Any) -> Array:
     same = alike([test.noise, train.noise]) & same_inputs((test, train))
     if checks.known(same) is not None and not same:
         raise ValueError("χ² measures a shift in f, so the priors need the same noise and inputs.")
-    if isinstance(test, Besov):
-        return jnp.where(same, _coefficients(test, train), jnp.nan)
-    return jnp.where(same, _coefficients(test.link, train.link) + _frames(test, train), jnp.nan)
+    found = _coefficients(*(p if isinstance(p, Besov) else p.link for p in (test, train)))
+    if isinstance(test, MultiIndex) and isinstance(train, MultiIndex):
+        found += _frames(test, train)
+    return jnp.where(same, found, jnp.nan)
 
 
-def _choice(test: Array, train: Array, given: Any = 0.0) -> Array:
+def _choice(test: Array, train: Array, given: Scalar = 0.0) -> Array:
     """For a choice among options, where `given` is the log moment of what follows each."""
     q, p = test / test.sum(), train / train.sum()
     terms = 2 * jnp.log(jnp.where(q > 0, q, 1)) - jnp.log(p) + given
     return jnp.maximum(jax.nn.logsumexp(jnp.where(q > 0, terms, -jnp.inf)), 0)
 
 
-def _frames(test: MultiIndex, train: MultiIndex) -> Any:
+def _frames(test: MultiIndex, train: MultiIndex) -> Scalar:
     if test.frames is None and train.frames is None:
         return 0.0
     if test.frames is None or train.frames is None or test.link.dim != train.link.dim:
@@ -95,18 +98,19 @@ def _frames(test: MultiIndex, train: MultiIndex) -> Any:
     count = len(test.frames) * (test.frames.size + train.frames.size)
     check_count("Matching these frames", count, "comparisons", _MOST_COMPARISONS, "List fewer.")
 
-    def mass(prior: MultiIndex) -> Array:  # on each of the test's frames, which may repeat
+    def mass(frames: Array, weights: Array) -> Array:  # on each test frame, which may repeat
         def on(frame: Array) -> Array:
-            equal = (jnp.abs(frame[None] - prior.frames) < 1e-6).all(axis=(1, 2))
-            return jnp.where(equal, prior.weights, 0).sum() / prior.weights.sum()
+            equal = (jnp.abs(frame[None] - frames) < 1e-6).all(axis=(1, 2))
+            return jnp.where(equal, weights, 0).sum() / weights.sum()
 
         return jax.lax.map(on, test.frames)
 
-    q = test.weights / test.weights.sum()
-    return jnp.maximum(jnp.log(jnp.where(q > 0, q * mass(test) / mass(train), 0).sum()), 0)
+    ours, theirs = (mass(jnp.asarray(p.frames), jnp.asarray(p.weights)) for p in (test, train))
+    q = test._shares()
+    return jnp.maximum(jnp.log(jnp.where(q > 0, q * ours / theirs, 0).sum()), 0)
 
 
-def _coefficients(test: Besov, train: Besov) -> Any:
+def _coefficients(test: Besov, train: Besov) -> Scalar:
     if (test.dim, test.levels, test.wavelet) != (train.dim, train.levels, train.wavelet):
         return jnp.inf
     dtype, levels = train.dtype, train._layout()[1]

@@ -1,7 +1,6 @@
 """Priors on functions of a stated smoothness."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from jaxtyping import Array, PRNGKeyArray
 from icljax._core import checks
 from icljax._core.numerics import matmul
 from icljax._core.pytree import static
+from icljax._core.types import Scalar
 from icljax.priors._functions import FunctionPrior
 from icljax.priors._inputs import Inputs, Uniform
 
@@ -23,9 +23,9 @@ class Fourier(FunctionPrior):
     """
 
     dim: int = static(default=3)
-    noise: Any = 0.01
-    smoothness: Any = 3.0
-    frequency: Any = 3.14
+    noise: Scalar = 0.01
+    smoothness: Scalar = 3.0
+    frequency: Scalar = 3.14
     terms: int = static(default=256)
 
     def __post_init__(self) -> None:
@@ -42,8 +42,8 @@ class Fourier(FunctionPrior):
     def _function(self, key: PRNGKeyArray, x: Array) -> Array:
         normal_key, phase_key = jax.random.split(key)
         normal = jax.random.normal(normal_key, (self.dim + 1, self.terms), x.dtype)
-        w = self.frequency.astype(x.dtype) * normal[1:]
-        power = self.smoothness.astype(x.dtype) + self.dim / 2
+        w = jnp.asarray(self.frequency, x.dtype) * normal[1:]
+        power = jnp.asarray(self.smoothness, x.dtype) + self.dim / 2
         amplitudes = normal[0] * (1 + jnp.sum(w**2, axis=0)) ** (-power / 2)
         return _waves(phase_key, x, w, amplitudes) / math.sqrt(self.terms)
 
@@ -57,8 +57,8 @@ class Holder(FunctionPrior):
     """
 
     dim: int = static()
-    noise: Any = 0.0
-    smoothness: Any = 2.0
+    noise: Scalar = 0.0
+    smoothness: Scalar = 2.0
     octaves: int = static(default=10)
 
     def __post_init__(self) -> None:
@@ -82,7 +82,7 @@ class Holder(FunctionPrior):
         scales = 2 ** (jnp.arange(self.octaves, dtype=x.dtype) + offset)
         w = jax.random.normal(direction_key, (self.dim, self.octaves), x.dtype)
         w *= (4 * scales / jnp.linalg.norm(w, axis=0))[None]
-        return _waves(phase_key, x, w, scales ** -self.smoothness.astype(x.dtype))
+        return _waves(phase_key, x, w, scales ** -jnp.asarray(self.smoothness, x.dtype))
 
 
 def _waves(key: PRNGKeyArray, x: Array, frequencies: Array, amplitudes: Array) -> Array:

@@ -1,20 +1,22 @@
 """The out-of-distribution prompts of Garg et al. (arXiv 2208.01066)."""
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
 from icljax._core import checks
 from icljax._core.numerics import matmul
 from icljax._core.pytree import static
-from icljax.priors._base import Prior
+from icljax._core.types import Scalar
+from icljax.priors._base import Drawn, Posterior, Prior
 from icljax.priors._functions import FunctionPrior
 from icljax.prompt import Prompt
 
 
-def stress_tests(prior: Prior, scale: Any = 2.0, noise: Any = 1.0) -> dict[str, Prior]:
+def stress_tests(prior: Prior, scale: Scalar = 2.0, noise: Scalar = 1.0) -> dict[str, Prior]:
     """The prior, then four that differ from it, by name, as `evaluate` takes them.
 
     "scaled inputs" multiplies x by `scale`. "skewed covariance" shrinks the i-th axis of a random
@@ -39,12 +41,12 @@ class _Moved(Prior):
     scale: Array
     kind: str = static()
 
-    def posterior(self, prompt: Prompt) -> Any:
+    def posterior(self, prompt: Prompt) -> Posterior:
         return self.prior.posterior(prompt)  # which is conditional on x, however that was drawn
 
-    def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Any:
-        def moved(part: Any) -> Any:
-            def inputs(key: PRNGKeyArray, shape: tuple[int, int], dtype: Any) -> Array:
+    def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Drawn:
+        def moved(part: FunctionPrior) -> FunctionPrior:
+            def inputs(key: PRNGKeyArray, shape: tuple[int, int], dtype: DTypeLike) -> Array:
                 return self._move(jax.random.fold_in(key, 1), part._inputs(key, shape, dtype), n)
 
             return part.replace(inputs=inputs)
@@ -64,8 +66,8 @@ class _Moved(Prior):
         return matmul(matmul(x, frame * lengths[None]), frame.T)
 
 
-def _each(prior: Prior, change: Any) -> Prior:
-    def is_part(node: Any) -> bool:
+def _each(prior: Prior, change: Callable[[FunctionPrior], FunctionPrior]) -> Prior:
+    def is_part(node: object) -> bool:
         return isinstance(node, FunctionPrior)
 
     return jax.tree.map(

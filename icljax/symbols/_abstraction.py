@@ -2,11 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from icljax.symbols._certify import Certificate, certify
 from icljax.symbols._data import pairs
-from icljax.symbols._templates import Tokens, is_wildcard, substitution, tokens
+from icljax.symbols._templates import Template, Text, Tokens, is_wildcard, substitution, tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +41,7 @@ def abstract(
     train: Mapping,
     test: tuple,
     ridge: float,
-    prompt: Any,
+    prompt: Text | Mapping[Template, Text],
     kernel: Callable | None = None,
 ) -> Abstraction:
     """Weighs the margin that a prompt gains against the cost that it adds.
@@ -60,7 +59,7 @@ def abstract(
     if suffixes.keys() != labels.keys():
         raise ValueError(f"prompt needs tokens for each of {list(labels)}; got {list(suffixes)}.")
 
-    def longer(template: Any, text: Any) -> Tokens:
+    def longer(template: Template, text: Text) -> Tokens:
         values, suffix = substitution(template, text), tokens(suffixes[template])
         if unknown := [t for t in suffix if is_wildcard(t) and t not in values]:
             raise ValueError(f"The prompt has a wildcard {unknown[0]} that {template!r} lacks.")

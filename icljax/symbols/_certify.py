@@ -2,13 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 
 from icljax._core import checks
 from icljax.symbols import _graph, _ideal
-from icljax.symbols._data import numbered
+from icljax.symbols._data import Data, numbered
 from icljax.symbols._kernel import FrozenKernel, evaluate, or_default
 from icljax.symbols._sizes import check_pairs
 
@@ -92,7 +91,7 @@ def certify(
     gram, k = full[:-1, :-1], full[-1, :-1]
     error = entry_error(kernel, full, eps, n)
 
-    def collisions(data: Any) -> _Collisions:
+    def collisions(data: Data) -> _Collisions:
         level = _ideal.templates(kernel, data.rows(slice(n)), data.rows([n]))
         return _Collisions(gram, k, level, ridge)
 
@@ -163,7 +162,7 @@ class _Collisions:
         rest = self._second_order(np.linalg.norm(self.xi) + along_v, along_c)
         return self.s1, (n * v) @ f @ c + rest
 
-    def _second_order(self, zeta: Any, r: Any) -> float:
+    def _second_order(self, zeta: float | np.floating, r: float | np.floating) -> float:
         return (zeta * r / self.mu + self.solution.u * r**2) / 4
 
 

@@ -1,13 +1,21 @@
 """A user's strings, checked and numbered."""
 
 import collections
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from icljax._core import checks
-from icljax.symbols._templates import checked, is_wildcard, literals, substitution, tokens
+from icljax.symbols._templates import (
+    Template,
+    Text,
+    checked,
+    is_wildcard,
+    literals,
+    substitution,
+    tokens,
+)
 
 
 class Data(NamedTuple):
@@ -19,8 +27,8 @@ class Data(NamedTuple):
     labels: np.ndarray
     literals: int
 
-    def rows(self, index: Any) -> "Data":
-        return Data(*(a[index] for a in self[:4]), self.literals)  # type: ignore[call-arg]
+    def rows(self, index: slice | list[int] | np.ndarray) -> "Data":
+        return self._replace(**{name: getattr(self, name)[index] for name in self._fields[:4]})
 
     def fresh_copies(self, copy: int) -> np.ndarray:
         """The strings with new wildcard values. No two values of `copy` share any."""
@@ -35,7 +43,7 @@ class Data(NamedTuple):
         return data._replace(colors=np.unique(keys, axis=0, return_inverse=True)[1].ravel())
 
 
-def pairs(labels: Mapping, train: Any) -> Iterator[tuple[Any, Any]]:
+def pairs(labels: Mapping, train: Mapping) -> Iterator[tuple[Template, Text]]:
     """Each string with its template, which it is known to fit."""
     checks.instance("train", train, Mapping, "a dict from each template to a list of its strings")
     for template, strings in train.items():
@@ -47,7 +55,7 @@ def pairs(labels: Mapping, train: Any) -> Iterator[tuple[Any, Any]]:
             yield template, text
 
 
-def numbered(labels: Any, train: Any, test: Any = None) -> Data:
+def numbered(labels: Mapping, train: Mapping, test: Sequence | None = None) -> Data:
     """The training strings, in order, and then the test string if there is one."""
     labels = checked(labels, signs=True)
     found = list(pairs(labels, train))

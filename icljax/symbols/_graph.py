@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,6 +10,9 @@ from icljax.symbols import _ideal
 from icljax.symbols._data import Data, numbered
 from icljax.symbols._kernel import evaluate, or_default
 from icljax.symbols._sizes import check_pairs
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,7 +59,7 @@ class CollisionGraph:
         n, degrees = len(self.edges), self.degrees
         return float(np.sum(degrees * (degrees - 1)) / max(1, n * (n - 1) * (n - 2)))
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draws the strings on a ring, with positive edges red and negative ones blue."""
         from matplotlib import pyplot
         from matplotlib.collections import LineCollection
@@ -73,8 +76,9 @@ class CollisionGraph:
         )
         ax.add_collection(lines)
         for index, template in enumerate(self.templates):
-            style = {"color": f"C{(2, 4, 1, 5, 6, 7, 8, 9)[index % 8]}", "zorder": 3}
-            ax.scatter(*places[self.colors == index].T, label=str(template), **style)
+            x, y = places[self.colors == index].T
+            color = f"C{(2, 4, 1, 5, 6, 7, 8, 9)[index % 8]}"
+            ax.scatter(x, y, label=str(template), color=color, zorder=3)
         ax.set_aspect("equal")
         ax.set_axis_off()
         ax.legend(fontsize=7, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=4)

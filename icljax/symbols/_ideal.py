@@ -1,7 +1,7 @@
 """Logistic regression at the level of templates: what it would do if no strings collided."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -28,6 +28,14 @@ class Templates(NamedTuple):
     between: np.ndarray
     excess: np.ndarray
     test: np.ndarray
+
+
+class Fit(NamedTuple):
+    """The parts of a `Logistic` that the certificates use, on the host."""
+
+    coefficients: np.ndarray
+    dual: np.ndarray
+    residual: float
 
 
 class Solution(NamedTuple):
@@ -63,7 +71,7 @@ def ideal_score(level: Templates, ridge: float) -> float:
     return float(level.test @ logistic(level.between, level.labels, ridge, level.counts)[0])
 
 
-def logistic(gram: np.ndarray, y: np.ndarray, ridge: float, weights: np.ndarray) -> Any:
+def logistic(gram: np.ndarray, y: np.ndarray, ridge: float, weights: np.ndarray) -> Fit:
     """In float64 whatever JAX's mode, and padded so that few sizes are ever compiled."""
     n = len(y)
     pad = (max(16, 1 << (n - 1).bit_length()) if n <= 256 else n + -n % 128) - n
@@ -75,4 +83,4 @@ def logistic(gram: np.ndarray, y: np.ndarray, ridge: float, weights: np.ndarray)
             f"The logistic fit stopped with a residual of {found.residual:.1g}. Either the kernel "
             f"is not positive semi-definite, or ridge={ridge} is too small for float64."
         )
-    return _logistic.Logistic(*(a[:n] for a in found[:3]), float(found.residual), True)  # type: ignore[call-arg,arg-type]
+    return Fit(found.coefficients[:n], found.dual[:n], float(found.residual))

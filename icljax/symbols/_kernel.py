@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +12,7 @@ from icljax._core import checks
 from icljax._core.limits import check_count, check_memory
 from icljax.symbols import _moments
 from icljax.symbols._sizes import check_pairs
-from icljax.symbols._templates import pattern, tokens
+from icljax.symbols._templates import Text, pattern, tokens
 
 LONGEST_EXACT, LONGEST = 5, 64
 _MOST_PRODUCTS = 10**13
@@ -56,7 +55,7 @@ class FrozenKernel:
         if self.samples is not None:
             checks.integer("samples", self.samples)
 
-    def __call__(self, a: Any, b: Any = None) -> np.ndarray:
+    def __call__(self, a: Iterable[Text], b: Iterable[Text] | None = None) -> np.ndarray:
         a, b = as_numbers(a, a if b is None else b)
         length, limit = a.shape[1], LONGEST_EXACT if self.samples is None else LONGEST
         if length > limit:
@@ -72,7 +71,7 @@ class FrozenKernel:
         return values[inverse].reshape(len(a), len(b))
 
 
-def check_symmetry(kernel: Callable, strings: Any) -> None:
+def check_symmetry(kernel: Callable, strings: Iterable[Text]) -> None:
     """Raises if renaming the symbols of these strings changes the kernel between them."""
     (numbers,) = as_numbers(strings)
     check_pairs(f"Checking a kernel on {len(numbers):,} strings", len(numbers) ** 2, 4)
@@ -98,7 +97,7 @@ def evaluate(kernel: Callable, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray
     return wide, float(jnp.finfo(matrix.dtype).eps)
 
 
-def or_default(kernel: Any, numbers: np.ndarray) -> Callable:
+def or_default(kernel: Callable | None, numbers: np.ndarray) -> Callable:
     if kernel is None or type(kernel) is FrozenKernel:
         return kernel or FrozenKernel()
     if not callable(kernel):
@@ -107,7 +106,7 @@ def or_default(kernel: Any, numbers: np.ndarray) -> Callable:
     return kernel
 
 
-def as_numbers(*lists: Any) -> list[np.ndarray]:
+def as_numbers(*lists: Iterable[Text]) -> list[np.ndarray]:
     """Lists of strings as arrays in which equal symbols have equal numbers."""
     if any(isinstance(strings, str) for strings in lists):
         raise ValueError("A kernel takes lists of strings, such as ['aba'].")

@@ -1,6 +1,6 @@
 """Kernel logistic regression, by Newton's method on the optimality condition of its dual."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 from icljax._core import checks
 from icljax._core.limits import check_memory
 from icljax._core.numerics import common_float, epsilon, matmul
+from icljax._core.types import Numbers, Scalar
 
 _MOST_STEPS, _SHORTEST_STEP = 200, 2.0**-30
 
@@ -33,7 +34,9 @@ class Logistic(NamedTuple):
     ok: Bool[Array, ""]
 
 
-def logistic_regression(gram: Any, labels: Any, ridge: Any, weights: Any = None) -> Logistic:
+def logistic_regression(
+    gram: Numbers, labels: Numbers, ridge: Scalar, weights: Numbers | None = None
+) -> Logistic:
     """Minimises mean log(1 + exp(−y·f(x))) + ridge·‖f‖²/2, without an intercept.
 
     It works under jit and vmap. Derivatives come from the implicit function theorem, and so do

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +13,11 @@ from icljax._core import checks
 from icljax._core.limits import check_memory
 from icljax._core.numerics import float_type, matmul
 from icljax._core.pytree import Pytree, static
+from icljax._core.types import Numbers
 from icljax.model import Norm
 from icljax.priors import Prior
 from icljax.symbols._data import pairs
-from icljax.symbols._templates import checked, is_sign, substitution, tokens
+from icljax.symbols._templates import Text, checked, is_sign, substitution, tokens
 
 
 class Strings(Prior):
@@ -38,7 +38,7 @@ class Strings(Prior):
         return Strings(self.tokens[rows], self.classes[rows], self.copy)
 
 
-def tokenize(labels: Mapping, strings: Mapping, vocabulary: Any) -> Strings:
+def tokenize(labels: Mapping, strings: Mapping, vocabulary: Text) -> Strings:
     """Numbers each token by its place in `vocabulary`, which lists the test's symbols too.
 
     >>> print(icl.symbols.tokenize({"AB>": "A"}, {"AB>": ["yx>"]}, vocabulary="xy>").tokens)
@@ -80,7 +80,7 @@ class TokenModel(Pytree, tag="token_model"):
     key_query: Float[Array, " heads"] | None
     value_output: Float[Array, " heads"] | None
 
-    def __call__(self, string: Any) -> Float[Array, " classes"]:
+    def __call__(self, string: Numbers) -> Float[Array, " classes"]:
         """The logits for one string of token numbers. They are NaN if one is out of range."""
         string = checks.real("string", string)
         if string.shape != self.positions.shape[:1] or string.dtype.kind not in "iu":
@@ -92,7 +92,9 @@ class TokenModel(Pytree, tag="token_model"):
         z, norm = rows + self.positions, Norm()._apply
         x, width = norm(z), z.shape[1]
 
-        def head(query: Array, key: Array, value: Array, output: Array, a: Any, b: Any) -> Array:
+        def head(
+            query: Array, key: Array, value: Array, output: Array, a: Array | None, b: Array | None
+        ) -> Array:
             # The key's matrix moves to the query's side, so that only one token is projected.
             q = _dense(_dense(x[-1:], query), key.T) / math.sqrt(width)
             seen = attention.softmax(q if a is None else q + a * x[-1:], x, x)
@@ -162,7 +164,12 @@ def init(
 
     query, key, value, output = (normal(heads, width, width // heads) for _ in range(4))
     return TokenModel(
-        *(normal(vocabulary, width), normal(length, width), query, key, value, output),
+        embedding=normal(vocabulary, width),
+        positions=normal(length, width),
+        query=query,
+        key=key,
+        value=value,
+        output=output,
         hidden=normal(width, 2 * width),
         hidden_output=normal(2 * width, width),
         readout=None if copy else normal(2, width),

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
@@ -14,15 +13,16 @@ from icljax.symbols import _ideal, _substitution
 from icljax.symbols._certify import NAMES, certify, entry_error, widened
 from icljax.symbols._data import numbered
 from icljax.symbols._kernel import FrozenKernel, evaluate, or_default
-from icljax.symbols._templates import checked, literals, wildcards
+from icljax.symbols._substitution import Counts, Law
+from icljax.symbols._templates import Template, checked, literals, wildcards
 
 _MOST_SETS, _MOST_PAIRS = 10**7, 10**11
 
 
 def a_priori_interval(
     labels: Mapping,
-    n: Any,
-    template: Any,
+    n: Counts,
+    template: Template,
     ridge: float,
     *,
     diversity: float | None = None,
@@ -96,8 +96,8 @@ class SampledCosts:
 def sampled_costs(
     key: PRNGKeyArray,
     labels: Mapping,
-    n: Any,
-    law: Any,
+    n: Counts,
+    law: Law,
     test: tuple,
     ridge: float,
     *,
@@ -143,10 +143,12 @@ def order_statistic(samples: int, failure: float, confidence: float) -> tuple[in
     return rank, float(levels[rank - 1])
 
 
-def _rates(labels: Mapping, diversity: Any, rates: Any) -> tuple:
+def _rates(
+    labels: Mapping, diversity: float | None, rates: tuple[float, float, float] | None
+) -> tuple:
     if (diversity is None) == (rates is None):
         raise ValueError("Give either diversity or rates.")
-    if rates is None:
+    if diversity is not None:
         if not diversity >= 1:
             raise ValueError(f"diversity must be at least 1; got {diversity}.")
         d, fixed = max(len(wildcards(t)) for t in labels), len(literals(*labels))
@@ -154,7 +156,7 @@ def _rates(labels: Mapping, diversity: Any, rates: Any) -> tuple:
         return tuple(min(1, share / diversity) for share in shares)
     if checks.nonnegative("rates", rates, ndim=1).shape != (3,):
         raise ValueError(f"rates must be three numbers; got {rates}.")
-    return tuple(map(float, rates))
+    return tuple(np.asarray(rates, float).tolist())
 
 
 def _share(name: str, value: float) -> float:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ from jaxtyping import PRNGKeyArray
 
 from icljax._core import checks
 from icljax._core.limits import check_count, check_memory
-from icljax.symbols._templates import Tokens, checked, literals, tokens, wildcards
+from icljax.symbols._templates import Template, Text, Tokens, checked, literals, tokens, wildcards
 
 _MOST_TOKENS = 10**8
 
@@ -29,12 +29,16 @@ class Substitution:
     50 (100, 101)
     """
 
-    alphabet: Any
+    alphabet: Tokens
     zipf: float = 0.0
     cluster: int | None = None
 
+    if TYPE_CHECKING:
+
+        def __init__(self, alphabet: int | Text, zipf: float = 0.0, cluster: int | None = None): ...
+
     def __post_init__(self) -> None:
-        given = self.alphabet
+        given: int | Text = self.alphabet
         if isinstance(given, int | np.integer):
             given = range(checks.integer("alphabet", given))
         if isinstance(given, range):  # which holds none of them yet
@@ -57,7 +61,7 @@ class Substitution:
         most = max(self._chances(template).max() for template in checked(labels))
         return float(1 / most) if most else np.inf
 
-    def _weights(self, template: Any) -> np.ndarray:
+    def _weights(self, template: Template) -> np.ndarray:
         """One row for each cluster."""
         banned = set(literals(template))
         usable = np.array([symbol not in banned for symbol in self.alphabet])
@@ -70,13 +74,13 @@ class Substitution:
             )
         return weights
 
-    def _chances(self, template: Any) -> np.ndarray:
+    def _chances(self, template: Template) -> np.ndarray:
         weights, count = self._weights(template), len(wildcards(template))
         after, before = _tail_sums(weights, count), _tail_sums(weights[:, ::-1], count)[..., ::-1]
         others = sum(before[k, :, :-1] * after[count - 1 - k, :, 1:] for k in range(count))
         return weights * others / after[-1, :, 0].sum()
 
-    def _draw(self, rng: np.random.Generator, template: Any, n: int) -> list[Tokens]:
+    def _draw(self, rng: np.random.Generator, template: Template, n: int) -> list[Tokens]:
         """Takes each string's symbols in the alphabet's order, exactly, and then shuffles them."""
         names, weights = wildcards(template), self._weights(template)
         sums, chosen = _tail_sums(weights, len(names)), np.zeros((n, len(names)), int)
@@ -93,7 +97,12 @@ class Substitution:
         return [tuple(given.get(t, t) for t in tokens(template)) for given in maps]
 
 
-def sample(key: PRNGKeyArray, labels: Mapping, n: Any, law: Any) -> dict[Any, list[Tokens]]:
+# Each is one for all the templates, or a dict with one for each.
+Counts: TypeAlias = int | Mapping
+Law: TypeAlias = Substitution | Mapping
+
+
+def sample(key: PRNGKeyArray, labels: Mapping, n: Counts, law: Law) -> dict[Template, list[Tokens]]:
     """Strings of each template, as `certify` and `tokenize` take them. This runs outside jit.
 
     Args:
@@ -114,18 +123,20 @@ def generator(key: PRNGKeyArray) -> np.random.Generator:
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
 
-def draw(rng: np.random.Generator, labels: Mapping, n: Any, law: Any) -> dict:
+def draw(rng: np.random.Generator, labels: Mapping, n: Counts, law: Law) -> dict:
     found, wanted = {}, counts(labels, n)
     total = sum(count * len(tokens(template)) for template, count in wanted.items())
     _check_tokens(f"Drawing {sum(wanted.values()):,} strings", total, "tokens")
     for template, count in wanted.items():
-        own: Any = law.get(template) if isinstance(law, Mapping) else law
-        checks.instance(f"The law of {template!r}", own, Substitution, "a Substitution")
+        own = law.get(template) if isinstance(law, Mapping) else law
+        if not isinstance(own, Substitution):
+            kind = type(own).__name__
+            raise ValueError(f"The law of {template!r} must be a Substitution; got {kind}.")
         found[template] = own._draw(rng, template, count)
     return found
 
 
-def counts(labels: Mapping, n: Any) -> dict:
+def counts(labels: Mapping, n: Counts) -> dict:
     if not isinstance(n, Mapping):
         share, extra = divmod(checks.integer("n", n), len(labels))
         return {template: share + (i < extra) for i, template in enumerate(labels)}

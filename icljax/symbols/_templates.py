@@ -8,7 +8,6 @@ import itertools
 import math
 import string
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -16,11 +15,13 @@ from icljax._core import checks
 from icljax._core.limits import check_count
 
 Tokens = tuple[Hashable, ...]
+Template = str | Tokens
+Text = Iterable[Hashable]  # a string, or a list or array of tokens
 _WILDCARDS = frozenset(string.ascii_uppercase)
 _MOST_PAIRS = 10**7
 
 
-def equality(positive: Any = "ABA", negative: Any = "ABB") -> dict:
+def equality(positive: Text = "ABA", negative: Text = "ABB") -> dict:
     """Tell one pattern of equal symbols from another."""
     if tokens(positive) == tokens(negative):
         raise ValueError(f"The two patterns are both {positive!r}.")
@@ -51,7 +52,7 @@ def copying(length: int = 2, position: int = 0) -> dict:
     return {string.ascii_uppercase[:length] + ">": string.ascii_uppercase[position]}
 
 
-def tokens(text: Any) -> Tokens:
+def tokens(text: Text) -> Tokens:
     try:
         found = tuple(text.tolist() if hasattr(text, "tolist") else text)
         hash(found)
@@ -64,11 +65,11 @@ def is_wildcard(token: Hashable) -> bool:
     return token in _WILDCARDS
 
 
-def wildcards(template: Any) -> list:
+def wildcards(template: Text) -> list:
     return list(dict.fromkeys(filter(is_wildcard, tokens(template))))
 
 
-def literals(*templates: Any) -> list:
+def literals(*templates: Text) -> list:
     return list(dict.fromkeys(t for each in templates for t in tokens(each) if not is_wildcard(t)))
 
 
@@ -78,11 +79,11 @@ def pattern(items: Iterable[Hashable]) -> tuple[int, ...]:
     return tuple(seen.setdefault(item, len(seen)) for item in items)
 
 
-def is_sign(label: Any) -> bool:
+def is_sign(label: object) -> bool:
     return isinstance(label, int | float | np.number) and label in (1, -1)
 
 
-def substitution(template: Any, text: Any) -> dict:
+def substitution(template: Text, text: Text) -> dict:
     """The value of each wildcard in a string. Raises if the template cannot produce it."""
     slots, values = tokens(template), tokens(text)
     pairs = list(zip(slots, values, strict=False))
@@ -94,7 +95,7 @@ def substitution(template: Any, text: Any) -> dict:
     return {slot: value for slot, value in pairs if is_wildcard(slot)}
 
 
-def checked(labels: Any, signs: bool = False) -> dict:
+def checked(labels: Mapping, signs: bool = False) -> dict:
     """Refuses a task whose labels are malformed or contradict each other."""
     if not isinstance(labels, Mapping) or not labels:
         raise ValueError("labels must be a dict of templates, such as {'ABA': 1, 'ABB': -1}.")
@@ -123,11 +124,11 @@ def checked(labels: Any, signs: bool = False) -> dict:
     return dict(labels)
 
 
-def _check_pair(first: Any, second: Any, labels: Mapping, taken: set) -> None:
+def _check_pair(first: Template, second: Template, labels: Mapping, taken: set) -> None:
     """Tries the one string that could fit both of two templates with equal patterns."""
     names = itertools.chain(string.ascii_lowercase, (f"s{i}" for i in itertools.count()))
     fresh = dict(zip(wildcards(first), (n for n in names if n not in taken), strict=False))
-    example: Any = tuple(
+    example = tuple(
         a if not is_wildcard(a) else b if not is_wildcard(b) else fresh[a]
         for a, b in zip(tokens(first), tokens(second), strict=True)
     )
@@ -136,7 +137,6 @@ def _check_pair(first: Any, second: Any, labels: Mapping, taken: set) -> None:
     except ValueError:
         return
     if len(answers) > 1:
-        example = (
-            "".join(example) if isinstance(first, str) and isinstance(second, str) else example
-        )
-        raise ValueError(f"{first!r} and {second!r} both give {example!r}, with different labels.")
+        plain = isinstance(first, str) and isinstance(second, str)
+        shown = "".join(map(str, example)) if plain else example
+        raise ValueError(f"{first!r} and {second!r} both give {shown!r}, with different labels.")

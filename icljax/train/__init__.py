@@ -13,7 +13,7 @@ from icljax.train._pretrain import pretrain
 from icljax.train._recipe import Recipe
 from icljax.train._report import with_nulls
 from icljax.train._step import Info, State, start, step
-from icljax.train._trainable import select, weight_names
+from icljax.train._trainable import Trainable, select, weight_names
 
 __all__ = [
     "Curriculum",

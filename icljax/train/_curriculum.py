@@ -1,16 +1,20 @@
 """How training tasks grow harder."""
 
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
 
 from icljax._core import checks
 from icljax._core.pytree import Pytree
+from icljax._core.types import Count, Numbers
 from icljax._evaluate import sizes
 from icljax.priors import FunctionPrior, Mixture, Prior
+
+_Prior = TypeVar("_Prior", bound=Prior)
 
 
 class Curriculum(Pytree):
@@ -23,10 +27,20 @@ class Curriculum(Pytree):
         weights: The starting weights, for a prior that is a `Mixture`.
     """
 
-    steps: Any
-    context: Any = None
-    dim: Any = None
-    weights: Any = None
+    steps: Count
+    context: Count | None = None
+    dim: Count | None = None
+    weights: Float[Array, " priors"] | None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            steps: Count,
+            context: Count | None = None,
+            dim: Count | None = None,
+            weights: Numbers | None = None,
+        ): ...
 
     def __post_init__(self) -> None:
         for name in ("steps", "context", "dim"):
@@ -36,21 +50,21 @@ class Curriculum(Pytree):
         if self.weights is not None:
             self._set(weights=checks.weights(self.weights, len(self.weights)))
 
-    def _at(self, step: Array, prior: Prior, longest: int) -> tuple[Prior, Any]:
+    def _at(self, step: Count, prior: Prior, longest: int) -> tuple[Prior, Array | None]:
         """The prior and the longest context at a step."""
         done = jnp.minimum(jnp.asarray(step, float) / jnp.asarray(self.steps, float), 1)
 
-        def ramp(start: Any, end: Any) -> Array:
+        def ramp(start: ArrayLike, end: ArrayLike) -> Array:
             start, end = jnp.asarray(start, float), jnp.asarray(end, float)
             return start + done * (end - start)
 
-        def count(start: Any, end: Any) -> Array:
+        def count(start: Count, end: Count) -> Array:
             return jnp.minimum(jnp.round(ramp(start, end)).astype(int), end)
 
-        def narrowed(node: Any) -> Any:
-            if not isinstance(node, FunctionPrior):
+        def narrowed(node: object) -> object:
+            if self.dim is None or not isinstance(node, FunctionPrior):
                 return node
-            full = node.dim if node.active_dim is None else node.active_dim  # type: ignore[attr-defined]
+            full = node.dim if node.active_dim is None else node.active_dim
             return _with(node, active_dim=count(self.dim, full))
 
         if self.dim is not None:
@@ -69,7 +83,7 @@ class Curriculum(Pytree):
         return prior, None if self.context is None else count(self.context, longest)
 
 
-def _with(node: Any, **fields: Any) -> Any:
+def _with(node: _Prior, **fields: Array) -> _Prior:
     node = copy.copy(node)
     node._set(**fields)
     return node

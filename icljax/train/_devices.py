@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from icljax._core import checks
 from icljax._core.limits import check_count
+from icljax._core.types import PyTree
 
 AXIS = "data"
 _LEAST_TO_SHARD = 1024  # numbers in an array
@@ -54,10 +54,10 @@ def mesh(devices: Sequence[jax.Device]) -> Mesh:
     return Mesh(np.array(devices), (AXIS,))
 
 
-def layout(tree: Any, devices: Sequence[jax.Device], shard: bool) -> Any:
+def layout(tree: PyTree, devices: Sequence[jax.Device], shard: bool) -> PyTree:
     """A copy of each array on every device, or with `shard` a slice of each large one."""
 
-    def one(array: Any) -> NamedSharding:
+    def one(array: jax.Array | jax.ShapeDtypeStruct) -> NamedSharding:
         spec: list[str | None] = [None] * array.ndim
         axes = [axis for axis, size in enumerate(array.shape) if size % len(devices) == 0]
         if shard and axes and array.size >= _LEAST_TO_SHARD:
@@ -67,18 +67,18 @@ def layout(tree: Any, devices: Sequence[jax.Device], shard: bool) -> Any:
     return jax.tree.map(one, tree)
 
 
-def place(tree: Any, layout: Any) -> Any:
+def place(tree: PyTree, layout: PyTree) -> PyTree:
     """Fresh copies on the devices, which can be donated without harm to the caller's arrays."""
     copy = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree), out_shardings=layout)
     return copy(tree if jax.process_count() > 1 else jax.device_put(tree, layout))
 
 
-def to_host(tree: Any) -> Any:
+def to_host(tree: PyTree) -> PyTree:
     """Whole copies of the arrays, tied to no device. Every process must call it."""
     return jax.tree.map(lambda array: jnp.asarray(whole(array)), tree)
 
 
-def whole(array: Any) -> np.ndarray:
+def whole(array: jax.Array | np.ndarray) -> np.ndarray:
     """A NumPy copy of an array that may be spread over processes. Every process must call it."""
     if isinstance(array, jax.Array) and not (
         array.is_fully_addressable or array.is_fully_replicated

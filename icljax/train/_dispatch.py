@@ -1,16 +1,16 @@
 """Many steps in one call to the device."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 from jaxtyping import Array, PRNGKeyArray
 
+from icljax._core.types import PyTree
 from icljax.train._recipe import Recipe
 from icljax.train._step import Info, State, step
 
 
-def compiled_steps(most: int, layout: Any, everywhere: Any) -> Any:
+def compiled_steps(most: int, layout: PyTree, everywhere: NamedSharding) -> jax.stages.Wrapped:
     """Compiles `(key, state, recipe, count) -> (state, infos)`, for any count up to `most`.
 
     It takes over the state's memory, and ends early at a step that is not ok.

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from icljax._core.pytree import Pytree
+from icljax._core.types import PyTree
 from icljax._evaluate import scorer, sizes
 from icljax.model import Transformer
 from icljax.priors import population
@@ -18,6 +19,9 @@ from icljax.train import _devices, _dispatch
 from icljax.train._checkpoint._folder import Checkpoints
 from icljax.train._recipe import Recipe
 from icljax.train._step import State
+
+# Called with a record and the model at that step.
+Callback: TypeAlias = Callable[[dict, PyTree], None]
 
 
 class Run(Pytree):
@@ -30,10 +34,10 @@ class Run(Pytree):
         evaluations: The records of the steps at which the model was evaluated.
     """
 
-    model: Any
-    params: Any
+    model: PyTree
+    params: PyTree
     losses: Float[Array, " steps"]
-    evaluations: Any = ()
+    evaluations: tuple[dict, ...] = ()
 
 
 class NonFiniteLoss(FloatingPointError):
@@ -118,7 +122,7 @@ class Driver:
         }
         self._evaluations.append({"step": self.done} | record["evaluation"])
 
-    def call(self, callback: Callable[[dict, Any], None], record: dict) -> None:
+    def call(self, callback: Callback, record: dict) -> None:
         try:
             callback(record, self._model())
         except BaseException:
@@ -135,7 +139,7 @@ class Driver:
         losses = jnp.asarray(np.array(self.losses))
         return Run(self._build(params), params, losses, tuple(self._evaluations))
 
-    def _model(self) -> Any:
+    def _model(self) -> PyTree:
         return self._build(_devices.to_host(self._state.params))
 
     def _failure(self, loss: float, norm: float) -> NonFiniteLoss:

@@ -1,7 +1,6 @@
 """The gradient of a mean over a batch, spread over devices and micro-batches."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +8,18 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from icljax._core import checks
+from icljax._core.types import PyTree
 from icljax.train import _devices
 
 
 def value_and_grad(
     loss: Callable[..., Array],
-    params: Any,
-    batch: Any,
-    *fixed: Any,
+    params: PyTree,
+    batch: PyTree,
+    *fixed: PyTree,
     micro_batch: int | None = None,
     devices: Sequence[jax.Device] | None = None,
-) -> tuple[Array, Any]:
+) -> tuple[Array, PyTree]:
     """The mean of `loss(params, item, *fixed)` over a batch, and its gradient. Use it under jit.
 
     It equals `jax.value_and_grad` of a `vmap`, for any batch size and number of devices. On a
@@ -54,7 +54,7 @@ def value_and_grad(
         batch = jax.tree.map(lambda a: jnp.asarray(a)[jnp.minimum(slots, size - 1)], batch)
     batch = jax.tree.map(lambda a: a.reshape(-1, micro, *a.shape[1:]), (batch, slots < size))
 
-    def one(params: Any, item: Any, fixed: tuple) -> Array:
+    def one(params: PyTree, item: PyTree, fixed: tuple) -> Array:
         value = loss(params, item, *fixed)
         if not isinstance(value, jax.Array | float) or jnp.shape(value) != ():
             got = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
@@ -62,18 +62,18 @@ def value_and_grad(
         return value
 
     @jax.value_and_grad
-    def part(params: Any, fixed: tuple, items: Any, real: Array) -> Array:
+    def part(params: PyTree, fixed: tuple, items: PyTree, real: Array) -> Array:
         if micro == 1:
             values = one(params, jax.tree.map(lambda a: a[0], items), fixed)
         else:
             values = jax.vmap(one, in_axes=(None, 0, None))(params, items, fixed)
         return jnp.where(real, values, 0).sum() / size
 
-    def local(params: Any, fixed: tuple, batch: tuple) -> tuple[Array, Any]:
+    def local(params: PyTree, fixed: tuple, batch: tuple) -> tuple[Array, PyTree]:
         if rounds == 1:
             return part(params, fixed, *jax.tree.map(lambda a: a[0], batch))
 
-        def accumulate(total: Any, items: tuple) -> tuple[Any, Array]:
+        def accumulate(total: PyTree, items: tuple) -> tuple[PyTree, Array]:
             value, gradient = part(params, fixed, *items)
             return jax.tree.map(jnp.add, total, gradient), value
 

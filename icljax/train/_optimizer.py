@@ -1,12 +1,13 @@
 """The default optimisers."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 
 from icljax._core import checks
 from icljax._core.pytree import leaf_name
+from icljax._core.types import PyTree, Scalar
 from icljax._evaluate import sizes
 from icljax.model import Transformer
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def muon(
-    steps: int, learning_rate: Any = 6e-3, weight_decay: Any = 0.0
+    steps: int, learning_rate: Scalar = 6e-3, weight_decay: Scalar = 0.0
 ) -> "optax.GradientTransformation":
     """The default for a model from `init`: Muon on the blocks' matrices and Adam on the rest.
 
@@ -25,8 +26,8 @@ def muon(
 
     matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
 
-    def matrices(params: Any) -> Any:
-        def label(path: tuple, _: Any) -> Any:
+    def matrices(params: optax.Params) -> PyTree:
+        def label(path: tuple, _: object) -> optax.contrib.MuonDimensionNumbers | None:
             parts = leaf_name(path).split(".")
             return matrix if parts[-1] == "matrix" and "blocks" in parts else None
 
@@ -41,7 +42,7 @@ def muon(
     )
 
 
-def schedule(steps: int, learning_rate: Any) -> "optax.Schedule":
+def schedule(steps: int, learning_rate: Scalar) -> "optax.Schedule":
     import optax
 
     warm_up = sizes.count("steps", steps, 0) // 20
@@ -50,7 +51,7 @@ def schedule(steps: int, learning_rate: Any) -> "optax.Schedule":
     return lambda count: learning_rate * shape(count)
 
 
-def relative_adam(steps: int, learning_rate: Any = 3e-3) -> "optax.GradientTransformation":
+def relative_adam(steps: int, learning_rate: Scalar = 3e-3) -> "optax.GradientTransformation":
     """The default for a construction: Adam, with each array's step in proportion to its size.
 
     A construction's weights span many orders of magnitude. A gradient is clipped to norm 1, since
@@ -58,10 +59,14 @@ def relative_adam(steps: int, learning_rate: Any = 3e-3) -> "optax.GradientTrans
     """
     import optax
 
-    def least_sizes(params: Any) -> Any:  # an array that starts at zero must be able to leave it
+    def least_sizes(
+        params: optax.Params,
+    ) -> optax.OptState:  # an array that starts at zero must be able to leave it
         return jax.tree.map(lambda w: jnp.all(w == 0).astype(w.dtype), params)
 
-    def scale_by_size(updates: Any, least: Any, params: Any = None) -> tuple[Any, Any]:
+    def scale_by_size(
+        updates: optax.Updates, least: optax.OptState, params: optax.Params = None
+    ) -> tuple[optax.Updates, optax.OptState]:
         scales = jax.tree.map(lambda w, a: jnp.maximum(jnp.sqrt(jnp.mean(w**2)), a), params, least)
         return jax.tree.map(jnp.multiply, updates, scales), least
 
@@ -73,7 +78,7 @@ def relative_adam(steps: int, learning_rate: Any = 3e-3) -> "optax.GradientTrans
     )
 
 
-def default(params: Any, steps: int) -> "optax.GradientTransformation":
+def default(params: PyTree, steps: int) -> "optax.GradientTransformation":
     import optax
 
     if not isinstance(params, Transformer):

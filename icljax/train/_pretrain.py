@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -12,29 +12,36 @@ from jaxtyping import PRNGKeyArray
 
 from icljax._core import checks
 from icljax._core.limits import check_memory
+from icljax._core.types import Context, PyTree
 from icljax._evaluate import sizes
+from icljax._evaluate.losses import Loss
 from icljax.model import Transformer
+from icljax.priors import Drawn, PriorLike
 from icljax.train import _dispatch, _optimizer, _report, _signals
 from icljax.train._checkpoint._fingerprint import fingerprint, name_of
 from icljax.train._checkpoint._folder import checkpoints
 from icljax.train._curriculum import Curriculum
-from icljax.train._driver import Driver, Run
+from icljax.train._driver import Callback, Driver, Run
 from icljax.train._recipe import Recipe
 from icljax.train._step import CALIBRATION_TASKS, State, floats, start
+from icljax.train._trainable import Trainable
+
+if TYPE_CHECKING:
+    import optax
 
 
 def pretrain(
     key: PRNGKeyArray,
-    model: Any,
-    prior: Any,
+    model: PyTree,
+    prior: PriorLike,
     steps: int = 1000,
     batch_size: int = 32,
-    context: Any = 64,
+    context: Context = 64,
     queries: int = 16,
     *,
-    optimizer: Any = None,
-    loss: str | Callable | None = None,
-    trainable: Any = None,
+    optimizer: "optax.GradientTransformation | None" = None,
+    loss: Loss | None = None,
+    trainable: Trainable = None,
     build: Callable | None = None,
     curriculum: Curriculum | None = None,
     bfloat16: bool = False,
@@ -49,7 +56,7 @@ def pretrain(
     evaluate_tasks: int = 256,
     log: str | os.PathLike | None = None,
     log_every: int = 10,
-    callback: Callable[[dict, Any], None] | None = None,
+    callback: Callback | None = None,
     progress: bool | None = None,
 ) -> Run:
     """Trains on tasks that are drawn on the device, inside the compiled step.
@@ -115,8 +122,16 @@ def pretrain(
     recipe = Recipe(
         prior,
         _optimizer.default(model, steps) if optimizer is None else optimizer,
-        *(batch_size, context, queries, loss, build, curriculum),
-        *(micro_batch, remat, bfloat16, devices),
+        batch_size=batch_size,
+        context=context,
+        queries=queries,
+        loss=loss,
+        build=build,
+        curriculum=curriculum,
+        micro_batch=micro_batch,
+        remat=remat,
+        bfloat16=bfloat16,
+        devices=devices,
     )
     start_key, train_key = jax.random.split(key)
     first_state = functools.partial(start, start_key, model, recipe, trainable)
@@ -168,10 +183,10 @@ def pretrain(
         return driver.result()
 
 
-def _shapes(key: PRNGKeyArray, first_state: Callable, recipe: Recipe) -> tuple[State, Any, list]:
+def _shapes(key: PRNGKeyArray, first_state: Callable, recipe: Recipe) -> tuple[State, Drawn, list]:
     """The shapes of the state and of a task, and what a step closes over. Nothing is computed."""
 
-    def closures() -> Any:
+    def closures() -> tuple:
         state = first_state()
         weights = floats(state.params)
         updates = recipe._update(weights, state.optimizer, weights, jnp.float32(1))
@@ -182,7 +197,7 @@ def _shapes(key: PRNGKeyArray, first_state: Callable, recipe: Recipe) -> tuple[S
     return like, task, program.consts
 
 
-def _check_calibration(model: Any, task: Any, recipe: Recipe) -> None:
+def _check_calibration(model: PyTree, task: Drawn, recipe: Recipe) -> None:
     """A fresh model's scales are measured on many tasks at once, which are then copied."""
     flag = model.embedding.calibrated if isinstance(model, Transformer) else None
     if flag is not None and not flag > 0:

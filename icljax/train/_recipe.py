@@ -1,7 +1,7 @@
 """Everything about a training step except its weights and its key."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -9,28 +9,51 @@ from jaxtyping import Array, PRNGKeyArray
 
 from icljax._core import checks
 from icljax._core.pytree import Pytree, static
+from icljax._core.types import Context, Count, PyTree
 from icljax._evaluate import losses, sizes
+from icljax._evaluate.losses import Loss
 from icljax.model import Transformer
-from icljax.priors import as_prior, draw
+from icljax.priors import Drawn, Prior, PriorLike, as_prior, draw
 from icljax.train import _devices
 from icljax.train._curriculum import Curriculum
+
+if TYPE_CHECKING:
+    import optax
 
 
 class Recipe(Pytree):
     """What `step` does. The fields are the arguments of `icljax.pretrain` with the same names."""
 
-    prior: Any
-    optimizer: Any = static()
+    prior: Prior
+    optimizer: "optax.GradientTransformation" = static()
     batch_size: int = static(default=32)
-    context: Any = static(default=64)
+    context: tuple[int, int] = static(default=64)
     queries: int = static(default=16)
-    loss: str | Callable | None = static(default=None)
+    loss: Loss | None = static(default=None)
     build: Callable | None = static(default=None)
     curriculum: Curriculum | None = None
     micro_batch: int | None = static(default=None)
     remat: bool = static(default=False)
     bfloat16: bool = static(default=False)
-    devices: Any = static(default=None)
+    devices: tuple[jax.Device, ...] = static(default=None)
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            prior: PriorLike,
+            optimizer: optax.GradientTransformation,
+            batch_size: int = 32,
+            context: Context = 64,
+            queries: int = 16,
+            loss: Loss | None = None,
+            build: Callable | None = None,
+            curriculum: Curriculum | None = None,
+            micro_batch: int | None = None,
+            remat: bool = False,
+            bfloat16: bool = False,
+            devices: Sequence[jax.Device] | None = None,
+        ): ...
 
     def __post_init__(self) -> None:
         self._set(
@@ -52,32 +75,34 @@ class Recipe(Pytree):
         if self.micro_batch is not None:
             checks.integer("micro_batch", self.micro_batch)
 
-    def task(self, key: PRNGKeyArray, step: Any = None) -> Any:
+    def task(self, key: PRNGKeyArray, step: Count | None = None) -> Drawn:
         """One training task, as drawn at `step`, or after the curriculum has ended."""
         prior, limit = self.prior, None
         if self.curriculum is not None and step is not None:
             prior, limit = self.curriculum._at(step, prior, self.context[1])
         return draw(key, prior, self.context, self.queries, limit)
 
-    def _model(self, params: Any) -> Any:
+    def _model(self, params: PyTree) -> PyTree:
         return params if self.build is None else self.build(params)
 
-    def _update(self, gradient: Any, state: Any, params: Any, loss: Array) -> tuple[Any, Any]:
+    def _update(
+        self, gradient: PyTree, state: "optax.OptState", params: PyTree, loss: Array
+    ) -> "tuple[optax.Updates, optax.OptState]":
         import optax
 
-        def no_line_search(*_: Any, **__: Any) -> None:
+        def no_line_search(*_: object, **__: object) -> None:
             raise ValueError("An optimiser with a line search needs a fixed batch. Use another.")
 
         optimizer = optax.with_extra_args_support(self.optimizer)
-        extras: dict[str, Any] = {"value": loss, "grad": gradient, "value_fn": no_line_search}
+        extras: dict[str, object] = {"value": loss, "grad": gradient, "value_fn": no_line_search}
         return optimizer.update(gradient, state, params, **extras)
 
-    def _loss(self, model: Any, task: Any) -> Array:
+    def _loss(self, model: PyTree, task: Drawn) -> Array:
         if callable(self.loss):
             return self.loss(model, task)
         return losses.training_loss(self.loss, model, task, self.prior)
 
-    def _objective(self, params: Any, task: Any) -> Array:
+    def _objective(self, params: PyTree, task: Drawn) -> Array:
         """The loss, with the memory and precision that the recipe asks for."""
         model = self._model(params)
         if isinstance(model, Transformer):

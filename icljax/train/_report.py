@@ -7,10 +7,10 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 
+from icljax._core.types import Json
 from icljax.storage import write_atomically
 
 
@@ -85,7 +85,7 @@ def _drop_repeats(path: Path, run: str | None, resumed: int) -> None:
         write_atomically(path, after)
 
 
-def with_nulls(value: Any) -> Any:
+def with_nulls(value: Json) -> Json:
     """JSON has no NaN or infinity."""
     if isinstance(value, list):
         return [with_nulls(item) for item in value]

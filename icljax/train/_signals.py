@@ -4,7 +4,7 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import FrameType
 
 import jax
 import numpy as np
@@ -18,9 +18,9 @@ def deferred() -> Iterator[Callable[[], bool]]:
     and a signal to one stops them all.
     """
     received: list[int] = []
-    previous: dict[int, Any] = {}
+    previous: dict[int, Callable | int | None] = {}
 
-    def note(number: int, frame: Any) -> None:
+    def note(number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)

@@ -1,6 +1,6 @@
 """One step of training, as a pure function."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,17 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from icljax._core import checks
 from icljax._core.pytree import Pytree, static
+from icljax._core.types import PyTree, Scalar
 from icljax._evaluate import losses
 from icljax.model import Transformer, hoisted, with_hoisted
 from icljax.prompt import Task, keep
 from icljax.train import _trainable
 from icljax.train._gradient import value_and_grad
 from icljax.train._recipe import Recipe
+from icljax.train._trainable import Trainable
+
+if TYPE_CHECKING:
+    import optax
 
 CALIBRATION_TASKS = 256
 
@@ -29,8 +34,8 @@ class State(Pytree):
         trainable: One flag per leaf of `params`.
     """
 
-    params: Any
-    optimizer: Any
+    params: PyTree
+    optimizer: "optax.OptState"
     step: Int[Array, ""]
     trainable: tuple[bool, ...] = static()
 
@@ -43,7 +48,7 @@ class Info(NamedTuple):
     ok: Bool[Array, ""]
 
 
-def start(key: PRNGKeyArray, params: Any, recipe: Recipe, trainable: Any = None) -> State:
+def start(key: PRNGKeyArray, params: PyTree, recipe: Recipe, trainable: Trainable = None) -> State:
     """The state before the first step.
 
     For a model fresh from `init`, this measures the prior's scales with `key` and stores them.
@@ -77,7 +82,7 @@ def step(key: PRNGKeyArray, state: State, recipe: Recipe) -> tuple[State, Info]:
     leaves, structure = jax.tree.flatten(state.params)
     free = {i: leaves[i] for i, flag in enumerate(state.trainable) if flag}
 
-    def merged(some: dict, others: list) -> Any:
+    def merged(some: dict, others: list) -> PyTree:
         return jax.tree.unflatten(structure, [some.get(i, leaf) for i, leaf in enumerate(others)])
 
     def loss(
@@ -111,24 +116,24 @@ def step(key: PRNGKeyArray, state: State, recipe: Recipe) -> tuple[State, Info]:
     return after, Info(value, norm, ok)
 
 
-def floats(tree: Any) -> Any:
+def floats(tree: PyTree) -> PyTree:
     """What the optimiser sees of the weights."""
     return jax.tree.map(lambda a: a if jnp.issubdtype(a.dtype, jnp.floating) else None, tree)
 
 
-def _built(params: Any, recipe: Recipe) -> list:
+def _built(params: PyTree, recipe: Recipe) -> list:
     """The leaves of the model, traced so that a constructor checks no values."""
     leaves: list = []
     jax.eval_shape(lambda params: leaves.extend(jax.tree.leaves(recipe._model(params))), params)
     return leaves
 
 
-def _is_standard(params: Any, recipe: Recipe) -> bool:
+def _is_standard(params: PyTree, recipe: Recipe) -> bool:
     """Whether the weights go straight to the forward pass, unseen by the user's code."""
     return isinstance(params, Transformer) and not recipe.build and not callable(recipe.loss)
 
 
-def _loss_unit(params: Any, recipe: Recipe) -> Any:
+def _loss_unit(params: PyTree, recipe: Recipe) -> Scalar:
     """Dividing by this keeps an optimiser's epsilon and thresholds free of the labels' units."""
     if not _is_standard(params, recipe):
         return 1.0

@@ -1,16 +1,21 @@
 """Which leaves of a pytree train."""
 
 import fnmatch
-from typing import Any
+from collections.abc import Collection
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from icljax._core.pytree import leaf_name
+from icljax._core.types import PyTree
 from icljax.model import Transformer
 
+# Names or patterns of weights, a tree of booleans, or None for all.
+Trainable: TypeAlias = str | Collection[str] | PyTree | None
 
-def weight_names(params: Any) -> list[str]:
+
+def weight_names(params: PyTree) -> list[str]:
     """The names of the weights that can train, which `trainable=` chooses among.
 
     >>> icl.train.weight_names(icl.construct.least_squares(dim=2, depth=4, solver="momentum"))
@@ -19,7 +24,7 @@ def weight_names(params: Any) -> list[str]:
     return [name for name, free in _leaves(params) if free]
 
 
-def select(params: Any, trainable: Any) -> tuple[bool, ...]:
+def select(params: PyTree, trainable: Trainable) -> tuple[bool, ...]:
     """Reads a `trainable=` argument as one flag per leaf."""
     leaves = _leaves(params)
     patterns = [trainable] if isinstance(trainable, str) else trainable
@@ -40,7 +45,7 @@ def select(params: Any, trainable: Any) -> tuple[bool, ...]:
     return flags
 
 
-def _leaves(params: Any) -> list[tuple[str, bool]]:
+def _leaves(params: PyTree) -> list[tuple[str, bool]]:
     """Each leaf's name, and whether it is a weight and not an integer or a model's constant."""
     found = []
     nodes = jax.tree.leaves_with_path(params, is_leaf=lambda node: isinstance(node, Transformer))
@@ -58,7 +63,7 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def _flags(params: Any, trainable: Any) -> list[bool]:
+def _flags(params: PyTree, trainable: Trainable) -> list[bool]:
     expected = "trainable must be weight names, or a tree of booleans shaped like the weights"
     if not all(isinstance(flag, bool) for flag in jax.tree.leaves(trainable)):
         raise ValueError(f"{expected}; got {type(trainable).__name__}.")

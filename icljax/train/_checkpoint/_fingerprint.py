@@ -8,7 +8,7 @@ import dataclasses
 import hashlib
 import json
 import os
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jaxtyping import Array, PRNGKeyArray
 from icljax import priors
 from icljax._core import registry
 from icljax._core.pytree import Pytree, leaf_name
+from icljax._core.types import Json, PyTree
 from icljax.model import Registers
 from icljax.train._recipe import Recipe
 from icljax.train._step import State, floats
@@ -88,9 +89,9 @@ def listed(changes: list[str]) -> str:
     return "; ".join(changes[:5]) + ("; and more" if len(changes) > 5 else "")
 
 
-def _probe(params: Any, recipe: Recipe, with_optimizer: bool) -> dict[str, Array]:
+def _probe(params: PyTree, recipe: Recipe, with_optimizer: bool) -> dict[str, Array]:
     @jax.jit
-    def run(params: Any, recipe: Recipe) -> dict[str, Array]:
+    def run(params: PyTree, recipe: Recipe) -> dict[str, Array]:
         tasks = jax.lax.map(recipe.task, jax.random.split(jax.random.key(0), 16))
         losses = jax.lax.map(lambda task: recipe._loss(recipe._model(params), task), tasks)
         probes = {"initial weights": params, "tasks": tasks, "loss": losses}
@@ -102,10 +103,10 @@ def _probe(params: Any, recipe: Recipe, with_optimizer: bool) -> dict[str, Array
     return run(params, recipe)
 
 
-def _updates(recipe: Recipe, params: Any) -> Array:
+def _updates(recipe: Recipe, params: PyTree) -> Array:
     """Summaries of three updates to a miniature of the weights, at many points of a schedule."""
 
-    def pattern(phase: Any) -> Any:
+    def pattern(phase: int) -> PyTree:
         def fill(leaf: Array) -> Array:
             shape = tuple(min(size, 3) for size in leaf.shape)
             index = jnp.arange(np.prod(shape, dtype=int), dtype=leaf.dtype).reshape(shape)
@@ -139,8 +140,8 @@ def _summary(array: Array) -> Array:
     )
 
 
-def _describe(name: str, node: Any, into: dict, values: bool) -> None:
-    children: Any = ()
+def _describe(name: str, node: object, into: dict, values: bool) -> None:
+    children: Sequence[tuple[str, object]] = ()
     if isinstance(node, Pytree):
         into[name] = _type_name(type(node))
         fields = dataclasses.fields(node)  # type: ignore[arg-type]
@@ -170,7 +171,7 @@ def _type_name(kind: type) -> str:
     return registry.tag_of(kind) or (kind.__name__ if kind.__name__ in priors.__all__ else "other")
 
 
-def _describe_leaf(leaf: Any, values: bool) -> Any:
+def _describe_leaf(leaf: PyTree, values: bool) -> Json:
     if not values or leaf.size > 64:
         return f"{leaf.dtype}{list(leaf.shape)}"
     if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
@@ -178,7 +179,7 @@ def _describe_leaf(leaf: Any, values: bool) -> Any:
     return np.asarray(leaf).tolist()
 
 
-def _same(old: Any, new: Any) -> bool:
+def _same(old: Json, new: Json) -> bool:
     if isinstance(old, list) and isinstance(new, list):
         return len(old) == len(new) and all(map(_same, old, new))
     if isinstance(old, float) and isinstance(new, float):
@@ -186,6 +187,6 @@ def _same(old: Any, new: Any) -> bool:
     return old == new
 
 
-def _short(value: Any) -> str:
+def _short(value: Json) -> str:
     text = f"{value:.6g}" if isinstance(value, float) else str(value)
     return text if len(text) <= 80 else text[:77] + "..."

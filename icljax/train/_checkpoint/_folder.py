@@ -10,7 +10,6 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +17,7 @@ import numpy as np
 
 from icljax import _codec
 from icljax._core.pytree import leaf_name
+from icljax._core.types import PyTree
 from icljax.train import _devices
 from icljax.train._checkpoint import _stored
 from icljax.train._checkpoint._fingerprint import differences, listed
@@ -101,7 +101,7 @@ def load_checkpoint(
     *,
     attention: _codec.Functions = None,
     functions: _codec.Functions = None,
-) -> Any:
+) -> PyTree:
     """The weights in a run's latest checkpoint, or in one `step_N` folder.
 
     They are the model, or the argument of `build`.
@@ -196,12 +196,12 @@ def _restored(folder: Path, arrays: dict[str, np.ndarray], like: State) -> State
             "or written with another optimiser or version of optax?"
         )
 
-    def stored(path: tuple, leaf: jax.Array) -> jax.Array:
+    def stored(path: tuple, leaf: jax.Array) -> jax.Array | np.ndarray:
         if not leaf.size:
             return leaf
-        array: Any = arrays[leaf_name(path)]
+        array = arrays[leaf_name(path)]
         if _is_key(leaf):
-            return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
+            return jax.random.wrap_key_data(jnp.asarray(array), impl=jax.random.key_impl(leaf))
         return array.astype(leaf.dtype, copy=False)
 
     layout = jax.tree.map(lambda leaf: leaf.sharding, like)

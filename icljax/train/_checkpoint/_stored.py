@@ -2,10 +2,10 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
+import jax
 import numpy as np
 
 from icljax.storage import digest
@@ -19,7 +19,7 @@ class Damaged(ValueError):
     """A checkpoint cannot be read, or does not hold what was written."""
 
 
-def write(folder: Path, run: dict, arrays: dict[str, Any]) -> None:
+def write(folder: Path, run: dict, arrays: Mapping[str, jax.Array | np.ndarray]) -> None:
     """The folder appears whole or not at all. Every process must call it."""
     import orbax.checkpoint as ocp
 
