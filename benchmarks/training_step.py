@@ -24,7 +24,9 @@ def ours(context: int = CONTEXT, depth: int = DEPTH, loop: bool = False) -> Call
     key, head = jax.random.key(0), icl.heads.Bins(jnp.linspace(-LIMIT, LIMIT, BINS + 1))
     model = icl.init(key, DIM, WIDTH, depth, HEADS, head=head, hidden=HIDDEN, loop=loop)
     prior = icl.priors.Linear(DIM, noise=0.1)
-    recipe = icl.train.Recipe(prior, optax.adamw(1e-4), TASKS, context, QUERIES)
+    recipe = icl.train.Recipe(
+        prior, optax.adamw(1e-4), batch_size=TASKS, context=context, queries=QUERIES
+    )
     everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "data"), jax.P())
     state = jax.device_put(icl.train.start(key, model, recipe), everywhere)
     step = jax.jit(

@@ -1,9 +1,8 @@
 """A model's size, and its predictions on many prompts."""
 
-from typing import Any
-
 import jax
 
+from icljax.distributions import Prediction
 from icljax.experiments._rows import Row, row
 from icljax.model import Transformer, predict
 from icljax.prompt import Prompt
@@ -18,5 +17,5 @@ def size_row(model: Transformer, seconds: int) -> Row:
 
 
 @jax.jit
-def predictions(model: Transformer, prompts: Prompt) -> Any:
+def predictions(model: Transformer, prompts: Prompt) -> Prediction:
     return jax.lax.map(lambda prompt: predict(model, prompt), prompts)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 from jaxtyping import PRNGKeyArray
@@ -13,6 +13,9 @@ from icljax.experiments._adapt import _scores as scores
 from icljax.experiments._adapt import _shared
 from icljax.experiments._adapt._shared import Training
 from icljax.experiments._rows import plot, row
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +50,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     oracle = scores.oracles(prior, prompts)
     least = (oracle.variance - _shared.NOISE**2).mean(axis=1)
 
-    def trained(name: str, labels: dict, source: Any, plan: Training) -> dict:
+    def trained(name: str, labels: dict, source: priors.Prior, plan: Training) -> dict:
         start = _shared.start(train_key, plan, prior, config.cycles)
         model, seconds = _shared.train(train_key, start, source, plan, out / name)
         distance = ((_models.predictions(model, prompts).mean - oracle.mean) ** 2).mean(axis=1)
@@ -67,7 +70,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     return {"size": sizes, "prompts": pools}
 
 
-def draw(tables: dict, figure: Any) -> None:
+def draw(tables: dict, figure: "Figure") -> None:
     size, prompts = figure.subplots(1, 2, sharey=True)
     for axes, rows, x in ((size, "size", "parameters"), (prompts, "prompts", "prompts")):
         for y in ("distance", "posterior_risk") if tables[rows] else ():

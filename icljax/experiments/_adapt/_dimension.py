@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,9 @@ from icljax.experiments._adapt import _shared
 from icljax.experiments._adapt._shared import NOISE, Training
 from icljax.experiments._rows import Row, plot, row, slope_row, where
 from icljax.prompt import Prompt
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 DIM, FRAMES = 3, 3  # three axes, and three pairs of them
 CASES = tuple(itertools.product((1, 2), (1, 2)))  # the smoothness, and r
@@ -57,7 +60,8 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     for index, (beta, r) in enumerate(CASES):
         keys = jax.random.split(jax.random.fold_in(test_key, index), config.tasks)
         longest = _prompts(prior.priors[index], keys, frames, max(config.sizes))
-        case, true, curves = {"smoothness": beta, "r": r}, FRAMES * index + frames, {}  # type: ignore[var-annotated]
+        case, true = {"smoothness": beta, "r": r}, FRAMES * index + frames
+        curves: dict[str, dict] = {}
         for n in config.sizes:
             prompts = scores.first(longest, n)
             oracle = scores.oracles(prior, prompts)
@@ -87,7 +91,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _prompts(prior: priors.MultiIndex, keys: Array, frames: Any, n: int) -> Prompt:
+def _prompts(prior: priors.MultiIndex, keys: Array, frames: np.ndarray, n: int) -> Prompt:
     def one(item: tuple[Array, Array]) -> Prompt:
         told = prior.replace(weights=(jnp.arange(FRAMES) == item[1]).astype(float))
         return told.sample(item[0], n, scores.QUERIES).prompt
@@ -95,7 +99,7 @@ def _prompts(prior: priors.MultiIndex, keys: Array, frames: Any, n: int) -> Prom
     return jax.lax.map(one, (keys, frames))
 
 
-def draw(tables: dict, figure: Any) -> None:
+def draw(tables: dict, figure: "Figure") -> None:
     for axes, (beta, r) in zip(figure.subplots(1, 4, sharey=True), CASES, strict=True):
         rows = where(tables["risk"], smoothness=beta, r=r)
         wrong = [row for row in rows if row["method"].startswith("assumes")]

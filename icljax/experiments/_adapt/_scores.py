@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,10 @@ import numpy as np
 from jaxtyping import Array
 
 from icljax import priors, reference
+from icljax._core.types import Numbers
 from icljax.analysis import Estimate
 from icljax.distributions import GaussianMixture
-from icljax.prompt import Prompt
+from icljax.prompt import Prompt, Task
 
 QUERIES = 16
 
@@ -31,7 +33,7 @@ def first(prompts: Prompt, n: int) -> Prompt:
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def tasks(prior: priors.Prior, keys: Array, n: int) -> Any:
+def tasks(prior: priors.Prior, keys: Array, n: int) -> Task:
     return jax.lax.map(lambda key: prior.sample(key, n, QUERIES), keys)
 
 
@@ -46,9 +48,13 @@ def cross_validated(grid: Grid, prompts: Prompt) -> Array:
     pairs = jnp.array(list(itertools.product(grid.bandwidths, grid.ridges)), prompts.dtype)
 
     def candidate(prompt: Prompt, degree: int, pair: Array) -> tuple[Array, Array]:
-        options: dict[str, Any] = {"kernel": "gaussian", "ridge": pair[1]}
-        error = reference.cross_validation_error(degree, pair[0], prompt, **options)
-        return error, reference.local_polynomial(degree, pair[0], prompt, **options).mean
+        bandwidth, ridge = pair
+        error = reference.cross_validation_error(
+            degree, bandwidth, prompt, kernel="gaussian", ridge=ridge
+        )
+        return error, reference.local_polynomial(
+            degree, bandwidth, prompt, kernel="gaussian", ridge=ridge
+        ).mean
 
     def wrapped(x: Array) -> Array:
         return jnp.hstack([jnp.cos(2 * jnp.pi * x), jnp.sin(2 * jnp.pi * x)]) / (2 * jnp.pi)
@@ -63,13 +69,15 @@ def cross_validated(grid: Grid, prompts: Prompt) -> Array:
     return jax.lax.map(one, prompts)
 
 
-def among(oracle: GaussianMixture, components: Any) -> Array:
+def among(oracle: GaussianMixture, components: Sequence[int] | np.ndarray) -> Array:
     """The posterior mean of an oracle who is told that the component is one of these."""
     weights = jax.nn.softmax(oracle.logits[..., np.array(components)])
     return jnp.sum(weights * oracle.means[..., np.array(components)], axis=-1)
 
 
-def risks(methods: dict, oracle: GaussianMixture, true: Any, noise: float) -> dict[str, Estimate]:
+def risks(
+    methods: dict, oracle: GaussianMixture, true: int | np.ndarray, noise: float
+) -> dict[str, Estimate]:
     """The true component's posterior variance, plus each method's squared distance from its mean.
 
     That has the mean of the squared error against f, and far less noise.
@@ -80,10 +88,10 @@ def risks(methods: dict, oracle: GaussianMixture, true: Any, noise: float) -> di
         for a in (oracle.means, oracle.variances)
     )
     return {
-        name: Estimate(np.mean(variance - noise**2 + (np.asarray(fit) - mean) ** 2, axis=1))  # type: ignore[arg-type]
+        name: Estimate(np.mean(variance - noise**2 + (np.asarray(fit) - mean) ** 2, axis=1))
         for name, fit in methods.items()
     }
 
 
-def relative(found: dict[str, Estimate], name: str) -> dict[str, Any]:
+def relative(found: dict[str, Estimate], name: str) -> dict[str, Numbers]:
     return {"risk": found[name].values, "ratio": (found[name] / found["mixture oracle"]).values}

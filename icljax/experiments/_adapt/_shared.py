@@ -13,7 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 from icljax import priors
 from icljax.analysis import function_variance
 from icljax.model import Transformer, init, predict
-from icljax.priors import draw
+from icljax.priors import PriorLike, draw
 from icljax.prompt import Prompt
 from icljax.train import muon, pretrain, weight_names
 
@@ -46,12 +46,19 @@ def besov_mixture(levels: int = 9) -> priors.Mixture:
 
 
 def start(
-    key: PRNGKeyArray, plan: Training, prior: Any, cycles: int = 0, period: float = 1
+    key: PRNGKeyArray, plan: Training, prior: priors.Prior, cycles: int = 0, period: float = 1
 ) -> Transformer:
     """Random weights. The Fourier features start at 1, 2, ... `cycles` a period on each axis."""
     dim = prior._leaves()[0].dim
-    sizes = (dim, plan.width, plan.depth, plan.heads)
-    model = init(key, *sizes, hidden=plan.hidden, fourier_features=dim * cycles)
+    model = init(
+        key,
+        dim,
+        width=plan.width,
+        depth=plan.depth,
+        heads=plan.heads,
+        hidden=plan.hidden,
+        fourier_features=dim * cycles,
+    )
     model = pretrain(key, model, prior, steps=0, context=8).model  # stores the prior's scales
     if cycles:
         old, counts = model.embedding, jnp.arange(1.0, cycles + 1)
@@ -62,10 +69,10 @@ def start(
         model = model.replace(embedding=old.replace(frequencies=frequencies, projection=projection))
     heads = [
         block.attention[0].replace(self_weight=jnp.array(_SELF_WEIGHT)) for block in model.blocks
-    ]  # type: ignore[union-attr]
+    ]
     return model.replace(
         blocks=[b.replace(attention=h) for b, h in zip(model.blocks, heads, strict=True)]
-    )  # type: ignore[call-arg]
+    )
 
 
 def distil(
@@ -92,13 +99,24 @@ def distil(
 
 
 def train(
-    key: PRNGKeyArray, model: Transformer, prior: Any, plan: Training, out: Path, **options: Any
+    key: PRNGKeyArray,
+    model: Transformer,
+    prior: PriorLike,
+    plan: Training,
+    out: Path,
+    **options: Any,  # noqa: ANN401 (any keywords of `pretrain`)
 ) -> tuple[Transformer, int]:
     import optax
 
     began = time.monotonic()
     run = pretrain(
-        *(key, model, prior, plan.steps, plan.batch_size, plan.bands[0][1], plan.queries),
+        key,
+        model,
+        prior,
+        steps=plan.steps,
+        batch_size=plan.batch_size,
+        context=plan.bands[0][1],
+        queries=plan.queries,
         optimizer=optax.chain(optax.clip_by_global_norm(1.0), muon(plan.steps, plan.learning_rate)),
         trainable=[name for name in weight_names(model) if not name.endswith("self_weight")],
         checkpoint_dir=out / "checkpoints" if plan.checkpoints else None,

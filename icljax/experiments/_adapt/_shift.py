@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 from jaxtyping import PRNGKeyArray
@@ -11,6 +11,9 @@ from jaxtyping import PRNGKeyArray
 from icljax import analysis, priors, storage
 from icljax.experiments._adapt import _shared
 from icljax.experiments._rows import Row, plot, row, where
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 TERMS = ("risk_bound", "distance_bound", "risk", "posterior_risk", "bayes_risk", "distance")
 
@@ -58,7 +61,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     return {"risk": rows}
 
 
-def draw(tables: dict, figure: Any) -> None:
+def draw(tables: dict, figure: "Figure") -> None:
     n = where(tables["risk"], kappa=0)[0]["n"]
     for axes, beta in zip(figure.subplots(1, 4, sharey=True), _shared.SMOOTHNESS, strict=True):
         rows = [r | {"1 + κ": 1 + r["kappa"]} for r in where(tables["risk"], smoothness=beta, n=n)]

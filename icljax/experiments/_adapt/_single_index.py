@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -15,6 +15,9 @@ from icljax.experiments._adapt import _scores as scores
 from icljax.experiments._adapt import _shared
 from icljax.experiments._adapt._shared import Training
 from icljax.experiments._rows import Row, plot, row, where
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 DIM, NOISE, CONTEXT, SMOOTHNESS = 5, 0.01, 30, (2.0, 2.5, 3.0, 4.0)
 SCALING_FUNCTIONS = 11  # the shift keeps each of their coefficients to the top half of its range
@@ -67,7 +70,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     return {"model": [_models.size_row(model, seconds)], "risk": rows}
 
 
-def draw(tables: dict, figure: Any) -> None:
+def draw(tables: dict, figure: "Figure") -> None:
     shifts = dict.fromkeys(row["kappa"] for row in tables["risk"])
     for axes, kappa in zip(figure.subplots(1, 2, sharey=True), shifts, strict=True):
         plot(axes, where(tables["risk"], kappa=kappa), "smoothness", "risk", "method")

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 from jaxtyping import PRNGKeyArray
@@ -13,6 +13,9 @@ from icljax.experiments._adapt import _scores as scores
 from icljax.experiments._adapt import _shared
 from icljax.experiments._adapt._shared import SMOOTHNESS, Training
 from icljax.experiments._rows import Row, plot, row, slope_row, where
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 BANDS = ((16, 40), (40, 100), (100, 256))
 GRID = scores.Grid((0.012, 0.02, 0.035, 0.06, 0.1, 0.2), (1, 3), (0, 1), periodic=True)
@@ -48,7 +51,8 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
 
     for true, (beta, part) in enumerate(zip(SMOOTHNESS, prior.priors, strict=True)):
         keys = jax.random.split(jax.random.fold_in(test_key, true), config.tasks)
-        longest, curves = scores.tasks(part, keys, max(config.sizes)).prompt, {}  # type: ignore[var-annotated]
+        longest = scores.tasks(part, keys, max(config.sizes)).prompt
+        curves: dict[str, dict] = {}
         for n in config.sizes:
             prompts, labels = scores.first(longest, n), {"smoothness": beta, "n": n}
             oracle = scores.oracles(prior, prompts)
@@ -74,7 +78,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     return tables
 
 
-def draw(tables: dict, figure: Any) -> None:
+def draw(tables: dict, figure: "Figure") -> None:
     for axes, beta in zip(figure.subplots(1, 4, sharey=True), SMOOTHNESS, strict=True):
         rows = where(tables["risk"], smoothness=beta)
         wrong = [row for row in rows if row["method"].startswith("assumes")]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,14 @@ from jaxtyping import PRNGKeyArray
 
 from icljax import analysis, construct, priors
 from icljax._evaluate import evaluate
+from icljax.analysis import Estimator
 from icljax.experiments._rows import plot, row
 from icljax.model import Attention, Block, Embedding, Registers, Transformer, concat
 from icljax.prompt import Task
-from icljax.train import pretrain, schedule
+from icljax.train import Trainable, pretrain, schedule
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,13 +55,22 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     model_key, train_key, test_key = jax.random.split(key, 3)
     prior, rows = priors.Linear(config.dim, inputs=priors.Uniform(-1, 1)), []
 
-    def trained(model: Transformer, rate: float, trainable: Any = None) -> Transformer:
+    def trained(model: Transformer, rate: float, trainable: Trainable = None) -> Transformer:
         optimizer = optax.chain(
             optax.clip_by_global_norm(1.0), optax.adam(schedule(config.steps, rate))
         )
-        sizes = (config.steps, config.batch_size, config.context, 4)
-        options = {"optimizer": optimizer, "trainable": trainable, "micro_batch": config.batch_size}
-        return pretrain(train_key, model, prior, *sizes, **options).model
+        return pretrain(
+            train_key,
+            model,
+            prior,
+            steps=config.steps,
+            batch_size=config.batch_size,
+            context=config.context,
+            queries=4,
+            optimizer=optimizer,
+            trainable=trainable,
+            micro_batch=config.batch_size,
+        ).model
 
     for depth in config.depths:
         # Every step has a size of its own, tuned on as many tasks as the transformer sees. The best
@@ -66,7 +79,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
         descent = trained(start.replace(target=None), 0.03, "step_size")
         model = trained(random_layers(model_key, config.dim, depth), 0.02 / depth)
 
-        def agreement(model: Transformer, task: Task, other: Any = descent) -> jax.Array:
+        def agreement(model: Transformer, task: Task, other: Estimator = descent) -> jax.Array:
             return analysis.gradient_agreement(model, other, task.prompt)
 
         score = functools.partial(
@@ -79,7 +92,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     return {"depth": rows}
 
 
-def draw(tables: dict, figure: Any) -> None:
+def draw(tables: dict, figure: "Figure") -> None:
     risk, cosine = figure.subplots(1, 2)
     plot(risk, tables["depth"], "depth", "descent_risk", label="tuned gradient descent")
     plot(risk, tables["depth"], "depth", "risk", label="trained linear attention")

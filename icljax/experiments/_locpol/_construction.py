@@ -1,10 +1,11 @@
 """The local polynomial construction: error against depth, and size against n."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,9 @@ from jaxtyping import PRNGKeyArray
 from icljax import construct, priors, reference
 from icljax.experiments._rows import Row, row, where
 from icljax.model import Transformer, bind, distinct_blocks, predict, width
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 BOUND, SMOOTHNESS = 3.0, 2.0
 CASES = ((1, 1, 256, 0.3), (1, 3, 256, 0.5), (2, 2, 512, 0.7), (3, 3, 1024, 1.0))  # d, degree, n, h
@@ -49,14 +53,22 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     tables: dict[str, list[Row]] = {"variants": [], "solvers": [], "sizes": []}
     with jax.enable_x64(True):
         for dim, degree, n, bandwidth in config.cases:
-            case, arguments = {"dim": dim, "degree": degree}, (dim, degree, bandwidth, n, BOUND)
+            case = {"dim": dim, "degree": degree}
+            build = functools.partial(
+                construct.local_polynomial,
+                dim=dim,
+                degree=degree,
+                bandwidth=bandwidth,
+                max_context=n,
+                bound=BOUND,
+            )
             for name in config.variants:
-                model = construct.local_polynomial(*arguments, **VARIANTS[name])
+                model = build(**VARIANTS[name])
                 tables["variants"].append(
                     measured(case | {"variant": name}, model, key, config.tasks)
                 )
             for solver, tolerance in itertools.product(config.solvers, config.tolerances):
-                model = construct.local_polynomial(*arguments, solver=solver, tolerance=tolerance)
+                model = build(solver=solver, tolerance=tolerance)
                 labels = case | {"solver": solver, "tolerance": tolerance}
                 tasks = config.tasks if model.depth <= config.deepest else 0
                 tables["solvers"].append(measured(labels, model, key, tasks))
@@ -105,7 +117,7 @@ def parameters(model: Transformer) -> int:
     return model.depth * (3 * side**2 + 2 * side * hidden)
 
 
-def draw(tables: dict, figure: Any) -> None:
+def draw(tables: dict, figure: "Figure") -> None:
     depth, size = figure.subplots(1, 2)
     for color, (dim, degree, *_) in enumerate(CASES):
         for solver, marker in zip(SOLVERS, "os^", strict=True):

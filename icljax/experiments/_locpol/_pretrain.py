@@ -2,8 +2,9 @@
 
 import dataclasses
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +13,15 @@ from jaxtyping import Array, PRNGKeyArray
 
 from icljax import analysis, priors, reference, storage
 from icljax._core import monomials
+from icljax._core.types import Context, Numbers
 from icljax.experiments import _models
 from icljax.experiments._rows import plot, row, slope_row, where
 from icljax.model import Transformer, init
 from icljax.prompt import Prompt
 from icljax.train import pretrain
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 UNIT, QUERIES, POOL_CONTEXT = 1e-5, 24, 25
 BANDWIDTHS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 1, 1.25, 1.5, 2)
@@ -55,13 +60,31 @@ PRESETS = {
 def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     model_key, train_key, pool_key, test_key = jax.random.split(key, 4)
     prior, longest = priors.Fourier(), max(config.sizes)
-    sizes = (config.width, config.depth, config.heads)
-    start = init(model_key, 3, *sizes, attention="linear", hidden=config.hidden)
+    start = init(
+        model_key,
+        3,
+        width=config.width,
+        depth=config.depth,
+        heads=config.heads,
+        attention="linear",
+        hidden=config.hidden,
+    )
 
-    def train(name: str, prior: Any, steps: int, context: Any, loss: str) -> Transformer:
+    def train(
+        name: str, prior: priors.Prior, steps: int, context: Context, loss: str
+    ) -> Transformer:
         folder = out / "checkpoints" / name if config.checkpoints else None
-        arguments = (steps, config.batch_size, context, QUERIES)
-        return pretrain(train_key, start, prior, *arguments, loss=loss, checkpoint_dir=folder).model
+        return pretrain(
+            train_key,
+            start,
+            prior,
+            steps=steps,
+            batch_size=config.batch_size,
+            context=context,
+            queries=QUERIES,
+            loss=loss,
+            checkpoint_dir=folder,
+        ).model
 
     began = time.monotonic()
     model = train("main", prior, config.steps, (min(config.sizes), longest), "risk")
@@ -77,10 +100,10 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
             mask=jnp.broadcast_to(jnp.arange(longest) < n, tasks.prompt.y.shape)
         )
 
-    def risk(means: Any) -> np.ndarray:
+    def risk(means: Numbers) -> np.ndarray:
         return np.mean((np.asarray(means) - tasks.truth) ** 2, axis=1) / UNIT
 
-    methods: dict[str, Any] = {
+    methods: dict[str, Callable[[Prompt], Numbers]] = {
         "transformer": lambda prompts: _models.predictions(model, prompts).mean,
         "local cubic": _local_cubics,
         "best linear": lambda prompts: best_linear(prior, prompts),
@@ -154,7 +177,7 @@ def best_linear(prior: priors.Fourier, prompts: Prompt) -> np.ndarray:
     return np.array(list(map(one, *map(np.asarray, jax.tree.leaves(prompts)))))
 
 
-def draw(tables: dict, figure: Any) -> None:
+def draw(tables: dict, figure: "Figure") -> None:
     sizes, prompts = figure.subplots(1, 2)
     for (name, values), style in zip(PUBLISHED.items(), ("k--", "k:"), strict=True):
         sizes.plot(list(values), list(values.values()), style, label=f"published {name}")

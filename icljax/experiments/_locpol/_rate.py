@@ -3,15 +3,19 @@
 import dataclasses
 import functools
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
 from icljax import construct, priors, reference
 from icljax.experiments._rows import Row, plot, row, slope_row, where
 from icljax.model import Transformer, predict
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 NOISE, BOUND, QUERIES = 0.3, 5.0, 4
 # The smoothness α, d, the degree, the bandwidth's constant, and the least n. The degree is ⌊α⌋,
@@ -46,7 +50,8 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     tables: dict[str, list[Row]] = {"risk": [], "slope": []}
     for alpha, dim, degree, scale, least in config.cases:
         prior, keys = priors.Holder(dim, NOISE, alpha), jax.random.split(key, config.tasks)
-        case, found = {"case": f"α = {alpha}, d = {dim}, degree {degree}"}, {}  # type: ignore[var-annotated]
+        case = {"case": f"α = {alpha}, d = {dim}, degree {degree}"}
+        found: dict[str, dict] = {}
         for n in (least * factor for factor in config.factors):
             bandwidth = reference.rate_bandwidth(n, alpha, dim, scale)
             scores = {"direct": _scores(None, prior, keys, bandwidth, degree, n)}
@@ -79,7 +84,7 @@ def _scores(
     """At queries in [−¼, ¼]^d. The squared bias is the risk with the noise taken out."""
 
     def one(key: PRNGKeyArray) -> dict[str, Array]:
-        def inputs(key: PRNGKeyArray, shape: tuple, dtype: Any) -> Array:
+        def inputs(key: PRNGKeyArray, shape: tuple, dtype: DTypeLike) -> Array:
             return prior._inputs(key, shape, dtype).at[n:].divide(4)
 
         noisy, clean = (
@@ -106,7 +111,7 @@ def _scores(
     return jax.lax.map(one, keys)
 
 
-def draw(tables: dict, figure: Any) -> None:
+def draw(tables: dict, figure: "Figure") -> None:
     direct, constructed = (where(tables["risk"], method=m) for m in ("direct", "transformer"))
     for axes, part in zip(figure.subplots(1, 3), ("risk", "bias", "variance"), strict=True):
         plot(axes, constructed, "n", part, "case", color="k", linestyle="", marker="x", label=None)

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,10 @@ from icljax.experiments import _models
 from icljax.experiments._ppd import _published as published
 from icljax.experiments._ppd import _shared
 from icljax.experiments._rows import Row, plot, row, where
+from icljax.model import Transformer
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 SHORTEST = 64
 # Constructor options, what trains, and the learning rate.
@@ -67,7 +71,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
             train_key, model, prior, (SHORTEST, longest), mode, rate, config.budget, folder
         )
 
-    def score(model: Any, exam: _shared.Exam) -> dict:
+    def score(model: Transformer, exam: _shared.Exam) -> dict:
         found = _shared.scores(
             _models.predictions(construct.binned(model, edges), exam.tasks.prompt), exam
         )
@@ -98,7 +102,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     return {"d8": d8, "d16": d16}
 
 
-def draw(tables: dict, figure: Any) -> None:
+def draw(tables: dict, figure: "Figure") -> None:
     d8, depth, longest, coverage = figure.subplots(1, 4)
     for name, style in (("unnormalised", "k:"), ("normalised", "k--")):
         d8.plot(published.D8_SIZES, np.exp(published.D8[name]), style, label=f"published, {name}")

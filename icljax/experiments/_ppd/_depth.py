@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,9 @@ from icljax.experiments._ppd import _published as published
 from icljax.experiments._ppd import _shared
 from icljax.experiments._rows import plot, row, where
 from icljax.model import Transformer
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 CONTEXTS = {"linear": (128, 512), "rbf": (64, 128)}
 
@@ -63,7 +66,10 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
         ends = _shared.label_range(range_key, prior)
 
         def score(
-            model: Transformer, bins: int, exam: _shared.Exam = exam, ends: tuple[Any, Any] = ends
+            model: Transformer,
+            bins: int,
+            exam: _shared.Exam = exam,
+            ends: tuple[jax.Array, jax.Array] = ends,
         ) -> dict:
             binned = construct.binned(model, jnp.linspace(*ends, bins + 1))
             return _shared.scores(_models.predictions(binned, exam.tasks.prompt), exam)
@@ -77,9 +83,14 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
             )
             cheap = solver == "ours" and mode == "learnable" and depth > 8
             model, seconds = _shared.train(
-                *(train_key, start(family, prior, solver, depth), prior, context),
-                *("gains" if cheap else mode, rate, config.budget),
-                out / "checkpoints" / f"{family}-{solver}-{mode}-{depth}",
+                train_key,
+                start(family, prior, solver, depth),
+                prior,
+                context=context,
+                mode="gains" if cheap else mode,
+                rate=rate,
+                budget=config.budget,
+                folder=out / "checkpoints" / f"{family}-{solver}-{mode}-{depth}",
             )
             theirs = published.at(published.DEPTHS, published.BY_DEPTH[family, mode], depth)
             labels = {"family": family, "solver": solver, "mode": mode, "depth": depth}
@@ -106,7 +117,7 @@ def _terms(model: Transformer, exam: _shared.Exam) -> dict:
     return {name: values.mean(axis=1) for name, values in terms._asdict().items()}
 
 
-def draw(tables: dict, figure: Any) -> None:
+def draw(tables: dict, figure: "Figure") -> None:
     rbf, linear, bins, width = figure.subplots(1, 4)
     for axes, family in ((rbf, "rbf"), (linear, "linear")):
         for mode, style in (("theory", "k:"), ("learnable", "k--")):

@@ -4,19 +4,23 @@ import dataclasses
 import itertools
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from icljax import analysis, heads, kernels, priors, storage
+from icljax.analysis import Distribution
 from icljax.distributions import Gaussian, GaussianMixture
 from icljax.experiments import _models
 from icljax.experiments._ppd import _shared
 from icljax.experiments._rows import plot, row
 from icljax.model import init
 from icljax.train import pretrain
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 DIM = 2
 
@@ -49,7 +53,11 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     model = pretrain(
         train_key,
         init(model_key, DIM, config.width, config.depth, head=head, fourier_features=16),
-        *(prior, budget.steps, budget.batch_size, config.context, 24),
+        prior,
+        steps=budget.steps,
+        batch_size=budget.batch_size,
+        context=config.context,
+        queries=24,
         loss="kl",
         checkpoint_dir=out / "checkpoints" if budget.checkpoints else None,
     ).model
@@ -79,7 +87,7 @@ def _part(mixture: GaussianMixture, index: jax.Array) -> Gaussian:
 
 
 @jax.jit
-def _scores(out: Any, exam: _shared.Exam) -> dict:
+def _scores(out: Distribution, exam: _shared.Exam) -> dict:
     def one(arguments: tuple) -> dict:
         out, exact, y = arguments
         found = {"tv": analysis.total_variation(exact, out), "kl": exact.kl(out)}
@@ -88,7 +96,7 @@ def _scores(out: Any, exam: _shared.Exam) -> dict:
     return jax.lax.map(one, (out, exam.exact, exam.tasks.target))
 
 
-def draw(tables: dict, figure: Any) -> None:
+def draw(tables: dict, figure: "Figure") -> None:
     tv, kl, coverage = figure.subplots(1, 3)
     inexact = [row for row in tables["distance"] if row["method"] != "exact"]
     plot(tv, inexact, "n", "tv", "method")

@@ -2,16 +2,20 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from icljax import construct, kernels, reference
+from icljax.analysis import Distribution
 from icljax.experiments._rows import row
 from icljax.model import predict
 from icljax.prompt import Prompt
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 # The hyperparameters of Kang, Lee and Cheng, for inputs z-scored and divided by 0.3.
 AMPLITUDE, LENGTHSCALES, NOISE, SHRINK = 0.66580, (1.22608, 0.76965), 0.83564, 0.3
@@ -88,11 +92,11 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     }
 
 
-def _maps(out: Any) -> np.ndarray:
+def _maps(out: Distribution) -> np.ndarray:
     return np.array([out.mean, out.quantile(0.05), out.quantile(0.95)])
 
 
-def draw(tables: dict, figure: Any) -> None:
+def draw(tables: dict, figure: "Figure") -> None:
     axes, rows = figure.subplots(), tables["largest_error"]
     for name in MAPS:
         axes.semilogy([row["depth"] for row in rows], [row[name] for row in rows], "o-", label=name)

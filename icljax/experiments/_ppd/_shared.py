@@ -4,13 +4,15 @@ import dataclasses
 import functools
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from icljax import analysis, construct, heads, kernels, priors
+from icljax.analysis import Distribution
+from icljax.distributions import Binned
 from icljax.model import Transformer
 from icljax.priors import draw
 from icljax.prompt import Task
@@ -34,7 +36,7 @@ class Exam(NamedTuple):
     """Evaluation tasks with their exact posteriors, on which every model is scored."""
 
     tasks: Task
-    exact: Any
+    exact: priors.Posterior
 
 
 def rbf_prior(dim: int) -> priors.GP:
@@ -48,7 +50,9 @@ def label_range(key: PRNGKeyArray, prior: priors.Prior) -> tuple[Array, Array]:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def exam(key: PRNGKeyArray, prior: Any, context: tuple[int, int], tasks: int, queries: int) -> Exam:
+def exam(
+    key: PRNGKeyArray, prior: priors.Prior, context: tuple[int, int], tasks: int, queries: int
+) -> Exam:
     def one(key: PRNGKeyArray) -> Exam:
         task = draw(key, prior, context, queries)
         return Exam(task, prior.posterior(task.prompt))
@@ -78,7 +82,12 @@ def train(
     if mode == "theory":
         trainable = [name for name in trainable if name.split(".")[-1] in _THEORY]
     run = pretrain(
-        *(key, model, prior, budget.steps, budget.batch_size, context),
+        key,
+        model,
+        prior,
+        steps=budget.steps,
+        batch_size=budget.batch_size,
+        context=context,
         queries=4,
         optimizer=relative_adam(budget.steps, rate),
         loss="total_variation",
@@ -89,7 +98,7 @@ def train(
 
 
 @jax.jit
-def scores(out: Any, exam: Exam) -> dict[str, Array]:
+def scores(out: Binned, exam: Exam) -> dict[str, Array]:
     """Of bins without tails, against the exact posterior truncated to them, as in the paper."""
 
     def one(arguments: tuple) -> dict[str, Array]:
@@ -105,7 +114,7 @@ def scores(out: Any, exam: Exam) -> dict[str, Array]:
     return jax.lax.map(one, (out, exam.exact, exam.tasks.target))
 
 
-def calibration(out: Any, y: Array) -> dict[str, Array]:
+def calibration(out: Distribution, y: Array) -> dict[str, Array]:
     return {
         "crps": out.crps(y),
         "coverage": analysis.coverage(out, y),

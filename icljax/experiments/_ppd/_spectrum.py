@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,9 @@ from icljax import construct, priors
 from icljax.experiments._ppd import _shared
 from icljax.experiments._rows import Row, plot, row
 from icljax.model import Transformer, predict
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 DIM, SHALLOWEST, DEEPEST = 2, 4, 2**20
 
@@ -58,9 +61,9 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     return tables
 
 
-def extremes(x: Any, normalised: bool) -> np.ndarray:
+def extremes(points: jax.Array, normalised: bool) -> np.ndarray:
     """The least and greatest eigenvalues of A or D⁻¹A. The least needs float64."""
-    x = np.asarray(x, np.float64) / _shared.LENGTHSCALE
+    x = np.asarray(points, np.float64) / _shared.LENGTHSCALE
     matrix = np.exp(-np.sum((x[:, None] - x) ** 2, axis=-1) / 2) + _shared.NOISE**2 * np.eye(len(x))
     if normalised:
         matrix /= np.sqrt(np.outer(matrix.sum(1), matrix.sum(1)))
@@ -104,7 +107,7 @@ def _error(model: Transformer, exam: _shared.Exam) -> jax.Array:
     return jax.lax.map(one, exam)
 
 
-def draw(tables: dict, figure: Any) -> None:
+def draw(tables: dict, figure: "Figure") -> None:
     top, condition, depth = figure.subplots(1, 3)
     plot(top, tables["spectrum"], "n", "top", "attention")
     plot(condition, tables["spectrum"], "n", "condition", "attention")

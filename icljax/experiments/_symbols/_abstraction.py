@@ -2,13 +2,16 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 from jaxtyping import PRNGKeyArray
 
 from icljax import symbols
 from icljax.experiments._rows import row
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 TASK, TEST, RIDGE = symbols.equality(), ("ABA", "xyx"), 0.1
 STAR = {"ABA": ["aba", "cbc", "dbd", "ibi"], "ABB": ["egg", "ehh", "ejj", "ekk"]}
@@ -45,7 +48,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     return {"star": star, "sampled": sampled}
 
 
-def draw(tables: dict, figure: Any) -> None:
+def draw(tables: dict, figure: "Figure") -> None:
     fields = ("gain", "extra_cost", "score_before", "score_after")
     for axes, found in zip(figure.subplots(1, 2, sharey=True), tables["star"], strict=True):
         axes.bar([field.replace("_", " ") for field in fields], [found[field] for field in fields])

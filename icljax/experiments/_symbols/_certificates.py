@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -14,8 +15,11 @@ from icljax.experiments._rows import Row, plot, row, where
 from icljax.symbols import NAMES, checked, generator, order_statistic
 from icljax.symbols import draw as draw_strings
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 TASK, TEST, FAILURE = symbols.equality(), ("ABA", "xyx"), 0.1
-CENTER: dict[str, Any] = {"vocabulary": 100, "n": 64, "ridge": 0.03}
+CENTER: Row = {"vocabulary": 100, "n": 64, "ridge": 0.03}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +73,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     return tables | {"random": _stress(random_key, config.instances)}
 
 
-def random_instance(rng: np.random.Generator) -> tuple[dict, dict, tuple, float, Any]:
+def random_instance(rng: np.random.Generator) -> tuple[dict, dict, tuple, float, Callable]:
     """Arguments for `certify`: up to four templates with literals, and often a stale test."""
     length, size = int(rng.integers(2, 4)), int(rng.choice([5, 8, 20, 100]))
     labels: dict = {}
@@ -103,7 +107,7 @@ def _rounded(values: dict) -> dict:
     return {name: float(f"{value:.3g}") for name, value in values.items()}
 
 
-def draw(tables: dict, figure: Any) -> None:
+def draw(tables: dict, figure: "Figure") -> None:
     figure.set_figheight(6)
     for (top, bottom), sweep in zip(figure.subplots(2, 3).T, CENTER, strict=True):
         for axes, score in ((top, "certified"), (bottom, "log10_slack")):

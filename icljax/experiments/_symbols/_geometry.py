@@ -3,13 +3,16 @@
 import dataclasses
 import itertools
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 from jaxtyping import PRNGKeyArray
 
 from icljax import symbols
 from icljax.experiments._rows import row
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 TASK, TEST, RIDGE = symbols.equality(), ("ABA", "xyx"), 1.0
 KERNEL = symbols.FrozenKernel(beta=0.75, key_query=0, value_output=0)  # the plain transformer's
@@ -30,7 +33,7 @@ SETS = {
     },
 }
 # The positive template's law. The negative one's is uniform on the same symbols.
-LAWS = {"uniform": {}, "zipf": {"zipf": 1.0}, "clustered": {"cluster": 2}}
+LAWS: dict[str, dict] = {"uniform": {}, "zipf": {"zipf": 1.0}, "clustered": {"cluster": 2}}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +56,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
         rounded = {name: float(f"{value:.3g}") for name, value in numbers.items()}
         sets.append(row({"set": name, "verdict": found.verdict} | rounded))
     for name, options in LAWS.items():
-        law = symbols.Substitution(config.vocabulary, **options)  # type: ignore[arg-type]
+        law = symbols.Substitution(config.vocabulary, **options)
         both = {"ABA": law, "ABB": symbols.Substitution(config.vocabulary)}
         draws = [
             symbols.certify(TASK, symbols.sample(k, TASK, config.n, both), TEST, RIDGE, KERNEL)
@@ -65,7 +68,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
     return {"sets": sets, "laws": laws}
 
 
-def draw(tables: dict, figure: Any) -> None:
+def draw(tables: dict, figure: "Figure") -> None:
     for axes, found in zip(figure.subplots(1, len(SETS)), tables["sets"], strict=True):
         symbols.collision_graph(TASK, SETS[found["set"]], KERNEL).plot(axes)
         axes.set_title("{set}: ρ = {diversity:g}, score {score:.1e}, {verdict}".format(**found))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,9 @@ from icljax.experiments._rows import Row, plot, row, slope_row, where
 from icljax.symbols import Strings, TokenModel, generator, literals
 from icljax.symbols import draw as draw_strings
 from icljax.train import pretrain, schedule
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 TASKS = {"equality": symbols.equality(), "majority": symbols.majority(), "copy": symbols.copying()}
 VARIANTS = {
@@ -91,7 +94,7 @@ def _data(key: PRNGKeyArray, task: dict, n: int, most: int) -> tuple[Strings, ..
     fresh = [range(most + i * FRESH_SYMBOLS, most + (i + 1) * FRESH_SYMBOLS) for i in range(2)]
     vocabulary = [*range(fresh[1].stop), *literals(*task)]
     found = []
-    for i, (alphabet, size) in enumerate([(n, n), *((a, FRESH_STRINGS) for a in fresh)]):
+    for i, (alphabet, size) in enumerate([(range(n), n), *((a, FRESH_STRINGS) for a in fresh)]):
         rng = generator(jax.random.fold_in(key, i))
         counts = dict(zip(task, _balanced(rng, task, size), strict=True))
         strings = draw_strings(rng, task, counts, symbols.Substitution(alphabet))
@@ -120,11 +123,24 @@ def _run(
     import optax
 
     vocabulary = max(config.sizes) + 2 * FRESH_SYMBOLS + len(literals(*TASKS[task]))
-    options = dict(zip(("key_query", "value_output"), VARIANTS[variant], strict=True))
+    key_query, value_output = VARIANTS[variant]
     length = train.tokens.shape[1]
-    model = symbols.init(key, vocabulary, length, config.width, copy=task == "copy", **options)  # type: ignore[arg-type]
+    model = symbols.init(
+        key,
+        vocabulary,
+        length,
+        config.width,
+        copy=task == "copy",
+        key_query=key_query,
+        value_output=value_output,
+    )
     model = pretrain(
-        *(key, model, train, config.steps, 1, config.batch),
+        key,
+        model,
+        train,
+        steps=config.steps,
+        batch_size=1,
+        context=config.batch,
         optimizer=optax.adam(schedule(config.steps, rate), b2=0.99),
         loss=TokenModel.loss,
         devices=jax.devices()[:1],
@@ -132,7 +148,7 @@ def _run(
     return jnp.stack([model.errors(strings).mean() for strings in (train, validation, test)])
 
 
-def draw(tables: dict, figure: Any) -> None:
+def draw(tables: dict, figure: "Figure") -> None:
     for axes, task in zip(figure.subplots(1, 3, sharey=True), TASKS, strict=True):
         if rows := where(tables["error"], task=task):
             sizes = np.array(sorted({row["n"] for row in rows}))
