@@ -1,7 +1,7 @@
 """Heads turn the numbers read from each query's row into a prediction."""
 
 from collections.abc import Callable
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from icljax.prompt import Task
 __all__ = ["Bins", "Gaussian", "Head", "Moments", "Point"]
 
 
+@runtime_checkable
 class _Sampler(Protocol):
     def sample(self, key: PRNGKeyArray, n: int, m: int) -> Task: ...
 

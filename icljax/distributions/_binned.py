@@ -52,7 +52,7 @@ class Binned(Prediction):
     0.125 4.045 0.378
     """
 
-    edges: Float[Array, " bins+1"]
+    edges: Float[Array, " edges"]
     logits: Float[Array, "m bins"]
     tails: bool = static(default=True)
     diagnostics: Diagnostics = Diagnostics()

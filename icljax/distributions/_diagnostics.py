@@ -26,16 +26,16 @@ class Diagnostics(Pytree):
     """
 
     _: KW_ONLY
-    residual: Float[Array, " m"] | None = None
-    query_residual: Float[Array, " m"] | None = None
-    error_bound: Float[Array, " m"] | None = None
-    variance_bound: Float[Array, " m"] | None = None
-    diverged: Bool[Array, " m"] | None = None
-    out_of_range: Bool[Array, " m"] | None = None
-    empty: Bool[Array, " m"] | None = None
-    thin: Bool[Array, " m"] | None = None
-    sample_size: Float[Array, " m"] | None = None
-    collapsed: Bool[Array, " m"] | None = None
+    residual: Float[Array, "*#m"] | None = None
+    query_residual: Float[Array, "*#m"] | None = None
+    error_bound: Float[Array, "*#m"] | None = None
+    variance_bound: Float[Array, "*#m"] | None = None
+    diverged: Bool[Array, "*#m"] | None = None
+    out_of_range: Bool[Array, "*#m"] | None = None
+    empty: Bool[Array, "*#m"] | None = None
+    thin: Bool[Array, "*#m"] | None = None
+    sample_size: Float[Array, "*#m"] | None = None
+    collapsed: Bool[Array, "*#m"] | None = None
 
 
 def unflagged(ok: Array, diagnostics: Diagnostics) -> Array:

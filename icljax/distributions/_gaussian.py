@@ -31,8 +31,8 @@ class Gaussian(Prediction):
     1.96 4.92
     """
 
-    mean: Float[Array, " m"]
-    variance: Float[Array, " m"]
+    mean: Float[Array, "*m"]
+    variance: Float[Array, "*m"]
     diagnostics: Diagnostics = Diagnostics()
 
     def __post_init__(self) -> None:
@@ -45,7 +45,7 @@ class Gaussian(Prediction):
 
     @property
     @compiled
-    def ok(self) -> Bool[Array, " m"]:
+    def ok(self) -> Bool[Array, "*m"]:
         """False where a prediction is not finite or its diagnostics raise a flag."""
         finite = jnp.isfinite(self.mean) & jnp.isfinite(self.variance) & (self.variance >= 0)
         return unflagged(finite, self.diagnostics)

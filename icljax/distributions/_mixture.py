@@ -91,7 +91,7 @@ class GaussianMixture(Prediction):
         fixed, level = jax.lax.stop_gradient((self, p))
         ends = fixed._parts().quantile(fixed._labels(level))
 
-        def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+        def halve(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
             middle = (bracket[0] + bracket[1]) / 2
             below = fixed.cdf(middle) < level
             return jnp.where(below, middle, bracket[0]), jnp.where(below, bracket[1], middle)

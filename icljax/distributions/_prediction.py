@@ -20,11 +20,11 @@ class Prediction(Pytree):
     if TYPE_CHECKING:
 
         @property
-        def mean(self) -> Float[Array, " m"]: ...
+        def mean(self) -> Float[Array, "*m"]: ...
         @property
         def diagnostics(self) -> Diagnostics: ...
 
     @property
-    def ok(self) -> Bool[Array, " m"]:
+    def ok(self) -> Bool[Array, "*m"]:
         """False where a prediction is not finite or its diagnostics raise a flag."""
         return unflagged(jnp.isfinite(self.mean), self.diagnostics)

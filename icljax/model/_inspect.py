@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from icljax._core import checks, limits
 from icljax._core.numerics import cast, common_float
 from icljax._core.pytree import Pytree, static
-from icljax._core.types import PyTree
+from icljax._core.types import Count, PyTree
 from icljax.model import _run
 from icljax.model._layers import Block
 from icljax.model._maps import Map
@@ -33,8 +33,8 @@ class Trace(Pytree):
         registers: The layout of the stream's last axis.
     """
 
-    stream: Float[Array, "depth+1 sequences tokens width"]
-    attention: tuple[Float[Array, "sequences heads tokens tokens"], ...]
+    stream: Float[Array, "layers sequences tokens width"]
+    attention: tuple[Float[Array, "sequences _heads tokens tokens"], ...]
     registers: Registers = static()
 
     def __getitem__(self, name: str) -> Array:
@@ -85,19 +85,21 @@ def _streams(model: Transformer, prompt: Prompt) -> tuple[Array, Array]:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _attention(block: Block, registers: Registers, stream: Array, index: int, mask: Array) -> Array:
+def _attention(
+    block: Block, registers: Registers, stream: Array, index: Count, mask: Array
+) -> Array:
     """One layer at a time, so that no second copy of them all is held."""
     block = cast(block, stream.dtype)
     return jax.vmap(lambda z: _run.attention_weights(block, registers, z, mask))(stream[index])
 
 
-def query_streams(model: Transformer, prompt: Prompt) -> Float[Array, "depth+1 m width"]:
+def query_streams(model: Transformer, prompt: Prompt) -> Float[Array, "layers m width"]:
     check_arguments(model, prompt)
     stream, m = _streams(model, prompt)[0], len(prompt.query)
     return stream[:, 0, stream.shape[2] - m :] if model.shared else stream[:, :, -1]
 
 
-def read_layers(model: Transformer, prompt: Prompt) -> Float[Array, "depth+1 m"]:
+def read_layers(model: Transformer, prompt: Prompt) -> Float[Array, "layers m"]:
     """The means that the model would predict if it ended at each layer."""
     streams, model = query_streams(model, prompt), prepare(model, prompt)
 
