@@ -1,3 +1,4 @@
+import chex
 import helpers
 import jax
 import jax.numpy as jnp
@@ -36,7 +37,7 @@ def weights(tasks):
 )
 def test_second_moments(make, variance, x64, strict):
     tasks = draw(make(dtype="float32"), 4000, n=2)
-    assert {leaf.dtype for leaf in jax.tree.leaves(tasks)} == {np.dtype("float32")}
+    chex.assert_type(jax.tree.leaves(tasks), np.float32)
     for values, expected in ((tasks.truth, variance), (tasks.target - tasks.truth, 0.09)):
         squares = np.ravel(values) ** 2
         assert abs(squares.mean() - expected) < 4 * stats.sem(squares)
@@ -185,3 +186,14 @@ def test_a_range_of_lengths_includes_both_ends():
 def test_the_queries_have_an_orthant_of_their_own():
     prompts = draw(priors.stress_tests(priors.Linear(1))["orthants"], 1000, n=1).prompt
     assert np.mean(prompts.x * prompts.query > 0) == pytest.approx(0.5, abs=0.07)
+
+
+def test_a_priors_numbers_are_leaves_and_jit_changes_no_task():
+    chex.clear_trace_counter()
+    compiled = jax.jit(chex.assert_max_traces(lambda prior: prior.sample(KEY, 4, 2), 1))
+    for noise, weights in ((0.1, [1.0, 0.0]), (0.5, [0.0, 1.0])):
+        prior = priors.Mixture([priors.Linear(2, noise), priors.Holder(2, noise, 3.0, 2)], weights)
+        with jax.disable_jit():
+            eager = prior.sample(KEY, 4, 2)
+        chex.assert_trees_all_equal_shapes_and_dtypes(compiled(prior), eager)
+        chex.assert_trees_all_close(compiled(prior), eager, atol=1e-5)

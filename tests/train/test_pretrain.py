@@ -1,3 +1,4 @@
+import chex
 import helpers
 import jax
 import jax.numpy as jnp
@@ -93,11 +94,12 @@ def test_any_pytree_any_task_and_any_loss():
 def test_a_curriculum_moves_without_tracing_again():
     prior = Mixture([Linear(4), DecisionTree(4, depth=1)], weights=[0, 1])
     curriculum = Curriculum(100, context=4, dim=1, weights=[1, 0])
-    recipe, traces = Recipe(prior, optax.sgd(0), context=(2, 12), curriculum=curriculum), []
+    recipe = Recipe(prior, optax.sgd(0), context=(2, 12), curriculum=curriculum)
+    chex.clear_trace_counter()
 
     @jax.jit
+    @chex.assert_max_traces(1)
     def prompts(step):
-        traces.append(None)
         return jax.vmap(recipe.task, (0, None))(jax.random.split(KEY, 400), step).prompt
 
     for step, longest, dim, trees in [(0, 4, 1, 0), (75, 10, 3, 0.75), (900, 12, 4, 1)]:
@@ -110,7 +112,16 @@ def test_a_curriculum_moves_without_tracing_again():
         ]
         long = np.array(values)[prompt.size > 2]  # two points could come from either prior
         assert np.mean(long <= 2) == pytest.approx(trees, abs=0.08)
-    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"bfloat16": True}])
+def test_a_step_keeps_the_states_shapes_and_types(options, x64):
+    recipe = Recipe(Linear(2, dtype="float32"), optax.adam(0.1), 2, context=4, **options)
+    model = icl.init(KEY, 2, width=8, depth=1, heads=2, dtype="float32")
+    state = jax.eval_shape(icl.train.start, KEY, model, recipe)
+    after, _ = jax.eval_shape(icl.train.step, KEY, state, recipe)
+    chex.assert_trees_all_equal_shapes_and_dtypes(after, state)
+    chex.assert_trees_all_equal_shapes_and_dtypes(after.params, model)
 
 
 def test_the_number_of_steps_does_not_multiply_the_tracing():
