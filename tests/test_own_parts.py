@@ -133,6 +133,11 @@ def test_a_head_trains_by_its_own_loss_and_keeps_its_constants():
     assert sorted(scores) == ["log_loss", "ok", "risk", "squared_error"]
 
 
+def test_a_heads_width_may_be_a_field():
+    head = subclass(icl.heads.Head, {"width": int}, width=icl.static(default=1))(5)
+    assert helpers.standard(head=head).readout.matrix.shape == (8, 5)
+
+
 def test_a_kernel_and_a_solver_train():
     model = icl.construct.gp(parts.Cauchy(3), 0.3, 1, 12, solver="cg")
     prior = icl.priors.GP(parts.Cauchy(0.5), 0.3, 1)
@@ -225,6 +230,7 @@ def solved(**attributes):
         (lambda: icl.construct.gp(parts.Cauchy(), 0.2, 1, 8, 9), "Cauchy is not `bounded`.*'cg'"),
         (lambda: descent(0.5, target="lasso"), "target must be the function"),
         (lambda: subclass(icl.kernels.Kernel, {"stationary": bool}), "with no annotation"),
+        (lambda: subclass(icl.heads.Head, {"link": str}, link="log"), "icljax.static"),
         (lambda: subclass(solvers.GPSolver, {"name": str}, name="a"), "with no annotation"),
     ],
 )

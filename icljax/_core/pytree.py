@@ -1,6 +1,7 @@
 """Frozen dataclasses that JAX sees through."""
 
 import dataclasses
+import types
 from collections.abc import Iterable
 from typing import Any, Self, dataclass_transform
 
@@ -45,7 +46,7 @@ class Pytree:
         dataclasses.dataclass(frozen=True, eq=False)(cls)
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         if not registry.is_ours(cls):
-            _check_fields(cls, [f.name for f in fields])
+            _check_fields(cls, fields)
         registry.register(cls, tag)
         children = [f.name for f in fields if not is_static(f)]
         structure = [f.name for f in fields if is_static(f)]
@@ -69,16 +70,21 @@ class Pytree:
         self.__dict__.update(values)
 
 
-def _check_fields(kind: type, names: list[str]) -> None:
-    for base in kind.__mro__[1:]:
-        taken = vars(base).keys() - {*getattr(base, "__dataclass_fields__", ())}
-        taken |= {
-            n for n, a in vars(base).get("__annotations__", {}).items() if "ClassVar" in str(a)
-        }
-        for name in sorted(taken.intersection(names)) if registry.is_ours(base) else ():
+def _check_fields(kind: type, fields: tuple[dataclasses.Field, ...]) -> None:
+    """Refuses a user's field that would hide an attribute of ours, or that cannot be a leaf."""
+    ours = next(base for base in kind.__mro__ if registry.is_ours(base))
+    inherited = {f.name for f in dataclasses.fields(ours)} if ours is not Pytree else set()
+    for field in fields:
+        name, harmless = field.name, is_static(field) and field.default is not dataclasses.MISSING
+        if name not in inherited and hasattr(ours, name) and not harmless:
             raise ValueError(
                 f"In {kind.__name__}, the annotation makes {name} a field, but it is an attribute "
-                f"of {base.__name__}. To set it, write {name} = ... with no annotation."
+                f"of {ours.__name__}. Set it with no annotation, or give the field another name."
+            )
+        if not is_static(field) and isinstance(field.default, str | bool | types.FunctionType):
+            raise ValueError(
+                f"{kind.__name__}.{name} is not a number, so it cannot be a leaf. Declare it as "
+                "icljax.static(default=...)."
             )
 
 

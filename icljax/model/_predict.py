@@ -22,7 +22,7 @@ from icljax.prompt import Prompt, sanitize
 _CHUNK_NUMBERS = 2**25  # queries run together while their streams hold at most this many numbers
 
 
-def predict(model: Transformer | Callable, prompt: Prompt, *, fast: bool = True) -> Any:
+def predict(model: Transformer | Callable, prompt: Prompt, *, fast: bool = True) -> Any:  # noqa: ANN401
     """Runs the model on one prompt, in the prompt's dtype.
 
     Args:

@@ -36,7 +36,7 @@ class Encoded(Pytree):
     memory: tuple[tuple[tuple[Array, Columns], ...], ...]
     context: State | None = None
 
-    def predict(self, query: Numbers) -> Any:
+    def predict(self, query: Numbers) -> Any:  # noqa: ANN401
         """What `icljax.predict` gives for these queries, without reading the context again."""
         query = checks.real("query", query).astype(self.prompt.dtype)
         return _answer(self, self.prompt.replace(query=query))
@@ -59,7 +59,7 @@ def encode(model: Transformer, prompt: Prompt) -> Encoded:
     return Encoded(model, *_encode(model, prompt))
 
 
-def predict_prefixes(model: Transformer, prompt: Prompt) -> Any:
+def predict_prefixes(model: Transformer, prompt: Prompt) -> Any:  # noqa: ANN401
     """Predicts each context label from the points before it, all in one pass.
 
     The model must be causal. The result has one entry per context point, and the prompt's
