@@ -2,6 +2,7 @@
 
 import helpers
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import oracles
@@ -92,11 +93,17 @@ def test_nested_loops_take_their_weights_in_order():
     assert parts.nested().depth == 3 + 3 * (1 + 2 * 2)
 
 
-def operations(model, name):
+def operations(model):
+    """The name and the results' shapes of each one in the model's gradient."""
+
+    def walk(program):
+        for step in program.eqns:
+            yield step.primitive.name, [v.aval.shape for v in step.outvars]
+            for inner in jax.extend.core.jaxprs_in_params(step.params):
+                yield from walk(inner)
+
     gradient = jax.grad(lambda model: icl.predict(model, helpers.prompt(37)).mean.sum())
-    return [
-        line for line in str(jax.make_jaxpr(gradient)(model)).splitlines() if f"= {name}" in line
-    ]
+    return list(walk(jax.make_jaxpr(gradient)(model).jaxpr))
 
 
 def test_nested_loops_compile_once_and_share_their_scores():
@@ -108,10 +115,10 @@ def test_nested_loops_compile_once_and_share_their_scores():
         return icl.Transformer(r, Embedding(2), blocks, r.fit, tied=tied)
 
     small, large = (model([smooth, Loop([smooth, Loop([smooth, smooth], n)], n)]) for n in (2, 50))
-    assert len(operations(small, "")) == len(operations(large, ""))
-    assert len([line for line in operations(large, "exp ") if "[37,37]" in line]) == 1
-    # The scores' gradient is one product for each head, and none is added up turn by turn.
-    assert not [line for line in operations(large, "scan") if "[37,37]" in line.partition("=")[0]]
+    assert len(operations(small)) == len(found := operations(large))
+    matrices = [name for name, shapes in found if any(s[-2:] == (37, 37) for s in shapes)]
+    assert matrices.count("exp") == 1
+    assert "scan" not in matrices  # their gradient is not added up turn by turn
 
 
 def test_a_nested_model_can_be_made_learnable():
