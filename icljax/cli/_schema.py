@@ -25,9 +25,12 @@ _SCALES = {"lengthscale": NUMBERS, "amplitude": float}
 KERNEL: dict[str, Table] = {
     "RBF": Table({}, _SCALES),
     "Matern": Table({}, _SCALES | {"nu": float}),
+    "RationalQuadratic": Table({}, _SCALES | {"alpha": float}),
+    "Periodic": Table({}, _SCALES | {"period": NUMBERS}),
     "Linear": Table({}, {"variance": NUMBERS}),
+    "Constant": Table({}, {"variance": float}),
 }
-KERNEL["Sum"] = Table({"first": KERNEL, "second": KERNEL}, {})
+KERNEL["Sum"] = KERNEL["Product"] = Table({"first": KERNEL, "second": KERNEL}, {})
 
 INPUTS = {
     "Normal": Table({}, {"mean": NUMBERS, "scale": NUMBERS}),
