@@ -15,7 +15,15 @@ from icljax import (
 )
 from icljax._core.pytree import static
 from icljax._evaluate import evaluate
-from icljax.distributions import Binned, Diagnostics, Gaussian, GaussianMixture, Point, Prediction
+from icljax.distributions import (
+    Binned,
+    Diagnostics,
+    Gaussian,
+    GaussianMixture,
+    JointGaussian,
+    Point,
+    Prediction,
+)
 from icljax.model import (
     Registers,
     Transformer,
@@ -35,6 +43,7 @@ __all__ = [
     "Diagnostics",
     "Gaussian",
     "GaussianMixture",
+    "JointGaussian",
     "Point",
     "Prediction",
     "Prompt",

@@ -4,9 +4,18 @@ from icljax.distributions._binned import Binned, checked_edges
 from icljax.distributions._blocks import by_blocks
 from icljax.distributions._diagnostics import Diagnostics, combined, gathered
 from icljax.distributions._gaussian import Gaussian, check_comparable
+from icljax.distributions._joint import JointGaussian
 from icljax.distributions._mixture import GaussianMixture
 from icljax.distributions._normal import normal_cdf
 from icljax.distributions._point import Point
 from icljax.distributions._prediction import Prediction
 
-__all__ = ["Binned", "Diagnostics", "Gaussian", "GaussianMixture", "Point", "Prediction"]
+__all__ = [
+    "Binned",
+    "Diagnostics",
+    "Gaussian",
+    "GaussianMixture",
+    "JointGaussian",
+    "Point",
+    "Prediction",
+]

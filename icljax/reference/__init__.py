@@ -6,7 +6,8 @@ from icljax.reference._bandwidth import (
     cross_validation_error,
     rate_bandwidth,
 )
-from icljax.reference._gp import gp, gp_log_marginal_likelihood, rounding_floor
+from icljax.reference._gp import gp, gp_joint, gp_log_marginal_likelihood
+from icljax.reference._gp_fit import rounding_floor
 from icljax.reference._gp_mixture import gp_mixture
 from icljax.reference._hypotheses import Components, gaussian_process
 from icljax.reference._lasso import lasso
@@ -18,6 +19,7 @@ __all__ = [
     "cross_validated_bandwidth",
     "cross_validation_error",
     "gp",
+    "gp_joint",
     "gp_log_marginal_likelihood",
     "gp_mixture",
     "lasso",

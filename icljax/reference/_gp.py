@@ -1,89 +1,106 @@
-"""The exact GP, by Cholesky factorisation."""
+"""The exact GP: its arguments, and the predictions made of its fit."""
 
 import math
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve, solve_triangular
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from icljax._core import checks, limits
-from icljax._core.numerics import epsilon, matmul
-from icljax.distributions import Diagnostics, Gaussian
-from icljax.kernels import Kernel, Linear, Sum
+from icljax._core.numerics import epsilon
+from icljax._core.types import Numbers
+from icljax.distributions import Diagnostics, Gaussian, JointGaussian
+from icljax.kernels import Kernel
 from icljax.prompt import Prompt, keep, sanitize
-
-_TOLERANCE = 0.02
-_MOST_WEIGHTS = 256  # beyond this many, and the number of points, a linear term stays in the matrix
+from icljax.reference._gp_fit import Fit, fit
 
 
-def gp(kernel: Kernel, noise: Any, prompt: Prompt) -> Gaussian:
+def gp(
+    kernel: Kernel, noise: Numbers, prompt: Prompt, *, query_noise: Numbers | None = None
+) -> Gaussian:
     """The posterior predictive distribution of a zero-mean GP, noise included.
 
-    `noise` is a standard deviation. If it is so small that the kernel matrix is singular to
-    rounding, the solve uses the least noise that works, and `ok` is false. It is also false at a
-    query where rounding could move the mean or the variance by a few percent.
+    If the noise is so small that the kernel matrix is singular to rounding, the solve uses the
+    least noise that works, and `ok` is false. It is also false at a query where rounding could move
+    the mean or the variance by a few percent.
+
+    Args:
+        kernel: The prior's covariance.
+        noise: The labels' standard deviation: one number, or one for each context point. On
+            padding it may be anything.
+        prompt: The data.
+        query_noise: The same at the queries, where 0 predicts the function itself. The default is
+            `noise` if that is one number, and otherwise 0.
 
     >>> out = icl.reference.gp(icl.kernels.RBF(), 0.1, icl.Prompt([0, 0], [1, 3], query=[0]))
     >>> print(f"{out.mean[0]:.3f} {out.variance[0]:.3f}")
     1.990 0.015
     """
-    return posterior_and_evidence(kernel, _noise(kernel, noise), prompt)[0]
+    noise = _noise(kernel, noise, prompt)
+    return posterior_and_evidence(kernel, noise, prompt, _query_noise(query_noise, prompt))[0]
 
 
-def gp_log_marginal_likelihood(kernel: Kernel, noise: Any, prompt: Prompt) -> Float[Array, ""]:
-    """log p(y | x) for the prompt's context, or NaN if the labels have no density to rounding."""
-    return _evidence(kernel, _noise(kernel, noise), prompt)
+def gp_joint(
+    kernel: Kernel, noise: Numbers, prompt: Prompt, *, query_noise: Numbers | None = None
+) -> JointGaussian:
+    """As `gp`, with the covariance between the queries, so that a draw is a whole function.
+
+    >>> prompt = icl.Prompt([0.0], [1.0], query=[3.0, 3.1])
+    >>> out = icl.reference.gp_joint(icl.kernels.RBF(), 0.1, prompt, query_noise=0)
+    >>> print(f"{out.covariance[0, 1]:.3f}", out.sample(jax.random.key(0), (5,)).shape)
+    0.995 (5, 2)
+    """
+    noise = _noise(kernel, noise, prompt)
+    return _joint(kernel, noise, prompt, _query_noise(query_noise, prompt))
 
 
-def rounding_floor(gram: Float[Array, "n n"]) -> Float[Array, ""]:
-    """What must be added to a kernel matrix's diagonal to outweigh its rounding errors."""
-    floor = 2 * epsilon(gram) * jnp.abs(jax.lax.stop_gradient(gram)).sum(axis=1).max()
-    return jnp.maximum(floor, jnp.finfo(gram.dtype).tiny ** 0.5)
+def gp_log_marginal_likelihood(kernel: Kernel, noise: Numbers, prompt: Prompt) -> Float[Array, ""]:
+    """log p(y | x) for the prompt's context, or NaN if the labels have no density to rounding.
+
+    `noise` is one standard deviation, or one for each context point.
+    """
+    return _evidence(kernel, _noise(kernel, noise, prompt), prompt)
 
 
-def _noise(kernel: Kernel, noise: Any) -> Array:
+def _noise(kernel: Kernel, noise: Numbers, prompt: Prompt) -> Array:
     checks.instance("kernel", kernel, Kernel, "a kernel from icljax.kernels")
-    return checks.nonnegative("noise", noise)
+    checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
+    array = _one_or_each("noise", noise, prompt.x.shape[-2], "context point")
+    if array.ndim == 0:
+        return checks.nonnegative("noise", noise)
+    values, kept = checks.known(noise), checks.known(True if prompt.mask is None else prompt.mask)
+    if values is not None and kept is not None:
+        for i in np.argwhere(kept & ~(np.isfinite(values) & (values >= 0)))[:1, -1]:
+            raise ValueError(f"noise must be finite and at least 0; got {values[i]} at point {i}.")
+    return array
 
 
-class _Fit(NamedTuple):
-    """The moments of f, the evidence up to a constant, and whether rounding decides each."""
+def _query_noise(noise: Numbers | None, prompt: Prompt) -> Array | None:
+    if noise is None:
+        return None
+    _one_or_each("query_noise", noise, prompt.query.shape[-2], "query")
+    return checks.nonnegative("query_noise", noise, ndim=1)
 
-    mean: Float[Array, " m"]
-    variance: Float[Array, " m"]
-    singular: Bool[Array, " m"]
-    evidence: Float[Array, ""]
-    vague: Bool[Array, ""]
+
+def _one_or_each(name: str, value: Numbers, count: int, item: str) -> Array:
+    array = checks.floats(name, value)
+    if array.shape not in ((), (count,)):
+        raise ValueError(
+            f"{name} must be a single number, or {count}, one for each {item}, but it has shape "
+            f"{array.shape}. Use jax.vmap for a batch."
+        )
+    return array
 
 
 @jax.jit
 def posterior_and_evidence(
-    kernel: Kernel, noise: Array, prompt: Prompt
+    kernel: Kernel, noise: Array, prompt: Prompt, query_noise: Array | None = None
 ) -> tuple[Gaussian, Array, Array]:
     """The last result says whether rounding decides the evidence."""
-    prompt, finite = sanitize(prompt)
-    noise = noise.astype(prompt.dtype)
-    variance, rest = _linear_part(kernel, prompt)
-    if variance is None or prompt.dim > max(len(prompt.x), _MOST_WEIGHTS):
-        fit = _by_points(kernel, noise, prompt)
-    elif rest is not None:
-        fit = _by_points(rest, noise, prompt, variance)
-    else:  # weights need noise or more points than dimensions, and points need the opposite
-        rows = jnp.argsort(~keep(prompt))[: prompt.dim]
-        few = Prompt(prompt.x[rows], prompt.y[rows], prompt.query, keep(prompt)[rows])
-        ways = _by_weights(variance, noise, prompt), _by_points(kernel, noise, few)
-        many = prompt.size > prompt.dim
-        chosen = [many | ways[1].singular] * 3 + [many | ways[1].vague] * 2
-        fit = _Fit(*map(jnp.where, chosen, *ways))
-    out = Gaussian(
-        jnp.where(finite, fit.mean, jnp.nan),
-        jnp.where(finite, fit.variance + noise**2, jnp.nan),
-        Diagnostics(diverged=fit.singular),
-    )
+    out, found, _ = _marginals(kernel, noise, prompt, query_noise, joint=False)
     constant = prompt.size.astype(prompt.dtype) * math.log(2 * math.pi) / 2
-    return out, fit.evidence - constant, fit.vague
+    return out, found.evidence - constant, found.vague
 
 
 @jax.jit
@@ -92,102 +109,33 @@ def _evidence(kernel: Kernel, noise: Array, prompt: Prompt) -> Array:
     return jnp.where(vague, jnp.nan, evidence)
 
 
-def _linear_part(kernel: Kernel, prompt: Prompt) -> tuple[Array | None, Kernel | None]:
-    """The weights' variances in a sum's linear terms, and its other terms.
-
-    Far from 0 the linear terms would swamp the others' digits, so they stay out of the matrix.
-    """
-    if type(kernel) is Linear:
-        return checks.per_dimension("variance", kernel.variance, prompt.dim).astype(
-            prompt.dtype
-        ), None
-    if type(kernel) is not Sum:
-        return None, kernel
-    parts = zip(*(_linear_part(k, prompt) for k in (kernel.first, kernel.second)), strict=True)
-    variance, rest = (b if a is None else a if b is None else a + b for a, b in parts)
-    return variance, rest
-
-
-def _by_points(kernel: Kernel, noise: Array, prompt: Prompt, linear: Array | None = None) -> _Fit:
-    """`linear` adds a linear kernel with those variances, whose weights fit what is left."""
-    kept, (n, m) = keep(prompt), (len(prompt.x), len(prompt.query))
-    needed = 3 * n * (n + m) * prompt.dtype.itemsize
-    limits.check_memory(f"An exact GP on {n:,} points and {m:,} queries", needed, "Use fewer.")
-    gram = kernel(prompt.x)
-    factor, singular, noiseless = _factor(gram, noise, kept)
-
-    def whitened(columns: Array) -> Array:
-        return solve_triangular(factor, jnp.where(kept[:, None], columns, 0), lower=True)
-
-    y, v = whitened(prompt.y[:, None])[:, 0], whitened(kernel(prompt.x, prompt.query))
-    prior, log_determinant = kernel.diagonal(prompt.query), jnp.log(jnp.diag(factor)).sum()
-    mean, variance = matmul(y, v), jnp.maximum(prior - jnp.sum(v**2, axis=0), 0)
-    fit = _Fit(mean, variance, jnp.broadcast_to(singular, m), -jnp.sum(y**2) / 2, singular)
-    if linear is not None:
-        x = whitened(prompt.x)
-        left = Prompt(x, y, prompt.query - matmul(v.T, x), kept)
-        more = _by_weights(linear, jnp.ones_like(noise), left)
-        flags = {"singular": more.singular | singular, "vague": more.vague | singular}
-        fit = more._replace(mean=mean + more.mean, variance=variance + more.variance, **flags)
-        y = y - matmul(x, _weights(linear, jnp.ones_like(noise), left)[0])
-
-    # The moments' change when each entry of the matrix moves by its rounding.
-    solved = solve_triangular(factor.T, jnp.column_stack([y, v]))
-    sizes = jnp.linalg.norm(jnp.sqrt(jnp.diag(gram))[:, None] * solved, axis=0)
-    eps = epsilon(y) * (1 + jnp.sqrt(prompt.size.astype(y.dtype)) / 2)
-    total, spread = fit.variance + noise**2, jnp.abs(jnp.where(kept, prompt.y, 0)).max()
-    blurred = eps * sizes[0] * sizes[1:] > _TOLERANCE * (spread + jnp.sqrt(total))
-    # Without noise, the variance at a context point is 0, and has no digits to lose.
-    exempt = noiseless if kernel.stationary else noise == 0
-    blurred |= ~exempt & (eps * (prior + sizes[1:] ** 2) > _TOLERANCE * total)
-    return fit._replace(singular=fit.singular | blurred, evidence=fit.evidence - log_determinant)
+@jax.jit
+def _joint(
+    kernel: Kernel, noise: Array, prompt: Prompt, query_noise: Array | None
+) -> JointGaussian:
+    m = prompt.query.shape[-2]
+    job, needed = f"A joint GP on {m:,} queries", 3 * m**2 * prompt.dtype.itemsize
+    limits.check_memory(job, needed, "Use fewer, or reference.gp.")
+    out, found, finite = _marginals(kernel, noise, prompt, query_noise, joint=True)
+    covariance = (found.covariance + found.covariance.T) / 2
+    covariance = jnp.where(finite[:, None] & finite[None], covariance, jnp.nan)
+    covariance = jnp.where(jnp.eye(m, dtype=bool), out.variance[None], covariance)
+    rounding = epsilon(covariance) * jax.lax.stop_gradient(found.cancelled + out.variance)
+    return JointGaussian(out.mean, covariance, out.diagnostics, rounding)
 
 
-def _weights(prior: Array, noise: Array, prompt: Prompt) -> tuple[Array, ...]:
-    """The weights' posterior mean; and in the prior's units, their scales, R and x's rounding.
-
-    QR of [X; noise·I] avoids squaring the condition number.
-    """
-    kept, eps = keep(prompt), epsilon(prompt.x)
-    x, y = jnp.where(kept[:, None], prompt.x, 0), jnp.where(kept, prompt.y, 0)
-    # Too small to change the result, but enough that a variance of 0 keeps its derivative.
-    nudge = jax.lax.stop_gradient(eps * noise**2 / (1 + jnp.sum(x**2, axis=0)))
-    scale = jnp.sqrt(prior + jnp.where(prior > 0, 0, nudge + _least(x) ** 3))
-    x *= scale[None]
-    rounding = eps * jnp.linalg.norm(jax.lax.stop_gradient(x), axis=0)
-    q, r = jnp.linalg.qr(jnp.vstack([x, jnp.diag(jnp.maximum(noise, rounding))]))
-    return scale * solve_triangular(r, matmul(y, q[: len(y)])), scale, r, rounding
-
-
-def _by_weights(prior: Array, noise: Array, prompt: Prompt) -> _Fit:
-    kept, dim, sigma = keep(prompt), prompt.dim, jnp.maximum(noise, _least(noise))
-    weights, scale, r, rounding = _weights(prior, sigma, prompt)
-    inverse = solve_triangular(r, jnp.eye(dim, dtype=r.dtype))
-    y, residual = (jnp.where(kept, a, 0) for a in (prompt.y, prompt.y - matmul(prompt.x, weights)))
-    misfit = jnp.sum((residual / sigma) ** 2) + jnp.sum((weights / scale) ** 2)
-    spare = (prompt.size - dim).astype(y.dtype)
-    evidence = -misfit / 2 - jnp.log(jnp.abs(jnp.diag(r))).sum() - spare * jnp.log(sigma)
-    variance = jnp.sum(matmul(prompt.query * scale[None], sigma * inverse) ** 2, axis=1)
-    blur = 100 * epsilon(y) * jnp.abs(y).max()  # below this noise, the labels must lie on a plane
-    singular = ~(jnp.linalg.norm(rounding[:, None] * inverse) < 1e-3)
-    singular |= (noise <= blur) & (jnp.abs(residual).max() > 10 * blur)
-    mean, vague = matmul(prompt.query, weights), singular | (noise <= blur)
-    return _Fit(mean, variance, jnp.broadcast_to(singular, mean.shape), evidence, vague)
-
-
-def _least(like: Array) -> float:
-    return float(jnp.finfo(like.dtype).tiny) ** 0.25
-
-
-def _factor(gram: Array, noise: Array, kept: Array) -> tuple[Array, Array, Array]:
-    """L with L·Lᵀ = gram + noise²·I where kept and I elsewhere.
-
-    Then whether rounding decides it, and whether the noise is below the matrix's rounding.
-    """
-    gram = jnp.where(kept[:, None] & kept[None], gram, 0)
-    floor = rounding_floor(gram)
-    factor = jnp.linalg.cholesky(gram + jnp.diag(jnp.where(kept, jnp.maximum(noise**2, floor), 1)))
-    # An irregular vector finds the smallest eigenvalue, to which the floor may be negligible.
-    irregular = jnp.where(kept, jnp.cos(jnp.cumsum(kept).astype(gram.dtype) ** 2), 0)
-    inverse_norm = jnp.linalg.norm(cho_solve((jax.lax.stop_gradient(factor), True), irregular))
-    return factor, (noise**2 < floor) & ~(floor * inverse_norm < 1e-3), noise**2 < floor
+def _marginals(
+    kernel: Kernel, noise: Array, prompt: Prompt, query_noise: Array | None, joint: bool
+) -> tuple[Gaussian, Fit, Bool[Array, " m"]]:
+    """The prediction at each query, the fit behind it, and which queries were finite."""
+    prompt, finite = sanitize(prompt)
+    noise = noise.astype(prompt.dtype)
+    if query_noise is None:
+        query_noise = jnp.zeros((), prompt.dtype) if noise.ndim else noise
+    if noise.ndim:  # padding gets the largest noise, which leaves the least as it was
+        noise = jnp.where(keep(prompt), noise if noise.size else 0, jnp.zeros_like(prompt.y))
+        noise = jnp.where(keep(prompt), noise, jax.lax.stop_gradient(noise).max())
+    added = query_noise.astype(prompt.dtype) ** 2
+    found = fit(kernel, noise, prompt, added, joint)
+    mean, variance = (jnp.where(finite, a, jnp.nan) for a in (found.mean, found.variance + added))
+    return Gaussian(mean, variance, Diagnostics(diverged=found.singular)), found, finite

@@ -1,0 +1,121 @@
+"""A normal distribution over all the queries at once."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from icljax._core import checks
+from icljax._core.numerics import common_float, einsum, epsilon
+from icljax._core.types import Numbers
+from icljax.distributions._arguments import compiled, labels
+from icljax.distributions._diagnostics import Diagnostics
+from icljax.distributions._gaussian import Gaussian
+from icljax.distributions._prediction import Prediction
+
+_TOLERANCE = 0.02  # on the rounding of a query's variance given all the others, as a share of it
+
+
+class JointGaussian(Prediction):
+    """One normal distribution for all the queries, with the covariance between them.
+
+    Attributes:
+        mean: The predictive means.
+        covariance: The predictive covariance. It may be singular.
+        diagnostics: Why a prediction is or is not to be trusted.
+        rounding: The size of the error in each variance. The default is its last digit, but a
+            posterior has only the digits of the prior that it was subtracted from.
+
+    >>> out = icl.JointGaussian(mean=[0.0, 1.0], covariance=[[1.0, 1.0], [1.0, 1.0]])
+    >>> first, second = out.sample(jax.random.key(0))
+    >>> print(f"{second - first:.1f}", out.variance)
+    1.0 [1. 1.]
+    """
+
+    mean: Float[Array, " m"]
+    covariance: Float[Array, "m m"]
+    diagnostics: Diagnostics = Diagnostics()
+    rounding: Float[Array, " m"] | None = None
+
+    def __post_init__(self) -> None:
+        mean, matrix = checks.real("mean", self.mean), checks.real("covariance", self.covariance)
+        if mean.ndim == 0 or matrix.shape != (*mean.shape, mean.shape[-1]):
+            raise ValueError(
+                f"mean has shape {mean.shape} and covariance {matrix.shape}, but they must be "
+                "(m,) and (m, m)."
+            )
+        dtype = common_float(mean, matrix)
+        self._set(mean=mean.astype(dtype), covariance=matrix.astype(dtype))
+        if self.rounding is not None:
+            rounding = checks.column("rounding", self.rounding, mean.shape, "mean has another")
+            self._set(rounding=rounding.astype(dtype))
+
+    @property
+    def variance(self) -> Float[Array, " m"]:
+        """The covariance's diagonal."""
+        return jnp.diagonal(self.covariance, axis1=-2, axis2=-1)
+
+    @property
+    def ok(self) -> Bool[Array, " m"]:
+        """False where a prediction is not finite or its diagnostics raise a flag."""
+        return Gaussian(self.mean, self.variance, self.diagnostics).ok
+
+    def sample(self, key: PRNGKeyArray, shape: tuple[int, ...] = ()) -> Array:
+        """Joint draws of shape `(*shape, m)`, with NaN at a query that is not finite.
+
+        They carry independent noise of a few times `rounding` in variance, so that they and their
+        derivatives are finite for a singular covariance. One that is not semi-definite gives NaN.
+        """
+        checks.key(key)
+        return self._draws(jax.random.normal(key, (*shape, *self.mean.shape), self.mean.dtype))
+
+    @compiled
+    def log_prob(self, y: Numbers) -> Array:
+        """The joint log density: one number for each vector of m labels on the last axis.
+
+        It is NaN if a query is not finite, or if the covariance is singular to rounding.
+        """
+        y = labels(y, self.mean)
+        with jax.numpy_rank_promotion("allow"):
+            whiten, log_volume = _whitening(self.covariance, self._rounding())
+            z = einsum("...ij,...j->...i", whiten, y - self.mean)
+            return -jnp.sum(z**2 + math.log(2 * math.pi), axis=-1) / 2 - log_volume
+
+    @jax.jit
+    def _draws(self, z: Array) -> Array:
+        finite = jnp.isfinite(self.mean) & jnp.isfinite(self.variance)
+        matrix = jnp.where(finite[..., None] & finite[..., None, :], self.covariance, 0)
+        factor = _factor(matrix, jnp.where(finite, self._rounding(), 1))
+        with jax.numpy_rank_promotion("allow"):
+            return jnp.where(finite, self.mean + einsum("...ij,...j->...i", factor, z), jnp.nan)
+
+    def _rounding(self) -> Array:
+        rounding = epsilon(self.mean) * self.variance if self.rounding is None else self.rounding
+        return jax.lax.stop_gradient(rounding) + jnp.finfo(rounding.dtype).tiny ** 0.75
+
+
+@functools.partial(jnp.vectorize, signature="(m,m),(m)->(m,m)")
+def _factor(matrix: Array, rounding: Array) -> Array:
+    """Cholesky's, with twice the least multiple of `rounding` that makes the matrix definite."""
+
+    def factor(matrix: Array, multiple: Array) -> Array:
+        return jnp.linalg.cholesky(matrix + jnp.diag(multiple * rounding))
+
+    def too_little(multiple: Array) -> Array:
+        failed = ~jnp.isfinite(factor(jax.lax.stop_gradient(matrix), multiple)).all()
+        return failed & (multiple < 64 * len(matrix))
+
+    least = jax.lax.while_loop(too_little, lambda a: 4 * a, jnp.ones((), matrix.dtype))
+    return factor(matrix, 2 * least)
+
+
+@functools.partial(jnp.vectorize, signature="(m,m),(m)->(m,m),()")
+def _whitening(matrix: Array, rounding: Array) -> tuple[Array, Array]:
+    """The inverse of the Cholesky factor, and its log determinant unless rounding decides that."""
+    factor = jnp.linalg.cholesky(matrix)
+    inverse = solve_triangular(factor, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True)
+    clear = (rounding * jnp.sum(inverse**2, axis=0) < _TOLERANCE).all()
+    return inverse, jnp.where(clear, jnp.log(jnp.diag(factor)).sum(), jnp.nan)

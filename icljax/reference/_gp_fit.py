@@ -1,0 +1,174 @@
+"""A GP's posterior, by Cholesky factorisation over its points and QR over its weights."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import cho_solve, solve_triangular
+from jaxtyping import Array, Bool, Float
+
+from icljax._core import limits
+from icljax._core.numerics import cast, epsilon, matmul
+from icljax.kernels import Kernel, Linear
+from icljax.prompt import Prompt, keep
+from icljax.reference._gp_terms import Terms, split
+
+_TOLERANCE = 0.02
+_MOST_WEIGHTS = 256  # beyond this many, and the number of points, a linear term stays in the matrix
+
+
+class Fit(NamedTuple):
+    """The moments of f, the evidence up to a constant, and whether rounding decides each.
+
+    Attributes:
+        covariance: It is empty unless the fit is joint.
+        cancelled: The prior variance from which the posterior's was left by subtraction.
+    """
+
+    mean: Float[Array, " m"]
+    variance: Float[Array, " m"]
+    covariance: Float[Array, "k k"]
+    cancelled: Float[Array, " m"]
+    singular: Bool[Array, " m"]
+    evidence: Float[Array, ""]
+    vague: Bool[Array, ""]
+
+
+def fit(kernel: Kernel, noise: Array, prompt: Prompt, added: Array, joint: bool) -> Fit:
+    """For a sanitized prompt. `added` is the variance that the queries' noise will add to f's.
+
+    Large linear and constant terms would swamp the others' digits, so they stay out of the matrix.
+    """
+    terms = split(cast(kernel, prompt.dtype), prompt.dim)
+    too_wide = terms.linear is not None and prompt.dim > max(len(prompt.x), _MOST_WEIGHTS)
+    if too_wide or (terms.linear is None and terms.constant is None):
+        return _by_points(kernel, noise, prompt, added, joint)
+    if terms.rest is not None:
+        return _by_points(terms.rest, noise, prompt, added, joint, terms)
+    # Weights need noise or more points than dimensions, and points need the opposite.
+    prior, prompt = terms.variances(), terms.features(prompt)
+    rows = jnp.argsort(~keep(prompt))[: prompt.dim]
+    few = Prompt(prompt.x[rows], prompt.y[rows], prompt.query, keep(prompt)[rows])
+    points = _by_points(Linear(prior), noise[rows] if noise.ndim else noise, few, added, joint)
+    many = prompt.size > prompt.dim
+    each, whole = many | points.singular, many | points.vague
+    chosen = Fit(each, each, each.any(), each, each, evidence=whole, vague=whole)
+    return jax.tree.map(jnp.where, chosen, _by_weights(prior, noise, prompt, joint), points)
+
+
+def rounding_floor(gram: Float[Array, "n n"]) -> Float[Array, ""]:
+    """What must be added to a kernel matrix's diagonal to outweigh its rounding errors."""
+    floor = 2 * epsilon(gram) * jnp.abs(jax.lax.stop_gradient(gram)).sum(axis=1).max()
+    return jnp.maximum(floor, jnp.finfo(gram.dtype).tiny ** 0.5)
+
+
+def _by_points(
+    kernel: Kernel,
+    noise: Array,
+    prompt: Prompt,
+    added: Array,
+    joint: bool,
+    terms: Terms | None = None,
+) -> Fit:
+    """`terms` adds its linear and constant kernels, whose weights fit what is left."""
+    kept, (n, m) = keep(prompt), (len(prompt.x), len(prompt.query))
+    needed = 3 * n * (n + m) * prompt.dtype.itemsize
+    limits.check_memory(f"An exact GP on {n:,} points and {m:,} queries", needed, "Use fewer.")
+    gram = kernel(prompt.x)
+    factor, singular, noiseless = _factor(gram, noise, kept)
+
+    def whitened(columns: Array) -> Array:
+        return solve_triangular(factor, jnp.where(kept[:, None], columns, 0), lower=True)
+
+    y, v = whitened(prompt.y[:, None])[:, 0], whitened(kernel(prompt.x, prompt.query))
+    prior, log_determinant = kernel.diagonal(prompt.query), jnp.log(jnp.diag(factor)).sum()
+    mean, variance = matmul(y, v), jnp.maximum(prior - jnp.sum(v**2, axis=0), 0)
+    covariance = (kernel(prompt.query) if joint else 0) - _products(v, joint)
+    evidence, flags, vague = -jnp.sum(y**2) / 2, singular, singular
+    if terms is not None:
+        features, unit = terms.features(prompt), jnp.ones((), y.dtype)
+        x = whitened(features.x)
+        left = Prompt(x, y, features.query - matmul(v.T, x), kept)
+        more = _by_weights(terms.variances(), unit, left, joint)
+        mean, variance = mean + more.mean, variance + more.variance
+        covariance, evidence = covariance + more.covariance, more.evidence
+        flags, vague = flags | more.singular, vague | more.vague
+        y = y - matmul(x, _weights(terms.variances(), unit, left)[0])
+
+    # The moments' change when each entry of the matrix moves by its rounding.
+    solved = solve_triangular(factor.T, jnp.column_stack([y, v]))
+    sizes = jnp.linalg.norm(jnp.sqrt(jnp.diag(gram))[:, None] * solved, axis=0)
+    eps = epsilon(y) * (1 + jnp.sqrt(prompt.size.astype(y.dtype)) / 2)
+    total, spread = variance + added, jnp.abs(jnp.where(kept, prompt.y, 0)).max()
+    flags |= eps * sizes[0] * sizes[1:] > _TOLERANCE * (spread + jnp.sqrt(total))
+    # Without noise, the variance at a context point is 0, and has no digits to lose.
+    exempt = noiseless if kernel.stationary else noise.min() == 0
+    flags |= ~exempt & (eps * (prior + sizes[1:] ** 2) > _TOLERANCE * total)
+    return Fit(mean, variance, covariance, prior, flags, evidence - log_determinant, vague)
+
+
+def _weights(prior: Array, noise: Array, prompt: Prompt) -> tuple[Array, ...]:
+    """The weights' posterior mean; and in the prior's units, their scales, R and x's rounding.
+
+    QR of [X; noise·I] avoids squaring the condition number.
+    """
+    kept, eps = keep(prompt), epsilon(prompt.x)
+    x, y = jnp.where(kept[:, None], prompt.x, 0), jnp.where(kept, prompt.y, 0)
+    # Too small to change the result, but enough that a variance of 0 keeps its derivative.
+    nudge = jax.lax.stop_gradient(eps * noise**2 / (1 + jnp.sum(x**2, axis=0)))
+    scale = jnp.sqrt(prior + jnp.where(prior > 0, 0, nudge + _least(x) ** 3))
+    x *= scale[None]
+    rounding = eps * jnp.linalg.norm(jax.lax.stop_gradient(x), axis=0)
+    q, r = jnp.linalg.qr(jnp.vstack([x, jnp.diag(jnp.maximum(noise, rounding))]))
+    return scale * solve_triangular(r, matmul(y, q[: len(y)])), scale, r, rounding
+
+
+def _by_weights(prior: Array, noise: Array, prompt: Prompt, joint: bool) -> Fit:
+    kept, dim, sigma = keep(prompt), prompt.dim, jnp.maximum(noise, _least(noise))
+    if noise.ndim:  # each row shrinks until its noise is the least of all
+        least = jax.lax.stop_gradient(sigma).min()
+        shrink = least / sigma
+        alike = prompt.replace(x=prompt.x * shrink[:, None], y=prompt.y * shrink)
+        found = _by_weights(prior, jax.lax.stop_gradient(noise).min(), alike, joint)
+        return found._replace(evidence=found.evidence + jnp.log(shrink).sum(where=kept))
+    weights, scale, r, rounding = _weights(prior, sigma, prompt)
+    inverse = solve_triangular(r, jnp.eye(dim, dtype=r.dtype))
+    y, residual = (jnp.where(kept, a, 0) for a in (prompt.y, prompt.y - matmul(prompt.x, weights)))
+    misfit = jnp.sum((residual / sigma) ** 2) + jnp.sum((weights / scale) ** 2)
+    spare = (prompt.size - dim).astype(y.dtype)
+    root = matmul(prompt.query * scale[None], sigma * inverse)
+    blur = 100 * epsilon(y) * jnp.abs(y).max()  # below this noise, the labels must lie on a plane
+    singular = ~(jnp.linalg.norm(rounding[:, None] * inverse) < 1e-3)
+    singular |= (noise <= blur) & (jnp.abs(residual).max() > 10 * blur)
+    return Fit(
+        mean=matmul(prompt.query, weights),
+        variance=jnp.sum(root**2, axis=1),
+        covariance=_products(root.T, joint),
+        cancelled=jnp.zeros_like(root[:, 0]),
+        singular=jnp.broadcast_to(singular, len(root)),
+        evidence=-misfit / 2 - jnp.log(jnp.abs(jnp.diag(r))).sum() - spare * jnp.log(sigma),
+        vague=singular | (noise <= blur),
+    )
+
+
+def _products(columns: Float[Array, "n m"], joint: bool) -> Float[Array, "k k"]:
+    return matmul(columns.T, columns) if joint else jnp.zeros((0, 0), columns.dtype)
+
+
+def _least(like: Array) -> float:
+    return float(jnp.finfo(like.dtype).tiny) ** 0.25
+
+
+def _factor(gram: Array, noise: Array, kept: Array) -> tuple[Array, Array, Array]:
+    """L with L·Lᵀ = gram + noise²·I where kept and I elsewhere.
+
+    Then whether rounding decides it, and whether any noise is below the matrix's rounding.
+    """
+    gram = jnp.where(kept[:, None] & kept[None], gram, 0)
+    floor = rounding_floor(gram)
+    factor = jnp.linalg.cholesky(gram + jnp.diag(jnp.where(kept, jnp.maximum(noise**2, floor), 1)))
+    # An irregular vector finds the smallest eigenvalue, to which the floor may be negligible.
+    irregular = jnp.where(kept, jnp.cos(jnp.cumsum(kept).astype(gram.dtype) ** 2), 0)
+    inverse_norm = jnp.linalg.norm(cho_solve((jax.lax.stop_gradient(factor), True), irregular))
+    noiseless = noise.min() ** 2 < floor
+    return factor, noiseless & ~(floor * inverse_norm < 1e-3), noiseless
