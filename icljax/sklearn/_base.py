@@ -2,10 +2,11 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import assert_all_finite, check_is_fitted, validate_data
@@ -18,6 +19,8 @@ from icljax.sklearn import _columns
 
 QUERIES = 32  # in each call, so that one compiled program serves any number
 _MOST_PAIRS = 10**10
+# Which predictions have a kind of trouble, what to say, and how.
+Trouble: TypeAlias = tuple[ArrayLike, str, type[Warning]]
 
 
 class RangeWarning(UserWarning):
@@ -40,8 +43,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         x, y = validate_data(self, X, y, y_numeric=True, **options)
         y = y.astype(float)
         assert_all_finite(y, input_name="y")  # None becomes NaN only after the check above
-        columns = map(_columns.standardized, self._finite(x).T, self._rounding)
-        x, self.x_shift_, scale = (np.array(part).T for part in zip(*columns, strict=True))
+        x, self.x_shift_, scale = self._standardized(self._finite(x))
         y, self.y_shift_, self.y_scale_ = _columns.standardized(y)
         self.x_scale_ = np.where(scale > 0, scale, np.inf)  # so a constant column stays at 0
         with jax.enable_x64(True):
@@ -55,6 +57,11 @@ class Regressor(RegressorMixin, BaseEstimator):
 
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
         raise NotImplementedError
+
+    def _standardized(self, x: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The table as `_fit` takes it, and each column's shift and scale."""
+        columns = map(_columns.standardized, x.T, self._rounding)
+        return tuple(np.array(part).T for part in zip(*columns, strict=True))
 
     def _varying(self) -> np.ndarray:
         """The columns that hold information, or the first if none does."""

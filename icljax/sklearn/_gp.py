@@ -1,41 +1,62 @@
 """A constructed GP solver, with hyperparameters by marginal likelihood."""
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
+import jax
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from icljax import construct, kernels
 from icljax._core import checks
+from icljax.distributions import Prediction
+from icljax.kernels import Kernel
+from icljax.model import Transformer, predict
 from icljax.sklearn import _base
+from icljax.sklearn._gp_climb import climb
 from icljax.sklearn._gp_search import search
 
-_KERNELS: dict[str, Any] = {"rbf": kernels.RBF, "matern": functools.partial(kernels.Matern, 2.5)}
+_KERNELS: dict[str, Callable[..., kernels.RBF | kernels.Matern]] = {
+    "rbf": kernels.RBF,
+    "matern": functools.partial(kernels.Matern, 2.5),
+}
 _DEEPEST = 2**14
+_MOST_CHEBYSHEV = 2**10  # layers, beyond which a kernel object gets conjugate gradients
+_CG_DEPTHS = (*(3 + 3 * 2**k for k in range(5, 13)), _DEEPEST - 1)
 _MARGIN = 3  # how far beyond a column's values a query may lie, in its standard deviations
+# A kernel and a noise for the standardised labels, then those labels and their held-out errors.
+_Choice = tuple[Kernel, float, tuple[np.ndarray, np.ndarray]]
 
 
 class GPRegressor(_base.DistributionRegressor):
     """GP regression by `construct.gp`.
 
-    The hyperparameters maximise the marginal likelihood, over lengthscales from below the closest
-    points' distance to far beyond the data. It is exact up to 4,096 rows, and summed over patches
-    of neighbours beyond. The noise is kept above 1% of the amplitude, since the solver's depth
-    grows with their ratio. Predictions come from the transformer.
+    The hyperparameters maximise the marginal likelihood. It is exact up to 4,096 rows, and summed
+    over patches of neighbours beyond. Predictions come from the transformer.
+
+    For a named kernel, the search covers lengthscales from below the closest points' distance to
+    far beyond the data. The noise is kept above 1% of the amplitude, since the solver's depth grows
+    with their ratio.
+
+    A kernel object is written in the raw units of X, and the search climbs from its
+    hyperparameters. The noise is kept above 0.01% of the prior's deviation. The solver is
+    conjugate gradients if the kernel is not bounded, or if Chebyshev would need over 1,024 layers.
 
     Args:
-        kernel: "rbf", or "matern" with ν = 5/2.
-        ard: Give each column a lengthscale of its own. Otherwise there is one, in standard
-            deviations of each column. Gaps and outliers are left out of those if that fits better.
+        kernel: "rbf", "matern" with ν = 5/2, or any `icljax.kernels.Kernel`.
+        ard: For a named kernel, give each column a lengthscale of its own. Otherwise there is one,
+            in standard deviations of each column. Gaps and outliers are left out of those if that
+            fits better.
         depth: The default is enough for `tolerance`, up to 16,384.
         tolerance: On the solver's error, in standard deviations of y.
 
     Attributes:
-        model_: The transformer, which takes standardised data, with columns of zeros up to a
-            multiple of four.
-        lengthscale_, amplitude_, noise_: In raw units. A constant column's lengthscale is infinite.
+        model_: The transformer, which takes (X − `x_shift_`)/`x_scale_` and standardised labels.
+            For a named kernel, X has further columns of zeros, up to a multiple of four.
+        kernel_, noise_: In raw units, for y − `y_shift_`. From a kernel object, `kernel_` is a
+            product: its `first` is an overall factor, and its `second` is that object, fitted.
+        lengthscale_, amplitude_: Of a named kernel, in raw units. A constant column's lengthscale
+            is infinite.
 
     >>> from icljax.sklearn import GPRegressor
     >>> x = jnp.linspace(0, 600, 40)[:, None]
@@ -45,42 +66,94 @@ class GPRegressor(_base.DistributionRegressor):
 
     def __init__(
         self,
-        kernel: str = "rbf",
+        kernel: str | Kernel = "rbf",
         ard: bool = False,
         depth: int | None = None,
         tolerance: float = 1e-3,
     ):
         self.kernel, self.ard, self.depth, self.tolerance = kernel, ard, depth, tolerance
 
+    def _standardized(self, x: np.ndarray) -> tuple[np.ndarray, ...]:
+        if not isinstance(self.kernel, Kernel):
+            return super()._standardized(x)
+        shift = x.mean(axis=0) * self.kernel.stationary
+        return x - shift, shift, np.ones(x.shape[1])
+
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
-        checks.one_of("kernel", self.kernel, _KERNELS)
+        checks.instance("kernel", self.kernel, str | Kernel, "a name or one of icljax.kernels")
         checks.positive("tolerance", self.tolerance)
-        (n, columns), varying = x.shape, self._varying()
-        _base.check_pairs(n)
-        rows = _base.tuning_rows(x, y, n)
-        found = search(_KERNELS[self.kernel](), self.ard, x[np.ix_(rows, varying)], y[rows])
-        _base.warn_if_no_better(*found.left_out)
+        _base.check_pairs(len(x))
+        for name in ("lengthscale_", "amplitude_"):
+            self.__dict__.pop(name, None)
+        rows = _base.tuning_rows(x, y, len(x))
+        if isinstance(self.kernel, Kernel):
+            kernel, noise, left_out = self._climb(self.kernel, x, y, rows)
+        else:
+            kernel, noise, left_out = self._search(self.kernel, x, y, rows)
+        _base.warn_if_no_better(*left_out)
+        self.model_, self.noise_ = self._solver(kernel, noise), float(noise) * self.y_scale_
+
+    def _search(self, name: str, x: np.ndarray, y: np.ndarray, rows: np.ndarray) -> _Choice:
+        checks.one_of("kernel", name, _KERNELS)
+        kind, columns, varying = _KERNELS[name], x.shape[1], self._varying()
+        found = search(kind(), self.ard, x[np.ix_(rows, varying)], y[rows])
         x, scales = _base.widened(x), found.lengthscales[:1]
         if self.ard or np.ptp(found.lengthscales):
             scales = np.ones(x.shape[1])
             scales[varying] = found.lengthscales
-        kernel, noise = _KERNELS[self.kernel](scales, found.amplitude), found.noise
-        needed = construct.gp_depth(kernel, noise, n, self.tolerance)
-        enough = min(_DEEPEST, max(64, 1 << (needed - 1).bit_length()))
-        depth = enough if self.depth is None else self.depth
-        self._shallow = depth < needed
-        self.model_, self.context_ = construct.gp(kernel, noise, x.shape[1], depth, n), (x, y)
-        self.lengthscale_ = np.asarray(kernel.lengthscale)[:columns] * self.x_scale_
-        self.amplitude_, self.noise_ = (float(a) * self.y_scale_ for a in (kernel.amplitude, noise))
+        self.context_, self.lengthscale_ = (x, y), scales[:columns] * self.x_scale_
+        self.amplitude_ = float(found.amplitude) * self.y_scale_
+        # A kernel takes neither a constant column's infinity nor a constant label's 0.
+        raw = (np.nan_to_num(a, posinf=1e30) for a in (self.lengthscale_, self.amplitude_ or 1e-30))
+        self.kernel_: Kernel = jax.device_get(kind(*raw))
+        return kind(scales, found.amplitude), found.noise, found.left_out
+
+    def _climb(self, start: Kernel, x: np.ndarray, y: np.ndarray, rows: np.ndarray) -> _Choice:
+        if self.ard:
+            raise ValueError("ard needs a named kernel. Give yours a lengthscale for each column.")
+        best, offset = climb(start, x[rows], y[rows]), 0.0
+        if not start.stationary and self.y_scale_:  # as a line through 0 may need y as it was
+            raw = climb(start, x[rows], y[rows] + self.y_shift_ / self.y_scale_)
+            if raw.loss < best.loss:
+                best, offset, self.y_shift_ = raw, self.y_shift_ / self.y_scale_, 0.0
+        factor, (labels, errors) = best.kernel.first.peak(x.shape[1]), best.left_out
+        self.kernel_ = jax.device_get(factor * self.y_scale_**2 * best.kernel.second)
+        self.context_ = (x, y + offset)
+        return best.kernel, best.noise, (labels - offset, errors)
+
+    def _solver(self, kernel: Kernel, noise: float) -> Transformer:
+        (x, y), needed = self.context_, _DEEPEST
+        n, dim = x.shape
+        if kernel.bounded:
+            needed = construct.gp_depth(kernel, noise, n, self.tolerance, dim=dim)
+        if isinstance(self.kernel, str) or needed <= _MOST_CHEBYSHEV:
+            enough = min(_DEEPEST, max(64, 1 << (needed - 1).bit_length()))
+            depth = enough if self.depth is None else self.depth
+            self._shallow = depth < needed
+            return construct.gp(kernel, noise, dim, depth, n)
+        self._shallow = True  # the steps that conjugate gradients need are not known beforehand
+        if self.depth is not None:
+            return construct.gp(kernel, noise, dim, self.depth, solver="cg")
+        rng, shape = np.random.default_rng(0), (_base.QUERIES, dim)
+        probes = x[rng.integers(n, size=shape[0])] + x.std(axis=0) * rng.normal(size=shape) / 2
+        for depth in _CG_DEPTHS:
+            model = construct.gp(kernel, noise, dim, depth, solver="cg")
+            if (_bound(predict(model, _base.padded(x, y, probes))) < self.tolerance / 10).all():
+                break
+        return model
 
     def _inputs(self, x: np.ndarray) -> np.ndarray:
         x, seen = super()._inputs(x), self.context_[0]
-        _base.warn_of_range((x < seen.min(axis=0) - _MARGIN) | (x > seen.max(axis=0) + _MARGIN))
+        margin = _MARGIN * seen.std(axis=0)
+        _base.warn_of_range((x < seen.min(axis=0) - margin) | (x > seen.max(axis=0) + margin))
         return x
 
-    def _check(self, out: Any) -> Iterator[tuple[Any, str, type[Warning]]]:
+    def _check(self, out: Prediction) -> Iterator[_base.Trouble]:
         yield from super()._check(out)
         if self._shallow:  # otherwise the depth is enough, and the bounds are too loose to say so
-            bound = np.maximum(out.diagnostics.error_bound, out.diagnostics.variance_bound)
             text = f"may not have converged in {self.model_.depth} layers. Raise depth"
-            yield bound > self.tolerance, text, ConvergenceWarning
+            yield _bound(out) > self.tolerance, text, ConvergenceWarning
+
+
+def _bound(out: Prediction) -> np.ndarray:
+    return np.max(np.array([out.diagnostics.error_bound, out.diagnostics.variance_bound]), axis=0)

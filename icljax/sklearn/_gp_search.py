@@ -4,7 +4,8 @@ The vector holds the logs of the amplitude, of noise/amplitude, and of the lengt
 """
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +20,7 @@ from icljax.sklearn._likelihood import Likelihood, Peak
 
 _AMPLITUDES, _LONGEST = (0.01, 100), 1e5
 _RATIOS = np.geomspace(0.01, 100, 25)  # noise/amplitude: the solver's depth grows as it shrinks
-_SCANNED, _EXACT = 512, 4096  # the most rows that are scanned, and climbed, in one block
+SCANNED, _EXACT = 512, 4096  # the most rows that are scanned, and climbed, in one block
 
 
 class Found(NamedTuple):
@@ -42,6 +43,11 @@ def search(kernel: Kernel, ard: bool, x: np.ndarray, y: np.ndarray) -> Found:
     return min(fits, key=_loss)
 
 
+def blocks(x: np.ndarray) -> list[np.ndarray]:
+    """The rows to climb on: all of them together, or on a large table, patches of neighbours."""
+    return [np.arange(len(x))] if len(x) <= _EXACT else _patches(x, _EXACT // 2, 4)
+
+
 def _build(kernel: Kernel, logs: Array) -> tuple[Kernel, Array]:
     values = jnp.exp(logs)
     return kernel.replace(amplitude=values[0], lengthscale=values[2:]), values[0] * values[1]
@@ -57,17 +63,17 @@ def _search(kernel: Kernel, ard: bool, x: np.ndarray, y: np.ndarray) -> Found:
     longest = _LONGEST * max(1, x.std(axis=0).max())
     bounds = np.log([_AMPLITUDES, (_RATIOS[0], _RATIOS[-1]), *((s / 8, longest) for s in steps)])
 
-    def likelihood(blocks: Any) -> Likelihood:
-        return Likelihood(Partial(_build, kernel), wide, y, blocks)
+    def likelihood(rows: Sequence[np.ndarray]) -> Likelihood:
+        return Likelihood(Partial(_build, kernel), wide, y, rows)
 
     def explore(view: Likelihood) -> list[Peak]:
         return _each_column(view, bounds, x) if ard else _together(view, bounds)
 
-    whole = likelihood([np.arange(n)] if n <= _EXACT else _patches(x, _EXACT // 2, 4))
-    if n <= _SCANNED:
+    whole = likelihood(blocks(x))
+    if n <= SCANNED:
         best = min(explore(whole), key=_loss)
     else:  # patches of neighbours show the short lengthscales, and a sample the long ones
-        views = _patches(x, 256, 4 if ard else 8), [_base.spread_rows(n, _SCANNED)]
+        views = _patches(x, 256, 4 if ard else 8), [_base.spread_rows(n, SCANNED)]
         peaks = [peak for view in views for peak in explore(likelihood(view))]
         best = _confirm(whole, bounds, _distinct(sorted(peaks, key=_loss)))
     amplitude, ratio, *scales = np.exp(best.logs)
@@ -76,7 +82,7 @@ def _search(kernel: Kernel, ard: bool, x: np.ndarray, y: np.ndarray) -> Found:
 
 
 def _together(view: Likelihood, bounds: np.ndarray) -> list[Peak]:
-    starts = _scan(view, _grid(bounds[2], 1.7)[:, None])
+    starts = scan(view, _grid(bounds[2], 1.7)[:, None])
     return _climb(view, bounds, starts, 3)
 
 
@@ -87,16 +93,16 @@ def _each_column(view: Likelihood, bounds: np.ndarray, x: np.ndarray) -> list[Pe
 
     def along(j: int, scales: np.ndarray) -> list[Peak]:
         grid = _grid(bounds[2 + j], 3)[:, None]
-        return _scan(view, np.where(np.arange(count) == j, grid, scales))
+        return scan(view, np.where(np.arange(count) == j, grid, scales))
 
     common = np.log(np.geomspace(0.01, 30, 12))[:, None]
-    peaks = [p for unit in units for p in _climb(view, bounds, _scan(view, common + unit), 2)]
+    peaks = [p for unit in units for p in _climb(view, bounds, scan(view, common + unit), 2)]
     alone = [start for j in range(columns) for start in along(j, np.full(count, 3.0))]
     peaks += _climb(view, bounds, alone, 3)
     # Few rows leave many peaks, and make each climb cheap.
     draws = np.random.default_rng(0).normal(0.5, 1.5, (min(24, 2**19 // view.rows**2), count))
     for i, scales in enumerate(draws):
-        peaks += _climb(view, bounds, _scan(view, scales + units[[i % len(units)]]), 1)
+        peaks += _climb(view, bounds, scan(view, scales + units[[i % len(units)]]), 1)
     for _ in range(4):
         best = min(peaks, key=_loss)
         # Far up a lengthscale's range the gradient vanishes, and could not bring it back.
@@ -113,22 +119,27 @@ def _grid(bounds: np.ndarray, factor: float) -> np.ndarray:
     return np.arange(bounds[1] - math.log(_LONGEST / 100), bounds[0], -math.log(factor))
 
 
-def _scan(view: Likelihood, line: np.ndarray) -> list[Peak]:
+def scan(
+    view: Likelihood,
+    line: np.ndarray,
+    ratios: np.ndarray = _RATIOS,
+    amplitudes: tuple[float, float] = _AMPLITUDES,
+) -> list[Peak]:
     """The peaks over a line of log-lengthscales and every noise, each at its best amplitude.
 
     One eigendecomposition serves all the noises, since they only shift the spectrum.
     """
-    misfit, volume = np.zeros((2, len(line), len(_RATIOS)))
+    misfit, volume = np.zeros((2, len(line), len(ratios)))
     for i, scales in enumerate(line):
-        for covariance, y in view.covariances(np.r_[0, math.log(_RATIOS[0]), scales]):
+        for covariance, y in view.covariances(np.r_[0, math.log(ratios[0]), scales]):
             values, vectors = np.linalg.eigh(covariance)
-            values = values[:, None] + _RATIOS**2 - _RATIOS[0] ** 2
+            values = values[:, None] + ratios**2 - ratios[0] ** 2
             misfit[i] += (y @ vectors) ** 2 @ (1 / values)
             volume[i] += np.log(values).sum(axis=0)
-    variance = np.clip(misfit / view.rows, *np.square(_AMPLITUDES))
+    variance = np.clip(misfit / view.rows, *np.square(amplitudes))
     loss = (misfit / variance + volume + view.rows * np.log(2 * math.pi * variance)) / 2
     return [
-        Peak(loss[i, k], np.r_[math.log(variance[i, k]) / 2, math.log(_RATIOS[k]), line[i]])
+        Peak(loss[i, k], np.r_[math.log(variance[i, k]) / 2, math.log(ratios[k]), line[i]])
         for i, k in np.argwhere(loss == minimum_filter(loss, 3))
     ]
 
@@ -150,11 +161,11 @@ def _confirm(whole: Likelihood, bounds: np.ndarray, peaks: list[Peak]) -> Peak:
 
 def _patches(x: np.ndarray, size: int, most: int) -> list[np.ndarray]:
     """Up to `most` blocks of neighbouring rows, from halving the table along its widest column."""
-    blocks = [np.arange(len(x))]
-    while max(map(len, blocks)) > size:
-        ordered = (rows[np.argsort(x[rows, x[rows].std(axis=0).argmax()])] for rows in blocks)
-        blocks = [half for rows in ordered for half in np.array_split(rows, 2)]
-    return blocks[:: -(-len(blocks) // most)]
+    parts = [np.arange(len(x))]
+    while max(map(len, parts)) > size:
+        ordered = (rows[np.argsort(x[rows, x[rows].std(axis=0).argmax()])] for rows in parts)
+        parts = [half for rows in ordered for half in np.array_split(rows, 2)]
+    return parts[:: -(-len(parts) // most)]
 
 
 def _distinct(peaks: list[Peak]) -> list[Peak]:

@@ -1,19 +1,23 @@
 """A GP's marginal likelihood as a function of log-hyperparameters, and climbing it."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 from scipy.linalg import cho_solve, cholesky, lapack
 from scipy.optimize import minimize
 
 from icljax.sklearn._base import padded_size
+
+_NUDGE = 1e-4
 
 
 class Peak(NamedTuple):
@@ -53,8 +57,37 @@ class Likelihood:
     def climb(self, start: np.ndarray, bounds: np.ndarray) -> Peak:
         """The local maximum above `start`. `bounds` has a row (lo, hi) for each of its entries."""
         options = {"ftol": 1e-4 / self.rows, "gtol": 0.01 / self.rows, "maxfun": 200}
-        fit = minimize(self._per_row, start, (), "L-BFGS-B", True, bounds=bounds, options=options)
+        fit = minimize(self.per_row, start, (), "L-BFGS-B", True, bounds=bounds, options=options)
         return Peak(fit.fun * self.rows, fit.x)
+
+    def climb_with_care(self, start: np.ndarray, bounds: np.ndarray) -> Peak:
+        """As `climb`, for a kernel that may be far steeper in some entries, or fail at some values.
+
+        A period is such an entry. Each gets a unit from the curvature at the start.
+        """
+
+        def safely(logs: np.ndarray) -> tuple[float, np.ndarray]:
+            with contextlib.suppress(np.linalg.LinAlgError):
+                loss, slope = self.per_row(logs)
+                if np.isfinite(loss) and np.isfinite(slope).all():
+                    return loss, slope
+            return math.inf, np.zeros(len(logs))
+
+        height, slope = safely(start)
+        if math.isinf(height):
+            return Peak(height, start)
+        steps = enumerate(_NUDGE * np.eye(len(start)))
+        curvature = [(safely(start + step)[1][i] - slope[i]) / _NUDGE for i, step in steps]
+        unit = 1 / np.sqrt(np.maximum(np.abs(curvature), 1))
+
+        def scaled(point: np.ndarray) -> tuple[float, np.ndarray]:
+            loss, slope = safely(point * unit)
+            return min(loss, height + 10), slope * unit  # the line search cannot take infinity
+
+        options = {"ftol": 1e-6 / self.rows, "gtol": 1e-3 / self.rows, "maxfun": 400, "maxcor": 30}
+        box = bounds / unit[:, None]
+        fit = minimize(scaled, start / unit, (), "L-BFGS-B", True, bounds=box, options=options)
+        return Peak(fit.fun * self.rows, fit.x * unit)
 
     def left_out(self, logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The labels, and the error at each when it is predicted from the rest of its block."""
@@ -62,7 +95,7 @@ class Likelihood:
         errors = [weights / np.diag(_inverse(factor)) for _, weights, factor in solved]
         return np.concatenate([y for _, y in self.blocks]), np.concatenate(errors)
 
-    def _per_row(self, logs: np.ndarray) -> tuple[float, np.ndarray]:
+    def per_row(self, logs: np.ndarray) -> tuple[float, np.ndarray]:
         """The loss and its gradient, scaled so that the optimiser's first step is a modest one."""
         total, slope = 0.0, np.zeros(len(logs))
         for (tiles, _), block in zip(self.blocks, self.covariances(logs), strict=True):
@@ -102,12 +135,14 @@ def _inverse(factor: np.ndarray) -> np.ndarray:
 
 
 @jax.jit
-def _covariance(logs: Any, build: Partial, a: Array, b: Array, diagonal: bool) -> Array:
+def _covariance(logs: ArrayLike, build: Partial, a: Array, b: Array, diagonal: bool) -> Array:
     kernel, noise = build(logs)
     return kernel(a, b) + diagonal * noise**2 * jnp.eye(len(a))
 
 
 @jax.jit
 @jax.grad
-def _slope(logs: Any, build: Partial, a: Array, b: Array, diagonal: bool, pull: Array) -> Array:
+def _slope(
+    logs: ArrayLike, build: Partial, a: Array, b: Array, diagonal: bool, pull: Array
+) -> Array:
     return jnp.sum(pull * _covariance(logs, build, a, b, diagonal))

@@ -1,0 +1,96 @@
+"""Fitting a user's kernel: the peak of the likelihood above the hyperparameters that it came with.
+
+The vector holds the logs of the prior's deviation on the data and of noise/deviation, then how far
+each of the kernel's numbers has moved.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
+
+from icljax._core.numerics import cast
+from icljax._core.pytree import leaf_name
+from icljax.kernels import Constant, Kernel, Linear, Product
+from icljax.sklearn import _base
+from icljax.sklearn._gp_search import SCANNED, blocks, scan
+from icljax.sklearn._likelihood import Likelihood
+
+_AMPLITUDES, _RATIOS = (0.01, 1e5), np.geomspace(1e-4, 100, 37)
+_REACH = math.log(1e5)  # how far the log of a positive number may move
+
+
+class Fitted(NamedTuple):
+    loss: float
+    kernel: Product
+    noise: float
+    left_out: tuple[np.ndarray, np.ndarray]
+
+
+def climb(kernel: Kernel, x: np.ndarray, y: np.ndarray) -> Fitted:
+    """For raw x and y of unit deviation. The result is a number times a kernel like this one."""
+    kernel, sample = cast(kernel, float), x[np.resize(_base.spread_rows(len(x), 64), 64)]
+    in_logs = _in_logs(kernel)
+    build = Partial(_build, kernel, in_logs, sample)
+    part = Likelihood(build, x, y, [_base.spread_rows(len(x), SCANNED)])
+    start = _start(kernel, part, len(in_logs))
+    reach = np.where(in_logs, _REACH, np.inf)
+    bounds = np.vstack([np.log([_AMPLITUDES, _RATIOS[[0, -1]]]), np.c_[-reach, reach]])
+    whole = Likelihood(build, x, y, blocks(x))
+    if not math.isfinite((peak := whole.climb_with_care(start, bounds)).loss):
+        raise _indefinite(kernel)
+    fitted, noise = build(peak.logs)
+    return Fitted(peak.loss, fitted, float(noise), whole.left_out(peak.logs))
+
+
+def _in_logs(kernel: Kernel) -> np.ndarray:
+    """For each number, whether it moves by a factor. A variance does, so that 0 stays 0."""
+    parts = jax.tree.leaves(kernel, is_leaf=lambda part: type(part) in (Linear, Constant))
+    flags = [
+        isinstance(part, Kernel) or (part > 0).all()
+        for part in parts
+        for leaf in jax.tree.leaves(part)
+        for _ in range(leaf.size)
+    ]
+    return np.array(flags, bool)
+
+
+def _build(start: Kernel, in_logs: Array, sample: Array, logs: Array) -> tuple[Product, Array]:
+    (values, rebuild), moves = ravel_pytree(start), logs[2:]
+    factors = jnp.exp(jnp.where(in_logs, moves, 0))
+    kernel = rebuild(values * factors + jnp.where(in_logs, 0, moves))
+    variance = jnp.exp(2 * logs[0]) / kernel.diagonal(sample).mean()
+    return Product(Constant(variance), kernel), jnp.exp(logs[0] + logs[1])
+
+
+def _start(kernel: Kernel, view: Likelihood, count: int) -> np.ndarray:
+    """The kernel as given, with the best overall scale and noise."""
+    name = type(kernel).__name__
+    matrix, _ = next(view.covariances(np.r_[0, math.log(_RATIOS[0]), np.zeros(count)]))
+    if not np.isfinite(matrix).all():
+        raise ValueError(f"On X, the kernel {name} is not finite, or is 0 everywhere.")
+    if np.linalg.eigvalsh(matrix)[0] <= 0 or (np.diag(matrix) <= 0).any():
+        raise _indefinite(kernel)
+    peaks = scan(view, np.zeros((1, count)), _RATIOS, _AMPLITUDES)
+    start = min(peaks, key=lambda peak: peak.loss).logs
+    for leaf in np.array(_names(kernel))[~np.isfinite(view.per_row(start)[1][2:])][:1]:
+        raise ValueError(
+            f"The kernel {name} has no finite derivative in {leaf}, so it cannot be fitted. Check "
+            "evaluate where a = b. A field that is not to be fitted is declared with icljax.static."
+        )
+    return start
+
+
+def _names(kernel: Kernel) -> Sequence[str]:
+    leaves = jax.tree.leaves_with_path(kernel)
+    return [leaf_name(path) for path, leaf in leaves for _ in range(leaf.size)]
+
+
+def _indefinite(kernel: Kernel) -> ValueError:
+    return ValueError(f"On X, the kernel {type(kernel).__name__} is not positive semi-definite.")
