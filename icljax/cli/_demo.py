@@ -2,11 +2,12 @@
 
 from importlib import resources
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import PRNGKeyArray
 
 import icljax as icl
@@ -21,7 +22,7 @@ class Series(NamedTuple):
     shift: float
     scale: float
 
-    def counts(self, labels: Any) -> np.ndarray:
+    def counts(self, labels: ArrayLike) -> np.ndarray:
         return np.maximum(self.shift + self.scale * np.asarray(labels), 0) ** 2
 
 
@@ -53,16 +54,23 @@ def run(out: Path) -> None:
 
     print(f"\n3. Pretraining the {SHALLOW_DEPTH}-layer solver on the fitted prior")
     prior = icl.priors.GP(kernel, noise, 1, inputs=_years)
-    options: dict[str, Any] = {"context": n, "queries": 8}
     before = icl.construct.learnable(models[SHALLOW_DEPTH], scores=False)
     after = icl.pretrain(
-        *(train_key, before, prior, 200, 4),
+        train_key,
+        before,
+        prior,
+        steps=200,
+        batch_size=4,
+        context=n,
+        queries=8,
         loss="kl",
         optimizer=icl.train.relative_adam(200, 0.015),
         progress=True,
-        **options,
     ).model
-    kl = [icl.evaluate(test_key, m, prior, 128, metrics=["kl"], **options) for m in (before, after)]
+    kl = [
+        icl.evaluate(test_key, m, prior, 128, metrics=["kl"], context=n, queries=8)
+        for m in (before, after)
+    ]
     gained = _distance(icl.predict(after, task.prompt), exact)
     print(f"   KL from the exact GP on fresh tasks: {kl[0]['kl']} before, {kl[1]['kl']} after")
     print(
@@ -83,7 +91,7 @@ def _load() -> Series:
     return Series(icl.Task(prompt, y[:HELD_OUT]), shift, scale)
 
 
-def _years(key: PRNGKeyArray, shape: tuple[int, int], dtype: Any) -> jax.Array:
+def _years(key: PRNGKeyArray, shape: tuple[int, int], dtype: DTypeLike) -> jax.Array:
     return jax.random.choice(key, jnp.arange(1700, 2009, dtype=dtype), shape, replace=False)
 
 
@@ -107,7 +115,13 @@ def _fit(key: PRNGKeyArray, seen: icl.Prompt) -> dict:
     start = jax.tree.map(jnp.log, {"lengthscale": 5.0, "amplitude": 1.0, "noise": 0.5})
     steps, queries = 150, 16
     return icl.pretrain(
-        *(key, start, split, steps, 4, len(seen.y) - queries, queries),
+        key,
+        start,
+        split,
+        steps=steps,
+        batch_size=4,
+        context=len(seen.y) - queries,
+        queries=queries,
         optimizer=optax.adam(optax.cosine_decay_schedule(0.08, steps)),
         build=build,
         progress=True,

@@ -9,12 +9,12 @@ import hashlib
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
 from icljax._core.pytree import leaf_name
+from icljax.model import Transformer
 from icljax.storage import load, write_atomically
 from icljax.train import listed, saved
 
@@ -22,8 +22,15 @@ FORMAT, VERSION = "icljax-job", 1
 MODEL, LOG, CHECKPOINTS = "model.safetensors", "metrics.jsonl", "checkpoints"
 RECORD = "icljax-job.json"
 _FREE = {  # settings that may change between attempts at one job
-    *("steps", "micro_batch", "steps_per_dispatch", "remat", "shard"),
-    *("checkpoint_every", "evaluate_every", "evaluate_tasks", "log_every"),
+    "steps",
+    "micro_batch",
+    "steps_per_dispatch",
+    "remat",
+    "shard",
+    "checkpoint_every",
+    "evaluate_every",
+    "evaluate_tasks",
+    "log_every",
 }
 _TOLERANCE = 1e-5  # of an array's largest entry; other devices add in another order
 
@@ -67,7 +74,7 @@ def protect(out: Path, job: dict, train: Callable) -> None:
 def _replay(out: Path, train: Callable, steps: int, first: dict | None) -> None:
     """Trains without writing anything. Most other jobs show themselves by their first loss."""
 
-    def compare(record: dict, _: Any) -> None:
+    def compare(record: dict, _: object) -> None:
         new = record["loss"]
         if first and record["step"] == first["step"] and not np.isclose(new, first["loss"], 1e-2):
             raise _refusal(out, f"its first loss was {first['loss']:.4g}, and is now {new:.4g}")
@@ -80,7 +87,7 @@ def _replay(out: Path, train: Callable, steps: int, first: dict | None) -> None:
         raise _refusal(out, "this one trains to other weights")
 
 
-def _alike(model: Any, other: Any) -> bool:
+def _alike(model: Transformer, other: Transformer) -> bool:
     return len({jax.tree.structure(model), jax.tree.structure(other)}) == 1 and all(
         (a.shape, a.dtype) == (b.shape, b.dtype)
         and np.allclose(a, b, rtol=0, atol=_TOLERANCE * np.abs(b).max(initial=0))

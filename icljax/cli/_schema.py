@@ -6,22 +6,25 @@ These tables are the file format: keys may be added, but never renamed or remove
 import difflib
 import json
 import tomllib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
+
+from icljax._core.types import Json
 
 VERSION = 1
 
 
 class Table(NamedTuple):
-    required: dict[str, Any]
-    optional: dict[str, Any]
+    required: Mapping[str, "Spec"]
+    optional: Mapping[str, "Spec"]
 
 
 # A spec is a Python type, [spec] for a list, a tuple of alternatives, a Table, or a dict of Tables
 # among which the key "type" chooses.
-NUMBERS = (float, [float])
-_SCALES = {"lengthscale": NUMBERS, "amplitude": float}
+Spec: TypeAlias = type | Sequence["Spec"] | Table | dict[str, Table]
+NUMBERS: Spec = (float, [float])
+_SCALES: dict[str, Spec] = {"lengthscale": NUMBERS, "amplitude": float}
 KERNEL: dict[str, Table] = {
     "RBF": Table({}, _SCALES),
     "Matern": Table({}, _SCALES | {"nu": float}),
@@ -37,7 +40,7 @@ INPUTS = {
     "Uniform": Table({}, {"low": NUMBERS, "high": NUMBERS}),
     "Ball": Table({}, {}),
 }
-_OBSERVED = {"noise": float, "inputs": INPUTS}
+_OBSERVED: dict[str, Spec] = {"noise": float, "inputs": INPUTS}
 PRIOR: dict[str, Table] = {
     "GP": Table({"kernel": KERNEL, "noise": float, "dim": int}, {"inputs": INPUTS}),
     "Linear": Table({"dim": int}, _OBSERVED | {"variance": NUMBERS}),
@@ -66,7 +69,12 @@ HEAD = {
     "Gaussian": Table({}, {}),
     "Bins": Table({}, {"bins": int, "edges": [float], "tails": bool}),
 }
-_SOLVER = {"solver": str, "spectrum": [float], "step_size": NUMBERS, "momentum": NUMBERS}
+_SOLVER: dict[str, Spec] = {
+    "solver": str,
+    "spectrum": [float],
+    "step_size": NUMBERS,
+    "momentum": NUMBERS,
+}
 MODEL = {
     "init": Table(
         {"dim": int},
@@ -84,7 +92,7 @@ MODEL = {
     ),
     "load": Table({"path": str}, {}),
 }
-_OPTIONS = {"weight_decay": float, "clip": float, "steps": int}
+_OPTIONS: dict[str, Spec] = {"weight_decay": float, "clip": float, "steps": int}
 OPTIMIZER = {
     "muon": Table({}, _OPTIONS | {"learning_rate": float}),
     "adamw": Table({"learning_rate": float}, _OPTIONS),
@@ -107,7 +115,12 @@ CONFIG = Table(
         "curriculum": CURRICULUM,
     },
 )
-_NAMES = {int: "an integer", float: "a number", str: "a string", bool: "true or false"}
+_NAMES: dict[type, str] = {
+    int: "an integer",
+    float: "a number",
+    str: "a string",
+    bool: "true or false",
+}
 
 
 def read(path: Path) -> dict:
@@ -130,7 +143,7 @@ def read(path: Path) -> dict:
     return config
 
 
-def _problems(where: str, value: Any, spec: Any) -> list[str]:
+def _problems(where: str, value: Json, spec: Spec) -> list[str]:
     wrong = [f"{where} must be {_describe(spec)}; got {value!r}."]
     if isinstance(spec, Table | dict):
         return _table_problems(where, value, spec) if isinstance(value, dict) else wrong
@@ -145,14 +158,14 @@ def _problems(where: str, value: Any, spec: Any) -> list[str]:
     return [] if type(value) is spec or (spec is float and type(value) is int) else wrong
 
 
-def _table_problems(where: str, table: dict, spec: Any) -> list[str]:
+def _table_problems(where: str, table: dict, spec: Table | dict[str, Table]) -> list[str]:
     prefix = f"{where}." if where else ""
     if isinstance(spec, dict):
         if (kind := table.get("type")) not in tuple(spec):
             found = "is missing" if kind is None else f"cannot be {kind!r}"
             return [f"{prefix}type {found}. {_advice(str(kind), spec)}"]
         spec, table = spec[kind], {key: value for key, value in table.items() if key != "type"}
-    known = spec.required | spec.optional
+    known = {**spec.required, **spec.optional}
     problems = []
     for key, value in table.items():
         if key in known:
@@ -169,9 +182,9 @@ def _advice(word: str, options: Collection[str]) -> str:
     return f"The choices are {', '.join(options)}." if options else "This type takes none."
 
 
-def _describe(spec: Any) -> str:
+def _describe(spec: Spec) -> str:
     if isinstance(spec, Table | dict):
         return "a table"
     if isinstance(spec, tuple):
-        return ", or ".join(map(_describe, spec))
-    return f"a list, each entry {_describe(spec[0])}" if isinstance(spec, list) else _NAMES[spec]
+        return ", or ".join(_describe(option) for option in spec)
+    return _NAMES[spec] if isinstance(spec, type) else f"a list, each entry {_describe(spec[0])}"

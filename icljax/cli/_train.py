@@ -4,7 +4,8 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import jax
 from jaxtyping import PRNGKeyArray
@@ -17,6 +18,9 @@ from icljax._evaluate import sizes
 from icljax.cli import _finished, _schema
 from icljax.priors import context_range, population
 from icljax.train import schedule
+
+if TYPE_CHECKING:
+    import optax
 
 # The largest value of each size under [prior] and [model]. `pretrain` checks its own.
 _LIMITS = {name: (10**6, name) for name in ("heads", "bins", "terms", "octaves", "levels")} | {
@@ -92,7 +96,7 @@ def _section(name: str, config: dict) -> Iterator[None]:
         raise
 
 
-def _call(module: Any, table: dict) -> Any:
+def _call(module: ModuleType, table: dict) -> Any:
     """Calls what the table's type names, after building the tables inside it."""
     arguments = {name: value for name, value in table.items() if name != "type"}
     for name in arguments.keys() & {"kernel", "first", "second", "inputs"}:
@@ -118,7 +122,9 @@ def _source(table: dict, folder: Path) -> Path | None:
     return folder / Path(table["path"].replace("\\", "/")).expanduser()
 
 
-def _model(key: PRNGKeyArray, table: dict, prior: icl.priors.Prior, folder: Path) -> Any:
+def _model(
+    key: PRNGKeyArray, table: dict, prior: icl.priors.Prior, folder: Path
+) -> icl.Transformer:
     if source := _source(table, folder):
         return icl.load(source)
     if table["type"] != "init":
@@ -136,7 +142,7 @@ def _model(key: PRNGKeyArray, table: dict, prior: icl.priors.Prior, folder: Path
     return _call(icl, table | {"key": key, "head": head})
 
 
-def _optimizer(table: dict | None, steps: int) -> Any:
+def _optimizer(table: dict | None, steps: int) -> "optax.GradientTransformation | None":
     import optax
 
     if table is None:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from icljax._core import checks
+from icljax._core.types import Numbers
 
 Method = TypeVar("Method", bound=Callable)
 
@@ -21,7 +22,7 @@ def compiled(method: Method) -> Method:
     jitted = jax.jit(method, static_argnames=[n for n in signature.parameters if n == "clamp"])
 
     @functools.wraps(method)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: object, **kwargs: object) -> object:
         given = signature.bind(*args, **kwargs).arguments
         if (p := checks.known(given.get("p", 0))) is not None and not np.all((p >= 0) & (p <= 1)):
             raise ValueError(f"p must lie between 0 and 1; got {given['p']}.")
@@ -32,7 +33,7 @@ def compiled(method: Method) -> Method:
     return cast(Method, wrapped)
 
 
-def labels(y: Any, like: Array, name: str = "y") -> Array:
+def labels(y: Numbers, like: Array, name: str = "y") -> Array:
     """Broadcasts `y` against the predictions."""
     y = checks.real(name, y)
     if y.shape == (*like.shape, 1) and like.size > 1:
@@ -43,7 +44,7 @@ def labels(y: Any, like: Array, name: str = "y") -> Array:
     return _broadcast(name, y, like)
 
 
-def probabilities(p: Any, like: Array) -> Array:
+def probabilities(p: Numbers, like: Array) -> Array:
     return _broadcast("p", checks.real("p", p), like)
 
 

@@ -4,7 +4,6 @@ import copy
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from icljax._core import checks
 from icljax._core.numerics import common_float, divide
 from icljax._core.pytree import static
+from icljax._core.types import Numbers, Scalar
 from icljax.distributions._arguments import compiled, labels, probabilities
 from icljax.distributions._diagnostics import Diagnostics, unflagged
 from icljax.distributions._normal import normal_cdf, normal_excess, normal_pdf
@@ -28,7 +28,7 @@ def _broadcasts(method: Callable) -> Callable:
     """The bins lie along a last axis, against which labels and queries broadcast."""
 
     @functools.wraps(method)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: object, **kwargs: object) -> object:
         with jax.numpy_rank_promotion("allow"):
             return method(*args, **kwargs)
 
@@ -90,7 +90,7 @@ class Binned(Prediction):
         return self._average(within + self._deviations() ** 2)
 
     @_broadcasts
-    def log_prob(self, y: Any, *, clamp: bool = False) -> Array:
+    def log_prob(self, y: Numbers, *, clamp: bool = False) -> Array:
         """The log density at `y`.
 
         Without tails it is −inf outside the edges, unless `clamp` moves `y` to the nearest edge.
@@ -106,7 +106,7 @@ class Binned(Prediction):
         return jnp.where(jnp.isnan(y[..., 0]), jnp.nan, jnp.where(outside, -jnp.inf, log_density))
 
     @_broadcasts
-    def cdf(self, y: Any) -> Array:
+    def cdf(self, y: Numbers) -> Array:
         """The probability of a label of at most `y`."""
         y = self._labels(y)
         inside = jnp.clip((y - self._ends()[0]) / self._widths(), 0, 1)
@@ -114,7 +114,7 @@ class Binned(Prediction):
         return jnp.minimum(self._average(self._with_tails(inside, beyond, 1 - beyond)), 1)
 
     @_broadcasts
-    def quantile(self, p: Any) -> Array:
+    def quantile(self, p: Numbers) -> Array:
         """The least label at which `cdf` reaches `p`."""
         p, masses = probabilities(p, self.mean)[..., None], self.masses
         above = jnp.cumsum(masses, axis=-1)
@@ -146,12 +146,12 @@ class Binned(Prediction):
         return self._average(tail_term - log_masses - self._log_peaks())
 
     @_broadcasts
-    def expected_improvement(self, best: Any) -> Array:
+    def expected_improvement(self, best: Numbers) -> Array:
         """The mean of max(y − best, 0)."""
         return self._average(self._excess(self._labels(best, "best")))
 
     @_broadcasts
-    def crps(self, y: Any) -> Array:
+    def crps(self, y: Numbers) -> Array:
         """The continuous ranked probability score, ∫(cdf(t) − 1{y ≤ t})² dt. Lower is better."""
         y, masses = self._labels(y), self.masses
         distance = self._average(2 * self._excess(y) - self._centers(y))
@@ -188,7 +188,7 @@ class Binned(Prediction):
     def _average(self, values: Array) -> Array:
         return jnp.sum(self.masses * values, axis=-1)
 
-    def _labels(self, y: Any, name: str = "y") -> Array:
+    def _labels(self, y: Numbers, name: str = "y") -> Array:
         return labels(y, self.logits[..., 0], name)[..., None]
 
     def _batch(self) -> tuple[int, ...]:
@@ -206,7 +206,7 @@ class Binned(Prediction):
     def _scales(self) -> Array:
         return self._widths() / _MEDIAN
 
-    def _centers(self, origin: Any) -> Array:
+    def _centers(self, origin: Scalar) -> Array:
         """The mean of each bin, less `origin`. Subtracting first keeps the digits far from 0."""
         (low, high), shift = (end - origin for end in self._ends()), _MEAN * self._scales()
         return self._with_tails((low + high) / 2, high - shift, low + shift)
@@ -235,7 +235,7 @@ class Binned(Prediction):
         offsets = jnp.concatenate([high[..., :1] - y, y - low[..., -1:]], axis=-1)
         return offsets / self._scales()[..., (0, -1)]
 
-    def _by_bin(self, uniform: Array, tail: Any) -> Array:
+    def _by_bin(self, uniform: Array, tail: Scalar) -> Array:
         tail = jnp.broadcast_to(tail, uniform.shape)
         return self._with_tails(uniform, tail, tail)
 
@@ -246,7 +246,7 @@ class Binned(Prediction):
         return jnp.concatenate([left[..., :1], uniform[..., 1:-1], right[..., -1:]], axis=-1)
 
 
-def checked_edges(edges: Any, tails: bool) -> Array:
+def checked_edges(edges: Numbers, tails: bool) -> Array:
     array, least = checks.finite("edges", edges, ndim=1), 3 if tails else 2
     if array.size < least:
         raise ValueError(

@@ -1,7 +1,7 @@
 """Normal predictive distributions."""
 
 import math
-from typing import Any
+from types import UnionType
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from icljax._core import checks
 from icljax._core.numerics import common_float
+from icljax._core.types import Numbers
 from icljax.distributions._arguments import compiled, labels, probabilities, spread
 from icljax.distributions._binned import Binned
 from icljax.distributions._diagnostics import Diagnostics, unflagged
@@ -51,25 +52,25 @@ class Gaussian(Prediction):
         return unflagged(finite, self.diagnostics)
 
     @compiled
-    def log_prob(self, y: Any) -> Array:
+    def log_prob(self, y: Numbers) -> Array:
         """The log density at `y`."""
         z, sd = self._standardize(y)
         return -(z**2) / 2 - jnp.log(sd) - math.log(2 * math.pi) / 2
 
     @compiled
-    def cdf(self, y: Any) -> Array:
+    def cdf(self, y: Numbers) -> Array:
         """The probability of a label of at most `y`."""
         return normal_cdf(self._standardize(y)[0])
 
     @compiled
-    def quantile(self, p: Any) -> Array:
+    def quantile(self, p: Numbers) -> Array:
         """The label at which `cdf` reaches `p`."""
         p = probabilities(p, self.mean)
         mean, variance = spread(p, self.mean, self.variance)
         return mean + jnp.sqrt(variance) * jax.scipy.special.ndtri(p)
 
     @compiled
-    def crps(self, y: Any) -> Array:
+    def crps(self, y: Numbers) -> Array:
         """The continuous ranked probability score, ∫(cdf(t) − 1{y ≤ t})² dt. Lower is better."""
         z, sd = self._standardize(y)
         return sd * (normal_excess(z) + normal_excess(-z) - 1 / math.sqrt(math.pi))
@@ -85,7 +86,7 @@ class Gaussian(Prediction):
         return jnp.log(2 * math.pi * math.e * self.variance) / 2
 
     @compiled
-    def expected_improvement(self, best: Any) -> Array:
+    def expected_improvement(self, best: Numbers) -> Array:
         """The mean of max(y − best, 0)."""
         z, sd = self._standardize(best)
         return sd * normal_excess(z)
@@ -102,13 +103,15 @@ class Gaussian(Prediction):
         """The distribution of y − origin."""
         return Gaussian(self.mean - origin, self.variance)
 
-    def _standardize(self, y: Any) -> tuple[Array, Array]:
+    def _standardize(self, y: Numbers) -> tuple[Array, Array]:
         y = labels(y, self.mean)
         mean, sd = spread(y, self.mean, jnp.sqrt(self.variance))
         return (y - mean) / sd, sd
 
 
-def check_comparable(exact: Any, other: Any, kinds: Any) -> None:
+def check_comparable(
+    exact: Prediction, other: Prediction, kinds: type[Prediction] | UnionType
+) -> None:
     if not isinstance(other, kinds):
         raise ValueError(
             f"A {type(exact).__name__} cannot be compared with a {type(other).__name__}."

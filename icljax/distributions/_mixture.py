@@ -1,7 +1,5 @@
 """Mixtures of normal predictive distributions."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +7,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from icljax._core import checks
 from icljax._core.numerics import common_float
+from icljax._core.types import Numbers
 from icljax.distributions._arguments import compiled, labels, probabilities
 from icljax.distributions._binned import Binned
 from icljax.distributions._blocks import by_blocks
@@ -72,7 +71,7 @@ class GaussianMixture(Prediction):
         return self._average(self.variances + (means - self._average(means)[..., None]) ** 2)
 
     @compiled
-    def log_prob(self, y: Any) -> Array:
+    def log_prob(self, y: Numbers) -> Array:
         """The log density at `y`."""
         logs = self._parts().log_prob(self._labels(y))
         return jax.nn.logsumexp(
@@ -80,12 +79,12 @@ class GaussianMixture(Prediction):
         )
 
     @compiled
-    def cdf(self, y: Any) -> Array:
+    def cdf(self, y: Numbers) -> Array:
         """The probability of a label of at most `y`."""
         return jnp.minimum(self._average(self._parts().cdf(self._labels(y))), 1)
 
     @compiled
-    def quantile(self, p: Any) -> Array:
+    def quantile(self, p: Numbers) -> Array:
         """The label at which `cdf` reaches `p`, by bisection."""
         p = probabilities(p, self.mean)
         fixed, level = jax.lax.stop_gradient((self, p))
@@ -111,12 +110,12 @@ class GaussianMixture(Prediction):
         return jnp.take_along_axis(draws, choice[..., None], axis=-1)[..., 0]
 
     @compiled
-    def expected_improvement(self, best: Any) -> Array:
+    def expected_improvement(self, best: Numbers) -> Array:
         """The mean of max(y − best, 0)."""
         return self._average(self._parts().expected_improvement(self._labels(best)))
 
     @compiled
-    def crps(self, y: Any) -> Array:
+    def crps(self, y: Numbers) -> Array:
         """The continuous ranked probability score, ∫(cdf(t) − 1{y ≤ t})² dt. Lower is better."""
 
         def excess(part: tuple[Array, Array]) -> Array:  # of a draw, over one from this component
@@ -133,17 +132,18 @@ class GaussianMixture(Prediction):
         """The differential entropy, in nats, by quadrature. NaN if rounding blurs a component."""
         return self._cross_entropy(self)
 
-    def kl(self, other: Any) -> Array:
+    def kl(self, other: "Gaussian | Binned | GaussianMixture") -> Array:
         """The Kullback–Leibler divergence KL(self ‖ other), in nats."""
         check_comparable(self, other, Gaussian | Binned | GaussianMixture)
         return self._cross_entropy(other) - self.entropy()
 
     @compiled
-    def _cross_entropy(self, other: Any) -> Array:
+    def _cross_entropy(self, other: "Gaussian | Binned | GaussianMixture") -> Array:
         if isinstance(other, Binned):
             each = jax.vmap(other._cross_entropy, -1, -1)(self.means, jnp.sqrt(self.variances))
             return self._average(jnp.where(self.weights > 0, each, 0))
-        own, other = (a._less(self._origin()) for a in (self, other))
+        origin = self._origin()
+        own, other = self._less(origin), other._less(origin)
         means, sds = (jnp.moveaxis(a, -1, 0) for a in (own.means, jnp.sqrt(own.variances)))
 
         def column(values: np.ndarray) -> Array:
@@ -174,7 +174,7 @@ class GaussianMixture(Prediction):
     def _parts(self) -> Gaussian:
         return Gaussian(self.means, self.variances)
 
-    def _labels(self, y: Any) -> Array:
+    def _labels(self, y: Numbers) -> Array:
         y = labels(y, self.means[..., 0])
         return jnp.broadcast_to(y[..., None], (*y.shape, self.means.shape[-1]))
 

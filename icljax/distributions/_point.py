@@ -1,6 +1,6 @@
 """Predictions without uncertainty."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NoReturn
 
 from jaxtyping import Array, Float
 
@@ -25,7 +25,7 @@ class Point(Prediction):
 
     if not TYPE_CHECKING:
 
-        def __getattr__(self, name: str) -> Any:
+        def __getattr__(self, name: str) -> NoReturn:
             hint = ""
             if name in ("variance", "log_prob", "cdf", "quantile", "crps", "sample"):
                 hint = ": it is only a mean. Use a model that predicts a distribution"

@@ -1,17 +1,18 @@
 """Choosing the bandwidth of a local polynomial."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from icljax._core import checks
+from icljax._core.types import Numbers
 from icljax.prompt import Prompt, keep, sanitize
 from icljax.reference._local_polynomial import Smoother, smoother
 
 
-def rate_bandwidth(n: Any, smoothness: Any, dim: int, scale: Any = 1.0) -> Float[Array, ""]:
+def rate_bandwidth(
+    n: Numbers, smoothness: Numbers, dim: int, scale: Numbers = 1.0
+) -> Float[Array, ""]:
     """scale·n^(−1/(2α + d)), which attains the minimax rate for Hölder smoothness α.
 
     >>> print(f"{icl.reference.rate_bandwidth(1000, smoothness=1, dim=1):.2f}")
@@ -23,11 +24,11 @@ def rate_bandwidth(n: Any, smoothness: Any, dim: int, scale: Any = 1.0) -> Float
 
 def cross_validation_error(
     degree: int,
-    bandwidth: Any,
+    bandwidth: Numbers,
     prompt: Prompt,
     *,
     kernel: str = "pyramid",
-    ridge: Any = None,
+    ridge: Numbers | None = None,
     folds: int | None = None,
 ) -> Float[Array, ""]:
     """The mean squared error of `local_polynomial` on context points that it has not seen.
@@ -42,11 +43,11 @@ def cross_validation_error(
 
 def cross_validated_bandwidth(
     degree: int,
-    candidates: Any,
+    candidates: Numbers,
     prompt: Prompt,
     *,
     kernel: str = "pyramid",
-    ridge: Any = None,
+    ridge: Numbers | None = None,
     folds: int | None = None,
 ) -> Array:
     """The candidate with the least `cross_validation_error`, or NaN if any error is NaN.

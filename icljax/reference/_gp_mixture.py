@@ -1,9 +1,9 @@
 """The exact posterior when the GP's hyperparameters are drawn from a finite set."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from icljax._core import checks
+from icljax._core.types import Numbers
 from icljax.distributions import GaussianMixture
 from icljax.kernels import Kernel
 from icljax.prompt import Prompt, sanitize
@@ -11,7 +11,7 @@ from icljax.reference._hypotheses import gaussian_process, joined, prediction
 
 
 def gp_mixture(
-    kernels: Sequence[Kernel], noises: Any, prompt: Prompt, weights: Any = None
+    kernels: Sequence[Kernel], noises: Numbers, prompt: Prompt, weights: Numbers | None = None
 ) -> GaussianMixture:
     """Each GP's posterior, weighted by its prior weight times its marginal likelihood.
 

@@ -43,7 +43,7 @@ def split(kernel: Kernel, dim: int) -> Terms:
     if type(kernel) is Product:
         a, b = split(kernel.first, dim), split(kernel.second, dim)
         for (linear, factor, rest), other in (a, b), (b, a):
-            if linear is None and rest is None:
+            if factor is not None and linear is None and rest is None:
                 return Terms._make(None if term is None else term * factor for term in other)
     return Terms(rest=kernel)
 

@@ -1,7 +1,7 @@
 """Posteriors as mixtures of normal components, which are exact or sampled."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +50,9 @@ def one_function(function: Callable, noise: Array, prompt: Prompt) -> Components
     return Components(evidence[None], means, variances, singular, jnp.zeros(1, bool))
 
 
-def each(hypothesis: Callable[[Any], Components], items: Array, weights: Any) -> Components:
+def each(
+    hypothesis: Callable[[Array], Components], items: Array, weights: Array | None
+) -> Components:
     """One hypothesis for each item. Without weights, the items are draws from the prior."""
     found = jax.lax.map(hypothesis, items)
     found = Components(*(jnp.moveaxis(a[..., 0], 0, -1) for a in found))

@@ -1,13 +1,12 @@
 """The lasso, by coordinate descent."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from icljax._core import checks
 from icljax._core.numerics import divide, epsilon, matmul
+from icljax._core.types import Numbers
 from icljax.distributions import Diagnostics, Point
 from icljax.prompt import Prompt, sanitize
 from icljax.reference._ridge import design, rounding, solve
@@ -15,7 +14,7 @@ from icljax.reference._ridge import design, rounding, solve
 _MOST_SWEEPS = 20_000
 
 
-def lasso(penalty: Any, prompt: Prompt) -> Point:
+def lasso(penalty: Numbers, prompt: Prompt) -> Point:
     """Predicts with the w that minimises mean((y − x·w)²) + penalty·‖w‖₁. There is no intercept.
 
     `penalty` is twice scikit-learn's alpha. A fit that has not converged, or that rounding

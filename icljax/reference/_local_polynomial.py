@@ -6,8 +6,8 @@ number, and it is plain arithmetic on whole blocks of queries.
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from icljax._core.monomials import Exponent
 from icljax._core.numerics import epsilon
 from icljax._core.pytree import Pytree, static
 from icljax._core.scores import map_blocks, most_scores
+from icljax._core.types import Numbers
 from icljax.distributions import Diagnostics, Point
 from icljax.prompt import Prompt, keep, sanitize
 
@@ -41,12 +42,12 @@ KERNELS: dict[str, Callable[[list[Array]], Array]] = {
 
 def local_polynomial(
     degree: int,
-    bandwidth: Any,
+    bandwidth: Numbers,
     prompt: Prompt,
     *,
     kernel: str = "pyramid",
-    ridge: Any = None,
-    derivative: Any = None,
+    ridge: Numbers | None = None,
+    derivative: int | Sequence[int] | None = None,
 ) -> Point:
     """At each query, the value of the polynomial p that minimises Σ K(uᵢ)·(yᵢ − p(uᵢ))².
 
@@ -69,6 +70,9 @@ def local_polynomial(
     0.800 [ True False]
     """
     return _predict(smoother(degree, bandwidth, prompt, kernel, ridge, derivative), prompt)
+
+
+_Result = TypeVar("_Result")
 
 
 class Fit(NamedTuple):
@@ -126,7 +130,7 @@ class Smoother(Pytree):
         )
         return Fit(-wanted[0] * math.prod(units), empty, thin & ~empty)
 
-    def each(self, function: Callable, n: int, *arguments: Array) -> Any:
+    def each(self, function: Callable[..., _Result], n: int, *arguments: Array) -> _Result:
         """Maps a function that calls `fit` on n points over queries, in bounded memory."""
         numbers = n * (1 + math.comb(self.degree + len(self.bandwidth), self.degree))
         job, advice = f"A local fit of {n:,} points", "Use fewer points or queries."
@@ -136,7 +140,12 @@ class Smoother(Pytree):
 
 
 def smoother(
-    degree: int, bandwidth: Any, prompt: Prompt, kernel: str, ridge: Any, derivative: Any = None
+    degree: int,
+    bandwidth: Numbers,
+    prompt: Prompt,
+    kernel: str,
+    ridge: Numbers | None,
+    derivative: int | Sequence[int] | None = None,
 ) -> Smoother:
     checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
     checks.one_of("kernel", kernel, KERNELS)
@@ -151,9 +160,9 @@ def smoother(
         if ridge.shape not in ((), (count,)):
             raise ValueError(f"ridge must be one number or {count}; got shape {ridge.shape}.")
         ridge = jnp.broadcast_to(ridge, count)
-    orders = (0,) * dim if derivative is None else derivative
-    orders = orders if isinstance(orders, tuple | list) else (orders,)
-    orders = tuple(checks.integer("A derivative's order", order, 0) for order in orders)
+    given = (0,) * dim if derivative is None else derivative
+    listed = given if isinstance(given, tuple | list) else (given,)
+    orders = tuple(checks.integer("A derivative's order", order, 0) for order in listed)
     if len(orders) != dim or sum(orders) > degree:
         raise ValueError(
             f"derivative must be {dim} order(s) that sum to at most degree={degree}; got {orders}."

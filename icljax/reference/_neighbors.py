@@ -1,13 +1,13 @@
 """Averages of nearby labels."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from icljax._core import checks
 from icljax._core.numerics import divide, power_of_two
+from icljax._core.types import Numbers
 from icljax.distributions import Diagnostics, Point
 from icljax.prompt import Prompt, keep, sanitize
 from icljax.reference._local_polynomial import local_polynomial
@@ -22,7 +22,7 @@ def nearest_neighbors(k: int, prompt: Prompt) -> Point:
     return _predict(checks.integer("k", k), prompt)
 
 
-def nadaraya_watson(bandwidth: Any, prompt: Prompt, *, kernel: str = "gaussian") -> Point:
+def nadaraya_watson(bandwidth: Numbers, prompt: Prompt, *, kernel: str = "gaussian") -> Point:
     """The kernel-weighted mean of the labels: `local_polynomial` of degree 0, with this kernel."""
     return local_polynomial(0, bandwidth, prompt, kernel=kernel)
 

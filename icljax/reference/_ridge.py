@@ -1,6 +1,6 @@
 """Exact ridge regression and least squares."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,13 @@ from jaxtyping import Array, Bool, Float
 
 from icljax._core import checks
 from icljax._core.numerics import epsilon, matmul, norm
+from icljax._core.types import Numbers
 from icljax.distributions import Diagnostics, Point
 from icljax.prompt import Prompt, keep, sanitize
 from icljax.reference._columns import Columns, orthogonalize
 
 
-def ridge(ridge: Any, prompt: Prompt) -> Point:
+def ridge(ridge: Numbers, prompt: Prompt) -> Point:
     """Predicts with the w that minimises mean((y − x·w)²) + ridge·|w|². There is no intercept.
 
     `diagnostics.error_bound` bounds the rounding, and is infinite if the rank is unclear. Where

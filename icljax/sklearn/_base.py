@@ -1,8 +1,8 @@
 """Checking, scaling and padding a table, and running a model on it."""
 
 import warnings
-from collections.abc import Iterator
-from typing import Any, Self, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import Self, TypeAlias, cast, overload
 
 import jax
 import numpy as np
@@ -12,8 +12,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import assert_all_finite, check_is_fitted, validate_data
 
 from icljax._core import limits
-from icljax.distributions import Point
-from icljax.model import predict
+from icljax.distributions import Binned, Gaussian, GaussianMixture, Point, Prediction
+from icljax.model import Transformer, predict
 from icljax.prompt import Prompt
 from icljax.sklearn import _columns
 
@@ -30,18 +30,18 @@ class RangeWarning(UserWarning):
 class Regressor(RegressorMixin, BaseEstimator):
     """Subclasses set `model_` and `context_` in `_fit`, from standardised data."""
 
-    model_: Any
+    model_: Transformer
     context_: tuple[np.ndarray, np.ndarray]
-    _rounding: Any = _columns.ROUNDING
+    _rounding: np.ndarray = np.array(_columns.ROUNDING)
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Chooses the hyperparameters, builds the model, and keeps the data as its context."""
         self.__dict__.pop("model_", None)  # or a fit that fails would leave half of the old one
         options = {"dtype": float, "ensure_all_finite": False, "ensure_min_samples": 2}
         self._rounding = np.array(_columns.check_columns(X))
         _columns.check_labels(y)
-        x, y = validate_data(self, X, y, y_numeric=True, **options)
-        y = y.astype(float)
+        x, labels = validate_data(self, X, y, y_numeric=True, **options)
+        y = np.asarray(labels, float)
         assert_all_finite(y, input_name="y")  # None becomes NaN only after the check above
         x, self.x_shift_, scale = self._standardized(self._finite(x))
         y, self.y_shift_, self.y_scale_ = _columns.standardized(y)
@@ -51,7 +51,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         self.model_ = jax.device_get(self.model_)  # as NumPy, float64 survives a pickle
         return self
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         """The mean for each row."""
         return self._measure(X, lambda out: [out.mean])[0] + self._to_labels()[0]
 
@@ -72,15 +72,15 @@ class Regressor(RegressorMixin, BaseEstimator):
         """Standardised inputs, as the model takes them."""
         return widened(x, self.model_.dim)
 
-    def _check(self, out: Any) -> Iterator[tuple[Any, str, type[Warning]]]:
-        """Each kind of trouble: which predictions have it, what to say, and how."""
+    def _check(self, out: Prediction) -> Iterator[Trouble]:
+        """Each kind of trouble that a prediction may have."""
         yield ~out.ok, "are not to be trusted: the solver failed", ConvergenceWarning
 
     def _to_labels(self) -> tuple[float, float]:
         """The shift and the scale that take the model's output to raw units."""
         return self.y_shift_, self.y_scale_
 
-    def _measure(self, X: Any, measure: Any) -> np.ndarray:
+    def _measure(self, X: ArrayLike, measure: Callable[[Prediction], ArrayLike]) -> np.ndarray:
         """Rows of a function of the prediction, in the labels' units but not yet shifted."""
         check_is_fitted(self, "model_")
         rounding = _columns.check_columns(X)
@@ -117,26 +117,34 @@ class Regressor(RegressorMixin, BaseEstimator):
             )
         return x
 
-    def _name(self, column: Any) -> str:
+    def _name(self, column: int) -> str:
         return repr(getattr(self, "feature_names_in_", range(self.n_features_in_))[column])
 
 
 class DistributionRegressor(Regressor):
-    def predict(self, X: Any, return_std: bool = False) -> Any:
+    @overload
+    def predict(self, X: ArrayLike) -> np.ndarray: ...
+    @overload
+    def predict(self, X: ArrayLike, return_std: bool) -> np.ndarray | tuple[np.ndarray, ...]: ...
+    def predict(
+        self, X: ArrayLike, return_std: bool = False
+    ) -> np.ndarray | tuple[np.ndarray, ...]:
         """The mean for each row, and if asked, the standard deviation of y, noise included."""
 
-        def moments(out: Any) -> list:
+        def moments(out: Prediction) -> list:
             return [out.mean, _distribution(out).variance ** 0.5] if return_std else [out.mean]
 
         mean, *deviation = self._measure(X, moments)
         mean = mean + self._to_labels()[0]
         return (mean, *deviation) if return_std else mean
 
-    def predict_quantiles(self, X: Any, quantiles: Any = (0.05, 0.5, 0.95)) -> np.ndarray:
+    def predict_quantiles(
+        self, X: ArrayLike, quantiles: ArrayLike = (0.05, 0.5, 0.95)
+    ) -> np.ndarray:
         """Of y: one row for each of X, and one column for each quantile."""
         levels = np.reshape(np.asarray(quantiles, float), (-1, 1))
         if not ((levels > 0) & (levels < 1)).all():
-            raise ValueError(f"quantiles must lie between 0 and 1; got {quantiles}.")
+            raise ValueError(f"quantiles must lie between 0 and 1; got {quantiles!s}.")
         found = self._measure(X, lambda out: _distribution(out).quantile(levels))
         return found.T + self._to_labels()[0]
 
@@ -197,7 +205,7 @@ def check_pairs(n: int) -> None:
     limits.check_count(f"A layer on {n:,} rows", n**2, "comparisons", _MOST_PAIRS, advice)
 
 
-def _distribution(out: Any) -> Any:
+def _distribution(out: Prediction) -> Gaussian | Binned | GaussianMixture:
     if isinstance(out, Point):
         raise ValueError("This model predicts only a mean, so it has no deviation or quantiles.")
-    return out
+    return cast(Gaussian, out)

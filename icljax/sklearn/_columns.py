@@ -1,9 +1,9 @@
 """Reading a table's columns: refusing what is not a number, and finding their scales."""
 
 import datetime
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.utils import _safe_indexing
 
 ROUNDING = 4 * np.finfo(float).eps
@@ -15,26 +15,28 @@ class _NotNumbers(ValueError, TypeError):
     """scikit-learn raises the first for text and the second for objects, and callers catch them."""
 
 
-def check_columns(X: Any) -> list[float]:
+def check_columns(X: ArrayLike) -> list[float]:
     """Each column's rounding in its own dtype, as a share of its size. Shapes are not checked."""
     if hasattr(X, "columns"):
         names = list(getattr(X, "column_names", X.columns))
-        columns: Any = [np.asarray(_safe_indexing(X, j, axis=1)) for j in range(len(names))]
+        columns: list[np.ndarray] = [
+            np.asarray(_safe_indexing(X, j, axis=1)) for j in range(len(names))
+        ]
     else:
         table = _array(X)
         table = table[:, None] if table.ndim == 1 and table.dtype != object else table
-        columns = table.T if table.ndim == 2 else []
+        columns = list(table.T) if table.ndim == 2 else []
         names = list(range(len(columns)))
     for name, column in zip(names, columns, strict=True):
         _check(f"Column {name!r} of X", column)
     return [_rounding(column) for column in columns]
 
 
-def check_labels(y: Any) -> None:
+def check_labels(y: ArrayLike) -> None:
     _check("y", _array(y).ravel())
 
 
-def standardized(values: np.ndarray, rounding: float = ROUNDING) -> tuple[np.ndarray, Any, Any]:
+def standardized(values: np.ndarray, rounding: float = ROUNDING) -> tuple[np.ndarray, float, float]:
     """One column, and its shift and scale. The scale of a constant, up to rounding, is 0."""
     offsets, blur = values - values[0], rounding * np.abs(values[0])
     scale = offsets.std() * (offsets.std() > blur or np.ptp(offsets) > 8 * blur)
@@ -59,7 +61,7 @@ def units(x: np.ndarray) -> list[np.ndarray]:
     return [np.ones(len(typical)), typical][: 2 if np.ptp(typical) else 1]
 
 
-def _array(values: Any) -> np.ndarray:
+def _array(values: ArrayLike) -> np.ndarray:
     return np.asarray(values, object if isinstance(values, list | tuple) else None)
 
 
@@ -78,7 +80,7 @@ def _check(name: str, column: np.ndarray) -> None:
             raise _NotNumbers(f"{name} holds {fault[0]}, first in row {row}: {shown}. {fault[1]}")
 
 
-def _fault(cell: Any) -> tuple[str, str] | None:
+def _fault(cell: object) -> tuple[str, str] | None:
     """What a cell is, if it cannot be read as a number, and what to do. None is read as NaN."""
     kind = type(cell).__name__
     if kind in ("NAType", "NaTType"):
@@ -88,7 +90,7 @@ def _fault(cell: Any) -> tuple[str, str] | None:
     if isinstance(cell, complex | np.complexfloating):
         return "complex numbers", "Complex data not supported: use its real and imaginary parts."
     try:
-        float(0 if cell is None else cell)
+        float(0 if cell is None else cell)  # type: ignore[arg-type]
     except (TypeError, ValueError) as error:
         if isinstance(cell, str | bytes):
             return "text", "Drop it, or encode it as numbers, as OneHotEncoder does for categories."

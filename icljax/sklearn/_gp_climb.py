@@ -41,7 +41,7 @@ def climb(kernel: Kernel, x: np.ndarray, y: np.ndarray) -> Fitted:
     part = Likelihood(build, x, y, [_base.spread_rows(len(x), SCANNED)])
     start = _start(kernel, part, len(in_logs))
     reach = np.where(in_logs, _REACH, np.inf)
-    bounds = np.vstack([np.log([_AMPLITUDES, _RATIOS[[0, -1]]]), np.c_[-reach, reach]])
+    bounds = np.vstack([np.log(_AMPLITUDES), np.log(_RATIOS[[0, -1]]), np.c_[-reach, reach]])
     whole = Likelihood(build, x, y, blocks(x))
     if not math.isfinite((peak := whole.climb_with_care(start, bounds)).loss):
         raise _indefinite(kernel)

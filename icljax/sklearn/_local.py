@@ -1,12 +1,13 @@
 """A constructed local polynomial, with its degree and bandwidth by cross-validation."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from icljax import construct
 from icljax._core import checks
+from icljax.distributions import Prediction
 from icljax.sklearn import _base
 from icljax.sklearn._local_search import Search, check_size
 
@@ -33,20 +34,20 @@ class LocalPolynomialRegressor(_base.Regressor):
             infinite if the column is left out.
     """
 
-    def __init__(self, degree: int | None = None, bandwidth: Any = None):
+    def __init__(self, degree: int | None = None, bandwidth: ArrayLike | None = None):
         self.degree, self.bandwidth = degree, bandwidth
 
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
         (n, columns), varying = x.shape, self._varying()
         degree = None if self.degree is None else checks.integer("degree", self.degree, 0)
         check_size(n, len(varying), degree)
-        bound = _BOUND * np.abs(y).max() or 1.0
+        bound = _bound(y)
         search = Search(x[:, varying], y, degree, bound)
         if self.bandwidth is None:
             best = search.best()
             common = search.common(best.degree) if len(varying) > 1 else best.widths[0]
-            self.bandwidth_: Any = np.float64(common)
-            factors: Any = np.divide(best.widths, self.bandwidth_)
+            self.bandwidth_: ArrayLike = np.float64(common)
+            factors = np.divide(best.widths, common)
         else:
             best = search.with_widths(self._given(varying))
             self.bandwidth_, factors = self.bandwidth, np.where(np.isinf(best.widths), np.inf, 1)
@@ -75,15 +76,19 @@ class LocalPolynomialRegressor(_base.Regressor):
     def _inputs(self, x: np.ndarray) -> np.ndarray:
         return x[:, self.columns_]
 
-    def _check(self, out: Any) -> Iterator[tuple[Any, str, type[Warning]]]:
-        empty, thin = out.diagnostics.empty, out.diagnostics.thin
+    def _check(self, out: Prediction) -> Iterator[_base.Trouble]:
+        empty, thin = np.asarray(out.diagnostics.empty), np.asarray(out.diagnostics.thin)
         yield (
             empty,
             "have no training point within the bandwidth, and get y's mean",
             _base.RangeWarning,
         )
-        reached = np.abs(out.mean) >= (1 - 1e-9) * self.model_.target.bound
+        reached = np.abs(out.mean) >= (1 - 1e-9) * _bound(self.context_[1])
         text = "are clipped, as the polynomial goes far beyond the range of y"
-        yield out.diagnostics.out_of_range | reached, text, _base.RangeWarning
+        yield np.asarray(out.diagnostics.out_of_range) | reached, text, _base.RangeWarning
         yield thin, "have too few neighbours to fix the polynomial", _base.RangeWarning
         yield from super()._check(out)
+
+
+def _bound(y: np.ndarray) -> float:
+    return _BOUND * np.abs(y).max() or 1.0

@@ -6,14 +6,13 @@ import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
 from icljax import heads, storage
 from icljax._core.numerics import cast
-from icljax.distributions import Point
+from icljax.distributions import Point, Prediction
 from icljax.model import Transformer, predict
 from icljax.priors import context_range
 from icljax.sklearn import _base
@@ -38,9 +37,13 @@ class PretrainedRegressor(_base.DistributionRegressor):
         zoom_, gain_: The factors on standardised x and y.
     """
 
-    _kept: Any = slice(None)  # the columns that the model sees
+    _kept: np.ndarray | slice = slice(None)  # the columns that the model sees
 
-    def __init__(self, model: Any = "gp-d16", context: tuple[int, int] | None = None):
+    def __init__(
+        self,
+        model: str | os.PathLike | Transformer = "gp-d16",
+        context: tuple[int, int] | None = None,
+    ):
         self.model, self.context = model, context
 
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
@@ -112,7 +115,7 @@ class PretrainedRegressor(_base.DistributionRegressor):
         x = self.zoom_ * super()._inputs(x[:, self._kept])
         return x if embedding.calibrated is None else embedding.x_shift + embedding.x_scale * x
 
-    def _check(self, out: Any) -> Iterator[tuple[Any, str, type[Warning]]]:
+    def _check(self, out: Prediction) -> Iterator[_base.Trouble]:
         if (outside := out.diagnostics.out_of_range) is not None:
             yield outside, "lie outside the range that the model was made for", _base.RangeWarning
         yield from super()._check(out)
@@ -120,7 +123,7 @@ class PretrainedRegressor(_base.DistributionRegressor):
     def _label_units(self) -> tuple[float, float]:
         """What a standardised label is shifted by, and multiplied by."""
         embedding = self.model_.embedding
-        if embedding.calibrated is None:
+        if embedding.calibrated is None or embedding.y_shift is None or embedding.y_scale is None:
             return 0.0, self.gain_
         return float(embedding.y_shift), self.gain_ * float(embedding.y_scale)
 
@@ -136,7 +139,7 @@ class PretrainedRegressor(_base.DistributionRegressor):
 _crps = jax.jit(lambda out, y: out.crps(y))
 
 
-def _held_out(out: Any, y: np.ndarray, unit: float) -> float:
+def _held_out(out: Prediction, y: np.ndarray, unit: float) -> float:
     """The CRPS of a distribution, or the squared error of a mean, in standardised units."""
     full = np.resize(y, out.mean.shape)
     if isinstance(out, Point):
