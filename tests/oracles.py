@@ -113,3 +113,36 @@ def exact_ridge(penalty, x, y, query):
 
 def plus(first, second):
     return lambda a, b: first(a, b) + second(a, b)
+
+
+def times(first, second):
+    return lambda a, b: first(a, b) * second(a, b)
+
+
+def constant(variance):
+    return lambda a, b: np.full((len(a), len(b)), float(variance))
+
+
+def rational_quadratic(lengthscale=1.0, alpha=1.0, amplitude=1.0):
+    def kernel(a, b):
+        squares = cdist(a / np.asarray(lengthscale), b / np.asarray(lengthscale), "sqeuclidean")
+        return amplitude**2 * (1 + squares / (2 * alpha)) ** -alpha
+
+    return kernel
+
+
+def periodic(period=1.0, lengthscale=1.0, amplitude=1.0):
+    """As an RBF on the unit circles that the coordinates wind around."""
+
+    def wound(x):
+        angles = 2 * np.pi * x / np.asarray(period)
+        return np.hstack([f(angles) / np.asarray(lengthscale) for f in (np.cos, np.sin)])
+
+    return lambda a, b: rbf(1.0, amplitude)(wound(a), wound(b))
+
+
+def gp_joint(kernel, noise, x, y, query):
+    """The mean and covariance of f, for one noise or one for each point."""
+    k = kernel(x, query)
+    solved = np.linalg.solve(kernel(x, x) + np.eye(len(x)) * np.square(noise), k)
+    return y @ solved, kernel(query, query) - k.T @ solved

@@ -91,6 +91,25 @@ link = { type = "Besov", dim = 1, levels = 2, shift = [0.5] }
     assert (built.frames.shape, built.link.shift.tolist()) == ((2, 2, 1), [0.5])
 
 
+def test_a_config_builds_sums_and_products_of_kernels():
+    prior = """[prior]
+type = "GP"
+dim = 2
+noise = 1
+[prior.kernel]
+type = "Sum"
+first = { type = "Constant", variance = 4 }
+[prior.kernel.second]
+type = "Product"
+first = { type = "RationalQuadratic", alpha = 2, lengthscale = 5 }
+second = { type = "Periodic", period = [1, 3] }
+"""
+    Path("job.toml").write_text(prior + CONFIG[CONFIG.index("[model]") :])
+    built = _train._prior(_schema.read(Path("job.toml"))["prior"]).kernel
+    kernel = 4 + icl.kernels.RationalQuadratic(5, 2) * icl.kernels.Periodic([1, 3])
+    helpers.close(built(helpers.prompt().x), kernel(helpers.prompt().x), 0)
+
+
 def test_demo(capsys):
     assert main("demo", "--out", "here") == 0
     text = capsys.readouterr().out

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from icljax._core import checks, limits
@@ -144,7 +145,8 @@ class _Pair(Kernel):
         return self._combine(self.first.variances(a), self.second.variances(a))
 
     def peak(self, dim: int) -> Array:
-        return self._combine(self.first.peak(dim), self.second.peak(dim))
+        peaks = [jnp.asarray(part.peak(dim)) for part in (self.first, self.second)]
+        return self._combine(*cast(peaks, common_float(*peaks)))
 
     @property
     def stationary(self) -> bool:
@@ -177,7 +179,14 @@ class Product(_Pair, tag="kernel.product"):
 
 
 def _as_kernel(value: Kernel | Scalar) -> Kernel:
-    return value if isinstance(value, Kernel) else Constant(value)
+    if isinstance(value, Kernel):
+        return value
+    if not isinstance(value, jax.Array | np.ndarray | np.number | int | float):
+        raise ValueError(
+            "A kernel combines only with other icljax kernels and numbers; got "
+            f"{type(value).__name__}, from {type(value).__module__}."
+        )
+    return Constant(value)
 
 
 def _points(points: Numbers) -> Array:
