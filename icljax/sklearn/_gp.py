@@ -1,6 +1,7 @@
 """A constructed GP solver, with hyperparameters by marginal likelihood."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 
 import jax
@@ -116,6 +117,12 @@ class GPRegressor(_base.DistributionRegressor):
             raw = climb(start, x[rows], y[rows] + self.y_shift_ / self.y_scale_)
             if raw.loss < best.loss:
                 best, offset, self.y_shift_ = raw, self.y_shift_ / self.y_scale_, 0.0
+        if best.floored and best.noise > 0.01:
+            text = (
+                "The kernel's prior deviation on X is so much larger than y's that the noise could "
+                "not be fitted, and is too large. Subtract an origin from X, if it is far from 0."
+            )
+            warnings.warn(text, _base.RangeWarning, stacklevel=4)
         factor, (labels, errors) = best.kernel.first.peak(x.shape[1]), best.left_out
         self.kernel_ = jax.device_get(factor * self.y_scale_**2 * best.kernel.second)
         self.context_ = (x, y + offset)

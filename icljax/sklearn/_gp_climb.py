@@ -30,6 +30,7 @@ class Fitted(NamedTuple):
     loss: float
     kernel: Product
     noise: float
+    floored: bool  # the noise is the least allowed
     left_out: tuple[np.ndarray, np.ndarray]
 
 
@@ -46,7 +47,8 @@ def climb(kernel: Kernel, x: np.ndarray, y: np.ndarray) -> Fitted:
     if not math.isfinite((peak := whole.climb_with_care(start, bounds)).loss):
         raise _indefinite(kernel)
     fitted, noise = build(peak.logs)
-    return Fitted(peak.loss, fitted, float(noise), whole.left_out(peak.logs))
+    floored = peak.logs[1] < bounds[1, 0] + 0.01
+    return Fitted(peak.loss, fitted, float(noise), floored, whole.left_out(peak.logs))
 
 
 def _in_logs(kernel: Kernel) -> np.ndarray:

@@ -1,6 +1,7 @@
 """`GPRegressor` with a kernel object, in raw units."""
 
 import pickle
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import icljax as icl
 from icljax.kernels import RBF, Kernel, Linear, Periodic
-from icljax.sklearn import GPRegressor
+from icljax.sklearn import GPRegressor, RangeWarning
 
 pytestmark = pytest.mark.filterwarnings("error")
 RNG = np.random.default_rng(0)
@@ -104,6 +105,11 @@ def test_a_number_that_is_not_positive_is_fitted_too():
     assert fitted.kernel_.second.center == pytest.approx(fitted.y_shift_ / 3 - 2, abs=0.2)
 
 
+def test_a_noise_that_is_held_up_by_a_far_origin_warns():
+    with pytest.warns(RangeWarning, match="noise could not be fitted"):
+        GPRegressor(Linear() + 1e12, depth=6).fit(YEARS + 1e6, 10 * YEARS[:, 0] + NOISE)
+
+
 def test_a_variance_of_zero_stays():
     x = np.c_[NOISE, YEARS - 1994]
     fitted = GPRegressor(Linear([1, 0]) + 1).fit(x, 20 * NOISE + x[:, 1])
@@ -113,7 +119,7 @@ def test_a_variance_of_zero_stays():
 @pytest.mark.parametrize("name", ["rbf", "matern"])
 def test_a_named_kernel_in_raw_units(name):
     x, y = np.c_[YEARS, np.full(64, 7)], 40 * (np.sin(YEARS[:, 0]) + NOISE)
-    assert_is_the_gp_of_its_kernel(GPRegressor(name).fit(x, y), x, y, x[:5] + [0.1, 0])
+    assert_is_the_gp_of_its_kernel(GPRegressor(name).fit(x, y), x, y, np.add(x[:5], [0.1, 0]))
 
 
 def test_constant_labels():
@@ -137,7 +143,7 @@ def test_bad_kernels(options, message):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore")
 def test_scikit_learns_checks():
-    results = check_estimator(GPRegressor(Cauchy(3.0) + Linear()))
+    with warnings.catch_warnings(action="ignore"):
+        results = check_estimator(GPRegressor(Cauchy(3.0) + Linear()))
     assert sum(result["status"] == "passed" for result in results) > 40
