@@ -107,7 +107,7 @@ def test_a_number_that_is_not_positive_is_fitted_too():
 
 def test_a_noise_that_is_held_up_by_a_far_origin_warns():
     with pytest.warns(RangeWarning, match="noise could not be fitted"):
-        GPRegressor(Linear() + 1e12, depth=6).fit(YEARS + 1e6, 10 * YEARS[:, 0] + NOISE)
+        GPRegressor(Linear() + 4e6, depth=6).fit(YEARS, 10 * YEARS[:, 0] + NOISE - 4e4)
 
 
 def test_a_variance_of_zero_stays():
