@@ -111,6 +111,13 @@ def test_repeated_queries_without_noise(kernel):
     assert np.isnan(gp_joint(kernel, 0.0, prompt).log_prob(values[0].ravel()))
 
 
+def test_close_queries_whose_covariance_is_mostly_rounding():
+    x, query = (np.linspace(0, 3, size, dtype=np.float32) for size in (30, 200))
+    out = gp_joint(RBF(1.0, 100.0), 0.0, icl.Prompt(x, 100 * np.sin(x), query))
+    assert np.linalg.eigvalsh(out.covariance)[0] < -1e-4
+    assert np.abs(out.sample(helpers.KEY) - out.mean).max() < 2  # of a deviation of 100
+
+
 def test_a_batch_of_joint_distributions_and_an_indefinite_one():
     matrices = np.array([[[1, 0.5], [0.5, 2]], [[1, 2], [2, 1]]], np.float32)
     out = jax.vmap(icl.JointGaussian)(np.zeros((2, 2), np.float32), matrices)
