@@ -96,7 +96,7 @@ def _section(name: str, config: dict) -> Iterator[None]:
         raise
 
 
-def _call(module: ModuleType, table: dict) -> Any:
+def _call(module: ModuleType, table: dict) -> Any:  # noqa: ANN401
     """Calls what the table's type names, after building the tables inside it."""
     arguments = {name: value for name, value in table.items() if name != "type"}
     for name in arguments.keys() & {"kernel", "first", "second", "inputs"}:
