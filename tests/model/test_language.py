@@ -115,7 +115,8 @@ def test_nested_loops_compile_once_and_share_their_scores():
         return icl.Transformer(r, Embedding(2), blocks, r.fit, tied=tied)
 
     small, large = (model([smooth, Loop([smooth, Loop([smooth, smooth], n)], n)]) for n in (2, 50))
-    assert len(operations(small)) == len(found := operations(large))
+    found = operations(large)
+    assert len(operations(small)) == len(found)
     matrices = [name for name, shapes in found if any(s[-2:] == (37, 37) for s in shapes)]
     assert matrices.count("exp") == 1
     assert "scan" not in matrices  # their gradient is not added up turn by turn
