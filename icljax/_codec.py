@@ -1,6 +1,7 @@
 """A model's structure as JSON, with its arrays set aside by name."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
@@ -45,7 +46,7 @@ def encode(tree: PyTree) -> tuple[Json, dict[str, ArrayLike]]:
                 f"Two different functions are both called {name}, and a file holds only their "
                 "names. Give each a name of its own."
             )
-        return {"type": "function", "name": name}
+        return {"type": "function", "name": name, "arguments": _arguments(value)}
 
     def visit(node: PyTree, path: tuple[str, ...]) -> Json:
         if node is None:
@@ -79,9 +80,17 @@ def decode(
     """The inverse of `encode`. Values are not checked: training may have taken them anywhere."""
     given, used = _by_name(attention) | _by_name(functions), set()
 
-    def function(name: str, role: str) -> Callable:
+    def function(name: str, arguments: str | None, role: str) -> Callable:
         used.add(name)
         if name in given:
+            if (
+                arguments
+                and function_name(given[name]) == name
+                and _arguments(given[name]) != arguments
+            ):
+                raise ValueError(
+                    f"The model uses functools.partial({name}, {arguments}). Pass that."
+                )
             return given[name]
         advice = f"Pass it as functions=, or if its name has changed, as {{{name!r}: function}}."
         if role != "target":
@@ -109,7 +118,7 @@ def decode(
             case "reference" if node["name"] in _ESTIMATORS:
                 return _ESTIMATORS[node["name"]]
             case "function":
-                return function(node["name"], role)
+                return function(node["name"], node.get("arguments"), role)
         kind, stored = registry.find(node["type"]), node["fields"]
         role = {"attention": "attention function", "target.equals": "target"}.get(
             node["type"], "function"
@@ -132,6 +141,18 @@ def decode(
 def function_name(function: Callable) -> str:
     inner = getattr(function, "func", function)  # of a functools.partial
     return getattr(inner, "__name__", type(inner).__name__)
+
+
+def _arguments(function: Callable) -> str | None:
+    """Those that a `functools.partial` fixes, as far as they can be written down."""
+    if not isinstance(function, functools.partial):
+        return None
+    given = [("", a) for a in function.args] + [
+        (f"{k}=", a) for k, a in sorted(function.keywords.items())
+    ]
+    return ", ".join(
+        k + (repr(a) if isinstance(a, str | int | float | None) else "...") for k, a in given
+    )
 
 
 def _by_name(functions: Functions) -> dict[str, Callable]:

@@ -41,6 +41,16 @@ class Head(Pytree):
 
     constants: ClassVar[tuple[str, ...]] = ()
 
+    def __init_subclass__(cls, tag: str | None = None) -> None:
+        super().__init_subclass__(tag)
+        if (
+            isinstance(cls.constants, str)
+            or not {*cls.constants} <= vars(cls)["__dataclass_fields__"].keys()
+        ):
+            raise ValueError(
+                f"{cls.__name__}.constants must be a tuple of its fields; got {cls.constants!r}."
+            )
+
     @property
     def width(self) -> int:
         """How many numbers the head reads."""
@@ -78,7 +88,7 @@ class Point(Head, tag="head.point"):
 class Gaussian(Head, tag="head.gaussian"):
     """Reads a mean and a number whose softplus is the standard deviation."""
 
-    width = 2
+    width, default_loss = 2, "log_loss"
 
     def predict(self, outputs: Array, shift: Scalar, scale: Scalar) -> distributions.Gaussian:
         deviation = scale * (jax.nn.softplus(outputs[:, 1]) + 1e-6)
@@ -94,7 +104,7 @@ class Moments(Head, tag="head.moments"):
 
     floor: Scalar = 0.0
 
-    width = 2
+    width, default_loss = 2, "log_loss"
 
     def predict(self, outputs: Array, shift: Scalar, scale: Scalar) -> distributions.Gaussian:
         variance = jnp.maximum(scale**2 * outputs[:, 1], self.floor)
@@ -106,7 +116,7 @@ class Bins(Head, tag="head.bins"):
 
     edges: Array
     tails: bool = static(default=True)
-    constants = ("edges",)
+    constants, default_loss = ("edges",), "log_loss"
 
     def __post_init__(self) -> None:
         self._set(edges=checked_edges(self.edges, self.tails))
@@ -196,7 +206,7 @@ class MomentBins(Head, tag="head.moment_bins"):
     def __post_init__(self) -> None:
         self._set(edges=checked_edges(self.edges, tails=False))
 
-    width = 2
+    width, default_loss = 2, "log_loss"
 
     def predict(self, outputs: Array, shift: Scalar, scale: Scalar) -> distributions.Binned:
         moments, middle = (
@@ -215,10 +225,6 @@ class MomentBins(Head, tag="head.moment_bins"):
             beyond |= rounding * jnp.sqrt(variance) > 0.02  # the mean's, in standard deviations
         xi = (self.edges[1:] + self.edges[:-1]) / 2 - middle
         logits = matmul(natural, jnp.stack([xi, xi**2])) + jnp.log(jnp.diff(self.edges))[None]
-        out = distributions.Binned(self.edges, logits, False)
-        added = distributions.Diagnostics(
-            error_bound=jnp.abs(out.mean - moments.mean),
-            variance_bound=jnp.abs(out.variance - variance),
-            out_of_range=beyond,
+        return distributions.Binned(
+            self.edges, logits, False, distributions.Diagnostics(out_of_range=beyond)
         )
-        return out.replace(diagnostics=jax.lax.stop_gradient(added))

@@ -111,7 +111,7 @@ def nested(position=None, shared=False):
     inner = Loop([Block(smooth), Block(drift, feed_forward=soften)], 2)
     where = r.position[:3] if position == "one_hot" else r.position[[0, 0, 0]]
     blocks = [
-        Block(feed_forward=FeedForward(r.x[0] - 1, r.u, "softplus")),
+        Block(feed_forward=FeedForward(r.x[0] - jnp.ones(1), r.u, "softplus")),
         *[Block(Attention(r.x[0], r.y, where, r.s[[0, 0, 0]].times(0.1), mean=True))]
         * bool(position),
         Loop([Block(mix, Skip(r.s, r.u.times(0.1)), move), inner], 3),

@@ -71,7 +71,50 @@ def test_a_function_as_the_target_gives_bounds_and_flags(x64):
     assert icl.predict(wild, prompt).diagnostics.diverged.all()
     assert icl.predict(wild.replace(target=None), prompt).ok.all()
     unsure = wild.replace(target=functools.partial(icl.reference.gp, icl.kernels.RBF(99.0), 0.0))
-    assert np.isinf(icl.predict(unsure, prompt).diagnostics.error_bound).all()
+    out = icl.predict(unsure, prompt)
+    assert np.isinf(out.diagnostics.error_bound).all()
+    assert not out.ok.any()
+
+
+def test_a_target_keeps_its_own_tied_weights():
+    teacher, prompt = descent(1.0), icl.Prompt([1, -1], [2, -2], [1])
+    out = icl.predict(descent(0.5, target=functools.partial(icl.predict, teacher)), prompt)
+    helpers.close(out.diagnostics.error_bound, 0.25, 1e-5)
+
+
+def test_the_bound_covers_what_a_head_changes():
+    doubled = subclass(icl.heads.Point, predict=lambda _, z, *units: icl.Point(2 * z[:, 0]))
+    model = icl.construct.least_squares(1, 30).replace(head=doubled())
+    helpers.close(icl.predict(model, icl.Prompt([1], [3], [1])).diagnostics.error_bound, 3, 1e-4)
+
+
+def test_a_changed_formula_inherits_no_shortcut():
+    class Squared(icl.kernels.Linear):
+        def matrix(self, a, b):
+            return (1 + super().matrix(a, b)) ** 2
+
+    class Growing(icl.kernels.RBF):
+        def evaluate(self, a, b):
+            return super().evaluate(a, b) * jnp.sum(a * b)
+
+    class Turned(icl.kernels.Periodic):
+        def matrix(self, a, b):
+            return super().matrix(a, b) * (a @ b.T)
+
+    x = np.array([[1.0], [3.0]])
+    helpers.close(Growing()(x), oracles.rbf()(x, x) * (x @ x.T), 1e-6)
+    found = [kernel().diagonal(x) for kernel in (Squared, Growing, Turned)]
+    helpers.close(found, [np.array(a) for a in ([4, 100], [1, 9], [1, 9])], 1e-6)
+    assert not Growing().bounded
+    assert parts.Cauchy([1, 2]).scale.shape == (2,)
+
+
+def test_a_partial_must_be_passed_again_as_it_was():
+    leaky = functools.partial(jax.nn.leaky_relu, negative_slope=0.5)
+    icl.save("model", helpers.standard(activation=leaky))
+    with pytest.raises(ValueError, match=r"partial\(leaky_relu, negative_slope=0.5\)"):
+        icl.load("model", functions=jax.nn.leaky_relu)
+    assert icl.load("model", functions=leaky).blocks[0].feed_forward.activation is leaky
 
 
 class Residual(icl.model.Target):
@@ -220,6 +263,8 @@ def solved(**attributes):
             lambda: headed(width=1, predict=lambda _, z, *units: icl.Point(z)),
             r"mean of shape \(2,\)",
         ),
+        (lambda: headed(constants=("noise")), "must be a tuple of its fields"),
+        (lambda: descent(0.5, target=Residual), "instance of icljax.model.Target"),
         (lambda: solved(), "does not define build"),
         (lambda: solved(build=lambda *_: None), "must be a model"),
         (lambda: solved(name="cg"), "has a solver named 'cg'"),

@@ -53,7 +53,7 @@ class GPConjugateGradients(GPSolver):
     """
 
     implicit: bool = static(default=False)
-    name = "cg"
+    name, options = "cg", ("spectrum",)  # which only `depth` reads
 
     @property
     def least_depth(self) -> int:
@@ -89,6 +89,8 @@ class GPConjugateGradients(GPSolver):
 
     def depth(self, problem: GPProblem, tolerance: float) -> int:
         """It is never slower than Chebyshev's steps on A, and is usually far quicker."""
+        if not (problem.spectrum or problem.kernel.bounded):
+            raise ValueError("A depth for a kernel that is not `bounded` needs spectrum=(lo, hi).")
         lo, hi = depths.interval(problem.spectrum or problem.bounds(preconditioned=False))
         steps = depths.chebyshev(lo, hi, math.sqrt(problem.shrinkage(tolerance)))
         return 3 + self.implicit + 3 * steps
@@ -97,36 +99,47 @@ class GPConjugateGradients(GPSolver):
 class LinearConjugateGradients(LinearSolver):
     """Conjugate gradients on w, which every token carries. It needs no spectrum.
 
-    A step is three blocks, and two more take none. Any that are left over are empty.
+    A step is three blocks, and three more take none. Any that are left over are empty. It divides
+    H by its trace and Xᵀy by its size, so that the products stay in range in any units: w is the
+    register `a` times `gain`.
     """
 
-    name, least_depth = "cg", 5
+    name, options, least_depth = "cg", ("spectrum",), 6
 
     def build(self, problem: LinearProblem, depth: int) -> Transformer:
         widths = {name: 1 if name in _NUMBERS else problem.dim for name in _System._fields}
-        r = Registers(x=problem.dim, y=1, one=1, fit=1, **widths)
-        w = _System(*(r[name] for name in _System._fields))
-        start = Block(Attention(r.one, r.y, r.x, w.residual + w.direction, mean=True))
-        step = _step(
+        scalars = dict.fromkeys(("y", "one", "square", "trace", "size", "gain", "fit"), 1)
+        r = Registers(x=problem.dim, **scalars, b=problem.dim, raw=problem.dim, **widths)
+        w, ones = _System(*(r[name] for name in _System._fields)), [0] * problem.dim
+        measure = Block(
+            [
+                Attention(1, r.y, r.x, r.b, mean=True),
+                Attention(1, 1, r.square, r.trace, mean=True),
+            ],
+            Skip(Tied("ridge") * r.one, r.trace),
+            FeedForward(concat(r.b, -r.b), r.size[ones * 2]),
+        )
+        start = _divide((r.b, r.size, w.residual + w.direction), (r.size, r.trace, r.gain))
+        multiply = Block(
+            Attention(w.direction, r.x, r.x, r.raw, mean=True),
+            Skip(Tied("ridge") * w.direction, r.raw),
+            _divide((r.raw, r.trace, w.product)),
+        )
+        first, second, third = _step(
             [w],
-            multiply=Block(
-                Attention(w.direction, r.x, r.x, w.product, mean=True),
-                Skip(Tied("ridge") * w.direction, w.product),
-            ),
+            multiply,
             scaled=lambda vector, u, v, output: Attention(u, v, vector, output, mean=True),
             # Higher than a GP's, since rounding in the null space of H would otherwise grow.
             floor=float(8 * jnp.finfo(problem.ridge.dtype).eps) ** 2,
         )
-        blocks = (
-            start,
-            *_repeated(step, depth - 2),
-            Block(Attention(r.x, w.a, r.one, r.fit, mean=True)),
-        )
+        step = [first, second.replace(skips=[*second.skips, Skip(r.raw, -r.raw)]), third]
+        fit = Block(Attention(r.x, w.a, r.gain, r.fit, mean=True))
+        blocks = (measure, Block(feed_forward=start), *_repeated(step, depth - 3), fit)
         return Transformer(r, Embedding(problem.dim), blocks, r.fit, tied={"ridge": problem.ridge})
 
     def depth(self, lo: float, hi: float, tolerance: float) -> int:
         """It is never slower than Chebyshev's steps, in H's norm."""
-        return 2 + 3 * depths.chebyshev(lo, hi, tolerance * math.sqrt(lo / hi))
+        return 3 + 3 * depths.chebyshev(lo, hi, tolerance * math.sqrt(lo / hi))
 
 
 class _System(NamedTuple):
@@ -139,9 +152,9 @@ class _System(NamedTuple):
     advance: Map  # (r·r)·p
     retreat: Map  # (r·r)·s
     turn: Map  # (r′·r′)·p
-    square: Map  # r·r
+    length: Map  # r·r
     curvature: Map  # p·s
-    square_floor: Map
+    length_floor: Map
     curvature_floor: Map
 
 
@@ -160,17 +173,11 @@ def _step(
         stale = concat(*(getattr(s, name) for s in systems for name in names))
         return [Skip(stale, -stale)]
 
-    def divide(*ratios: tuple[Map, Map, Map]) -> FeedForward:
-        """Adds each (dividend, divisor, output)."""
-        gate, hidden, output = zip(*ratios, strict=True)
-        hidden = tuple(h[[0] * width(g)] for g, h in zip(gate, hidden, strict=True))
-        return FeedForward(concat(*hidden), concat(*output), "reciprocal", concat(*gate))
-
     sums, moves, turns, keeps, ratios = [], [], [], [], []
     for s in systems:
         r, p, curvature = s.residual, s.direction, s.curvature + s.curvature_floor
         sums += [
-            scaled(1, r, r, s.square + s.square_floor.times(floor)),
+            scaled(1, r, r, s.length + s.length_floor.times(floor)),
             scaled(1, p, s.product, s.curvature + s.curvature_floor.times(floor)),
             scaled(p, r, r, s.advance),
             scaled(s.product, r, r, s.retreat),
@@ -178,12 +185,19 @@ def _step(
         moves += [(s.advance, curvature, s.a), (s.retreat, curvature, -r)]
         turns += [scaled(p, r, r, s.turn)]
         keeps += [Skip(p, -p), Skip(r, p)]
-        ratios += [(s.turn, s.square + s.square_floor, p)]
+        ratios += [(s.turn, s.length + s.length_floor, p)]
     return [
-        multiply.replace(skips=[*multiply.skips, *clear("square", "turn")]),
-        Block(sums, clear("product"), divide(*moves)),
-        Block(turns, keeps + clear("curvature", "advance", "retreat"), divide(*ratios)),
+        multiply.replace(skips=[*multiply.skips, *clear("length", "turn")]),
+        Block(sums, clear("product"), _divide(*moves)),
+        Block(turns, keeps + clear("curvature", "advance", "retreat"), _divide(*ratios)),
     ]
+
+
+def _divide(*ratios: tuple[Map, Map, Map]) -> FeedForward:
+    """Adds each (dividend, divisor, output). A divisor has one column."""
+    gate, divisors, output = zip(*ratios, strict=True)
+    hidden = (h[[0] * width(g)] for g, h in zip(gate, divisors, strict=True))
+    return FeedForward(concat(*hidden), concat(*output), "reciprocal", concat(*gate))
 
 
 def _repeated(step: list[Block], layers: int) -> tuple[Loop | Block, ...]:

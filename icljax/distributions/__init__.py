@@ -2,7 +2,7 @@
 
 from icljax.distributions._binned import Binned, checked_edges
 from icljax.distributions._blocks import by_blocks
-from icljax.distributions._diagnostics import Diagnostics, combined, gathered
+from icljax.distributions._diagnostics import Diagnostics, gathered, only_flags
 from icljax.distributions._gaussian import Gaussian, check_comparable
 from icljax.distributions._joint import JointGaussian
 from icljax.distributions._mixture import GaussianMixture

@@ -2,6 +2,7 @@
 
 from dataclasses import KW_ONLY
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -38,28 +39,16 @@ class Diagnostics(Pytree):
     collapsed: Bool[Array, "*#m"] | None = None
 
 
+def only_flags(diagnostics: Diagnostics) -> Diagnostics:
+    names = ("diverged", "out_of_range", "empty", "thin", "collapsed")
+    return Diagnostics(**{name: getattr(diagnostics, name) for name in names})
+
+
 def unflagged(ok: Array, diagnostics: Diagnostics) -> Array:
     """Clears `ok` wherever a flag is set."""
-    for flag in (
-        diagnostics.diverged,
-        diagnostics.out_of_range,
-        diagnostics.empty,
-        diagnostics.thin,
-        diagnostics.collapsed,
-    ):
-        ok = ok if flag is None else ok & ~flag
+    for flag in jax.tree.leaves(only_flags(diagnostics)):
+        ok = ok & ~flag
     return ok
-
-
-def combined(first: Diagnostics, then: Diagnostics) -> Diagnostics:
-    """Of two stages in a row. Flags accumulate, and bounds add where the first stage has them."""
-    fields = {}
-    for name, value in vars(then).items():
-        if value is not None and (earlier := getattr(first, name)) is not None:
-            fields[name] = earlier | value if value.dtype == bool else earlier + value
-        elif value is not None and value.dtype == bool:
-            fields[name] = value
-    return first.replace(**fields)
 
 
 def gathered(*found: Diagnostics, shape: tuple[int, ...]) -> Diagnostics:
@@ -69,6 +58,9 @@ def gathered(*found: Diagnostics, shape: tuple[int, ...]) -> Diagnostics:
         checks.instance("What a target returns", diagnostics, Diagnostics, "icljax.Diagnostics")
         for name, value in vars(diagnostics).items():
             if value is not None:
+                if jnp.shape(value) not in ((), shape):
+                    got = jnp.shape(value)
+                    raise ValueError(f"The diagnostics' {name} must have shape {shape}; got {got}.")
                 value = jnp.broadcast_to(value, shape)
                 fields[name] = jnp.maximum(fields[name], value) if name in fields else value
     return Diagnostics(**fields)

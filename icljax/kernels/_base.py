@@ -29,11 +29,27 @@ class Kernel(Pytree):
 
     __array_ufunc__ = None  # so that a NumPy number leaves `*` to `__rmul__`
 
+    def __init_subclass__(cls, tag: str | None = None) -> None:
+        """A new formula inherits none of the shortcuts and properties of an old one."""
+        own = vars(cls).keys() & {"evaluate", "matrix"}
+        parents = cls.__mro__[1 : cls.__mro__.index(Kernel)]
+        if own and any(vars(parent).keys() & {"evaluate", "matrix"} for parent in parents):
+            for name in ("matrix", "variances", "peak", "stationary", "nonnegative", "bounded"):
+                if name not in vars(cls):
+                    setattr(cls, name, vars(Kernel)[name])
+        super().__init_subclass__(tag)
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, list) and all(isinstance(v, int | float) for v in value):
+                self._set(**{name: checks.floats(name, value)})
+
     def evaluate(self, a: Float[Array, " d"], b: Float[Array, " d"]) -> Float[Array, ""]:
         """κ(a, b) for two points. Its derivative must be finite where a = b."""
-        if type(self).matrix is Kernel.matrix:
-            raise ValueError(f"{type(self).__name__} must define evaluate(self, a, b).")
-        return self.matrix(a[None], b[None])[0, 0]
+        for kind in type(self).__mro__:
+            if (matrix := vars(kind).get("matrix", Kernel.matrix)) is not Kernel.matrix:
+                return matrix(self, a[None], b[None])[0, 0]
+        raise ValueError(f"{type(self).__name__} must define evaluate(self, a, b).")
 
     def matrix(self, a: Float[Array, "m d"], b: Float[Array, "n d"]) -> Float[Array, "m n"]:
         """`evaluate` for every pair. Define this in its place if you have a quicker way."""
@@ -44,7 +60,7 @@ class Kernel(Pytree):
         """`evaluate` for each point with itself. Define it too if you have a quicker way."""
         if self.stationary:
             return jnp.broadcast_to(self.peak(a.shape[1]), len(a))
-        return jax.vmap(self._number)(a, a)
+        return jax.vmap(lambda point: self.matrix(point, point)[0, 0])(a[:, None])
 
     @property
     def stationary(self) -> bool:
@@ -67,7 +83,7 @@ class Kernel(Pytree):
             raise ValueError(f"{type(self).__name__} is not stationary, and does not define peak.")
         leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(self)]
         origin = jnp.zeros(dim, common_float(*leaves))
-        return self._number(origin, origin)
+        return self.matrix(origin[None], origin[None])[0, 0]
 
     def __call__(self, a: Numbers, b: Numbers | None = None) -> Float[Array, "m n"]:
         """The matrix κ(aᵢ, bⱼ) between points of shapes (m, d) and (n, d); `b` defaults to `a`."""

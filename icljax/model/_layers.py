@@ -153,7 +153,8 @@ class FeedForward(Pytree, tag="feed_forward"):
         output: Where each unit writes.
         activation: "relu", "gelu", "silu", "sigmoid", "softplus"; "softmax", over the units;
             "reciprocal", which is 0 where the unit's square underflows; "stop_gradient", the
-            identity with no derivative; or your own function of one token's vector of units.
+            identity with no derivative; or your own function of one token's vector of units, which
+            must be finite on every row, the queries' too.
         gate: If given, multiplies each unit after its activation.
         bias: One number per unit.
     """
@@ -181,6 +182,8 @@ class FeedForward(Pytree, tag="feed_forward"):
             checks.one_of("activation", self.activation, _activations.NAMES)
         if isinstance(self.bias, Map):
             raise ValueError("bias holds numbers, not registers. Add those to hidden.")
+        if isinstance(self.bias, list):
+            self._set(bias=checks.floats("bias", self.bias))
 
     def _activate(self, hidden: Array, gate: Array | None, axis: int = 1) -> Array:
         """`axis` is the one along which the units lie."""

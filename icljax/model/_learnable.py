@@ -51,14 +51,17 @@ def learnable(model: Transformer, *, scores: bool = True) -> Transformer:
                     return leaf
                 return jax.tree.map(lambda a: a[turns[-leaf.loops :]], model.tied[leaf.name])
 
-            return free(jax.tree.map(take, node, is_leaf=lambda n: isinstance(n, PerLayer)), gains)
+            bound = substitute(node, Tied, model.tied)
+            return free(jax.tree.map(take, bound, is_leaf=lambda n: isinstance(n, PerLayer)), gains)
 
         for _ in lengths:
             one = jax.vmap(one)
         return one(*jnp.indices(lengths))
 
     def convert(label: str, part: PyTree, lengths: tuple[int, ...] = ()) -> "Part | list":
-        if isinstance(part, tuple):
+        if isinstance(part, Tied):
+            return convert(label, model.tied[part.name], lengths)
+        if isinstance(part, tuple | list):
             return [convert(f"{label}_{i}", each, lengths) for i, each in enumerate(part)]
         if isinstance(part, Loop):
             return part.replace(block=convert(label, part.block, (*lengths, part.length)))

@@ -235,6 +235,20 @@ class Concat(Map, tag="map.concat"):
             yield from part._write(tuple(itertools.islice(remaining, len(part._widths()))))
 
 
+class Constant(Map, tag="map.constant"):
+    weight: Array
+    inner: Map
+
+    def _widths(self) -> tuple[int, ...]:
+        return (_resolved(self.weight).size,)
+
+    def _read(self, state: State) -> Columns:
+        return (read(self.inner, state) * _resolved(self.weight).reshape(1, -1),)
+
+    def _write(self, columns: Columns) -> Writes:
+        return write(self.inner, (matmul(columns[0], self.weight.reshape(-1, 1)),))
+
+
 class Picked(Map, tag="map.picked"):
     columns: tuple[int, ...] = static()
     inner: Map
@@ -264,10 +278,7 @@ def as_map(value: Map | Weight) -> Map:
     if isinstance(value, Map):
         return value
     one = Slot("one", 1)
-    if isinstance(value, int | float):
-        return one.times(value)
-    weight = _weight(value)
-    return weight * (repeated(one, len(weight)) if getattr(weight, "ndim", 0) else one)
+    return one.times(value) if isinstance(value, int | float) else Constant(_weight(value), one)
 
 
 def repeated(map_: Map, count: int) -> Map:
@@ -306,7 +317,7 @@ def _resolved(weight: Array | Reference | Map) -> Array:
     if isinstance(weight, Reference):
         raise ValueError(
             f"The map uses {weight}, whose value only the model knows. Put model.tied"
-            f"[{weight.name!r}] in its place, or read the matrix from icljax.untie(model)."
+            f"[{weight.name!r}] in its place, or take the columns that you want before using it."
         )
     return weight if isinstance(weight, Array) else _weight(weight)
 

@@ -11,7 +11,7 @@ from jax import Array
 from icljax._core import checks
 from icljax._core.numerics import cast
 from icljax._core.scores import map_blocks
-from icljax.distributions import Diagnostics, Prediction, combined, gathered
+from icljax.distributions import Diagnostics, Prediction, gathered
 from icljax.model import _functions, _run
 from icljax.model._maps import State, read
 from icljax.model._target import Target
@@ -62,6 +62,8 @@ def prepare(model: Transformer, prompt: Prompt) -> Transformer:
     if model.bfloat16:
         if model.is_construction:
             raise ValueError("A construction cannot run in bfloat16: its solver needs the digits.")
+        if model.embedding.position == "index":
+            raise ValueError("bfloat16 cannot count positions beyond 256. Use position='one_hot'.")
         blocks, tied = cast((model.blocks, model.tied), jnp.bfloat16)
         model = model.replace(blocks=blocks, tied=tied)
     validate(model)
@@ -138,8 +140,23 @@ def finish(model: Transformer, readouts: Array, finite: Array, found: Diagnostic
     # After the head, so that a NaN cannot reach the gradient of a weight that queries share.
     arrays = {name: a for name, a in vars(out).items() if isinstance(a, Array) and name != "edges"}
     out._set(**{name: masked(values) for name, values in arrays.items()})
-    out._set(diagnostics=combined(found, out.diagnostics))
+    found = _through_head(
+        found, *jax.lax.stop_gradient((out, readouts, model.embedding._label_units()))
+    )
+    out._set(diagnostics=gathered(found, out.diagnostics, shape=finite.shape))
     return out
+
+
+def _through_head(
+    found: Diagnostics, out: Prediction, readouts: Array, units: tuple
+) -> Diagnostics:
+    """Bounds on the read-outs, as bounds on the prediction that the head made of them."""
+    (shift, scale), error, variance = units, found.error_bound, None
+    if error is not None:
+        error += jnp.abs(out.mean - shift - scale * readouts[:, 0])
+    if found.variance_bound is not None and hasattr(out, "variance") and readouts.shape[1] > 1:
+        variance = found.variance_bound + jnp.abs(out.variance - scale**2 * readouts[:, 1])
+    return found.replace(error_bound=error, variance_bound=variance)
 
 
 def embed(model: Transformer, prompt: Prompt, prefixes: bool = False) -> tuple[State, State]:

@@ -11,7 +11,7 @@ from icljax._core.numerics import epsilon
 from icljax._core.pytree import Pytree, static
 from icljax._core.registry import Absent
 from icljax._core.types import PyTree
-from icljax.distributions import Diagnostics, Prediction
+from icljax.distributions import Diagnostics, Prediction, gathered, only_flags
 from icljax.model import _functions
 from icljax.model._maps import State
 from icljax.prompt import Prompt, keep
@@ -40,7 +40,8 @@ class Target(Pytree):
         """Judges one query from inside the model, with one number in each field.
 
         `context` holds the last layer's registers on the context's rows, by name, and `readout`
-        is what the head reads.
+        is what the head reads. Bounds are for a read-out of a mean and then a variance, and
+        whatever the head changes is added to them.
         """
         return Diagnostics()
 
@@ -67,15 +68,16 @@ class Equals(Target, tag="target.equals"):
 
     @classmethod
     def of(cls, function: Callable) -> "Equals":
-        if not callable(function):
+        if not callable(function) or isinstance(function, type):
             raise ValueError(
                 "target must be the function of a prompt that the model should equal, or an "
-                f"icljax.model.Target; got {type(function).__name__}."
+                f"instance of icljax.model.Target; got {function!r}."
             )
         if not isinstance(function, functools.partial):
             return cls(function, {}, ())
         given = {str(i): value for i, value in enumerate(function.args)} | function.keywords
-        settings = {name: value for name, value in given.items() if _is_setting(value)}
+        ours = getattr(function.func, "__module__", "").startswith("icljax.")
+        settings = {name: value for name, value in given.items() if _is_setting(value, ours)}
         numbers = {name: value for name, value in given.items() if name not in settings}
         return cls(function.func, numbers, tuple(settings.items()))
 
@@ -95,20 +97,23 @@ class Equals(Target, tag="target.equals"):
 
         # A solver that starts from 0 is this far off only if its steps amplify the error.
         size = jnp.abs(jnp.where(keep(prompt), prompt.y, 0)).max() + jnp.abs(exact.mean)
-        flags = exact.diagnostics
-        empty = (prompt.size == 0) & (not hasattr(exact, "variance"))  # a posterior gives its prior
-        return Diagnostics(
+        far, flags = jnp.abs(prediction.mean - exact.mean) > 2 * size, exact.diagnostics
+        empty = (prompt.size == 0) & (not hasattr(exact, "variance"))  # a posterior has its prior
+        found = Diagnostics(
             error_bound=bound("mean", flags.error_bound),
             variance_bound=bound("variance", flags.variance_bound),
-            diverged=exact.ok & (jnp.abs(prediction.mean - exact.mean) > 2 * size),
-            empty=empty if flags.empty is None else flags.empty | empty,
-            thin=flags.thin,
+            diverged=far | (jnp.isfinite(prediction.mean) & ~jnp.isfinite(exact.mean)),
+            empty=empty,
         )
+        return gathered(found, only_flags(flags), shape=far.shape)
 
 
-def _is_setting(value: PyTree) -> bool:
+def _is_setting(value: PyTree, ours: bool) -> bool:
+    """A user's function may branch on a Python float, and none of ours does."""
     if isinstance(value, tuple):
-        return all(map(_is_setting, value))
+        return all(_is_setting(item, ours) for item in value)
+    if isinstance(value, float):
+        return not ours
     return isinstance(value, int | str | None) or (
         callable(value) and jax.tree_util.all_leaves([value])
     )

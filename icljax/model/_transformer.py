@@ -77,7 +77,8 @@ class Transformer(Pytree, tag="transformer"):
         checks.instance("readout", self.readout, Map | Reference, "an expression in the registers")
         if self.target is not None and not isinstance(self.target, Target):
             self._set(target=Equals.of(self.target))
-        self._set(blocks=tuple(self.blocks), tied=dict(self.tied or {}))
+        blocks = [self.blocks] if isinstance(self.blocks, Part) else self.blocks
+        self._set(blocks=tuple(blocks), tied=dict(self.tied or {}))
 
     @property
     def dim(self) -> int:
@@ -119,12 +120,12 @@ def substitute(tree: PyTree, kind: type[Reference], weights: Mapping[str, PyTree
 
 def bind(model: Transformer) -> Transformer:
     """Resolves the references. Each use of a weight then holds the very same array."""
-    model = substitute(model, Tied, model.tied)
+    target, model = model.target, substitute(model.replace(target=None), Tied, model.tied)
     outside = (model.embedding, model.readout, model.head, model.norm)
     for node in jax.tree.leaves(outside, is_leaf=lambda node: isinstance(node, PerLayer)):
         if isinstance(node, PerLayer):
             raise ValueError(f"PerLayer({node.name!r}) is used outside a Loop. Use Tied.")
-    return model.replace(blocks=_loops.with_stacks(model.blocks, model.tied))
+    return model.replace(blocks=_loops.with_stacks(model.blocks, model.tied), target=target)
 
 
 def check_unrolled(job: str, depth: int) -> None:

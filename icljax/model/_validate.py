@@ -41,6 +41,10 @@ def _block(where: str, block: Block, model: Transformer) -> None:
         _same_width(where, source=skip.source, output=skip.output)
     if (ff := block.feed_forward) is not None:
         _same_width(where, hidden=ff.hidden, gate=ff.gate, output=ff.output)
+        if ff.bias is not None and ff.bias.shape not in ((), (1,), (units := width(ff.hidden),)):
+            raise ValueError(
+                f"{where}: bias has shape {ff.bias.shape}, but there are {units} units."
+            )
 
 
 def _attention(where: str, head: Attention, shared: bool) -> None:
@@ -51,6 +55,8 @@ def _attention(where: str, head: Attention, shared: bool) -> None:
             f"{where}: {head.heads} heads cannot share {width(head.key)} key and "
             f"{width(head.value)} value columns equally."
         )
+    if head.self_weight is not None and head.self_weight.size != 1:
+        raise ValueError(f"{where}: self_weight must be one number; got {head.self_weight.shape}.")
     if shared and head.keys in ("query", "all"):
         raise ValueError(
             f"{where} has keys={head.keys!r}, so queries that share a sequence would change "

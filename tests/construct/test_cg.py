@@ -48,18 +48,17 @@ def test_each_step_for_a_gp_is_the_plain_iteration(kernel, oracle, attention):
 @pytest.mark.parametrize("penalty", [0, 0.2])
 def test_each_step_for_least_squares_is_the_plain_iteration(penalty):
     x, y, _ = oracles.arrays(prompt := helpers.prompt(m=1, dim=5))
-    trace = icl.trace(least_squares(5, 2 + 3 * 5, solver="cg", ridge=penalty), prompt)
+    trace = icl.trace(least_squares(5, 3 + 3 * 5, solver="cg", ridge=penalty), prompt)
     expected = [*iterates(x.T @ x / 12 + penalty * np.eye(5), y @ x / 12, 5)]
-    helpers.close(trace["a"][4:-1:3, 0, -1], np.array(expected), 1e-10)
+    helpers.close((trace["a"] * trace["gain"])[5:-1:3, 0, -1], np.array(expected), 1e-10)
 
 
 def test_the_depth_is_the_one_asked_for_and_the_width_is_constant():
     models = [gp(RBF(), 0.2, 2, depth, solver="cg") for depth in (6, 7, 8, 3000)]
     assert [model.depth for model in models] == [6, 7, 8, 3000]
     assert {model.registers.width for model in models} == {31}
-    for options in ({"spectrum": (1, 2)}, {"step_size": 1.0}):
-        with pytest.raises(ValueError, match="'cg' solver takes no"):
-            gp(RBF(), 0.2, 2, 9, solver="cg", **options)
+    with pytest.raises(ValueError, match="'cg' solver takes no step_size"):
+        gp(RBF(), 0.2, 2, 9, solver="cg", step_size=1.0)
 
 
 @pytest.mark.parametrize(
@@ -133,6 +132,17 @@ def test_a_gp_in_raw_units(unit):
     expected = oracles.gp(oracles.rbf(), 0.3, x, y, query)
     helpers.close((out.mean / unit, out.variance / unit**2), expected, 1e-4)
     assert out.ok.all()
+
+
+def test_least_squares_in_raw_units():
+    x, y, query = oracles.arrays(helpers.prompt())
+    for across, up in [(1e-4, 1e-4), (1e-6, 1), (1e4, 1e6), (1e6, 1), (1, 1e-9)]:
+        prompt = icl.Prompt(
+            *(jnp.asarray(a, "float32") for a in (across * x, up * y, across * query))
+        )
+        out = icl.predict(least_squares(2, 32, solver="cg", dtype="float32"), prompt)
+        helpers.close(out.mean / up, oracles.ridge(0, x, y, query), 1e-5)
+        assert out.ok.all()
 
 
 def test_a_forecast_of_carbon_dioxide_at_mauna_loa():

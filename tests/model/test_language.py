@@ -67,6 +67,7 @@ def test_activations(activation, expected):
         (lambda: Skip(R.x + np.arange(3.0), R.out), X + np.arange(3)),
         (lambda: Skip(concat(R.x[1], 4, Tied("c")), R.out), [-2, 4, 9]),
         (lambda: Skip(sum([R.x, R.x]) - Tied("c"), R.out), 2 * X - 9),
+        (lambda: Skip(R.x - Tied("v"), R.out), X - [1, 2, 3]),
         (lambda: Attention(1, R.y, 1, R.out), [7, 7, 7]),
         (lambda: Attention(1, 1, R.y, R.out, self_value=R.x), X + 7),
         (lambda: FeedForward(R.x[0], R.out, "reciprocal", gate=R.x), 2 * X),
@@ -75,7 +76,11 @@ def test_activations(activation, expected):
 )
 def test_slices_constants_and_scalars_that_broadcast(part, expected):
     field = {Skip: "skips", Attention: "attention", FeedForward: "feed_forward"}[type(part())]
-    close(run(Block(**{field: part()}), c=9.0), np.array(expected, float), 1e-12)
+    close(
+        run(Block(**{field: part()}), c=9.0, v=np.array([1.0, 2, 3])),
+        np.array(expected, float),
+        1e-12,
+    )
 
 
 def test_nested_loops_take_their_weights_in_order():
@@ -170,6 +175,7 @@ def loop(weight, **tied):
         (lambda: run(Block(skips=Skip(R.x, R.s))), "equally wide"),
         (lambda: Attention(R.x, R.x, R.y, R.s, "softmax", self_weight=R.s), "not a register"),
         (lambda: FeedForward(R.x, R.out, bias=R.s), "not registers"),
+        (lambda: run(Block(feed_forward=FeedForward(R.x, R.out, bias=[1, 2]))), "are 3 units"),
         (lambda: Skip(R.x, 1.0), "output must be an expression"),
         (lambda: Block(Skip(R.x, R.out)), "attention must be Attention; got Skip"),
         (lambda: Loop([Skip(R.x, R.out)], 2), "must be blocks or loops; got Skip"),
