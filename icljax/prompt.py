@@ -106,37 +106,42 @@ class Task(Pytree):
 
 def _warn_if_blurred(prompt: Prompt, *given: Numbers) -> None:
     """Data with a large offset, such as timestamps, lose their differences in rounding."""
-
-    def exactly(given: Numbers, shape: tuple[int, ...]) -> np.ndarray | None:
-        unchanged = isinstance(given, jax.Array | np.ndarray) and given.dtype == prompt.dtype
-        exact = None if unchanged else checks.known(given)
-        return None if exact is None else exact.astype(np.longdouble).reshape(shape)
-
     mask = checks.known(True if prompt.mask is None else prompt.mask)
-    if mask is None:
+    changed = [not isinstance(a, jax.Array | np.ndarray) or a.dtype != prompt.dtype for a in given]
+    if mask is None or not any(changed) or not mask.any() or not prompt.y.size:
         return
-    kept = np.broadcast_to(mask, prompt.y.shape)
-    x, y, query = map(exactly, given, (prompt.x.shape, (*kept.shape, 1), prompt.query.shape))
-    x, y = (None if values is None else values[kept] for values in (x, y))
-    if query is not None:  # a query's rounding counts against the context's spread too
-        query = np.vstack([query.reshape(-1, prompt.dim), *([] if x is None else [x])])
-    for name, values in {"x": x, "y": y, "query": query}.items():
-        if values is not None and any(_is_blurred(c, prompt.dtype) for c in values.T):
+    kept = np.broadcast_to(mask, prompt.y.shape).ravel()
+    for name, values, differs in zip(("x", "y", "query"), given, changed, strict=True):
+        if not differs or (exact := checks.known(values)) is None or not exact.size:
+            continue
+        rows = exact.reshape(-1, 1 if name == "y" else prompt.dim)
+        if name != "query":
+            blurred = _is_blurred(rows[kept], rows[kept], prompt.dtype, gaps=True)
+        elif (x := checks.known(given[0])) is not None:
+            blurred = _is_blurred(rows, x.reshape(-1, prompt.dim)[kept], prompt.dtype, gaps=False)
+        else:
+            continue
+        if blurred:
             cure = ", or use float64" if prompt.dtype == np.float32 else ""
             text = f"{prompt.dtype} blurs the values of {name}. Subtract their offset{cure}."
             return warnings.warn(text, RuntimeWarning, stacklevel=4)
 
 
-def _is_blurred(values: np.ndarray, dtype: np.dtype) -> bool:
-    """Whether rounding is large beside their spread or their usual gap, if they vary at all."""
-    values = values[np.isfinite(values)]
-    with np.errstate(over="ignore"):
-        errors = np.abs(values.astype(dtype) - values)
-    if not errors.any():
-        return False
-    spread, gap = np.ptp(values), np.median(np.diff(np.unique(values), append=values.max()))
-    worst, usual = errors.max(), np.median(errors)
-    return bool(1e-6 * worst < spread < 1e3 * worst or 1e-6 * usual < gap < 2 * usual)
+def _is_blurred(values: np.ndarray, context: np.ndarray, dtype: np.dtype, gaps: bool) -> bool:
+    """Whether rounding is large beside a column's spread, or its usual gap, if it varies at all."""
+    wide = np.longdouble if dtype == np.float64 else np.float64
+    values, context = values.astype(wide), context.astype(wide)
+    with np.errstate(all="ignore"):
+        errors = np.nan_to_num(np.abs(values.astype(dtype) - values), posinf=0)
+        worst, ends = errors.max(axis=0), np.vstack([values, context[:1]])
+        varies, spread = np.ptp(context, axis=0) > 1e-6 * worst, np.ptp(ends, axis=0)
+        blurred = varies & (np.maximum(spread, np.ptp(context, axis=0)) < 1e3 * worst)
+        if gaps and len(values) > 1 and worst.any():  # the first rows are enough to show them
+            steps = np.diff(np.sort(values[:256], axis=0), axis=0)
+            usual = np.median(errors[:256], axis=0)
+            merged = (1e-6 * usual < steps) & (steps < 2 * usual)
+            blurred |= 2 * merged.sum(axis=0) > (steps > 0).sum(axis=0)
+    return bool(blurred.any())
 
 
 def keep(prompt: Prompt) -> Bool[Array, "*batch n"]:

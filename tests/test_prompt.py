@@ -63,11 +63,19 @@ TIMES = 1_700_000_000 + 10 * np.arange(32)
         (lambda: {"x": np.append(TIMES[1:], 0)}, "x"),
         (lambda: {"y": TIMES.astype(np.uint32)}, "y"),
         (lambda: {"x": 1.7e9 + 128 * np.arange(32), "query": [1_700_000_060]}, "query"),
+        (lambda: {"x": np.float32(1.7e9 + 128 * np.arange(32)), "query": [1_700_000_060]}, "query"),
     ],
 )
 def test_blurred_integers_warn_too(change, name):
     with pytest.warns(RuntimeWarning, match=f"blurs the values of {name}"):
         icl.Prompt(**{"x": np.arange(32), "y": np.arange(32), "query": [1]} | change())
+
+
+@pytest.mark.filterwarnings("error")
+def test_harmless_rounding_is_silent():
+    assert icl.Prompt([0.1], [0.3], [0.1000001]).size == 1
+    assert icl.Prompt([0.1, 0.7], [0.3, 0.1 + 0.2], [0.2, 0.2 + 1e-9, 1e9 + 0.5]).size == 2
+    assert icl.Prompt(np.append(np.linspace(0, 1, 9), 1e12 + 1), np.ones(10), [0]).size == 10
 
 
 def test_large_integers_do_not_wrap_around():

@@ -26,7 +26,7 @@ def design(kind, seed, dtype, dim=4, rows=24, orders=6):
     if kind == "offset":
         x[:, 0], x[:, -1] = 1, x[:, -1] + 10 ** rng.uniform(0, digits - 1)
     elif kind == "near":
-        x[:, -1] = x[:, 0] + 10 ** -rng.uniform(0, digits - 1) * x[:, -1]
+        x[:, -1] = x[:, 0] + 10 ** -rng.uniform(0, digits + 1) * x[:, -1]
     elif kind == "powers":
         x = (x[:, :1] + 10 ** rng.uniform(-1, digits / 4)) ** np.arange(dim)
     elif kind == "collinear":  # in the context alone, so that the choice of solution shows
@@ -66,7 +66,9 @@ def test_ridge_is_right_or_flagged_and_within_its_bound(kind, dtype):
         exact = oracles.exact_ridge(penalty, x, y, query)
         error = np.abs(out.mean - exact)
         assert (error <= out.diagnostics.error_bound).all()
-        assert (~out.ok | (error <= 2e-3 * (np.abs(y).max() + np.abs(exact)))).all()
+        # Where columns are dependent to rounding, the shortest solution is not the exact one.
+        stands = out.ok & (np.isfinite(out.diagnostics.error_bound) | (kind != "near"))
+        assert (~stands | (error <= 2e-3 * (np.abs(y).max() + np.abs(exact)))).all()
         flagged += list(~out.ok)
     assert np.mean(flagged) <= (0.35 if kind in ("offset", "near", "powers") else 0)
 
@@ -77,6 +79,25 @@ def test_digits_that_run_out_are_flagged(x64):
         x = ((offset + i)[:, None] ** np.arange(degree + 1)).astype(dtype)
         out = least_squares(icl.Prompt(x, ((i - 9.5) ** degree).astype(dtype), x[:2]))
         assert out.diagnostics.diverged.all()
+
+
+@pytest.mark.parametrize(("start", "step"), [(20240102, 2), (1e7, 1), (1.7e9, 128)])
+def test_a_column_that_varies_in_its_last_digits_is_not_dropped_in_silence(start, step):
+    x = np.c_[np.ones(4), start + step * np.arange(4)]
+    out = least_squares(icl.Prompt(x, [2, 4, 6, 8], x[:1]))
+    assert abs(out.mean[0] - 2) <= out.diagnostics.error_bound[0]
+    assert not out.ok[0] or abs(out.mean[0] - 2) < 0.05
+
+
+def test_dummies_beside_an_intercept_and_a_year_are_not_flagged():
+    t = np.arange(62)
+    x = np.c_[t**0, np.eye(3)[t % 3], 2000 + t % 4]
+    y = t % 3 + 0.5 * (t % 4) + np.sin(t**2)
+    out = least_squares(icl.Prompt(x[2:], y[2:], x[:2]))
+    error = np.abs(out.mean - oracles.exact_ridge(0, x[2:], y[2:], x[:2]))
+    assert (error <= out.diagnostics.error_bound).all()
+    assert (out.diagnostics.error_bound < 0.02).all()
+    assert out.ok.all()
 
 
 @pytest.mark.parametrize("width", [1, 100])
@@ -244,6 +265,14 @@ def test_a_float32_gp_with_a_linear_term_far_from_zero(offset):
     gram = oracle(x, x) + 0.01 * np.eye(24)
     evidence = -(y @ np.linalg.solve(gram, y) + np.linalg.slogdet(2 * np.pi * gram)[1]) / 2
     helpers.close(icl.reference.gp_log_marginal_likelihood(kernel, 0.1, prompt), evidence, 1e-4)
+
+
+def test_a_float32_gp_on_labels_with_an_offset_is_flagged():
+    x = np.linspace(0, 5, 200)
+    assert icl.reference.gp(RBF(), 0.03, icl.Prompt(x, np.sin(x) + 10, [1.3])).ok[0]
+    assert not icl.reference.gp(RBF(), 0.03, icl.Prompt(x, np.float32(np.sin(x) + 1e5), [1.3])).ok[
+        0
+    ]
 
 
 def test_a_float32_gp_is_right_or_flagged():

@@ -33,7 +33,8 @@ class Attention(Pytree, tag="attention"):
         output: Where the result is written.
         kind: The name of a function in `icljax.attention`, or your own function
             `f(q, k, v, mask=mask)` for one head, where `mask` has shape (m, n). Row j of q is
-            the token at position j, and every query is at position n. Rows must not be mixed.
+            the token at position j, and every query is just after the context. It must not mix
+            rows, and must count keys by the mask, since the shapes include padding.
         keys: Which tokens are keys: the "context", the "query" alone, "all", or "causal",
             where a context point sees itself and those before it and a query sees them all.
             Padding is never a key.
@@ -111,17 +112,16 @@ class Attention(Pytree, tag="attention"):
         values: Columns,
         own: Columns | None,
         mask: Array | None,
-        causal: bool,
+        causal: _own_attention.Causal,
         position: int | None = None,
     ) -> Columns:
         """All heads, given the results of the maps. Rows that are queries have a `position`."""
 
         def head(q: Array, k: Array, values: Columns, own: Columns | None) -> Columns:
             if callable(self.kind):
-                visible = jnp.broadcast_to(True if mask is None else mask, (len(q), len(k)))
-                visible = jnp.tril(visible) if causal else visible
-                return (_own_attention.attend(self.kind, q, k, join(values), visible, position),)
-            return attend(self._rule(), q, k, values, own, mask, causal)
+                v = join(values)
+                return (_own_attention.attend(self.kind, q, k, v, mask, causal, position),)
+            return attend(self._rule(), q, k, values, own, mask, bool(causal))
 
         if self.heads == 1:
             return head(q, k, values, own)

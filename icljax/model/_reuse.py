@@ -113,7 +113,7 @@ def _predict_prefixes(model: Transformer, prompt: Prompt) -> Prediction:
 
     def earlier(head: Attention, k: Array, values: Columns) -> Memory:
         if callable(head.kind):  # it may read positions, so the keys stay where they are
-            return Memory(k, values, jnp.tri(len(k), k=-1, dtype=bool) & keep(prompt)[None])
+            return Memory(k, values, keep(prompt), causal="strict")
         return Memory(delayed(k), tuple(map(delayed, values)), visible, causal=True)
 
     memory = [

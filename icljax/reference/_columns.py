@@ -8,6 +8,7 @@ column first (Hough and Vavasis, SIAM J. Matrix Anal. Appl. 18, 1997), so that n
 enters the combination that cancels a long one.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -31,6 +32,25 @@ class Columns(NamedTuple):
     independent: Bool[Array, " d"]
     lengths: Float[Array, " d"]
     turn: Int[Array, " d"]
+
+    def remainders(self, x: Float[Array, "n d"]) -> Float[Array, "n d"]:
+        """What the others leave of each dropped column. It is 0 if they leave nothing at all.
+
+        That is below x's rounding, so the leading bits are multiplied on a grid, without any.
+        """
+        units, eps = power_of_two(jnp.abs(x).max(axis=0)), epsilon(x)
+        mixes = jnp.where(self.independent[None], 0, self.basis * units[:, None])
+        x, mixes = x / units[None], mixes / power_of_two(jnp.abs(mixes).sum(axis=0))[None]
+        grid = 2.0 ** (jnp.finfo(x.dtype).nmant // 2 - 1)
+        coarse, rough = (jnp.round(a * grid) / grid for a in (x, mixes))
+        left = matmul(coarse, rough) + (matmul(x - coarse, mixes) + matmul(coarse, mixes - rough))
+        basis = jnp.where(self.independent[None], self.basis * units[:, None], 0)
+        white, lengths = matmul(x, basis), self.lengths / units
+        noise = eps * matmul(lengths, jnp.abs(basis)).max() * jnp.linalg.norm(left, axis=0)
+        noise += eps * matmul(lengths, jnp.abs(mixes)) * math.sqrt(len(units)) / grid
+        for _ in range(2):  # the mixes' own rounding leaves a part that the kept columns span
+            left -= matmul(white, matmul(white.T, left))
+        return jnp.where(jnp.linalg.norm(left, axis=0)[None] > 4 * noise[None], left, 0)
 
 
 def orthogonalize(x: Float[Array, "n d"], most: Int[Array, ""], penalty: Array) -> Columns:

@@ -105,7 +105,8 @@ def posterior_and_evidence(
 
 @jax.jit
 def _evidence(kernel: Kernel, noise: Array, prompt: Prompt) -> Array:
-    _, evidence, vague = posterior_and_evidence(kernel, noise, prompt)
+    prompt = sanitize(prompt)[0]
+    _, evidence, vague = posterior_and_evidence(kernel, noise, prompt.replace(query=prompt.x[:0]))
     return jnp.where(vague, jnp.nan, evidence)
 
 

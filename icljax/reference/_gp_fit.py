@@ -1,10 +1,14 @@
-"""A GP's posterior, by Cholesky factorisation over its points and QR over its weights."""
+"""A GP's posterior, by Cholesky factorisation over its points and QR over its weights.
+
+Each factorisation or solve waits for the one before. Under `vmap` on a CPU, two that could run side
+by side can deadlock XLA's threads.
+"""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve, solve_triangular
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
 from icljax._core import limits
@@ -49,11 +53,13 @@ def fit(kernel: Kernel, noise: Array, prompt: Prompt, added: Array, joint: bool)
     prior, prompt = terms.variances(), terms.features(prompt)
     rows = jnp.argsort(~keep(prompt))[: prompt.dim]
     few = Prompt(prompt.x[rows], prompt.y[rows], prompt.query, keep(prompt)[rows])
-    points = _by_points(Linear(prior), noise[rows] if noise.ndim else noise, few, added, joint)
+    weights = _by_weights(prior, noise, prompt, joint)[0]
+    waiting = prior + 0 * weights.vague.astype(prior.dtype)
+    points = _by_points(Linear(waiting), noise[rows] if noise.ndim else noise, few, added, joint)
     many = prompt.size > prompt.dim
     each, whole = many | points.singular, many | points.vague
     chosen = Fit(each, each, each.any(), each, each, evidence=whole, vague=whole)
-    return jax.tree.map(jnp.where, chosen, _by_weights(prior, noise, prompt, joint), points)
+    return jax.tree.map(jnp.where, chosen, weights, points)
 
 
 def rounding_floor(gram: Float[Array, "n n"]) -> Float[Array, ""]:
@@ -74,41 +80,55 @@ def _by_points(
     kept, (n, m) = keep(prompt), (len(prompt.x), len(prompt.query))
     needed = 3 * n * (n + m) * prompt.dtype.itemsize
     limits.check_memory(f"An exact GP on {n:,} points and {m:,} queries", needed, "Use fewer.")
-    gram = kernel(prompt.x)
-    factor, singular, noiseless = _factor(gram, noise, kept)
+    gram = jnp.where(kept[:, None] & kept[None], kernel(prompt.x), 0)
+    floor = rounding_floor(gram)
+    factor = jnp.linalg.cholesky(gram + jnp.diag(jnp.where(kept, jnp.maximum(noise**2, floor), 1)))
+    # An irregular vector finds the smallest eigenvalue, to which the floor may be negligible.
+    irregular = jnp.cos(jnp.cumsum(kept).astype(gram.dtype) ** 2)
+    features = None if terms is None else terms.features(prompt)
+    columns = [
+        prompt.y,
+        irregular,
+        kernel(prompt.x, prompt.query),
+        *([features.x] if features else []),
+    ]
+    white = solve_triangular(
+        factor, jnp.where(kept[:, None], jnp.column_stack(columns), 0), lower=True
+    )
+    y, v, x = white[:, 0], white[:, 2 : 2 + m], white[:, 2 + m :]
 
-    def whitened(columns: Array) -> Array:
-        return solve_triangular(factor, jnp.where(kept[:, None], columns, 0), lower=True)
-
-    y, v = whitened(prompt.y[:, None])[:, 0], whitened(kernel(prompt.x, prompt.query))
     prior, log_determinant = kernel.diagonal(prompt.query), jnp.log(jnp.diag(factor)).sum()
     mean, variance = matmul(y, v), jnp.maximum(prior - jnp.sum(v**2, axis=0), 0)
     covariance = (kernel(prompt.query) if joint else 0) - _products(v, joint)
-    evidence, flags, vague = -jnp.sum(y**2) / 2, singular, singular
-    if terms is not None:
-        features, unit = terms.features(prompt), jnp.ones((), y.dtype)
-        x = whitened(features.x)
+    evidence, flags, vague = -jnp.sum(y**2) / 2, jnp.zeros(m, bool), jnp.array(False)
+    if terms is not None and features is not None:
         left = Prompt(x, y, features.query - matmul(v.T, x), kept)
-        more = _by_weights(terms.variances(), unit, left, joint)
+        more, weights = _by_weights(terms.variances(), jnp.ones((), y.dtype), left, joint)
         mean, variance = mean + more.mean, variance + more.variance
         covariance, evidence = covariance + more.covariance, more.evidence
-        flags, vague = flags | more.singular, vague | more.vague
-        y = y - matmul(x, _weights(terms.variances(), unit, left)[0])
+        flags, vague, y = more.singular, more.vague, y - matmul(x, weights)
 
+    solved = solve_triangular(
+        *jax.lax.stop_gradient((factor.T, jnp.column_stack([y, white[:, 1], v])))
+    )
+    noiseless = noise.min() ** 2 < floor
+    singular = noiseless & ~(floor * jnp.linalg.norm(solved[:, 1]) < 1e-3)
+    flags, vague = flags | singular, vague | singular
     # The moments' change when each entry of the matrix moves by its rounding.
-    solved = solve_triangular(factor.T, jnp.column_stack([y, v]))
     sizes = jnp.linalg.norm(jnp.sqrt(jnp.diag(gram))[:, None] * solved, axis=0)
     eps = epsilon(y) * (1 + jnp.sqrt(prompt.size.astype(y.dtype)) / 2)
-    total, spread = variance + added, jnp.abs(jnp.where(kept, prompt.y, 0)).max()
-    flags |= eps * sizes[0] * sizes[1:] > _TOLERANCE * (spread + jnp.sqrt(total))
+    total = variance + added
+    # The padding copies a real point. Without noise, equal labels are all the scale that there is.
+    spread = jnp.where(noiseless, jnp.abs(prompt.y).max(), jnp.ptp(prompt.y))
+    flags |= eps * sizes[0] * sizes[2:] > _TOLERANCE * (spread + jnp.sqrt(total))
     # Without noise, the variance at a context point is 0, and has no digits to lose.
     exempt = noiseless if kernel.stationary else noise.min() == 0
-    flags |= ~exempt & (eps * (prior + sizes[1:] ** 2) > _TOLERANCE * total)
+    flags |= ~exempt & (eps * (prior + sizes[2:] ** 2) > _TOLERANCE * total)
     return Fit(mean, variance, covariance, prior, flags, evidence - log_determinant, vague)
 
 
 def _weights(prior: Array, noise: Array, prompt: Prompt) -> tuple[Array, ...]:
-    """The weights' posterior mean; and in the prior's units, their scales, R and x's rounding.
+    """The weights' posterior mean; and in the prior's units, their scales, R⁻¹ and x's rounding.
 
     QR of [X; noise·I] avoids squaring the condition number.
     """
@@ -120,19 +140,21 @@ def _weights(prior: Array, noise: Array, prompt: Prompt) -> tuple[Array, ...]:
     x *= scale[None]
     rounding = eps * jnp.linalg.norm(jax.lax.stop_gradient(x), axis=0)
     q, r = jnp.linalg.qr(jnp.vstack([x, jnp.diag(jnp.maximum(noise, rounding))]))
-    return scale * solve_triangular(r, matmul(y, q[: len(y)])), scale, r, rounding
+    columns = jnp.column_stack([matmul(y, q[: len(y)]), jnp.eye(len(r), dtype=r.dtype)])
+    solved = solve_triangular(r, columns)
+    return scale * solved[:, 0], scale, solved[:, 1:], rounding
 
 
-def _by_weights(prior: Array, noise: Array, prompt: Prompt, joint: bool) -> Fit:
+def _by_weights(prior: Array, noise: Array, prompt: Prompt, joint: bool) -> tuple[Fit, Array]:
+    """Also gives the weights' posterior mean."""
     kept, dim, sigma = keep(prompt), prompt.dim, jnp.maximum(noise, _least(noise))
     if noise.ndim:  # each row shrinks until its noise is the least of all
         least = jax.lax.stop_gradient(sigma).min()
         shrink = least / sigma
         alike = prompt.replace(x=prompt.x * shrink[:, None], y=prompt.y * shrink)
-        found = _by_weights(prior, jax.lax.stop_gradient(noise).min(), alike, joint)
-        return found._replace(evidence=found.evidence + jnp.log(shrink).sum(where=kept))
-    weights, scale, r, rounding = _weights(prior, sigma, prompt)
-    inverse = solve_triangular(r, jnp.eye(dim, dtype=r.dtype))
+        found, weights = _by_weights(prior, jax.lax.stop_gradient(noise).min(), alike, joint)
+        return found._replace(evidence=found.evidence + jnp.log(shrink).sum(where=kept)), weights
+    weights, scale, inverse, rounding = _weights(prior, sigma, prompt)
     y, residual = (jnp.where(kept, a, 0) for a in (prompt.y, prompt.y - matmul(prompt.x, weights)))
     misfit = jnp.sum((residual / sigma) ** 2) + jnp.sum((weights / scale) ** 2)
     spare = (prompt.size - dim).astype(y.dtype)
@@ -146,9 +168,9 @@ def _by_weights(prior: Array, noise: Array, prompt: Prompt, joint: bool) -> Fit:
         covariance=_products(root.T, joint),
         cancelled=jnp.zeros_like(root[:, 0]),
         singular=jnp.broadcast_to(singular, len(root)),
-        evidence=-misfit / 2 - jnp.log(jnp.abs(jnp.diag(r))).sum() - spare * jnp.log(sigma),
+        evidence=-misfit / 2 + jnp.log(jnp.abs(jnp.diag(inverse))).sum() - spare * jnp.log(sigma),
         vague=singular | (noise <= blur),
-    )
+    ), weights
 
 
 def _products(columns: Float[Array, "n m"], joint: bool) -> Float[Array, "k k"]:
@@ -157,18 +179,3 @@ def _products(columns: Float[Array, "n m"], joint: bool) -> Float[Array, "k k"]:
 
 def _least(like: Array) -> float:
     return float(jnp.finfo(like.dtype).tiny) ** 0.25
-
-
-def _factor(gram: Array, noise: Array, kept: Array) -> tuple[Array, Array, Array]:
-    """L with L·Lᵀ = gram + noise²·I where kept and I elsewhere.
-
-    Then whether rounding decides it, and whether any noise is below the matrix's rounding.
-    """
-    gram = jnp.where(kept[:, None] & kept[None], gram, 0)
-    floor = rounding_floor(gram)
-    factor = jnp.linalg.cholesky(gram + jnp.diag(jnp.where(kept, jnp.maximum(noise**2, floor), 1)))
-    # An irregular vector finds the smallest eigenvalue, to which the floor may be negligible.
-    irregular = jnp.where(kept, jnp.cos(jnp.cumsum(kept).astype(gram.dtype) ** 2), 0)
-    inverse_norm = jnp.linalg.norm(cho_solve((jax.lax.stop_gradient(factor), True), irregular))
-    noiseless = noise.min() ** 2 < floor
-    return factor, noiseless & ~(floor * inverse_norm < 1e-3), noiseless

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve, solve_triangular
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
-from icljax._core import checks
-from icljax._core.numerics import epsilon, matmul, norm
+from icljax._core import checks, limits
+from icljax._core.numerics import divide, epsilon, matmul, norm
 from icljax._core.types import Numbers
 from icljax.distributions import Diagnostics, Point
 from icljax.prompt import Prompt, keep, sanitize
@@ -18,7 +18,7 @@ from icljax.reference._columns import Columns, orthogonalize
 def ridge(ridge: Numbers, prompt: Prompt) -> Point:
     """Predicts with the w that minimises mean((y − x·w)²) + ridge·|w|². There is no intercept.
 
-    `diagnostics.error_bound` bounds the rounding, and is infinite if the rank is unclear. Where
+    `diagnostics.error_bound` bounds the rounding, and is infinite if that decides the rank. Where
     rounding could pass 1% of the labels' spread, the prediction is flagged `diverged`.
 
     >>> print(icl.reference.ridge(1.0, icl.Prompt([1, -1], [2, -2], query=[3])).mean.round(4))
@@ -52,56 +52,64 @@ class Solution(NamedTuple):
 
     Attributes:
         weights: The w of `ridge`.
-        basis: Its columns span x's rows, or are zero.
-        factor: The Cholesky factor of XᵀX + n·ridge·I in that basis.
+        basis: Its columns span x's rows, or are zero. It times its transpose is the inverse of
+            XᵀX + n·ridge·I within that span.
+        responses: About how w moves with the labels, along what each kept column added.
         null: Its columns span what x sends to zero, or are zero.
-        null_factor: The Cholesky factor of their products.
+        beyond: Takes a vector to the combination of those that is nearest to it.
     """
 
     weights: Float[Array, " d"]
     basis: Float[Array, "d d"]
-    factor: Float[Array, "d d"]
+    responses: Float[Array, "d d"]
     null: Float[Array, "d d"]
-    null_factor: Float[Array, "d d"]
+    beyond: Float[Array, "d d"]
     columns: Columns
 
     def inverse(self, vector: Float[Array, " d"]) -> Float[Array, " d"]:
-        """(XᵀX + n·ridge·I)⁻¹ times a vector, within the span of x's rows."""
-        return matmul(self.basis, cho_solve((self.factor, True), matmul(vector, self.basis)))
+        return matmul(self.basis, matmul(vector, self.basis))
 
 
 def solve(ridge: Array, prompt: Prompt) -> Solution:
     """The basis is found with no derivative. What follows is exact in any basis, and has one."""
-    x, y = _unpadded(prompt)
+    (x, y), dim = _unpadded(prompt), prompt.dim
+    job, needed = f"Least squares on {dim:,} columns", 7 * dim**2 * x.dtype.itemsize
+    limits.check_memory(job, needed, "Use fewer, or reference.gp with a linear kernel.")
     penalty = ridge * prompt.size.astype(x.dtype)
     columns = orthogonalize(x, prompt.size, penalty)
     kept, unit = columns.independent, jnp.ones_like(x[0])
     basis, null = jnp.where(kept[None], columns.basis, 0), jnp.where(kept[None], 0, columns.basis)
 
-    def factor_of(gram: Array, used: Array) -> Array:
-        return jnp.linalg.cholesky(gram + jnp.diag(jnp.where(used, 0, unit)))
+    def root(gram: Array, used: Array) -> Array:
+        """R with R·Rᵀ the inverse of a matrix that is well conditioned where it is used."""
+        factor = jnp.linalg.cholesky(gram + jnp.diag(jnp.where(used, 0, unit)))
+        return solve_triangular(factor, jnp.diag(unit), lower=True).T
 
     # The null space moves with x. This step follows it, and changes no value.
     white, drift = matmul(x, basis), matmul(x - jax.lax.stop_gradient(x), null)
-    plain = factor_of(matmul(white.T, white), kept)
-    null -= matmul(basis, cho_solve((plain, True), matmul(white.T, drift)))
-    null_factor = factor_of(matmul(null.T, null), ~kept)
+    products = matmul(white.T, white)
+    plain = root(products, kept)
+    null -= matmul(matmul(basis, plain), matmul(plain.T, matmul(white.T, drift)))
+    apart = root(matmul(null.T, null), ~kept)
+    beyond = matmul(apart, matmul(null, apart).T)
 
     stiff = jnp.sqrt(jax.lax.stop_gradient(penalty)) * jnp.abs(basis).max(axis=0)
     shrink = 1 / jnp.maximum(stiff, 1)[None]
     basis, white = basis * shrink, white * shrink
-    basis -= matmul(null, cho_solve((null_factor, True), matmul(null.T, basis)))
-    factor = factor_of(matmul(white.T, white) + matmul(penalty * basis.T, basis), kept)
+    basis -= matmul(null, matmul(beyond, basis))
+    last = root(products * shrink * shrink.T + matmul(penalty * basis.T, basis), kept)
     w = jnp.zeros_like(unit)
-    for _ in range(2):
+    for _ in range(3):
         slope = matmul(y - matmul(x, w), white) - matmul(penalty * w, basis)
-        w += matmul(basis, cho_solve((factor, True), slope))
+        w += matmul(basis, matmul(last, matmul(slope, last)))
 
     # Under a ridge, a change in x that raises its rank moves w too. This is also 0 in value.
     pull = matmul(y - matmul(x, w), matmul(x, null))
     pull = (pull - jax.lax.stop_gradient(pull)) / jnp.where(penalty > 0, penalty, 1)
-    w += matmul(null, cho_solve((null_factor, True), jnp.where(penalty > 0, pull, 0)))
-    return Solution(w, basis, factor, null, null_factor, columns)
+    w += matmul(jnp.where(penalty > 0, pull, 0), beyond)
+    return Solution(
+        w, matmul(basis, last), basis * jnp.diag(last)[None] ** 2, null, beyond, columns
+    )
 
 
 def rounding(
@@ -113,29 +121,38 @@ def rounding(
     """
     ridge, prompt, fit, query = jax.lax.stop_gradient((ridge, prompt, fit, query))
     (x, y), w, (_, kept, lengths, turn) = _unpadded(prompt), fit.weights, fit.columns
-    eps, size = epsilon(x), jnp.maximum(prompt.size, 1).astype(x.dtype)
-    influence, residual = fit.inverse(query), norm(y - matmul(x, w))
-    leverage = norm(solve_triangular(fit.factor, matmul(query, fit.basis), lower=True))
+    eps, size, left = epsilon(x), jnp.maximum(prompt.size, 1).astype(x.dtype), y - matmul(x, w)
+    residual, leverage = norm(left), norm(matmul(query, fit.basis))
     change = leverage * (norm(y) + matmul(lengths, jnp.abs(w))) + jnp.abs(query * w).sum()
-    change += matmul(lengths, jnp.abs(influence)) * residual
+    change += matmul(lengths, jnp.abs(fit.inverse(query))) * residual
     # A dropped column's combination of the earlier ones is itself rounded.
-    outside = jnp.abs(cho_solve((fit.null_factor, True), matmul(query, fit.null)))
-    outside *= matmul(lengths, jnp.abs(fit.null))
+    extents = matmul(lengths, jnp.abs(fit.null))
+    outside = jnp.abs(matmul(fit.beyond, query)) * extents
     earlier = kept[None] & (turn[None] <= turn[:, None])
-    dual = jnp.where(earlier, (matmul(w, fit.basis) / jnp.diag(fit.factor) ** 2)[None], 0)
-    change += matmul(outside, jax.vmap(norm)(dual))
+    dual = matmul(w, fit.responses)
+    change += matmul(outside, _lengths(jnp.where(earlier, dual[None], 0).T))
 
     # The rounding in each direction that was kept, as a share of its length.
-    blur = eps * (matmul(lengths, jnp.abs(fit.basis)) / jnp.diag(fit.factor)).max()
-    # Powers of a column with an offset shrink by equal factors, so the next may have been dropped.
-    dropped = (~kept & (lengths > 0)).any() & (kept.sum() < prompt.size)
-    unclear = (blur > 1 / 8) | (dropped & (blur**2 > eps / 4))
+    blur = eps * matmul(lengths, jnp.abs(fit.basis)).max()
+    remainders, spare = fit.columns.remainders(x), size - kept.sum().astype(x.dtype)
+    inexact = (_lengths(remainders) > 0) & (spare > 0)
+    # Rounding may hide a real column: one that the labels follow, or the next power of a column
+    # with an offset, since those shrink by equal factors.
+    cosines = divide(matmul(divide(left, residual), remainders), _lengths(remainders))
+    hidden = inexact & ((cosines**2 > jnp.minimum(0.5, 25 / spare)) | (blur**2 > eps / 4))
     mean = y.sum() / size
     spread = norm(jnp.where(keep(prompt), y - mean, 0)) / jnp.sqrt(size)
     spread += jnp.abs(matmul(query, w) - mean) + 1e-3 * jnp.abs(mean)
-    hidden = jnp.where(ridge > 0, outside.sum() * residual / (ridge * size), 0)
-    bound = jnp.where(unclear, jnp.inf, 4 * eps * (change + hidden))
-    return bound, eps * change + jnp.where(unclear, residual, 0) > 1e-2 * spread
+    lost = eps * change + jnp.where(hidden.any() | (blur > 1 / 8), residual, 0) > 1e-2 * spread
+
+    # What is left of a dropped column can take any weight, unless a ridge holds that down.
+    damped = (eps * extents) ** 2 < ridge * size
+    slack = jnp.where(damped, outside * residual / (ridge * size), jnp.inf).sum(where=inexact)
+    return jnp.where(blur > 1 / 8, jnp.inf, 4 * eps * (change + slack)), lost
+
+
+def _lengths(matrix: Array) -> Array:
+    return jax.vmap(norm, 1)(matrix)
 
 
 def _unpadded(prompt: Prompt) -> tuple[Array, Array]:

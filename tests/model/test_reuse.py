@@ -66,11 +66,13 @@ def test_a_function_that_reads_positions_gives_one_value_on_every_path(causal):
     found = [icl.predict(model, prompt, fast=fast) for fast in (True, False)]
     found += [icl.encode(model, prompt).predict(prompt.query)]
     found += [icl.predict(model.replace(shared=False), prompt)]
+    found += [icl.predict(model, helpers.padded(prompt), fast=fast) for fast in (True, False)]
     if causal:
         longer = icl.Prompt(
             jnp.vstack([prompt.x, last.query]), jnp.append(prompt.y, 0.0), last.query
         )
         found += [icl.predict_prefixes(model, longer)]
+        found += [icl.predict_prefixes(model, helpers.padded(longer, extra=1))]
     helpers.close([out.mean[-1] for out in found], [expected] * len(found), 1e-12)
 
 
@@ -84,8 +86,12 @@ def test_only_a_function_that_could_read_positions_pays_for_them():
     def table(q, k, v, mask):
         return content(q * np.cos(np.arange(len(q)))[:, None], k, v, mask)
 
+    def counting(q, k, v, mask):
+        return content(q, k, v, mask) / len(q)
+
     q = jnp.ones((3, 2))
     found = [
-        _own_attention._may_read_positions(f, q, q, q) for f in (content, nearby, rolled, table)
+        _own_attention._may_read_positions(f, q, q, q)
+        for f in (content, nearby, rolled, table, counting)
     ]
-    assert found == [False, True, True, True]
+    assert found == [False, True, True, True, True]

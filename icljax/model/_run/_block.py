@@ -17,6 +17,7 @@ from icljax._core.scores import MAX_SCORES, Columns, Scores, combine, form, inve
 from icljax.model._activations import ELEMENTWISE
 from icljax.model._layers import Attention, Block, FeedForward, Norm
 from icljax.model._maps import State, Writes, join, read, regroup, touched, write
+from icljax.model._own_attention import Causal
 from icljax.model._registers import Registers
 from icljax.model._run._dataflow import key_rows
 
@@ -42,7 +43,7 @@ class Memory(NamedTuple):
     k: Array
     values: Columns
     mask: Array | None
-    causal: bool = False
+    causal: Causal = False
     position: int | None = None  # of the rows that attend, if they are queries
 
 
