@@ -108,9 +108,8 @@ def _by_points(
         covariance, evidence = covariance + more.covariance, more.evidence
         flags, vague, y = more.singular, more.vague, y - matmul(x, weights)
 
-    solved = solve_triangular(
-        *jax.lax.stop_gradient((factor.T, jnp.column_stack([y, white[:, 1], v])))
-    )
+    probed = jax.lax.stop_gradient((factor, jnp.column_stack([y, white[:, 1], v])))
+    solved = solve_triangular(*probed, trans="T", lower=True)
     noiseless = noise.min() ** 2 < floor
     singular = noiseless & ~(floor * jnp.linalg.norm(solved[:, 1]) < 1e-3)
     flags, vague = flags | singular, vague | singular
