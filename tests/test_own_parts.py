@@ -282,3 +282,12 @@ def solved(**attributes):
 def test_mistakes_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_joint_prediction_is_scored_query_by_query():
+    prior = icl.priors.GP(parts.Cauchy(), 0.3, 1)
+    joint, alone = (
+        icl.evaluate(helpers.KEY, functools.partial(f, prior.kernel, 0.3), prior, 4, 8, 5)
+        for f in (icl.reference.gp_joint, icl.reference.gp)
+    )
+    helpers.close(joint, alone, 1e-5)

@@ -8,7 +8,7 @@ from jax import Array
 
 from icljax import analysis
 from icljax._core.types import PyTree
-from icljax.distributions import Binned, Point, Prediction
+from icljax.distributions import Binned, Gaussian, JointGaussian, Point, Prediction
 from icljax.model import Transformer, bind, is_causal, predict, predict_prefixes
 from icljax.priors import Prior
 from icljax.prompt import Prompt, Task, keep
@@ -39,11 +39,12 @@ def default(model: object) -> str:
 
 def applicable(out: Prediction) -> list[str]:
     """The scores against noisy labels that a prediction can give, beside the squared error."""
-    return [n for n in ("log_loss", "crps") if hasattr(out, _METHODS.get(n, "log_prob"))]
+    return [n for n in ("log_loss", "crps") if hasattr(_marginal(out), _METHODS.get(n, "log_prob"))]
 
 
 def score(name: str, out: Any, task: Task, prior: Prior) -> Array:  # noqa: ANN401
     """One number per query. `out` is any prediction that has the method which the score needs."""
+    out = _marginal(out)
     if name not in SQUARED and not hasattr(out, method := _METHODS.get(name, "log_prob")):
         lack = "predicts only a mean" if type(out) is Point else f"predicts one with no {method}"
         raise ValueError(f"{name!r} needs a distribution, but the model {lack}.")
@@ -63,6 +64,13 @@ def score(name: str, out: Any, task: Task, prior: Prior) -> Array:  # noqa: ANN4
     if isinstance(out, Binned) and not out.tails:
         raise ValueError("The KL to bins without tails is infinite. Use heads.Bins(tails=True).")
     return jnp.where(exact.ok, exact.kl(out), jnp.nan)
+
+
+def _marginal(out: Prediction) -> Prediction:
+    """A joint density is one number for all the queries, and a score has one for each."""
+    if isinstance(out, JointGaussian):
+        return Gaussian(out.mean, out.variance, out.diagnostics)
+    return out
 
 
 def training_loss(name: str | None, model: Transformer, task: Task, prior: Prior) -> Array:

@@ -37,4 +37,5 @@ __all__ = [
     "predict_prefixes",
     "trace",
     "untie",
+    "width",
 ]

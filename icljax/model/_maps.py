@@ -286,6 +286,7 @@ def repeated(map_: Map, count: int) -> Map:
 
 
 def width(map_: Map) -> int:
+    """How many columns a map has."""
     return sum(map_._widths())
 
 
