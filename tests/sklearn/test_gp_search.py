@@ -92,7 +92,7 @@ def test_a_large_table_keeps_its_short_lengthscale():
 
 def test_patches_stand_in_for_a_table_too_large_to_factorise(monkeypatch):
     monkeypatch.setattr(_gp_search, "_EXACT", 512)
-    monkeypatch.setattr(_gp_search, "_SCANNED", 128)
+    monkeypatch.setattr(_gp_search, "SCANNED", 128)
     x, y = draw(3000, 1, lambda t: np.sin(1000 * np.pi * t))
     fitted = GPRegressor().fit(x, y)
     assert fitted.noise_ == pytest.approx(0.1, rel=0.1)
