@@ -190,14 +190,18 @@ def _newton_schulz(system: _System, lo: Array, hi: Array, steps: int) -> Array:
     """It refines A⁻¹·left. `miss` is the log of what the slowest direction still lacks."""
     left, right, y = system
 
-    def advance(_: Array, inverse: Array, miss: Array) -> tuple:
+    def advance(w: Array, inverse: Array, miss: Array) -> tuple:
         # Once it has converged, more steps would only double the rounding in A's null space.
         refined = 2 * inverse - matmul(matmul(inverse, right), inverse)
-        refined = jnp.where(miss > math.log(epsilon(y)), refined, inverse)
-        return matmul(refined, y), refined, 2 * miss
+        going = miss > math.log(epsilon(y))
+        # Then one step on w's residual, which would be 0 but for rounding, wins back its digits.
+        last = miss / 2 > math.log(epsilon(y))
+        polished = w + jnp.where(last, matmul(inverse, y - matmul(right, w)), 0)
+        refined = jnp.where(going, refined, inverse)
+        return jnp.where(going, matmul(refined, y), polished), refined, 2 * miss
 
     miss = jnp.log1p(-jax.lax.stop_gradient(lo / hi))
-    return _path(advance, (matmul(left, y), left / hi, miss), steps=steps)
+    return _path(advance, (matmul(left / hi, y), left / hi, miss), steps=steps)
 
 
 def _conjugate_gradients(system: _System, rank: Count, steps: int) -> Array:
