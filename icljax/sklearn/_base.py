@@ -178,7 +178,7 @@ def tuning_rows(x: np.ndarray, y: np.ndarray, most: int) -> np.ndarray:
     If any input has two different labels, its rows are repeated measurements, and all rows stay.
     """
     _, first, group = np.unique(x, True, True, axis=0)
-    rows = np.sort(first) if (y == y[first][group]).all() else np.arange(len(x))
+    rows = np.sort(first) if (y == y[first][group.ravel()]).all() else np.arange(len(x))
     return rows[spread_rows(len(rows), most)]
 
 
