@@ -17,6 +17,7 @@ import pytest
 import icljax as icl
 from icljax import cli
 from icljax.cli import _schema, _train
+from icljax.experiments import _run
 
 SAMPLES = Path(__file__).parent / "samples"
 # The folders in samples/run-* are this job's results, less their checkpoints.
@@ -97,6 +98,21 @@ def test_reproduce_keeps_another_jobs_results(name, content, message, capsys):
     assert cli.main(f"reproduce ppd-spectrum --preset smoke --cores 4 --out {OUT}".split()) == 2
     assert message in line(capsys)
     assert contents() == before
+
+
+def test_a_released_result_is_read_and_a_new_one_has_all_its_fields(capsys, monkeypatch):
+    OUT.mkdir(parents=True)
+    released = json.loads(
+        Path(shutil.copy(SAMPLES / "result-v1.json", OUT / "result.json")).read_text()
+    )
+    command = f"reproduce linear-gd --cores 4 --out {OUT}".split()
+    assert cli.main([*command, "--seed", "1"]) == 2
+    assert "seed was 2026 and is now 1" in line(capsys)
+    monkeypatch.setattr(_run.module("linear-gd"), "run", lambda *_: released["tables"])
+    assert cli.main(command) == 0
+    new = json.loads((OUT / "result.json").read_text())
+    assert {k: type(new[k]) for k in released} == {k: type(v) for k, v in released.items()}
+    assert all(new[k] == released[k] for k in ("format", "version", "name", "preset", "tables"))
 
 
 @pytest.mark.parametrize(

@@ -42,8 +42,6 @@ __all__ = [
     "init",
     "predict",
     "predict_prefixes",
-    "summary",
     "trace",
     "untie",
-    "width",
 ]

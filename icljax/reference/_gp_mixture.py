@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 from jax import Array
 
 from icljax._core import checks
@@ -19,7 +20,7 @@ def gp_mixture(
 
     Args:
         kernels: One for each component.
-        noises: One standard deviation for each.
+        noises: One standard deviation for each, or one for all.
         prompt: The data.
         weights: The prior's, up to a factor. The default is equal.
 
@@ -43,6 +44,7 @@ def checked_components(
     for kernel in kernels:
         checks.instance("Each of kernels", kernel, Kernel, "a kernel from icljax.kernels")
     noises = checks.nonnegative("noises", noises, ndim=1)
-    if noises.shape != (len(kernels),):
-        raise ValueError(f"noises must be {len(kernels)} numbers; got shape {noises.shape}.")
-    return noises, checks.weights([1] * len(kernels) if weights is None else weights, len(kernels))
+    if noises.shape not in ((), (count := len(kernels),)):
+        raise ValueError(f"noises must be one number, or {count}; got shape {noises.shape}.")
+    weights = checks.weights([1] * count if weights is None else weights, count)
+    return jnp.broadcast_to(noises, count), weights

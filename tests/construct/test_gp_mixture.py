@@ -37,6 +37,12 @@ def test_each_head_runs_the_plain_iteration(x64):
         close(found, np.array(list(itertools.islice(plain, 8))), 1e-10)
 
 
+def test_one_noise_serves_every_kernel():
+    kernels, prompt = [RBF(0.5), RBF(2.0)], helpers.prompt(6)
+    close(*(construct.gp_mixture(kernels, noise, 2, 6) for noise in (0.2, [0.2, 0.2])), 0)
+    close(*(icl.reference.gp_mixture(kernels, noise, prompt) for noise in (0.2, [0.2, 0.2])), 0)
+
+
 def test_the_reference_evidence(x64):
     model = construct.gp_log_marginal_likelihood(RBF(), 0.2, 1, 3)
     out = icl.predict(model, icl.Prompt([0, 0.5, 1.5], [1, 2, -1], [1, 7]))
@@ -211,7 +217,7 @@ def test_a_wavelet_kernel_stays_under_its_peak():
     ("build", "message"),
     [
         (lambda: construct.gp_mixture([], [], 1, 4), "at least one kernel"),
-        (lambda: construct.gp_mixture([RBF()], [0.1, 0.2], 1, 4), "noises must be 1 numbers"),
+        (lambda: construct.gp_mixture([RBF()], [0.1, 0.2], 1, 4), "one number, or 1; got shape"),
         (lambda: construct.gp_mixture([RBF()], [0.0], 1, 4), "noise must be positive"),
         (lambda: construct.gp_mixture([RBF([1, 2])], [0.1], 3, 4), "lengthscale"),
         (lambda: construct.gp_mixture([RBF()], [0.1], 1, 4, depth=2), "depth"),

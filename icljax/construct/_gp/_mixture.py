@@ -42,7 +42,7 @@ def gp_mixture(
 
     Args:
         kernels: One for each component.
-        noises: One standard deviation for each.
+        noises: One standard deviation for each, or one for all.
         dim: The dimension of x.
         max_context: The longest context that it takes. A shorter one costs only its own size.
         weights: The prior's, up to a factor. The default is equal.
