@@ -62,7 +62,7 @@ def test_the_pytorch_module_equals_predict(name, x64):
         prompt = (
             helpers.classes(c) if (c := getattr(model.head, "classes", 0)) else helpers.prompt()
         )
-    model = model if model.is_construction or name == "trained" else helpers.perturbed(model)
+    model = model if model._is_construction or name == "trained" else helpers.perturbed(model)
     prompt = helpers.padded(prompt)
 
     def total(x, y, query):

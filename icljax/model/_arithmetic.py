@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 def of(model: Transformer, fast: bool = True) -> AbstractContextManager:
     """Wraps the blocks alone, so the embedding, the head and the diagnostics keep their digits."""
-    if model.is_construction:
+    if model._is_construction:
         return hardware.using(precision="highest", kernel=None)
     chosen = model.precision or jax.default_matmul_precision.value or "highest"
     kernel = hardware.kernel_for(hardware.device()) if fast and model.fused else None
@@ -23,7 +23,7 @@ def of(model: Transformer, fast: bool = True) -> AbstractContextManager:
 
 
 def check(model: Transformer) -> None:
-    if model.is_construction and (model.bfloat16 or model.precision not in (None, "highest")):
+    if model._is_construction and (model.bfloat16 or model.precision not in (None, "highest")):
         how = "in bfloat16" if model.bfloat16 else f"at precision={model.precision!r}"
         raise ValueError(f"A construction cannot run {how}: its solver needs the digits.")
     if model.bfloat16 and model.embedding.position == "index":
@@ -40,7 +40,7 @@ def fusing(model: T) -> T:
 
 def call(function: Callable[..., T], model: Transformer, *arguments: PyTree) -> T:
     """Tells a jitted function its device, if it is about to run on one."""
-    if model.is_construction or len(devices := hardware.devices_of(model, arguments)) != 1:
+    if model._is_construction or len(devices := hardware.devices_of(model, arguments)) != 1:
         return function(model, *arguments)
     with hardware.using(devices=devices):
         return function(fusing(model), *arguments)

@@ -105,7 +105,7 @@ class Transformer(Pytree, tag="transformer"):
         return _loops.depth(self.blocks, self.tied)
 
     @property
-    def is_construction(self) -> bool:
+    def _is_construction(self) -> bool:
         """What `constructed` says, or implies."""
         return self.target is not None if self.constructed is None else self.constructed
 

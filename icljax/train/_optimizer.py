@@ -104,4 +104,4 @@ def default(params: PyTree, steps: int) -> "optax.GradientTransformation":
 
     if not isinstance(params, Transformer):
         return optax.adam(schedule(steps, 1e-2), b2=0.99)
-    return relative_adam(steps) if params.is_construction else muon(steps)
+    return relative_adam(steps) if params._is_construction else muon(steps)
