@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,10 @@ def experiment(name: str) -> dict:
 
 def rows(name: str, table: str) -> list[dict]:
     return experiment(name)["tables"][table]
+
+
+def processor(machine: dict) -> str:
+    return re.sub(r"\(R\)| Processor.*", "", machine["device"])
 
 
 def markdown(header: Iterable, body: Iterable[Iterable]) -> str:

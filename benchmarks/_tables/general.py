@@ -2,7 +2,7 @@
 
 from icljax.experiments._run import NAMES
 
-from .common import experiment, listing, markdown, rows
+from .common import experiment, listing, markdown, processor, rows
 
 
 def linear_gd() -> str:
@@ -22,7 +22,8 @@ def runs() -> str:
     def line(name: str) -> list:
         result = experiment(name)
         times = [row.get("seconds") or 0 for table in result["tables"].values() for row in table]
-        where = "{count} × {device}".format(**result["hardware"]), result["versions"]["jax"]
+        machine = result["hardware"]
+        where = f"{machine['count']} × {processor(machine)}", result["versions"]["jax"]
         return [
             f"`{name}`",
             result["seed"],

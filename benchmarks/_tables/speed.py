@@ -1,6 +1,6 @@
 """Of the benchmarks."""
 
-from .common import benchmark, estimate, markdown
+from .common import benchmark, estimate, markdown, processor
 
 
 def timings(result: dict, names: dict[str, str], base: str) -> str:
@@ -11,7 +11,7 @@ def timings(result: dict, names: dict[str, str], base: str) -> str:
         ratio = f"{ms / times[base]['ms']:.2f}"
         return [names[name], f"{ms:.0f} ({low:.0f}–{high:.0f})", ratio, times[name]["compile_s"]]
 
-    header = ["", "ms (range)", f"Ratio to the first, on {result['machine']['device']}"]
+    header = ["", "ms (range)", f"Ratio to the first, on {processor(result['machine'])}"]
     return markdown([*header, "Compile, s"], map(line, names))
 
 
