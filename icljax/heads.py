@@ -99,7 +99,8 @@ class Moments(Head, tag="head.moments"):
     """Reads a mean and a variance as they stand, as constructions write them.
 
     Attributes:
-        floor: The least variance to report, since rounding can push it below zero.
+        floor: The least variance to report, since rounding can push it below zero. A variance
+            below it gets no gradient.
     """
 
     floor: Scalar = 0.0
