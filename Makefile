@@ -47,7 +47,7 @@ test-wheel:
 	grep -oE '[a-z-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > lowest.txt; \
 	install() { \
 	  $$1 -m venv --clear .venv; shift; \
-	  .venv/bin/pip install --quiet --no-compile "$$@" "$$(echo ./icljax-*.whl)[test]"; \
+	  .venv/bin/pip install --quiet --no-compile "$$@" "$$(echo ./icljax-*.whl)[test,torch]"; \
 	}; \
 	for python in $(LOWEST); do \
 	  install $$python --constraint lowest.txt; \
