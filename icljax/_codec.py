@@ -25,7 +25,14 @@ _ESTIMATORS = {name: getattr(reference, name) for name in reference.__all__}
 def encode(tree: PyTree) -> tuple[Json, dict[str, ArrayLike]]:
     """Returns JSON data, and the arrays that it names. The names are `leaf_name`'s."""
     arrays: dict[str, ArrayLike] = {}
-    functions: dict[str, Callable] = {}
+    named: dict[str, Callable] = {}
+
+    def claim(name: str, code: Callable, plural: str) -> None:
+        if named.setdefault(name, code) != code:
+            raise ValueError(
+                f"Two different {plural} are both called {name}, and a file holds only their "
+                "names. Give each a name of its own."
+            )
 
     def setting(value: object, path: tuple[str, ...]) -> Json:
         if isinstance(value, Registers):
@@ -41,17 +48,15 @@ def encode(tree: PyTree) -> tuple[Json, dict[str, ArrayLike]]:
             )
         if _ESTIMATORS.get(name := function_name(value)) is value:
             return {"type": "reference", "name": name}
-        if functions.setdefault(name, value) != value:
-            raise ValueError(
-                f"Two different functions are both called {name}, and a file holds only their "
-                "names. Give each a name of its own."
-            )
-        return {"type": "function", "name": name, "arguments": _arguments(value)}
+        claim(name, value, "functions")
+        origin = {"module": _module(value), "arguments": _arguments(value)}
+        return {"type": "function", "name": name, **origin}
 
     def visit(node: PyTree, path: tuple[str, ...]) -> Json:
         if node is None:
             return None
         if tag := registry.tag_of(type(node)):
+            claim(tag, type(node), "classes")
             fields = {
                 f.name: (setting if is_static(f) else visit)(getattr(node, f.name), (*path, f.name))
                 for f in dataclasses.fields(node)
@@ -79,19 +84,24 @@ def decode(
 ) -> PyTree:
     """The inverse of `encode`. Values are not checked: training may have taken them anywhere."""
     given, used = _by_name(attention) | _by_name(functions), set()
+    vouched = {
+        name for each in (attention, functions) if isinstance(each, Mapping) for name in each
+    }
 
-    def function(name: str, arguments: str | None, role: str) -> Callable:
+    def function(name: str, module: str | None, arguments: str | None, role: str) -> Callable:
         used.add(name)
         if name in given:
-            if (
-                arguments
-                and function_name(given[name]) == name
-                and _arguments(given[name]) != arguments
-            ):
+            found, now = given[name], _module(given[name])
+            if arguments and function_name(found) == name and _arguments(found) != arguments:
                 raise ValueError(
                     f"The model uses functools.partial({name}, {arguments}). Pass that."
                 )
-            return given[name]
+            if module and now and name not in vouched and not registry.is_module(module, now):
+                raise ValueError(
+                    f"The model uses {module}.{name}, but it was given {now}.{name}. If they are "
+                    f"the same function, say so with functions={{{name!r}: function}}."
+                )
+            return found
         advice = f"Pass it as functions=, or if its name has changed, as {{{name!r}: function}}."
         if role != "target":
             raise ValueError(
@@ -99,7 +109,7 @@ def decode(
             )
         text = f"The model's target needs the function {name}, so it has no diagnostics. {advice}"
         absent.append(text)
-        return registry.Absent(name)
+        return registry.Absent(name, module)
 
     def visit(node: Json, role: str) -> PyTree:
         if not isinstance(node, dict):
@@ -118,13 +128,16 @@ def decode(
             case "reference" if node["name"] in _ESTIMATORS:
                 return _ESTIMATORS[node["name"]]
             case "function":
-                return function(node["name"], node.get("arguments"), role)
+                return function(node["name"], node.get("module"), node.get("arguments"), role)
         kind, stored = registry.find(node["type"]), node["fields"]
         role = {"attention": "attention function", "target.equals": "target"}.get(
             node["type"], "function"
         )
+        values = _defaults(kind, stored) | {k: visit(v, role) for k, v in stored.items()}
         result: PyTree = object.__new__(kind)
-        result._set(**_defaults(kind, stored), **{k: visit(v, role) for k, v in stored.items()})
+        for field in dataclasses.fields(kind):
+            value = values[field.name]
+            result._set(**{field.name: _as_setting(value) if is_static(field) else value})
         return result
 
     absent: list[str] = []
@@ -143,6 +156,14 @@ def function_name(function: Callable) -> str:
     return getattr(inner, "__name__", type(inner).__name__)
 
 
+def _module(function: Callable) -> str | None:
+    """Where it is defined, down to the first private module, which a library may rearrange."""
+    if isinstance(function, registry.Absent):
+        return function.module
+    module = getattr(getattr(function, "func", function), "__module__", None)
+    return module and module.partition("._")[0]
+
+
 def _arguments(function: Callable) -> str | None:
     """Those that a `functools.partial` fixes, as far as they can be written down."""
     if not isinstance(function, functools.partial):
@@ -158,7 +179,20 @@ def _arguments(function: Callable) -> str | None:
 def _by_name(functions: Functions) -> dict[str, Callable]:
     if isinstance(functions, Mapping):
         return dict(functions)
-    return {function_name(f): f for f in ([functions] if callable(functions) else functions or ())}
+    named: dict[str, Callable] = {}
+    for function in [functions] if callable(functions) else functions or ():
+        if named.setdefault(name := function_name(function), function) != function:
+            raise ValueError(f"Two different functions called {name} were given. Pass only one.")
+    return named
+
+
+def _as_setting(value: object) -> object:
+    """A static field may have been a leaf when the file was written, and so an array of floats."""
+    if isinstance(value, jax.Array | np.ndarray) and not value.ndim:
+        return int(number) if (number := float(value)).is_integer() else number
+    if isinstance(value, jax.Array | np.ndarray | list) or type(value) is tuple:
+        return tuple(map(_as_setting, value))
+    return value
 
 
 def _defaults(kind: type, stored: Mapping[str, Json]) -> dict[str, object]:

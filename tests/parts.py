@@ -27,6 +27,16 @@ class Cauchy(icl.kernels.Kernel):
         return 1 / (1 + jnp.sum((a - b) ** 2) / self.scale**2)
 
 
+class Polynomial(icl.kernels.Kernel):
+    variance: float = 1.0
+    degree: int = 2
+    columns: tuple[int, ...] = (0, 1)
+
+    def evaluate(self, a, b):
+        columns = jnp.asarray(self.columns, int)
+        return self.variance * (1 + jnp.sum(a[columns] * b[columns])) ** self.degree
+
+
 class Laplace(icl.Prediction):
     mean: jax.Array
     spread: jax.Array

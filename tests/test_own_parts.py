@@ -225,11 +225,11 @@ def test_a_file_opens_where_its_class_is_defined_and_imports_nothing():
 import sys, pytest, icljax as icl
 with pytest.raises(ValueError, match="class Cauchy, from parts, which has not been defined"):
     icl.load("model")
-class Cauchy(icl.kernels.Kernel):
+class Cauchy(icl.kernels.Kernel, tag="parts:Cauchy"):
     width: float
 with pytest.raises(ValueError, match="has the fields scale, but the class here has width"):
     icl.load("model")
-class Cauchy(icl.kernels.Kernel):
+class Cauchy(icl.kernels.Kernel, tag="parts:Cauchy"):
     scale: float
     def __post_init__(self):
         raise SystemExit("loading ran the class's code")
@@ -275,7 +275,6 @@ def solved(**attributes):
         (lambda: icl.construct.gp(parts.Cauchy(), 0.2, 1, 8, 9), "Cauchy is not `bounded`.*'cg'"),
         (lambda: descent(0.5, target="lasso"), "target must be the function"),
         (lambda: subclass(icl.kernels.Kernel, {"stationary": bool}), "with no annotation"),
-        (lambda: subclass(icl.heads.Head, {"link": str}, link="log"), "icljax.static"),
         (lambda: subclass(solvers.GPSolver, {"name": str}, name="a"), "with no annotation"),
     ],
 )

@@ -1,11 +1,17 @@
 """Frozen dataclasses that JAX sees through."""
 
+import contextlib
 import dataclasses
+import functools
+import numbers
+import sys
 import types
-from collections.abc import Iterable
-from typing import Any, Self, dataclass_transform
+import typing
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Literal, Self, dataclass_transform
 
 import jax
+import numpy as np
 
 from icljax._core import registry, text
 from icljax._core.types import PyTree
@@ -15,15 +21,16 @@ from icljax._core.types import PyTree
 def static(*, default: object = dataclasses.MISSING, kw_only: bool = False) -> Any:  # noqa: ANN401
     """Declares a field of a kernel, head, target or solver that is structure, and not a leaf.
 
-    Use it for whatever sets a shape or is branched on. The value must be hashable. To be saved, it
-    must be a number, a string, None, a function or a tuple of those.
+    Use it for a function, and for a number that is branched on or must never be trained. A field
+    annotated `int`, `bool` or `str`, or as a tuple of those, is static without it. The value must
+    be hashable. To be saved, it must be a number, a string, None, a function or a tuple of those.
 
-    >>> class Polynomial(icl.kernels.Kernel):
-    ...     degree: int = icl.static(default=2)
+    >>> class Warped(icl.kernels.Kernel):
+    ...     warp: object = icl.static(default=jnp.tanh)
     ...     def evaluate(self, a, b):
-    ...         return (1 + jnp.sum(a * b)) ** self.degree
-    >>> print(Polynomial(3)([1.0]), jax.tree.leaves(Polynomial(3)))
-    [[8.]] []
+    ...         return jnp.sum(self.warp(a) * self.warp(b))
+    >>> print(Warped(jnp.square)([2.0]), jax.tree.leaves(Warped(jnp.square)))
+    [[16.]] []
     """
     return dataclasses.field(default=default, kw_only=kw_only, metadata={"static": True})
 
@@ -46,7 +53,7 @@ class Pytree:
         dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         if not registry.is_ours(cls):
-            _check_fields(cls, fields)
+            _adopt(cls, fields)
         registry.register(cls, tag)
         children = [f.name for f in fields if not is_static(f)]
         structure = [f.name for f in fields if is_static(f)]
@@ -73,22 +80,98 @@ class Pytree:
         self.__dict__.update(values)
 
 
-def _check_fields(kind: type, fields: tuple[dataclasses.Field, ...]) -> None:
-    """Refuses a user's field that would hide an attribute of ours, or that cannot be a leaf."""
+def _adopt(kind: type, fields: tuple[dataclasses.Field, ...]) -> None:
+    """Makes sure that a user's class means the same after JAX or a file has rebuilt it.
+
+    Only its fields are carried over, and every leaf becomes an array of floats. So fields of whole
+    numbers and text are made static, and the constructor refuses whatever else would be lost.
+    """
     ours = next(base for base in kind.__mro__ if registry.is_ours(base))
-    inherited = {f.name for f in dataclasses.fields(ours)} if ours is not Pytree else set()
-    for field in fields:
+    inherited = {f.name: f for f in dataclasses.fields(ours)} if ours is not Pytree else {}
+    own = [field for field in fields if field is not inherited.get(field.name)]
+    for field in own:
         name, harmless = field.name, is_static(field) and field.default is not dataclasses.MISSING
         if name not in inherited and hasattr(ours, name) and not harmless:
             raise ValueError(
                 f"In {kind.__name__}, the annotation makes {name} a field, but it is an attribute "
                 f"of {ours.__name__}. Set it with no annotation, or give the field another name."
             )
-        if not is_static(field) and isinstance(field.default, str | bool | types.FunctionType):
-            raise ValueError(
-                f"{kind.__name__}.{name} is not a number, so it cannot be a leaf. Declare it as "
-                "icljax.static(default=...)."
+        if not is_static(field) and _is_discrete(_annotation(kind, field)):
+            field.metadata = types.MappingProxyType(
+                {**field.metadata, "static": True, "discrete": True}
             )
+    construct: Callable = kind.__init__  # type: ignore[misc]
+
+    @functools.wraps(construct)
+    def checked(self: Pytree, *arguments: object, **keywords: object) -> None:
+        construct(self, *arguments, **keywords)
+        if type(self) is kind:  # otherwise a subclass's constructor is still running
+            _check_attributes(self, fields)
+            for field in own:
+                _check_value(kind, field, getattr(self, field.name))
+
+    kind.__init__ = checked  # type: ignore[misc]
+
+
+def _annotation(kind: type, field: dataclasses.Field) -> object:
+    """The field's type, which `from __future__ import annotations` leaves as text."""
+    if isinstance(field.type, str):
+        holder = types.SimpleNamespace(__annotations__={"type": field.type})
+        names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+        with contextlib.suppress(Exception):  # such as a name that only a type checker imports
+            return typing.get_type_hints(holder, names)["type"]
+    return field.type
+
+
+def _is_discrete(annotation: object) -> bool:
+    """Whether it allows only whole numbers, booleans and text, alone or in a sequence."""
+    origin = typing.get_origin(annotation)
+    if origin in (tuple, list, Sequence, typing.Union, types.UnionType):
+        parts = [p for p in typing.get_args(annotation) if p not in (..., types.NoneType)]
+        return bool(parts) and all(map(_is_discrete, parts))
+    if origin is Literal:
+        return all(isinstance(option, int | str | None) for option in typing.get_args(annotation))
+    return annotation in (int, bool, str)
+
+
+def _check_attributes(node: Pytree, fields: tuple[dataclasses.Field, ...]) -> None:
+    kind = type(node)
+    for name in sorted(vars(node).keys() - {field.name for field in fields}):
+        if not isinstance(getattr(kind, name, None), functools.cached_property):
+            raise ValueError(
+                f"{kind.__name__} sets {name} as it is made, but {name} is not a field, so jit, "
+                "grad and save would lose it. Compute it in a property, or declare it as a field."
+            )
+
+
+def _check_value(kind: type, field: dataclasses.Field, value: object) -> None:
+    name = f"{kind.__name__}.{field.name}"
+    parts = jax.tree.leaves(value, is_leaf=lambda part: isinstance(part, Pytree))
+
+    def holds(kinds: type | types.UnionType) -> bool:
+        return any(isinstance(part, kinds) for part in parts)
+
+    whole = all(isinstance(part, numbers.Integral | np.bool_ | str) for part in parts)
+    if field.metadata.get("discrete") and not whole:
+        raise ValueError(
+            f"{name} is static, as its annotation allows only integers, booleans or text, but it "
+            f"is {text.brief(value)}. To trace or train it, annotate it as float or jax.Array."
+        )
+    if is_static(field):
+        if not isinstance(value, Hashable) or holds(jax.Array | np.ndarray):
+            raise ValueError(
+                f"{name} is static, so it must be hashable, but it is a {type(value).__name__}. "
+                "Give a number or a tuple."
+            )
+    elif holds(str | bool) or any(callable(p) and not isinstance(p, Pytree) for p in parts):
+        raise ValueError(
+            f"{name} is not a number, so it cannot be a leaf. Declare it with icljax.static()."
+        )
+    elif _annotation(kind, field) in (tuple, list, Sequence) and holds(int):
+        raise ValueError(
+            f"{name} holds integers, which would become floats. Annotate it as tuple[int, ...] to "
+            "keep them, or as tuple[float, ...] to train them."
+        )
 
 
 def leaf_name(path: tuple) -> str:

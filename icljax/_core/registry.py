@@ -2,20 +2,25 @@
 
 icljax's own classes declare a tag, which with their field names is the file format. A new field
 needs a default that keeps the old behaviour; any other change needs a new version and a migration.
-A user's class goes by its module and name.
+A user's class goes by "module:name", and by the tag that it declares if it has moved.
 """
 
 import dataclasses
+import sys
+from pathlib import Path
 from typing import NoReturn
 
 TYPES: dict[str, type] = {}
+_SCRIPTS = ("__main__", "__mp_main__")  # the second is the script in a worker process
 
 
 def register(kind: type, tag: str | None) -> None:
-    if tag is None and not is_ours(kind):
-        tag = f"{kind.__module__}:{kind.__qualname__}"
+    """A class that a notebook defines again replaces the old one."""
+    if not is_ours(kind):
+        TYPES[place := f"{kind.__module__}:{kind.__qualname__}"] = kind
+        tag = tag or place
     if tag is not None:
-        TYPES[tag] = kind  # a class that a notebook defines again replaces the old one
+        TYPES[tag] = kind
         kind._tag = tag  # type: ignore[attr-defined]
 
 
@@ -28,20 +33,41 @@ def tag_of(kind: type) -> str | None:
 
 
 def find(tag: str) -> type:
-    """A user's class may have moved to another module, if no other class has its name."""
+    """The class that a file names. One of the same name in another module is another class."""
     if tag in TYPES:
         return TYPES[tag]
     if ":" not in tag:
         raise ValueError(f"This icljax does not know the file's {tag!r}. Upgrade it.")
-    module, name = tag.partition(":")[0], _name(tag)
-    found = [other for other in TYPES if ":" in other and _name(other) == name]
-    if len(found) != 1:
-        trouble = f"could be any of {', '.join(found)}" if found else "has not been defined here"
-        raise ValueError(
-            f"The model uses the class {name}, from {module}, which {trouble}. A file holds no "
-            "code: import or define that class before loading."
-        )
-    return TYPES[found[0]]
+    module, name = _module(tag), _name(tag)
+    namesakes = [other for other in TYPES if ":" in other and _name(other) == name]
+    moves = (other for other in namesakes if _module(other) != module or module in _SCRIPTS)
+    found = {TYPES[other] for other in moves if is_module(module, _module(other))}
+    if len(found) == 1:
+        return found.pop()
+    others = " or ".join(other.replace(":", ".") for other in namesakes)
+    moved = f" If it is now {others}, say so where that is defined: class {name}(..., tag={tag!r})."
+    raise ValueError(
+        f"The model uses the class {name}, from {module}, which has not been defined here. A file "
+        f"holds no code: import that class before loading.{moved if namesakes else ''}"
+    )
+
+
+def is_module(stored: str, present: str) -> bool:
+    """Whether a module that a file names may be this one, given that a script has no name.
+
+    What a script saved may be anywhere now. What a module saved is in the running script only if
+    the script is that module's file.
+    """
+    if stored == present or stored in _SCRIPTS:
+        return True
+    if present not in _SCRIPTS:
+        return False
+    path = Path(getattr(sys.modules[present], "__file__", None) or "")
+    return f".{'.'.join(path.parent.absolute().parts)}.{path.stem}".endswith(f".{stored}")
+
+
+def _module(tag: str) -> str:
+    return tag.partition(":")[0]
 
 
 def _name(tag: str) -> str:
@@ -53,6 +79,7 @@ class Absent:
     """Stands for a function that a file names, and that was not given when it was loaded."""
 
     __name__: str
+    module: str | None = None
 
     def __call__(self, *arguments: object, **keywords: object) -> NoReturn:
         raise ValueError(f"The function {self.__name__} was not given to load, as functions=.")

@@ -1,5 +1,7 @@
 """What every kernel can do, and the algebra of sums and products."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ from jaxtyping import Array, Float
 
 from icljax._core import checks, limits
 from icljax._core.numerics import cast, common_float
-from icljax._core.pytree import Pytree
+from icljax._core.pytree import Pytree, is_static
 from icljax._core.scores import MAX_SCORES, map_blocks
 from icljax._core.types import Numbers, Scalar
 
@@ -40,9 +42,10 @@ class Kernel(Pytree):
         super().__init_subclass__(tag)
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            value = None if is_static(field) else getattr(self, field.name, None)
             if isinstance(value, list) and all(isinstance(v, int | float) for v in value):
-                self._set(**{name: checks.floats(name, value)})
+                self._set(**{field.name: checks.floats(field.name, value)})
 
     def evaluate(self, a: Float[Array, " d"], b: Float[Array, " d"]) -> Float[Array, ""]:
         """κ(a, b) for two points. Its derivative must be finite where a = b."""
