@@ -20,14 +20,16 @@ A score matrix too large to hold is formed in blocks of rows, in the backward pa
 [[2.]]
 """
 
+import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from icljax._core import checks
+from icljax._core import checks, limits
 from icljax._core.numerics import common_float
-from icljax._core.scores import Rule, attend
+from icljax._core.scores import MAX_SCORES, Rule, attend
 from icljax._core.types import Numbers, Scalar
 from icljax.kernels import RBF, Kernel
 
@@ -146,4 +148,8 @@ def _apply(
             raise ValueError(f"mask must have shape ({n},) or ({m}, {n}); got {mask.shape}.")
         seen = (mask if mask.ndim == 1 else mask.any(axis=0))[:, None]
         k, v = jnp.where(seen, k, 0), jnp.where(seen, v, 0)
-    return attend(rule, q, k, (v,), own, mask, causal)[0]
+    run = functools.partial(attend, rule, causal=causal)
+    if m * n > MAX_SCORES:
+        job = f"Attention from {m:,} tokens to {n:,} keys"
+        limits.check_work(job, [jax.jit(run).trace(q, k, (v,), own, mask)], "Use fewer of either.")
+    return run(q, k, (v,), own, mask)[0]

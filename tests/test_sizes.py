@@ -1,12 +1,18 @@
-"""Memory at ten times the usual size, read from programs that are compiled and never run."""
+"""The memory that large jobs take, and the refusal of those that cannot finish."""
+
+import functools
+import subprocess
+import sys
 
 import helpers
 import jax
 import jax.numpy as jnp
+import psutil
 import pytest
 
 import icljax as icl
 from icljax import construct, reference
+from icljax._core import cost, hardware, limits, memory
 from icljax.kernels import RBF, Linear, Matern
 
 
@@ -66,8 +72,6 @@ def own(q, k, v, mask):
         (lambda: construct.gp(RBF(), 0.2, 2, 10**12, 9), "layers, and the limit"),
         (lambda: construct.least_squares(2, 10**12), "layers, and the limit"),
         (lambda: icl.untie(construct.least_squares(2, 10**6)), "separate layers"),
-        (lambda: icl.predict(construct.gp(RBF(), 0.2, 2, 8, 9), zeros(3 * 10**6)), "scores in a"),
-        (lambda: icl.predict(helpers.standard(), zeros(3 * 10**6)), "scores in a layer"),
         (lambda: icl.predict(helpers.standard(attention=own), zeros(10**6)), "needs about"),
         (
             lambda: icl.trace(construct.gp(RBF(), 0.2, 2, 118, 9), zeros(6400, 160)),
@@ -86,3 +90,160 @@ def test_a_job_that_cannot_finish_is_refused_with_the_estimate(job, message):
 def test_the_limits_can_be_lifted(monkeypatch):
     monkeypatch.setenv("ICLJAX_NO_LIMITS", "1")
     assert jax.eval_shape(RBF(), jnp.zeros(10**6)).shape == (10**6, 10**6)
+
+
+def chebyshev(depth, n):
+    return construct.gp(RBF(), 0.2, 2, depth, n)
+
+
+def only_feed_forward(depth):
+    r = icl.Registers(x=2, y=1, wide=1000)
+    step = icl.model.FeedForward((r.wide + r.x[0]) @ jnp.ones((1000, 1000)), r.wide)
+    loop = icl.model.Loop(icl.model.Block(feed_forward=step), depth)
+    return icl.Transformer(r, icl.model.Embedding(2), loop, r.wide[0])
+
+
+def encoded(n):
+    return jax.eval_shape(icl.encode, helpers.standard(), zeros(n))
+
+
+EXACT = functools.partial(reference.gp, RBF(), 0.2)
+TOO_MUCH_WORK = {
+    "rows": lambda: icl.predict(chebyshev(2000, 10**5), zeros(10**5)),
+    "depth": lambda: icl.predict(chebyshev(10**6, 1000), zeros(1000)),
+    "queries": lambda: icl.predict(chebyshev(1000, 1000), zeros(1000, 10**5)),
+    "linear": lambda: icl.predict(construct.least_squares(2, 10**6), zeros(10**6)),
+    "softmax": lambda: icl.predict(helpers.standard(), zeros(10**6)),
+    "feed-forward": lambda: icl.predict(only_feed_forward(10**6), zeros(1, 100)),
+    "plain": lambda: icl.predict(chebyshev(1000, 1000), zeros(1000, 1000), fast=False),
+    "under-jit": lambda: jax.jit(icl.predict)(chebyshev(10**6, 1000), zeros(1000)),
+    "encode": lambda: icl.encode(helpers.standard(), zeros(10**6)),
+    "later-queries": lambda: jax.eval_shape(
+        lambda kept: kept.predict(jnp.zeros((10**7, 2))), encoded(30_000)
+    ),
+    "prefixes": lambda: icl.predict_prefixes(chebyshev(1000, 1000), zeros(1000)),
+    "prefixes-of-a-function": lambda: icl.predict_prefixes(EXACT, zeros(5000)),
+    "trace": lambda: icl.trace(helpers.standard(), zeros(30_000)),
+    "streams": lambda: jax.jit(icl.trace)(helpers.standard(), zeros(10**6)),
+    "attention": lambda: icl.attention.softmax(*[jnp.zeros((10**6, 2))] * 3),
+    "evaluate": lambda: icl.evaluate(
+        helpers.KEY, chebyshev(1000, 1000), icl.priors.Linear(2), 10**5, 1000
+    ),
+    "one-step": lambda: icl.pretrain(
+        helpers.KEY, construct.least_squares(2, 1000), icl.priors.Linear(2), 1, 10**6, 10**4
+    ),
+}
+
+
+@pytest.fixture
+def on_a_large_cpu(monkeypatch):
+    """So that the work decides, and not the memory or the accelerator that happens to be here."""
+    monkeypatch.setattr(limits, "_memory", lambda: 2**40)
+    monkeypatch.setattr(hardware, "device", lambda: jax.devices("cpu")[0])
+
+
+@pytest.mark.parametrize("job", TOO_MUCH_WORK.values(), ids=TOO_MUCH_WORK)
+def test_the_whole_job_is_counted(job, on_a_large_cpu):
+    with pytest.raises(ValueError, match=r"takes \d\.\de\d+ operations, and the limit is"):
+        job()
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (lambda: chebyshev(16, 20_000), (20_000, 100, 2)),
+        (lambda: construct.gp(RBF(), 0.2, 4, 26, 5120, solver="newton_schulz"), (5120, 1024, 4)),
+        (lambda: helpers.standard(depth=1), (10**6, 100, 2)),  # the context's rows are never read
+    ],
+)
+def test_what_two_cores_do_in_minutes_is_not_refused(build, shape, on_a_large_cpu):
+    assert jax.eval_shape(icl.predict, build(), shaped(*shape)).mean.shape == (shape[1],)
+
+
+def test_a_job_large_enough_to_be_checked_gives_the_same_answer(monkeypatch):
+    model, prompt = construct.least_squares(2, 3), helpers.prompt()
+    expected = icl.predict(model, prompt).mean
+    monkeypatch.setattr(limits, "_call_if_small", lambda *_: None)
+    helpers.close(icl.predict(model, prompt).mean, expected, 1e-6)
+    monkeypatch.setattr(limits, "_memory", lambda: 400)  # more than any one array
+    with pytest.raises(ValueError, match="3 layers on 12 points and 3 queries needs about"):
+        icl.predict(model, prompt)
+
+
+def test_the_count_multiplies_nested_loops_and_takes_only_the_part_that_is_read():
+    def inner(a, index):
+        return a.at[index].set(a[index] @ a), None
+
+    def twice_nested(a):
+        def outer(a, _):
+            return jax.lax.scan(inner, a, jnp.arange(7))[0], None
+
+        return jax.lax.scan(outer, a, length=5)[0]
+
+    found = cost.of(jax.make_jaxpr(twice_nested)(jax.ShapeDtypeStruct((1000, 1000), "f")).jaxpr)
+    assert found.operations == pytest.approx(5 * 7 * (2 + 64) * 1000**2, rel=0.01)
+    assert found.bytes == 4 * 1000**2
+
+
+CAPPED = """
+import resource, sys, psutil, jax.numpy as jnp, icljax as icl
+def zeros(n):
+    return icl.Prompt(jnp.zeros((n, 1)), jnp.zeros(n), jnp.zeros((1, 1)))
+def exact(n):
+    return icl.reference.gp(icl.kernels.RBF(), 0.2, zeros(n))
+def wide(n):
+    model = icl.construct.gp(icl.kernels.RBF(), 0.2, 1, 4, n, solver="newton_schulz")
+    return icl.predict(model, zeros(n))
+zeros(1)
+for limit, field in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
+    before = resource.getrlimit(limit)
+    resource.setrlimit(limit, (getattr(psutil.Process().memory_info(), field) + 10**9, before[1]))
+    for job in (exact, wide):
+        try:
+            job(9500)
+        except ValueError as error:
+            print(error)
+    resource.setrlimit(limit, before)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these limits")
+def test_ulimit_counts_less_what_is_mapped_already(monkeypatch):
+    """Each job needs more than the gigabyte that is left, and the first less than the whole cap."""
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    done = subprocess.run(
+        [sys.executable, "-c", CAPPED], capture_output=True, text=True, timeout=120
+    )
+    refusals = done.stdout.splitlines()
+    assert len(refusals) == 4, done.stderr
+    assert all("9,500 points" in line and " is available" in line for line in refusals)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="control groups are Linux's")
+@pytest.mark.parametrize(
+    ("listing", "files"),
+    [
+        ("0::/", {"memory.max": 2**20}),
+        ("0::/job/step", {"job/step/memory.max": "max", "job/memory.max": 2**20}),
+        ("5:cpu:/a\n4:memory:/b:c\n0::/", {"memory/b:c/memory.limit_in_bytes": 2**20}),
+        ("4:memory:/docker/0f3a", {"memory/memory.limit_in_bytes": 2**20}),
+    ],
+    ids=["container", "scheduler", "version-1", "version-1-container"],
+)
+def test_a_control_groups_cap_is_found(listing, files, tmp_path):
+    files = {f"sys/fs/cgroup/{name}": cap for name, cap in files.items()}
+    for name, text in (
+        files | {"proc/self/cgroup": listing, "sys/fs/cgroup/a/memory.max": 1}
+    ).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert memory._group_caps(tmp_path) == [2**20]
+    assert memory._group_caps(tmp_path / "no-groups") == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="control groups are Linux's")
+def test_a_containers_cap_counts_less_what_the_process_holds(monkeypatch):
+    held = psutil.Process().memory_info().rss
+    monkeypatch.setattr(memory, "_group_caps", lambda _: [2**63, held + 10**8])
+    assert memory.available() == pytest.approx(10**8, rel=0.1)

@@ -1,23 +1,91 @@
 """Refusing a job that cannot finish, before any of it runs. docs/limits.md states the limits."""
 
+import functools
 import math
 import os
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
+from jax.extend.core import Jaxpr
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from icljax._core import cost, hardware, memory
+from icljax._core.types import PyTree
 
 _OVERRIDE = "ICLJAX_NO_LIMITS"
+_MOST_ON_A_CPU, _MOST_ON_AN_ACCELERATOR = 2**46, 2**55  # operations on one prompt
+_SMALL = 2**31  # operations that take too little time and memory to be worth a check
 
 
 def check_memory(job: str, needed: float, advice: str) -> None:
-    """Refuses a job whose arrays alone, `needed` bytes of them, are more than a device has."""
+    """Refuses a job whose arrays alone, `needed` bytes of them, are more than it may use."""
     if needed > (have := _memory()):
-        _refuse(f"{job} needs about {_size(needed)}, and the device has {_size(have)}.", advice)
+        _refuse(f"{job} needs about {_size(needed)}, and {_size(have)} is available.", advice)
 
 
 def check_count(job: str, count: float, unit: str, most: float, advice: str) -> None:
-    """Refuses a job that would fit in memory, but run for days."""
+    """Refuses a job that would fit in memory, but run for hours."""
     if count > most:
         _refuse(f"{job} takes {_count(count)} {unit}, and the limit is {_count(most)}.", advice)
+
+
+def check_work(
+    job: str, programs: Sequence[jax.stages.Traced], advice: str, times: int = 1
+) -> None:
+    """Refuses programs that together would pass `times` the limit on one prompt's operations."""
+    costs = [cost.Cost(), *(_live_cost(program.jaxpr.jaxpr) for program in programs)]
+    check_memory(job, max(each.bytes for each in costs), advice)
+    most = _MOST_ON_A_CPU if hardware.device().platform == "cpu" else _MOST_ON_AN_ACCELERATOR
+    check_count(job, sum(each.operations for each in costs), "operations", times * most, advice)
+
+
+def check_buffers(
+    job: str, program: jax.stages.Traced, advice: str, copies: int = 1, besides: int = 0
+) -> None:
+    """Compiles a program, and refuses it if `copies` of its buffers and `besides` would not fit.
+
+    JAX keeps the compiled program for the call that follows.
+    """
+    if used := program.lower().compile().memory_analysis():
+        each = used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
+        check_memory(job, (each - used.alias_size_in_bytes) * copies + besides, advice)
+
+
+def call(job: str, advice: str, function: jax.stages.Wrapped, *arguments: PyTree) -> PyTree:
+    """Calls a jitted function, unless it is too much work or will not fit in memory."""
+    if not jax.config.values["jax_disable_jit"]:
+        check_work(job, [program := function.trace(*arguments)], advice)
+        if not hardware.any_traced(arguments, program.jaxpr.consts):
+            check_buffers(job, program, advice)
+    return function(*arguments)
+
+
+def call_often(
+    describe: Callable[[], tuple[str, str]],
+    function: jax.stages.Wrapped,
+    arrays: tuple,
+    *options: Hashable,
+) -> PyTree:
+    """`call`, which adds no time to a small job whose shapes it has seen before.
+
+    `describe` gives the job and the advice. The function takes the arrays, then static options.
+    """
+    if jax.config.values["jax_disable_jit"]:
+        return function(*arrays, *options)
+    result = _call_if_small(function, arrays, options)
+    return call(*describe(), function, *arrays, *options) if result is None else result
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2), inline=True)
+def _call_if_small(function: jax.stages.Wrapped, arrays: tuple, options: tuple) -> PyTree:
+    program = function.trace(*arrays, *options).jaxpr.jaxpr
+    return function(*arrays, *options) if cost.of(program).operations <= _SMALL else None
+
+
+@functools.lru_cache(32)
+def _live_cost(program: Jaxpr) -> cost.Cost:
+    """Without the steps that no result depends on, which the compiler drops too."""
+    return cost.of(dce_jaxpr(program, [True] * len(program.outvars))[0])
 
 
 def _refuse(reason: str, advice: str) -> None:
@@ -26,10 +94,7 @@ def _refuse(reason: str, advice: str) -> None:
 
 
 def _memory() -> int:
-    have = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    if have is None and hasattr(os, "sysconf"):
-        have = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return have or 2**36
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or memory.available()
 
 
 def _size(size: float) -> str:
@@ -37,4 +102,7 @@ def _size(size: float) -> str:
 
 
 def _count(count: float) -> str:
-    return f"{int(count):,}" if count < 10**15 else f"1e{math.log10(count):.0f}"
+    if count < 10**13:
+        return f"{int(count):,}"
+    power = int(math.log10(count))  # a Python integer may be too large for a float
+    return f"{count / 10**power:.1f}e{power}"

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from icljax._core import hardware, limits
+from icljax._core import hardware
 from icljax._core.numerics import common_float, divide, einsum, matmul
 from icljax._core.types import PyTree
 
@@ -97,8 +97,6 @@ def attend(
     m, n = len(q), len(k)
     if rule.kind == "linear" and (mask is None or mask.ndim == 1):
         return _linear(q, k, values, own, mask, causal, rule.mean)
-    job = f"Attention from {m:,} tokens to {n:,} keys"
-    limits.check_count(job, m * n, "scores in a layer", most_scores(), "Use a shorter context.")
     shared_mask = mask[None] if mask is not None and mask.ndim == 1 else None
 
     def rows(q: Array, own: Columns | None, mask: Array | None, index: Array) -> Columns:
@@ -129,7 +127,7 @@ def attend(
 
 
 def most_scores() -> int:
-    """In one head of one layer: a few minutes' work."""
+    """Of one point with another: a few minutes' work."""
     return 2**36 if hardware.device().platform == "cpu" else 2**42
 
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import jax
 
-from icljax._core import checks
-from icljax._core.limits import check_count, check_memory
+from icljax._core import checks, hardware, limits
 from icljax._core.types import Context, PyTree
 from icljax.priors import context_range
 
+_PROMPTS = 8  # an evaluation or one step of training may be as much work as this many prompts
 _STEPS, _POINTS = (10**9, "steps"), (10**7, "points")
 _LIMITS = {
     "steps": _STEPS,
@@ -25,7 +25,7 @@ _LIMITS = {
 def count(name: str, value: object, minimum: int = 1, owner: str = "") -> int:
     """Checks an integer against the limit for its name."""
     number, (most, unit) = checks.integer(owner + name, value, minimum), _LIMITS[name]
-    check_count(f"{owner}{name}={number}", number, unit, most, "Lower it.")
+    limits.check_count(f"{owner}{name}={number}", number, unit, most, "Lower it.")
     return number
 
 
@@ -45,15 +45,14 @@ def check_program(
     advice: str,
     besides: int = 0,
 ) -> None:
-    """Compiles a program, and refuses it if its buffers and `besides` bytes would not fit.
+    """Refuses a program that is too much work for each device, or would not fit beside `besides`.
 
-    JAX keeps the compiled program for the call that follows.
+    A run's steps are in a loop of no fixed length, so only one of them is counted.
     """
-    if jax.config.values["jax_disable_jit"] or not (
-        used := traced.lower().compile().memory_analysis()
-    ):
+    if jax.config.values["jax_disable_jit"]:
         return
-    each = used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
+    with hardware.using(devices=tuple(devices)):
+        limits.check_work(job, [traced], advice, _PROMPTS)
     # A host's CPU devices share its memory.
     sharing = sum(d.platform == "cpu" and d.process_index == jax.process_index() for d in devices)
-    check_memory(job, (each - used.alias_size_in_bytes) * max(sharing, 1) + besides, advice)
+    limits.check_buffers(job, traced, advice, max(sharing, 1), besides)

@@ -1,14 +1,14 @@
-"""How a model's blocks compute: their precision, and whether attention is fused."""
+"""How a model's blocks compute: their precision, fused attention, and the limits on size."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import jax
 
-from icljax._core import hardware
+from icljax._core import hardware, limits
 from icljax._core.types import PyTree
 from icljax.model._transformer import Transformer
+from icljax.prompt import Prompt
 
 T = TypeVar("T")
 
@@ -38,9 +38,19 @@ def fusing(model: T) -> T:
     return model
 
 
-def call(function: Callable[..., T], model: Transformer, *arguments: PyTree) -> T:
-    """Tells a jitted function its device, if it is about to run on one."""
-    if model._is_construction or len(devices := hardware.devices_of(model, arguments)) != 1:
-        return function(model, *arguments)
-    with hardware.using(devices=devices):
-        return function(fusing(model), *arguments)
+def call(
+    function: jax.stages.Wrapped, model: Transformer, prompt: Prompt, *options: bool
+) -> PyTree:
+    """Calls a jitted function, within the limits, and tells it its device if that is known."""
+    devices = () if model._is_construction else hardware.devices_of(model, prompt)
+    with hardware.using(devices=devices if len(devices) == 1 else hardware.setting().devices):
+        arrays = fusing(model) if len(devices) == 1 else model, prompt
+        return limits.call_often(lambda: job(model, prompt), function, arrays, *options)
+
+
+def job(model: Transformer, prompt: Prompt) -> tuple[str, str]:
+    """What a refusal calls a pass over this prompt, and its advice."""
+    sizes = f"{model.depth:,} layers on {len(prompt.x):,} points and {len(prompt.query):,} queries"
+    wide = model._is_construction and model.embedding.position == "one_hot"
+    other = ", or a solver of constant width such as 'cg'" if wide else ""
+    return f"Running {sizes}", f"Use fewer layers, points or queries{other}."

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from icljax._core import checks, limits
+from icljax._core import checks, hardware, limits
 from icljax._core.numerics import cast, common_float
 from icljax._core.pytree import Pytree, static
 from icljax._core.types import Count, PyTree
-from icljax.model import _run
+from icljax.model import _arithmetic, _run
 from icljax.model._edit import Edit
 from icljax.model._layers import Block
 from icljax.model._maps import Map
@@ -45,8 +45,8 @@ class Trace(Pytree):
 def trace(model: Transformer, prompt: Prompt, *, edit: Edit | None = None) -> Trace:
     """Runs the plain forward pass and keeps every layer's residual stream and attention.
 
-    The attention takes depth × tokens² numbers per sequence and head. A trace that cannot fit in
-    memory is refused. With an `edit`, as in `predict`, it holds each stream as edited.
+    The attention takes depth × tokens² numbers per sequence and head. A trace that is too large
+    is refused. With an `edit`, as in `predict`, it holds each stream as edited.
 
     >>> model = icl.construct.least_squares(dim=1, depth=3, step_size=0.5)
     >>> activations = icl.trace(model, icl.Prompt([1, -1], [2, -2], query=[1]))
@@ -59,15 +59,28 @@ def trace(model: Transformer, prompt: Prompt, *, edit: Edit | None = None) -> Tr
         sequences, tokens = len(prompt.query), len(prompt.x) + 1
     validate(bound := bind(cast(model, prompt.dtype)))
     blocks = list(layers(bound))
-    if not any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves((model, prompt))):
-        heads = sum(head.heads for block in blocks for head in block.attention)
-        numbers = sequences * tokens * (heads * tokens + 2 * model.depth * model.registers.width)
-        job = f"A trace of {model.depth:,} layers and {sequences:,} × {tokens:,} tokens"
-        advice = "Use fewer queries, or take only the stream from it under jax.jit."
-        limits.check_memory(job, numbers * prompt.dtype.itemsize, advice)
-    stream, mask = _streams(model, prompt) if edit is None else _edited(model, prompt, edit)
+    if not hardware.any_traced(model, prompt):  # or the attention may never be computed
+        _check_size(model, blocks, prompt, sequences, tokens)
+    stream, mask = _plain(model, prompt) if edit is None else _edited(model, prompt, edit)
     attention = (_attention(b, model.registers, stream, i, mask) for i, b in enumerate(blocks))
     return Trace(stream, tuple(attention), model.registers)
+
+
+def _check_size(
+    model: Transformer, blocks: list[Block], prompt: Prompt, sequences: int, tokens: int
+) -> None:
+    heads, width = sum(h.heads for block in blocks for h in block.attention), model.registers.width
+    numbers = sequences * tokens * (heads * tokens + 2 * model.depth * width)
+    job = f"A trace of {model.depth:,} layers and {sequences:,} × {tokens:,} tokens"
+    advice = "Use fewer queries, or take only the stream from it under jax.jit."
+    limits.check_memory(job, numbers * prompt.dtype.itemsize, advice)
+    stream = jax.ShapeDtypeStruct((model.depth + 1, sequences, tokens, width), prompt.dtype)
+    programs = [_attention.trace(b, model.registers, stream, 0, keep(prompt)) for b in blocks]
+    limits.check_work(job, programs, advice)
+
+
+def _plain(model: Transformer, prompt: Prompt) -> tuple[Array, Array]:
+    return limits.call_often(lambda: _arithmetic.job(model, prompt), _streams, (model, prompt))
 
 
 @jax.jit
@@ -104,7 +117,7 @@ def _attention(
 
 def query_streams(model: Transformer, prompt: Prompt) -> Float[Array, "layers m width"]:
     check_arguments(model, prompt)
-    stream, m = _streams(model, prompt)[0], len(prompt.query)
+    stream, m = _plain(model, prompt)[0], len(prompt.query)
     return stream[:, 0, stream.shape[2] - m :] if model.shared else stream[:, :, -1]
 
 

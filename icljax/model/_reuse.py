@@ -1,5 +1,6 @@
 """Answering more from one pass over a context: later queries, and every prefix."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from icljax._core import checks
+from icljax._core import checks, limits
 from icljax._core.pytree import Pytree
 from icljax._core.scores import Columns
 from icljax._core.types import Numbers
@@ -50,7 +51,10 @@ class Encoded(Pytree):
     def predict(self, query: Numbers) -> Any:  # noqa: ANN401
         """What `icljax.predict` gives for these queries, without reading the context again."""
         query = checks.real("query", query).astype(self.prompt.dtype)
-        return _answer(self, self.prompt.replace(query=query))
+        prompt = self.prompt.replace(query=query)
+        return limits.call_often(
+            lambda: _arithmetic.job(self.model, prompt), _answer, (self, prompt)
+        )
 
 
 def encode(model: Transformer, prompt: Prompt) -> Encoded:
@@ -84,7 +88,9 @@ def predict_prefixes(model: Transformer | Callable, prompt: Prompt) -> Any:  # n
     """
     if callable(model):
         checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
-        return _point_by_point(model, prompt)
+        job = f"Predicting each of {len(prompt.x):,} points from those before it"
+        each = jax.jit(functools.partial(_point_by_point, model))
+        return limits.call(job, "Use fewer points.", each, prompt)
     check_arguments(model, prompt)
     return _arithmetic.call(_predict_prefixes, model, prompt)
 
@@ -102,7 +108,7 @@ def is_causal(model: Transformer) -> bool:
 @jax.jit
 def _encode(model: Transformer, prompt: Prompt) -> tuple[Prompt, tuple, State]:
     prompt, _ = sanitize(prompt.replace(query=prompt.query[:0]))
-    model = fitted(prepare(model, prompt, roll=True), prompt, keeps_layers=True)
+    model = fitted(prepare(model, prompt, roll=True), prompt)
     memory, context = _remember(model, prompt)
     return prompt, memory, context if looks_inside(model) else {}
 

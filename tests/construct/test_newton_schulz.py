@@ -180,7 +180,7 @@ def test_a_size_beyond_the_limits_is_refused(monkeypatch):
     with pytest.raises(ValueError, match="dense matrix for a stream 3,000,007 wide"):
         icl.untie(model)
     monkeypatch.setattr(icl._core.limits, "_memory", lambda: 2**60)
-    with pytest.raises(ValueError, match="products, and the limit is"):
+    with pytest.raises(ValueError, match="operations, and the limit is"):
         icl.predict(model, long)
     with pytest.raises(ValueError, match="Pass max_context"):
         build(RBF(), 0.2, 1, 20, None)

@@ -11,9 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from icljax._core import limits
 from icljax._core.numerics import einsum
-from icljax._core.scores import Columns, most_scores
+from icljax._core.scores import Columns
 from icljax._core.types import PyTree
 from icljax.model._activations import ELEMENTWISE
 from icljax.model._layers import Attention, Block
@@ -58,7 +57,7 @@ def look_up(
     return jax.lax.collapse(einsum("jhi,ihv->jhv", q, head._cut(v)), 1)
 
 
-def fitted(model: Transformer, prompt: Prompt, keeps_layers: bool = False) -> Transformer:
+def fitted(model: Transformer, prompt: Prompt) -> Transformer:
     """A bound model that gives the same results on this prompt, for the fast path to run."""
     if model.embedding.position != "one_hot":
         return model
@@ -68,22 +67,7 @@ def fitted(model: Transformer, prompt: Prompt, keeps_layers: bool = False) -> Tr
         if n < width(model.registers.position) and (wide := _by_position(model, blocks)):
             model = _narrowed(model, wide, n)
         model = model.replace(blocks=jax.tree.map(_marked, model.blocks, is_leaf=_is_head))
-    _check_size(model, prompt, keeps_layers)
     return model
-
-
-def _check_size(model: Transformer, prompt: Prompt, keeps_layers: bool) -> None:
-    n, m = len(prompt.x), len(prompt.query)
-    job = f"A stream {model.registers.width:,} wide, for {n:,} points and {m:,} queries,"
-    copies = 2 + keeps_layers * model.depth / 4
-    needed = copies * (n + m) * model.registers.width * prompt.dtype.itemsize
-    advice = "Use fewer points or queries, or a solver of constant width such as 'cg'."
-    limits.check_memory(job, needed, advice)
-    widest = max(
-        (sum(width(h.value) for h in b.attention) for b in distinct_blocks(model)), default=0
-    )
-    products = model.depth * (n + m) * n * widest
-    limits.check_count(job, products, "products", 2**9 * most_scores(), advice)
 
 
 def _is_head(node: PyTree) -> bool:

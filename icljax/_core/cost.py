@@ -1,0 +1,72 @@
+"""What a traced program will cost, from the shapes in it. XLA's own count takes each loop once."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+
+# The unit is one operation of a large matrix product. A CPU does about this many in the time that
+# it takes over one number of any other step, and over fetching one number for a product.
+_ELEMENT, _FETCH = 8, 64
+# Operations for each entry of the matrix and each of its columns.
+_FACTORISATIONS = {"cholesky": 1 / 3, "lu": 2 / 3, "qr": 4, "eigh": 9, "svd": 20}
+_READS_A_PART = ("slice", "dynamic_slice", "gather")
+_WRITES_A_PART = ("dynamic_update_slice", "scatter")
+
+
+class Cost(NamedTuple):
+    """An estimate of the work, and a lower bound on the memory.
+
+    Attributes:
+        operations: Over all the turns of every loop. One that ends when it converges counts once.
+        bytes: The largest result of a product, a factorisation or a loop. The compiler must hold
+            those whole, and may fuse the others away.
+    """
+
+    operations: float = 0
+    bytes: int = 0
+
+
+def of(program: Jaxpr) -> Cost:
+    costs = [Cost(), *map(_step, program.eqns)]
+    return Cost(sum(cost.operations for cost in costs), max(cost.bytes for cost in costs))
+
+
+def _step(step: JaxprEqn) -> Cost:
+    name, operands, results = step.primitive.name, _sizes(step.invars), _sizes(step.outvars)
+    if inner := [of(program) for program in jaxprs_in_params(step.params)]:
+        cost = max(inner)  # the dearest branch, or a loop's body
+        if name != "scan":
+            return cost
+        return Cost(step.params["length"] * cost.operations, max(cost.bytes, _bytes(step.outvars)))
+    if products := _products(step):
+        return Cost(products + _FETCH * sum(operands + results), _bytes(step.outvars))
+    if name.startswith(_WRITES_A_PART):
+        return Cost(_ELEMENT * sum(operands[1:]))
+    return Cost(_ELEMENT * max(results if name in _READS_A_PART else operands + results, default=0))
+
+
+def _products(step: JaxprEqn) -> float:
+    """The multiplications and additions of a step of linear algebra, and 0 for any other."""
+    name, shapes = step.primitive.name, [_shape(operand) for operand in step.invars]
+    if name == "dot_general":
+        (summed, _), _ = step.params["dimension_numbers"]
+        return 2 * sum(_sizes(step.outvars)) * math.prod(shapes[0][axis] for axis in summed)
+    if name == "triangular_solve":
+        return math.prod(shapes[1]) * shapes[0][-1]
+    if name in _FACTORISATIONS:
+        return _FACTORISATIONS[name] * math.prod(shapes[0]) * min(shapes[0][-2:])
+    return 0
+
+
+def _shape(variable: Var | Literal) -> tuple[int, ...]:
+    return getattr(variable.aval, "shape", ())
+
+
+def _sizes(variables: Iterable[Var | Literal]) -> list[int]:
+    return [math.prod(_shape(variable)) for variable in variables]
+
+
+def _bytes(variables: Iterable[Var]) -> int:
+    return sum(v.aval.size * v.aval.dtype.itemsize for v in variables)  # type: ignore[attr-defined]
