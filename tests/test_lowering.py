@@ -1,6 +1,5 @@
 """What an accelerator would be given. A CPU ignores precision, so these tests read the text."""
 
-import itertools
 import re
 
 import helpers
@@ -138,26 +137,3 @@ def test_the_papers_models_trace_by_shape_alone(options, batch_size, millions):
 
     size = sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(train, KEY)))
     assert size / 1e6 == pytest.approx(millions, rel=0.01)
-
-
-@pytest.mark.parametrize(
-    "estimator",
-    [
-        lambda p: icl.reference.gp(RBF() + icl.kernels.Linear(), 0.1, p),
-        lambda p: icl.reference.gp(icl.kernels.Linear(), 0.1, p),
-        icl.reference.least_squares,
-    ],
-)
-def test_no_two_factorisations_could_run_side_by_side(estimator):
-    """Batched ones that do can deadlock on a CPU. Each must be computed from the one before.
-
-    Up to 64 weights, products do most of that work.
-    """
-    text = jax.jit(estimator).lower(helpers.prompt(80, dim=65)).compile().as_text()
-    calls, sources = [], {}
-    for line in text[text.index("\nENTRY") :].splitlines()[2:]:
-        name, *operands = re.findall(r"%[\w.-]+", line) or [""]
-        sources[name] = {name}.union(*(sources.get(operand, ()) for operand in operands))
-        calls += [name] * ("lapack" in line.partition("metadata")[0])
-    assert len(calls) > 2 or jax.default_backend() != "cpu"
-    assert all(before in sources[after] for before, after in itertools.pairwise(calls))

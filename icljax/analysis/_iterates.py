@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from icljax._core import checks, schedules
 from icljax._core.limits import check_count, check_memory
+from icljax._core.linalg import one_at_a_time, svd
 from icljax._core.numerics import divide, epsilon, matmul
 from icljax._core.types import Count, Numbers, Scalar
 from icljax.kernels import Kernel
@@ -128,7 +129,7 @@ def _system(
 
 def _gram_ends(a: Array, noise: Scalar | None, dim: int) -> tuple[Array, Array, Count]:
     """A's least eigenvalue that is not 0, its greatest, and a bound on its rank."""
-    values, added = jnp.linalg.eigvalsh(jax.lax.stop_gradient(a)), jnp.asarray(noise, a.dtype) ** 2
+    values, added = one_at_a_time(jnp.linalg.eigvalsh, a), jnp.asarray(noise, a.dtype) ** 2
     hi = jnp.where(values[-1] > 0, values[-1], 1)
     lo = jnp.min(values, where=values > 2 * (dim + 4) * epsilon(a) * hi, initial=hi)
     return jnp.where(added > 0, jnp.clip(values[0], added, hi), lo), hi, len(a)
@@ -144,7 +145,7 @@ def _root(system: _System) -> tuple[Array, Array]:
 def _misses(system: _System, found: Array, rank: Count) -> Array:
     """Whether each w leaves more unexplained than the best one does, beyond rounding."""
     root, lengths = _root(system)
-    basis = jnp.linalg.svd(divide(root, lengths[None]), full_matrices=False)[0]
+    basis = svd(divide(root, lengths[None]))[0]
     basis = jnp.where(jnp.arange(len(lengths))[None] < rank, basis, 0)
     gaps = matmul(system.y, basis)[None] - matmul(found, matmul(root.T, basis))
     return jnp.linalg.norm(gaps, axis=1) > _MOST_MISSED * jnp.linalg.norm(system.y)
@@ -154,7 +155,9 @@ def _design_ends(system: _System) -> tuple[Array, Array, Count]:
     """As `_gram_ends`. The rank is that of columns of length 1, so that their units have no say."""
     root, lengths = _root(system)
     cutoff = 4 * (len(lengths) + 4) * epsilon(root)
-    values, scaled = (jnp.linalg.svdvals(x) for x in (root, divide(root, lengths[None])))
+    values, scaled = (
+        one_at_a_time(jnp.linalg.svdvals, x) for x in (root, divide(root, lengths[None]))
+    )
     last = jnp.sum(scaled[1:] > cutoff * scaled[0])
     # Where rounding hides that singular value, this bounds it from below.
     bound = scaled[last] * jnp.min(lengths, where=lengths > 0, initial=values[0])

@@ -8,6 +8,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from icljax._core import checks
+from icljax._core.linalg import cholesky, cholesky_solve, svd
 from icljax._core.numerics import einsum, epsilon, matmul
 from icljax._core.pytree import Pytree
 from icljax._core.types import Context, Numbers
@@ -132,5 +133,12 @@ def _least_squares(x: Array, y: Array) -> tuple[Array, Array]:
     reach = jnp.abs(x).max(axis=0)
     reach = jnp.where(reach <= 2 * epsilon(x) * jnp.abs(center), jnp.inf, reach)
     spread = jnp.where(jnp.isinf(reach), reach, reach * (x / reach[None]).std(axis=0))
-    weights = jnp.linalg.lstsq(x / spread[None], y, 100 * epsilon(x))[0] / spread
+    x /= spread[None]
+    # The SVD gives a basis in which the normal equations lose no digits, and they a derivative.
+    _, values, rows = svd(x)
+    used = values > 100 * epsilon(x) * values[0]
+    basis = rows.T / jnp.where(used, values, jnp.inf)[None]
+    white = matmul(x, basis)
+    factor = cholesky(matmul(white.T, white) + jnp.diag((~used).astype(x.dtype)))
+    weights = matmul(basis, cholesky_solve(factor, matmul(white.T, y[:, None])))[:, 0] / spread
     return weights, level + rise - matmul(center + shift, weights)

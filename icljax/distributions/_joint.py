@@ -5,10 +5,10 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from icljax._core import checks
+from icljax._core.linalg import cholesky, solve_lower
 from icljax._core.numerics import common_float, einsum, epsilon
 from icljax._core.types import Numbers
 from icljax.distributions._arguments import compiled, labels
@@ -102,7 +102,7 @@ def _factor(matrix: Array, rounding: Array) -> Array:
     """Cholesky's, with twice the least multiple of `rounding` that makes the matrix definite."""
 
     def factor(matrix: Array, multiple: Array) -> Array:
-        return jnp.linalg.cholesky(matrix + jnp.diag(multiple * rounding))
+        return cholesky(matrix + jnp.diag(multiple * rounding))
 
     def too_little(multiple: Array) -> Array:
         failed = ~jnp.isfinite(factor(jax.lax.stop_gradient(matrix), multiple)).all()
@@ -115,7 +115,7 @@ def _factor(matrix: Array, rounding: Array) -> Array:
 @functools.partial(jnp.vectorize, signature="(m,m),(m)->(m,m),()")
 def _whitening(matrix: Array, rounding: Array) -> tuple[Array, Array]:
     """The inverse of the Cholesky factor, and its log determinant unless rounding decides that."""
-    factor = jnp.linalg.cholesky(matrix)
-    inverse = solve_triangular(factor, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True)
+    factor = cholesky(matrix)
+    inverse = solve_lower(factor, jnp.eye(len(matrix), dtype=matrix.dtype))
     clear = (rounding * jnp.sum(inverse**2, axis=0) < _TOLERANCE).all()
     return inverse, jnp.where(clear, jnp.log(jnp.diag(factor)).sum(), jnp.nan)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from icljax import kernels, reference
 from icljax._core import checks
 from icljax._core.limits import check_count, check_memory
+from icljax._core.linalg import cholesky
 from icljax._core.numerics import float_type, matmul
 from icljax._core.pytree import static
 from icljax._core.types import Count, Numbers, Scalar
@@ -160,7 +161,7 @@ class GP(FunctionPrior):
     def _with_noise(self, key: PRNGKeyArray, x: Array, noise: Array) -> tuple[Array, Array]:
         gram = self.kernel(x)
         jitter = 2 * rounding_floor(gram)
-        factor = jnp.linalg.cholesky(gram + jitter * jnp.eye(len(x), dtype=x.dtype))
+        factor = cholesky(gram + jitter * jnp.eye(len(x), dtype=x.dtype))
         left = jnp.sqrt(jnp.maximum(noise**2 - jitter, jnp.finfo(x.dtype).tiny))
         return matmul(factor, jax.random.normal(key, (len(x),), x.dtype)), left
 

@@ -1,17 +1,13 @@
-"""A GP's posterior, by Cholesky factorisation over its points and QR over its weights.
-
-Each factorisation or solve waits for the one before. Under `vmap` on a CPU, two that could run side
-by side can deadlock XLA's threads.
-"""
+"""A GP's posterior, by Cholesky factorisation over its points and QR over its weights."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
 from icljax._core import limits
+from icljax._core.linalg import cholesky, qr, solve_lower
 from icljax._core.numerics import cast, epsilon, gram_schmidt, matmul
 from icljax.kernels import Kernel, Linear
 from icljax.prompt import Prompt, keep
@@ -55,8 +51,7 @@ def fit(kernel: Kernel, noise: Array, prompt: Prompt, added: Array, joint: bool)
     rows = jnp.argsort(~keep(prompt))[: prompt.dim]
     few = Prompt(prompt.x[rows], prompt.y[rows], prompt.query, keep(prompt)[rows])
     weights = _by_weights(prior, noise, prompt, joint)[0]
-    waiting = prior + 0 * weights.vague.astype(prior.dtype)
-    points = _by_points(Linear(waiting), noise[rows] if noise.ndim else noise, few, added, joint)
+    points = _by_points(Linear(prior), noise[rows] if noise.ndim else noise, few, added, joint)
     many = prompt.size > prompt.dim
     each, whole = many | points.singular, many | points.vague
     chosen = Fit(each, each, each.any(), each, each, evidence=whole, vague=whole)
@@ -83,7 +78,7 @@ def _by_points(
     limits.check_memory(f"An exact GP on {n:,} points and {m:,} queries", needed, "Use fewer.")
     gram = jnp.where(kept[:, None] & kept[None], kernel(prompt.x), 0)
     floor = rounding_floor(gram)
-    factor = jnp.linalg.cholesky(gram + jnp.diag(jnp.where(kept, jnp.maximum(noise**2, floor), 1)))
+    factor = cholesky(gram + jnp.diag(jnp.where(kept, jnp.maximum(noise**2, floor), 1)))
     # An irregular vector finds the smallest eigenvalue, to which the floor may be negligible.
     irregular = jnp.cos(jnp.cumsum(kept).astype(gram.dtype) ** 2)
     features = None if terms is None else terms.features(prompt)
@@ -93,9 +88,7 @@ def _by_points(
         kernel(prompt.x, prompt.query),
         *([features.x] if features else []),
     ]
-    white = solve_triangular(
-        factor, jnp.where(kept[:, None], jnp.column_stack(columns), 0), lower=True
-    )
+    white = solve_lower(factor, jnp.where(kept[:, None], jnp.column_stack(columns), 0))
     y, v, x = white[:, 0], white[:, 2 : 2 + m], white[:, 2 + m :]
 
     prior, log_determinant = kernel.diagonal(prompt.query), jnp.log(jnp.diag(factor)).sum()
@@ -110,7 +103,7 @@ def _by_points(
         flags, vague, y = more.singular, more.vague, y - matmul(x, weights)
 
     probed = jax.lax.stop_gradient((factor, jnp.column_stack([y, white[:, 1], v])))
-    solved = solve_triangular(*probed, trans="T", lower=True)
+    solved = solve_lower(*probed, transpose=True)
     noiseless = noise.min() ** 2 < floor
     singular = noiseless & ~(floor * jnp.linalg.norm(solved[:, 1]) < 1e-3)
     flags, vague = flags | singular, vague | singular
@@ -144,10 +137,10 @@ def _weights(prior: Array, noise: Array, prompt: Prompt) -> tuple[Array, ...]:
         r = gram_schmidt(jnp.vstack([tall.T, jnp.pad(y, (0, prompt.dim))]))[1].T
         r, projected = r[:-1, :-1], r[:-1, -1]
     else:
-        q, r = jnp.linalg.qr(tall)
+        q, r = qr(tall)
         projected = matmul(y, q[: len(y)])
     columns = jnp.column_stack([projected, jnp.eye(len(r), dtype=r.dtype)])
-    solved = solve_triangular(r, columns)
+    solved = solve_lower(r.T, columns, transpose=True)
     return scale * solved[:, 0], scale, solved[:, 1:], rounding
 
 

@@ -7,11 +7,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Float
 
 from icljax._core import checks
 from icljax._core.limits import check_memory
+from icljax._core.linalg import cholesky, cholesky_solve
 from icljax._core.numerics import cast, epsilon, matmul
 from icljax._core.types import Scalar
 from icljax.distributions import Categorical, Diagnostics, check_classes, is_class, one_hot
@@ -130,13 +130,13 @@ def _inverse(gram: Array, shares: Array, f: Array, b: Array) -> Array:
     roots = jnp.where(d > 0, jnp.sqrt(jnp.where(d > 0, d, 1)), 0)
 
     def damped(root: Array, sides: Array) -> Array:
-        factor = jnp.linalg.cholesky(identity + root[:, None] * gram * root[None])
-        return root[:, None] * cho_solve((factor, True), root[:, None] * sides)
+        factor = cholesky(identity + root[:, None] * gram * root[None])
+        return root[:, None] * cholesky_solve(factor, root[:, None] * sides)
 
     if binary:
         return damped(roots[:, 0], b)
     each = jax.lax.map(lambda root: damped(root, identity), roots.T)
     total = each.sum(axis=0) + jnp.diag((shares == 0).astype(f.dtype))
     apart = matmul(each, b.T[..., None])
-    common = cho_solve((jnp.linalg.cholesky(total), True), apart.sum(axis=0))
+    common = cholesky_solve(cholesky(total), apart.sum(axis=0))
     return (apart - matmul(each, common[None]))[..., 0].T

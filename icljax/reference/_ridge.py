@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
 from icljax._core import checks, limits
+from icljax._core.linalg import cholesky, solve_lower
 from icljax._core.numerics import divide, epsilon, matmul, norm
 from icljax._core.types import Numbers
 from icljax.distributions import Diagnostics, Point
@@ -82,8 +82,8 @@ def solve(ridge: Array, prompt: Prompt) -> Solution:
 
     def root(gram: Array, used: Array) -> Array:
         """R with R·Rᵀ the inverse of a matrix that is well conditioned where it is used."""
-        factor = jnp.linalg.cholesky(gram + jnp.diag(jnp.where(used, 0, unit)))
-        return solve_triangular(factor, jnp.diag(unit), lower=True).T
+        factor = cholesky(gram + jnp.diag(jnp.where(used, 0, unit)))
+        return solve_lower(factor, jnp.diag(unit)).T
 
     # The null space moves with x. This step follows it, and changes no value.
     white, drift = matmul(x, basis), matmul(x - jax.lax.stop_gradient(x), null)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Float
 
+from icljax._core.linalg import cholesky, cholesky_solve
 from icljax._core.numerics import epsilon, matmul
 from icljax.construct._gp._bounds import Guess, Precision
 from icljax.distributions import Diagnostics, GaussianMixture, Prediction
@@ -83,10 +83,8 @@ def _solve(gp: Processes, prompt: Prompt) -> tuple[_Exact, _Exact, Array]:
     matrix = gram + jnp.diag(jnp.where(kept, s2, 1))
     t = jnp.column_stack([prompt.y - shift, gp.kernel(prompt.x, prompt.query)])
     t = jnp.where(kept[:, None], t, 0)
-    # On a CPU, a batch of factorisations can deadlock with the user's own.
-    a, logs = jax.lax.platform_dependent(
-        matrix, t, cpu=jax.custom_batching.sequential_vmap(_factorised), default=_factorised
-    )
+    factor = cholesky(matrix)
+    a, logs = cholesky_solve(factor, t), 2 * jnp.log(jnp.diag(factor))
     guesses = Guess(t.T, a.T, (t - matmul(matrix, a)).T)
     labels, columns = (Guess(*(v[rows] for v in guesses)) for rows in (0, slice(1, None)))
     precision = Precision.of(gp.kernel, gp.noise, prompt)
@@ -107,12 +105,6 @@ def _solve(gp: Processes, prompt: Prompt) -> tuple[_Exact, _Exact, Array]:
         variance_errors + eps * total,
     )
     return values, errors, jnp.trace(gram) + s2
-
-
-def _factorised(matrix: Array, t: Array) -> tuple[Array, Array]:
-    """A⁻¹t, and the terms of ln det A."""
-    factor = jnp.linalg.cholesky(matrix)
-    return cho_solve((factor, True), t), 2 * jnp.log(jnp.diag(factor))
 
 
 def _mixed_errors(exact: GaussianMixture, errors: _Exact) -> tuple[Array, Array]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
+from icljax._core.linalg import one_at_a_time
 from icljax._core.numerics import divide, matmul, norm
 from icljax.construct._divergence import grew
 from icljax.distributions import Diagnostics
@@ -36,7 +37,7 @@ class LeastSquaresTarget(Target, tag="target.least_squares"):
         residual = matmul(x, matmul(y - fitted, x)) - self.ridge * fitted
         out_of_range = jnp.array(False)
         if self.limit is not None:
-            top = jnp.linalg.eigvalsh(matmul(x.T, x))[-1] + self.ridge
+            top = one_at_a_time(jnp.linalg.eigvalsh, matmul(x.T, x))[-1] + self.ridge
             out_of_range = top > 1.001 * self.limit
         return Diagnostics(
             residual=divide(norm(residual), norm(start)),

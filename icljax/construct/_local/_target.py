@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
+from icljax._core.linalg import one_at_a_time
 from icljax._core.numerics import epsilon, gram_schmidt
 from icljax._core.pytree import static
 from icljax.distributions import Diagnostics
@@ -37,7 +38,7 @@ class LocalPolynomialTarget(Target, tag="target.local_polynomial"):
         rows, weights = smoother.design(x, point)
         weights = jnp.where(kept, weights, 0)
         features = rows * jnp.sqrt(weights / self.max_context)[None]
-        singular = jnp.linalg.svd(gram_schmidt(features)[1], compute_uv=False)
+        singular = one_at_a_time(jnp.linalg.svdvals, gram_schmidt(features)[1])
         least, fit = (
             jnp.maximum(singular[-1], epsilon(y) * singular[0]),
             smoother.fit(x, y, kept, point),
