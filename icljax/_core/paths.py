@@ -28,17 +28,25 @@ def absolute(location: str | os.PathLike) -> Path:
     return path if in_bucket(path := as_path(location)) else path.resolve()
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def content(path: Path) -> bytes | None:
+    """None if no file is there. Unlike `exists`, it never takes a failed request for absence."""
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+
+
+def write_atomically(path: Path, data: bytes) -> None:
     """After a crash at any moment, the path holds either its old content or all of the new."""
     if in_bucket(path):  # an object appears only when its upload ends
-        path.write_bytes(content)
+        path.write_bytes(data)
         return
     path = path.resolve()  # write through a link, not over it
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with temporary.open("xb") as file:
-            file.write(content)
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)

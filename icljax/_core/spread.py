@@ -3,20 +3,22 @@
 import contextlib
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from icljax._core import checks
+from icljax._core import checks, hardware
 from icljax._core.limits import check_count
 from icljax._core.types import PyTree
 
 AXIS = "data"
 LEAST_TO_SHARD = 1024  # numbers in an array
 _MOST_CORES = 4096
+_P, _T = ParamSpec("_P"), TypeVar("_T")
 
 
 def use_all_cores(cores: int | None = None) -> None:
@@ -54,6 +56,40 @@ def as_devices(devices: Sequence[jax.Device] | None) -> tuple[jax.Device, ...]:
 def mesh(devices: Sequence[jax.Device]) -> Mesh:
     # Mesh has automatic axes. make_mesh's explicit ones would reject ordinary samplers.
     return Mesh(np.array(devices), (AXIS,))
+
+
+def in_a_mesh() -> bool:
+    """Whether the caller is inside `jax.set_mesh`, where JAX allows no mesh but that one."""
+    return not jax.sharding.get_abstract_mesh().empty
+
+
+def outside_any_mesh(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Lets a function that makes its own mesh be called inside `jax.set_mesh`.
+
+    It steps out of the caller's mesh, and takes the arrays among its arguments along. Under `jit`
+    or `vmap` it cannot, and the function is called as it is.
+    """
+
+    def freed(leaf: PyTree) -> PyTree:
+        if not isinstance(leaf, jax.Array) or not isinstance(leaf.sharding, NamedSharding):
+            return leaf
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            data = to_host(jax.random.key_data(leaf))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+        return to_host(leaf)
+
+    def argument(tree: PyTree) -> PyTree:
+        has_arrays = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree))
+        return jax.tree.map(freed, tree) if has_arrays else tree
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        if not in_a_mesh() or hardware.any_traced(args, kwargs):
+            return function(*args, **kwargs)
+        with jax.set_mesh(None):
+            return function(*map(argument, args), **{k: argument(v) for k, v in kwargs.items()})
+
+    return call
 
 
 def split_axis(array: jax.Array | jax.ShapeDtypeStruct, devices: int) -> int | None:
@@ -118,8 +154,9 @@ def to_host(tree: PyTree) -> PyTree:
     If any array was split, they are in the host's memory until they are used.
     """
     arrays = jax.tree.map(whole, tree)
-    with_cpu = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
-    with jax.default_device("cpu") if is_split(tree) and with_cpu else contextlib.nullcontext():
+    if is_split(tree) and "cpu" not in (jax.config.values["jax_platforms"] or "cpu"):
+        return arrays  # JAX could put them only on one accelerator, where they may not fit
+    with jax.default_device("cpu") if is_split(tree) else contextlib.nullcontext():
         return jax.tree.map(jnp.asarray, arrays)
 
 

@@ -41,15 +41,18 @@ class Feed:
 
     Attributes:
         first, placed: The first batch, whole and as the devices share it.
+        fresh: Whether the user has said that the source never repeats itself.
     """
 
-    def __init__(self, source: Iterable, devices: Sequence[jax.Device], as_tasks: bool):
+    def __init__(
+        self, source: Iterable, devices: Sequence[jax.Device], as_tasks: bool, fresh: bool
+    ):
         """Without `as_tasks`, a batch may be any pytree of arrays, and keeps its form."""
         if isinstance(source, str | Mapping):
             raise ValueError(
                 f"Expected a prior or an iterable of batches; got {type(source).__name__}."
             )
-        self._devices, self._as_tasks = devices, as_tasks
+        self._devices, self._as_tasks, self.fresh = devices, as_tasks, fresh
         items = enumerate(_epochs(source), start=1)
         if (first := next(items, None)) is None:
             raise ValueError("There are no batches. If they are an iterator, it has been used up.")
@@ -57,9 +60,6 @@ class Feed:
         self.first: Batch = spread.to_host(self.placed)  # every process's tasks together
         self._items = itertools.chain([first], items)
         self._ready: collections.deque[Batch] = collections.deque()
-
-    def skip(self, count: int) -> None:
-        collections.deque(itertools.islice(self._items, count), maxlen=0)
 
     def take(self, count: int, left: int) -> Iterator[Batch]:
         """The next `count` batches, or those that remain. It reads no more than `left` in all."""

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TypeAlias
 
 import jax
@@ -19,7 +20,9 @@ from icljax.priors import population
 from icljax.prompt import Task
 from icljax.train import _dispatch
 from icljax.train._batches import Batch, Feed
-from icljax.train._checkpoint._folder import Checkpoints
+from icljax.train._checkpoint._fingerprint import IF_FRESH
+from icljax.train._checkpoint._folder import Checkpoints, different_run
+from icljax.train._checkpoint._stored import tree_checksum
 from icljax.train._recipe import Recipe
 from icljax.train._step import Info, State
 from icljax.train._trainable import select
@@ -70,6 +73,7 @@ class Driver:
         """
         self._runs = runs
         self.losses: list[float] = []
+        self._batches: list[int] = []  # the checksum of each that a step has taken
         self._evaluations: list[dict] = []
         self._checkpoints: Checkpoints | None = None
         self._most, self._began, self._norm = most, time.monotonic(), 0.0
@@ -112,11 +116,28 @@ class Driver:
     def resume(self, checkpoints: Checkpoints, steps: int) -> None:
         self._checkpoints = checkpoints
         if found := checkpoints.resume(self.unrolled(), steps):
-            state, losses, self._evaluations = found
+            state, history, self._evaluations = found
             self._state = jax.device_put(_changed(state, rolling.roll, self._runs), self._layout)
-            self.losses = losses.tolist()
-            if self._feed is not None and self.done < steps:
-                self._feed.skip(self.done)
+            self.losses = history["losses"].tolist()
+            if self._feed is not None:
+                self._catch_up(self._feed, history.get("batches"), checkpoints.latest)
+        checkpoints.begin()
+
+    def _catch_up(self, feed: Feed, before: np.ndarray | None, folder: Path | None) -> None:
+        """Reads past the batches that the run has taken, and checks that they are the same.
+
+        Checkpoints before version 4 have no checksums of them.
+        """
+        if feed.fresh:
+            self._batches = [0] * self.done if before is None else before.tolist()
+            return
+        for index, batch in enumerate(feed.take(self.done, self.done)):
+            self._batches.append(int(tree_checksum(batch)))
+            if before is not None and before[index] != self._batches[index]:
+                raise different_run(folder, f"batch {index + 1:,} differs ({IF_FRESH})")
+        if (count := len(self._batches)) < self.done:
+            reason = f"it took {self.done:,} batches, and these end after {count:,} ({IF_FRESH})"
+            raise different_run(folder, reason)
 
     def advance(self, count: int, left: int) -> None:
         """Takes up to `count` of the `left` steps, and waits only for the last."""
@@ -129,16 +150,19 @@ class Driver:
         self._note(*(np.asarray(array)[:count] for array in infos))
 
     def _advance_on(self, batches: Iterator[Batch]) -> None:
-        (key, recipe), infos = self._constants, list[Info]()
+        (key, recipe), infos, sums = self._constants, list[Info](), list[Array]()
         with self._saving_on_error():
             try:
                 for batch in batches:
+                    if self._checkpoints is not None:
+                        sums.append(tree_checksum(batch))
                     steps = infos[-1].ok[0].astype(np.int32) if infos else self._one
                     self._state, info = self._run(
                         key, self._state, recipe.replace(prior=batch), steps
                     )
                     infos.append(info)
             finally:
+                self._batches += map(int, sums)
                 if infos:
                     self._note(*map(np.concatenate, zip(*infos, strict=True)))
 
@@ -192,11 +216,14 @@ class Driver:
 
     def save(self) -> None:
         if self._checkpoints is not None:
-            self._checkpoints.save(self.unrolled(), np.array(self.losses), self._evaluations)
+            history = {"losses": np.array(self.losses)}
+            if self._feed is not None:
+                history["batches"] = np.array(self._batches[: self.done], np.uint32)
+            self._checkpoints.save(self.unrolled(), history, self._evaluations)
 
-    def wait(self) -> None:
+    def end(self) -> None:
         if self._checkpoints is not None:
-            self._checkpoints.wait()
+            self._checkpoints.end()
 
     def result(self) -> Run:
         params = spread.to_host(rolling.unroll(self._state.params, self._runs))
@@ -205,7 +232,7 @@ class Driver:
 
     def _failure(self, loss: float, norm: float) -> NonFiniteLoss:
         what = "loss" if not np.isfinite(loss) else "update" if np.isfinite(norm) else "gradient"
-        self.wait()
+        self.end()
         latest = self._checkpoints and self._checkpoints.latest
         error = NonFiniteLoss(
             f"The {what} is not finite at step {self.done + 1} (loss {loss:.4g}). "

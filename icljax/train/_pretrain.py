@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     import optax
 
 
+@spread.outside_any_mesh
 def pretrain(
     key: PRNGKeyArray,
     model: PyTree,
@@ -58,6 +59,7 @@ def pretrain(
     steps_per_dispatch: int = 10,
     checkpoint_dir: str | os.PathLike | None = None,
     checkpoint_every: int = 500,
+    fresh_batches: bool = False,
     evaluate_every: int | None = None,
     evaluate_tasks: int = 256,
     log: str | os.PathLike | None = None,
@@ -105,6 +107,9 @@ def pretrain(
         checkpoint_dir: A folder or a `gs://` URL to save in, in the background, and to resume from.
             SIGTERM and Ctrl-C save first.
         checkpoint_every: Steps between checkpoints. The last step is always saved.
+        fresh_batches: Say that your batches never repeat, as from a stream or a loader that
+            shuffles with no seed. The run then resumes on whatever comes next. Otherwise it reads
+            past the batches that it has taken, and is refused if they have changed.
         evaluate_every: Steps between evaluations, always on the same held-out tasks. For a `Pool`
             or `FixedPrompts`, they come from the prior behind it.
         evaluate_tasks: How many of those.
@@ -131,6 +136,8 @@ def pretrain(
         checks.integer(name, value)
     most = min(sizes.count("steps_per_dispatch", steps_per_dispatch), max(steps, 10))
     sizes.count("evaluate_tasks", evaluate_tasks, 2)
+    if devices is None and spread.in_a_mesh():  # under jit or vmap, so that mesh spreads the work
+        devices = jax.local_devices()[:1]
     feed = None
     if are_batches(prior):
         unused = {
@@ -140,8 +147,10 @@ def pretrain(
         }
         _refuse(unused | {"curriculum": curriculum}, "is up to the batches, so leave it out.")
         _refuse({"evaluate_every": evaluate_every}, "needs a prior. Score yours in a callback.")
-        feed = Feed(prior, spread.as_devices(devices), as_tasks=not callable(loss))  # type: ignore[arg-type]
+        feed = Feed(prior, spread.as_devices(devices), not callable(loss), fresh_batches)  # type: ignore[arg-type]
         prior, batch_size, most = feed.first, feed.first.size, 1
+    else:
+        _refuse({"fresh_batches": fresh_batches}, "is for an iterable of batches, not a prior.")
     recipe = Recipe(
         prior,  # type: ignore[arg-type]
         _optimizer.default(model, steps) if optimizer is None else optimizer,
@@ -196,7 +205,8 @@ def pretrain(
             state = driver.unrolled()
             if feed:  # a fresh model's scales come from the first batch, which may differ next time
                 state = state.replace(params=jax.tree.map(jnp.asarray, model))
-            config = fingerprint(key, state, recipe, steps if optimizer is None else None, runs)
+            scheduled = steps if optimizer is None else None
+            config = fingerprint(key, state, recipe, scheduled, runs, fresh_batches)
             del state
             run_name = name_of(checkpoint_dir, config)
             should_stop = should_stop if distributed else stack.enter_context(_signals.deferred())
@@ -209,7 +219,7 @@ def pretrain(
             driver.advance(count, left)
             if driver.done == before:
                 text = f"The batches ran out after {before:,} of {steps:,} steps."
-                warnings.warn(text, RuntimeWarning, stacklevel=2)
+                warnings.warn(text, RuntimeWarning, stacklevel=3)
                 break
             due = {
                 name for name, p in periods.items() if driver.done % p == 0 or driver.done == steps
@@ -226,7 +236,7 @@ def pretrain(
                 driver.call(callback, record)
         driver.save()
         run = driver.result()
-        driver.wait()
+        driver.end()
         should_stop()  # a signal in the last step reaches every process too
         return run
 
@@ -264,7 +274,7 @@ def _warn_if_whole(model: PyTree, devices: int) -> None:
             f"{devices} devices cannot split weights of shape {whole[0].shape}, so each will hold "
             f"them whole. Make the width a multiple of {devices}."
         )
-        warnings.warn(text, RuntimeWarning, stacklevel=3)
+        warnings.warn(text, RuntimeWarning, stacklevel=4)
 
 
 def _runs(model: PyTree, recipe: Recipe, trainable: Trainable) -> tuple[rolling.Run, ...]:

@@ -1,6 +1,8 @@
 """Telling the user how a run is going: a progress bar and a JSON-lines file."""
 
 import contextlib
+import io
+import itertools
 import json
 import math
 import os
@@ -12,7 +14,7 @@ from pathlib import Path
 
 import jax
 
-from icljax._core.paths import as_path, in_bucket, write_atomically
+from icljax._core.paths import as_path, content, in_bucket
 from icljax._core.types import Json
 
 _UPLOAD_SECONDS = 5
@@ -58,7 +60,7 @@ def json_lines(
         yield lambda record: None
         return
     path, signature = as_path(path), {} if run is None else {"run": run}
-    if path.exists() if in_bucket(path) else path.is_file():
+    if in_bucket(path) or path.is_file():
         _drop_repeats(path, run, resumed)
     with (_uploading if in_bucket(path) else _appending)(path) as append:
         yield lambda record: append(json.dumps(signature | with_nulls(record)) + "\n")
@@ -74,15 +76,20 @@ def _appending(path: Path) -> Iterator[Callable[[str], None]]:
 @contextlib.contextmanager
 def _uploading(path: Path) -> Iterator[Callable[[str], None]]:
     """An object cannot grow, so a thread replaces it every few seconds, and at the end."""
-    lines, ended = [path.read_bytes() if path.exists() else b""], threading.Event()
-    path.write_bytes(lines[0])  # fail now, not at the first record
+    lines, ended = list[bytes](), threading.Event()
+
+    def add(text: bytes) -> None:  # it reads again each time, since others may have added to it
+        path.write_bytes((content(path) or b"") + text)
 
     def upload() -> None:
-        sent, last = 1, False
+        sent, last = 0, False
         while not last:
             last = ended.wait(_UPLOAD_SECONDS)
-            if sent < len(lines):
-                path.write_bytes(b"".join(lines[: (sent := len(lines))]))
+            if new := lines[sent:]:
+                add(b"".join(new))
+                sent += len(new)
+
+    add(b"")  # fail now, not at the first record
 
     def append(line: str) -> None:
         if uploads.done():
@@ -103,21 +110,30 @@ def _shown(show: bool | None) -> bool:
 
 
 def _drop_repeats(path: Path, run: str | None, resumed: int) -> None:
-    """Removes this run's records after its checkpoint, which it will write again."""
+    """Removes this run's records after its checkpoint, which it will write again.
+
+    Every other byte stays. A last line that has no end is given one.
+    """
 
     def repeated(line: bytes) -> bool:
-        if run is None or not line.startswith(f'{{"run": "{run}"'.encode()):
+        if run is None or not line.startswith(f'{{"run": "{run}", "step": '.encode()):
             return False
         try:
-            return json.loads(line)["step"] > resumed
+            return "gradient_norm" in (record := json.loads(line)) and record["step"] > resumed
         except ValueError:  # it was cut short
             return True
 
-    before = path.read_bytes()
-    lines = before.splitlines(keepends=True)
-    after = b"".join(line.removesuffix(b"\n") + b"\n" for line in lines if not repeated(line))
-    if after != before:
-        write_atomically(path, after)
+    before = content(path) or b""
+    lines = [line.removesuffix(b"\n") + b"\n" for line in io.BytesIO(before)]
+    if (after := b"".join(line for line in lines if not repeated(line))) == before:
+        return
+    if in_bucket(path):
+        path.write_bytes(after)
+        return
+    with path.open("r+b") as file:  # in place, since another run may have it open to append
+        same = file.seek(sum(map(len, itertools.takewhile(lambda x: not repeated(x), lines[:-1]))))
+        file.write(after[same:])
+        file.truncate()
 
 
 def with_nulls(value: Json) -> Json:

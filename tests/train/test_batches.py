@@ -1,6 +1,8 @@
 """Training on batches from the host."""
 
 import itertools
+import shutil
+from pathlib import Path
 
 import helpers
 import jax
@@ -82,14 +84,58 @@ def test_a_bad_batch_is_named_and_the_run_resumes_after_the_batches_it_took():
 
 def test_a_fresh_model_takes_its_scales_from_the_data_and_resumes_after_a_shuffle():
     def run(seed, steps):
-        source = batches([32] * 4, seed, unit=1e5)
-        return icl.pretrain(
-            KEY, helpers.standard(depth=1), source, steps, optimizer=SGD, checkpoint_dir="run"
-        )
+        source = batches([32] * 2, seed, unit=1e5)
+        options = {"optimizer": SGD, "checkpoint_dir": "run", "fresh_batches": True}
+        return icl.pretrain(KEY, helpers.standard(depth=1), source, steps, **options)
 
     scale = run(0, 2).model.embedding.y_scale
     assert 1e5 < scale < 2e5
-    assert run(1, 4).model.embedding.y_scale == scale
+    resumed = run(1, 4)
+    assert (resumed.model.embedding.y_scale, len(resumed.losses)) == (scale, 4)
+
+
+PRICES = [np.full((4, 2), 250_000.0 + day) for day in range(4)]
+
+
+def fit(source, steps, delta=1e3, **options):
+    def loss(w, prices):
+        return optax.huber_loss(w, prices, delta=delta).mean()
+
+    given = {"optimizer": SGD, "loss": loss, "checkpoint_dir": "run", "devices": jax.devices()[:1]}
+    return icl.pretrain(KEY, 0.0, source, steps, **given | options)
+
+
+def test_other_batches_or_another_loss_are_refused_finished_or_not():
+    fit(PRICES, 4)
+    cent = [*PRICES[:2], PRICES[2] + [0, 0.02], PRICES[3]]
+    for source, steps, delta, message in [
+        (cent, 4, 1e3, "batch 3 differs.*fresh_batches=True"),
+        ([2 * prices for prices in PRICES], 8, 1e3, "batch 1 differs"),
+        (iter(PRICES[:3]), 4, 1e3, "it took 4 batches, and these end after 3"),
+        (PRICES, 4, 2e3, "run: loss"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            fit(source, steps, delta)
+    with pytest.raises(ValueError, match="run: loss"):
+        fit(PRICES[::-1], 8, 0.1, fresh_batches=True)
+    close(fit(PRICES, 6).losses, fit(PRICES, 6, checkpoint_dir=None).losses, 0)
+
+
+def test_a_loss_that_differs_only_away_from_the_first_weights_is_refused():
+    def penalised(penalty):
+        return lambda w, batch: (w - batch.mean()) ** 2 + penalty * w**2
+
+    fit([np.ones(2)], 1, loss=penalised(0.0))
+    with pytest.raises(ValueError, match="run: loss"):
+        fit([np.ones(2)], 1, loss=penalised(0.1))
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_the_samples_of_a_run_on_batches_resume(version):
+    shutil.copytree(Path(__file__).parents[1] / f"samples/checkpoint-v{version}-batches", "run")
+    seen = []
+    run = fit(PRICES, 3, log_every=1, callback=lambda record, _: seen.append(record["step"]))
+    assert (seen, run.model) == ([3], pytest.approx(150))
 
 
 def test_training_stops_at_a_batch_that_is_not_finite():
@@ -110,6 +156,7 @@ def test_a_loss_of_your_own_takes_any_pytree():
     ("source", "options", "message"),
     [
         ([], {}, "no batches"),
+        (icl.priors.Linear(2), {"fresh_batches": True}, "not a prior"),
         ("data.csv", {}, "iterable of batches; got str"),
         ([(np.ones((2, 3)), np.ones(2))], {}, "Batch 1: Expected an icljax.Task"),
         ([icl.priors.Linear(2).sample(KEY, 3, 3)], {}, "tasks on its first axis"),

@@ -94,6 +94,42 @@ def test_a_damaged_checkpoint_is_kept(cloud):
     assert names(cloud / "run") == ["damaged_1_step_10", "step_10", "step_5"]
 
 
+def failing(monkeypatch, method, name, errors):
+    """Makes the store's next requests for paths with that name raise the errors in the list."""
+    works = getattr(Store, method)
+
+    def request(self, path, *arguments, **options):
+        if name in path and errors:
+            raise errors.pop()
+        return works(self, path, *arguments, **options)
+
+    monkeypatch.setattr(Store, method, request)
+
+
+def test_a_failed_request_loses_no_checkpoint_and_a_failed_delete_is_tried_again(
+    cloud, monkeypatch
+):
+    (notes := cloud / "run/step_5/notes.txt").parent.mkdir(parents=True)
+    notes.write_text("mine")
+    failing(monkeypatch, "rm", "step_5.icljax-1/state/_METADATA", deletes := [TimeoutError()] * 9)
+    with pytest.warns(RuntimeWarning, match="could not be deleted"):
+        train(15, checkpoint_dir="gs://lab/run")
+    deletes.clear()
+    failing(monkeypatch, "open", "step_15/state/_METADATA", reads := [TimeoutError()] * 9)
+    with pytest.raises(OSError, match="Could not read gs://lab/run/step_15"):
+        train(15, checkpoint_dir="gs://lab/run")
+    reads[:] = [FileNotFoundError()]
+    train(15, checkpoint_dir="gs://lab/run", callback=pytest.fail)
+    assert names(cloud / "run") == ["step_10", "step_15", "step_5"]
+    assert notes.read_text() == "mine"
+
+
+def test_a_log_keeps_what_others_add_to_it_meanwhile(cloud):
+    train(1, log="gs://lab/log", callback=lambda *_: (cloud / "log").write_text("mine\n"))
+    mine, record = (cloud / "log").read_text().splitlines()
+    assert (mine, json.loads(record)["step"]) == ("mine", 1)
+
+
 def test_a_model_goes_there_and_back(cloud):
     icl.save("gs://lab/a/model.safetensors", model := helpers.standard())
     helpers.close(icl.load("gs://lab/a/model.safetensors"), model, 0)

@@ -69,6 +69,38 @@ def test_different_mathematics_is_refused(change, message):
     assert [path.name for path in Path("run").glob("step*")] == ["step_10"]
 
 
+def test_another_dropout_rate_is_refused_even_before_a_layer_of_zeros():
+    eqx = pytest.importorskip("equinox")
+
+    class Dropped(eqx.Module):
+        dropout: eqx.nn.Dropout
+        weights: jax.Array
+
+        def __call__(self, prompt, *, key=None):
+            return self.dropout(prompt.query, key=key) @ self.weights
+
+    train(model=Dropped(eqx.nn.Dropout(0.1), jnp.zeros(2)), steps=1)
+    with pytest.raises(ValueError, match="dropout differs"):
+        train(model=Dropped(eqx.nn.Dropout(0.2), jnp.zeros(2)), steps=1)
+
+
+def test_a_bfloat16_model_resumes_where_it_rounds_otherwise():
+    """Another kernel or layout moves its loss by a rounding or so, which the factor stands for."""
+
+    def run(factor, bfloat16):
+        def loss(model, task):
+            return factor * jnp.mean((icl.predict(model, task.prompt).mean - task.target) ** 2)
+
+        model = icl.init(helpers.KEY, 2, width=4, depth=1, heads=1).replace(bfloat16=bfloat16)
+        return train(model=model, loss=loss, steps=1, checkpoint_dir=str(bfloat16))
+
+    helpers.close(run(1, True).model, run(1 + 2**-8, True).model, 0)
+    run(1, False)
+    for factor, bfloat16 in [(1.1, True), (1 + 2**-8, False)]:
+        with pytest.raises(ValueError, match="run: loss"):
+            run(factor, bfloat16)
+
+
 def test_the_version_1_sample_resumes():
     shutil.copytree(SAMPLES / "checkpoint-v1", "run")
     stored = icl.train.load_checkpoint("run")
@@ -182,12 +214,13 @@ def test_ten_kills_leave_the_weights_of_an_unbroken_run(tmp_path):
         with job.launch("killed", cache=tmp_path / "cache") as process:
             for _ in range(rng.randint(1, 3)):
                 assert process.stdout.readline()
-            while kill % 2 and process.poll() is None and not any(Path("killed").glob("*tmp*")):
+            while kill % 2 and process.poll() is None and not any(Path("killed").glob("step*tmp")):
                 pass  # every other kill waits for a save to begin
             time.sleep(rng.uniform(0, 0.01 if kill % 2 else 0.05))
             process.kill()
         assert process.returncode == -signal.SIGKILL
-        mid_save += any(Path("killed").glob("*tmp*"))
+        mid_save += any(Path("killed").glob("step*tmp"))
     assert mid_save > 0
     helpers.close(finish("killed"), expected, 0)
+    assert sorted(os.listdir("killed")) == sorted(os.listdir("whole"))
     assert logged_steps("killed/log.jsonl") == list(range(1, job.STEPS + 1))

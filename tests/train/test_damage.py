@@ -1,3 +1,4 @@
+import errno
 import json
 import random
 import shutil
@@ -35,9 +36,7 @@ def step():
     return Path(shutil.copytree(SAMPLE, "run"), "step_10")
 
 
-@pytest.mark.parametrize("version", [2, 3])
-def test_the_samples_resume(version):
-    shutil.copytree(SAMPLE.with_name(f"checkpoint-v{version}"), "run")
+def test_the_sample_resumes(step):
     helpers.close(train(10, callback=pytest.fail).model, icl.train.load_checkpoint("run"), 0)
 
 
@@ -104,6 +103,26 @@ def test_a_run_resumes_from_the_checkpoint_before_and_keeps_the_damaged_one(step
     assert contents("run/damaged_1_step_20") == damaged
     helpers.close(icl.train.load_checkpoint("run"), whole.model, 0)
     assert len(Path("log").read_text().splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        ConnectionResetError("reset by peer"),
+        OSError(errno.EIO, "Input/output error"),
+        ValueError("UNAVAILABLE: Error reading from the bucket: 503"),
+        type("HttpError", (Exception,), {})("429"),
+    ],
+)
+def test_a_failure_to_read_is_not_damage(error, step, monkeypatch):
+    def fail(*_, **__):
+        raise Exception("Orbax wraps it") from error
+
+    before = contents(step)
+    monkeypatch.setattr(ocp.StandardCheckpointHandler, "restore", fail)
+    with pytest.raises(OSError, match=r"Could not read .*step_10.*try again"):
+        icl.train.load_checkpoint("run")
+    assert contents(step) == before
 
 
 def test_with_no_sound_checkpoint_nothing_is_touched(step):

@@ -1,11 +1,15 @@
+import os
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 
 import helpers
 import jax
 import job
 import numpy as np
+import optax
 import pytest
 
 import icljax as icl
@@ -106,6 +110,42 @@ def test_two_processes_then_other_layouts(expected, tmp_path):
     resumed = icl.pretrain(steps=30, devices=CPUS[:1], **options, **given)
     assert seen == [20, 30]
     helpers.close(resumed.model, icl.pretrain(steps=30, **given).model, 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["Explicit", pytest.param("Auto", marks=pytest.mark.slow)])
+def test_training_inside_the_users_own_mesh(kind):
+    def train(step_size, **options):
+        model, prior = icl.construct.least_squares(2, 2, step_size=step_size), icl.priors.Linear(2)
+        return icl.pretrain(
+            jax.random.key(0), model, prior, 2, 4, 4, 1, optimizer=optax.sgd(0.1), **options
+        ).losses
+
+    expected, types = train(0.3, devices=CPUS[:1]), (getattr(jax.sharding.AxisType, kind),)
+    with jax.set_mesh(mesh := jax.make_mesh((2,), ("mine",), types, devices=CPUS[2:])):
+        helpers.close(train(0.3, devices=CPUS[:2]), expected, 1e-5)
+        helpers.close(jax.vmap(train)(np.array([0.3]))[0], expected, 1e-5)
+        assert jax.sharding.get_mesh() == mesh
+
+
+@pytest.mark.slow
+def test_with_no_cpu_backend_a_split_model_comes_back_in_the_hosts_memory():
+    """CPU devices under another name stand in for the chips of JAX_PLATFORMS=tpu."""
+    script = """
+import jax, job, numpy as np, icljax as icl
+from jax._src import xla_bridge
+xla_bridge.register_backend_factory("chips", xla_bridge.make_cpu_client)
+jax.config.update("jax_platforms", "chips")
+icl.use_all_cores(2)
+run = icl.pretrain(steps=1, shard=True, checkpoint_dir="run", **job.arguments())
+assert all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(run.model))
+icl.save("model.safetensors", run.model)
+split = {"devices": jax.devices(), "shard": True}
+icl.evaluate(jax.random.key(0), run.model, icl.priors.Linear(2), 2, 4, **split)
+"""
+    paths = os.pathsep.join([os.path.dirname(job.__file__), *sys.path])
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": paths}, check=True
+    )
 
 
 def test_choosing_cores_too_late_is_an_error():

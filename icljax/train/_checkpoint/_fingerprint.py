@@ -13,6 +13,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray
 
 from icljax import priors
@@ -21,19 +22,25 @@ from icljax._core.paths import absolute
 from icljax._core.pytree import Pytree, leaf_name
 from icljax._core.types import Json, PyTree
 from icljax._evaluate import Plan, map_tasks
-from icljax.model import Registers, Transformer, rolling
+from icljax.model import Network, Registers, Transformer, rolling
 from icljax.train._batches import Batch
 from icljax.train._recipe import Recipe
 from icljax.train._step import State, floats
 
 _COUNTS = np.unique(np.geomspace(1, 1e7, 64).astype(np.int32)) - 1  # where schedules are read
-_FREE = ("remat", "fused")  # a model's fields that change how it runs, and not what it gives
-_PROBES = {
+# A model's fields that do not decide its weights: how it runs, and which prompts it flags.
+_FREE = ("remat", "fused", "ranges")
+RANGES = "embedding.ranges"
+IF_FRESH = "if the source never repeats itself, pass fresh_batches=True"
+_PROBES = {  # in the order in which they are compared, since each depends on those before it
     "initial weights": "the initial weights differ",
     "optimizer": "optimizer takes different steps (is its schedule longer or shorter?)",
     "tasks": "prior draws different tasks",
-    "loss": "loss, build or the attention function gives a different value",
+    "batches": f"batch 1 differs ({IF_FRESH})",
+    "loss": "loss, build, or the model's own code gives a different value",
+    "dropout": "the model's dropout differs",
 }
+_TASKS = 16
 
 
 def fingerprint(
@@ -41,7 +48,8 @@ def fingerprint(
     state: State,
     recipe: Recipe,
     steps: int | None,
-    runs: tuple[rolling.Run, ...] = (),
+    runs: tuple[rolling.Run, ...],
+    fresh_batches: bool,
 ) -> dict:
     """`steps` is None unless the default optimiser's schedule depends on it."""
     names = [leaf_name(path) for path, _ in jax.tree.leaves_with_path(state.params)]
@@ -58,7 +66,7 @@ def fingerprint(
     }
     if steps is not None:
         settings["steps (the default optimiser's schedule ends there)"] = steps
-    if isinstance(recipe.prior, Batch):  # a loader may shuffle anew, so nothing is kept of it
+    if isinstance(recipe.prior, Batch):
         settings |= dict.fromkeys(("prior", "batch_size", "context", "queries"), "from batches")
     else:
         _describe("prior", recipe.prior, settings, True)
@@ -66,11 +74,18 @@ def fingerprint(
     _describe("model", state.params, settings, False)
     if recipe.build is not None:
         _describe("built model", jax.eval_shape(recipe.build, state.params), settings, False)
-    probes = _probe(state.params, recipe, steps is None, runs)
+    leaves = zip(names, jax.tree.leaves(state.params), strict=True)
+    weights = [leaf for name, leaf in leaves if not name.endswith(RANGES)]
+    with jax.default_matmul_precision("highest"):  # below it, devices round in their own ways
+        probes, half = _probe(rolling.roll(state.params, runs), recipe, fresh_batches)
+        probes["initial weights"] = _summaries(weights)
+        if steps is None:
+            probes["optimizer"] = jax.jit(lambda: _updates(recipe, state.params, runs))()
     return {
         "settings": settings,
         "probes": {name: np.asarray(v, np.float64).tolist() for name, v in probes.items()},
         "machine": f"jax {jax.__version__} on {recipe.devices[0].device_kind}",
+        "half precision": half,
     }
 
 
@@ -89,13 +104,16 @@ def differences(saved: dict, now: dict) -> list[str]:
     ]
     if found:
         return found
-    tolerance = 1e-4 if saved["machine"] == now["machine"] else 2e-2
-    for name, text in _PROBES.items():
-        if name in saved["probes"] and name in now["probes"]:
+    shared = saved["probes"].keys() & now["probes"].keys()
+    for kind, text in _PROBES.items():
+        # In half precision, the order of a sum shows, and that changes with the devices' layout.
+        rounded = now["half precision"] and kind in ("loss", "dropout")
+        tolerance = 2e-2 if rounded or saved["machine"] != now["machine"] else 1e-4
+        for name in (name for name in shared if name.partition(",")[0] == kind):
             old, new = np.array(saved["probes"][name]), np.array(now["probes"][name])
             # The first number of each row is the size of what the row summarises.
             if old.shape != new.shape or (np.abs(old - new) > tolerance * old[:, :1]).any():
-                return [text]  # later probes depend on earlier ones
+                return [text]
     return []
 
 
@@ -103,33 +121,61 @@ def listed(changes: list[str]) -> str:
     return "; ".join(changes[:5]) + ("; and more" if len(changes) > 5 else "")
 
 
-def _probe(
-    params: PyTree, recipe: Recipe, with_optimizer: bool, runs: tuple[rolling.Run, ...]
-) -> dict[str, Array | list]:
-    """In full precision, since devices round in their own ways below it."""
-    plan = Plan(recipe.devices, recipe.shard, 1, recipe._is_direct(params))
+def _probe(params: PyTree, recipe: Recipe, fresh_batches: bool) -> tuple[dict, bool]:
+    """Summaries of some tasks and of the loss on them, and whether the loss uses 16-bit floats.
 
-    def loss(params: PyTree, task: PyTree, recipe: Recipe) -> Array:
+    Each is named by a key of `_PROBES`, with a comma and the case where there are several.
+    """
+    plan = Plan(recipe.devices, recipe.shard, 1, recipe._is_direct(params))
+    keys = jax.random.split(jax.random.key(0), _TASKS)
+
+    def loss(params: PyTree, item: tuple, recipe: Recipe) -> Array:
         model = recipe._model(params)
         model = model.replace(precision=None) if isinstance(model, Transformer) else model
-        return recipe._loss(model, task)
+        return recipe._loss(model, *item)
 
     @jax.jit
-    def run(params: PyTree, recipe: Recipe) -> dict[str, Array]:
-        probes = {}
-        if not isinstance(recipe.prior, Batch):
-            tasks = jax.lax.map(recipe.task, jax.random.split(jax.random.key(0), 16))
-            probes = {"tasks": tasks, "loss": map_tasks(loss, params, tasks, recipe, plan)}
-        return {name: jnp.stack([*map(_summary, jax.tree.leaves(t))]) for name, t in probes.items()}
+    def losses(params: PyTree, tasks: PyTree, keys: Array | None, recipe: Recipe) -> Array:
+        return _summary(map_tasks(loss, params, (tasks, keys), recipe, plan))[None]
 
-    with jax.default_matmul_precision("highest"):
-        found: dict[str, Array | list] = {
-            "initial weights": [*map(_summary, jax.tree.leaves(params))]
-        }
-        found |= run(rolling.roll(params, runs), recipe)
-        if with_optimizer:
-            found["optimizer"] = jax.jit(lambda: _updates(recipe, params, runs))()
-    return found
+    found, cases = {}, {}
+    if isinstance(recipe.prior, Batch):
+        tasks = jax.tree.map(lambda a: a[np.arange(_TASKS) % len(a)], recipe.prior.tasks)
+        shapes = [list(leaf.shape[1:]) for leaf in jax.tree.leaves(tasks)]
+        cases[f", on made-up tasks of shapes {shapes}"] = jax.tree.map(_made_up, tasks)
+        if not fresh_batches:
+            found["batches"], cases[""] = _summaries(recipe.prior.tasks), tasks
+        recipe = recipe.replace(prior=Batch(None))
+    else:
+        cases[""] = jax.jit(lambda recipe: jax.lax.map(recipe.task, keys))(recipe)
+        found["tasks"] = _summaries(cases[""])
+    moved = None if plan.direct else jax.tree.map(_moved, params)
+    has_dropout = recipe.build and isinstance(jax.eval_shape(recipe.build, params), Network)
+    for case, tasks in cases.items():
+        found[f"loss{case}"] = losses(params, tasks, None, recipe)
+        if moved is not None:
+            found[f"loss, at other weights{case}"] = losses(moved, tasks, None, recipe)
+        if has_dropout:
+            found[f"dropout{case}"] = losses(moved, tasks, keys, recipe)
+    return found, "f16[" in str(losses.trace(params, tasks, None, recipe).jaxpr)
+
+
+@jax.jit
+def _moved(weights: Array) -> Array:
+    """Weights near these. A layer that starts at zero would hide every change before it."""
+    if not jnp.issubdtype(weights.dtype, jnp.floating):
+        return weights
+    size = jnp.where(weights.any(), 0.01 * weights, 0.1 / np.sqrt(max(weights.size, 1)))
+    return (weights + size * _wave(weights.shape)).astype(weights.dtype)
+
+
+@jax.jit
+def _made_up(like: Array) -> Array:
+    """Numbers from 0 to 1. Every other task has only those two, which serve as classes too."""
+    values = _wave(like.shape) ** 2
+    whole = jnp.arange(len(like)).reshape(-1, *[1] * (like.ndim - 1)) % 2 == 0
+    values = jnp.where(whole | (not jnp.issubdtype(like.dtype, jnp.floating)), values > 0.1, values)
+    return values.astype(like.dtype)
 
 
 def _updates(recipe: Recipe, params: PyTree, runs: tuple[rolling.Run, ...]) -> Array:
@@ -160,12 +206,19 @@ def _updates(recipe: Recipe, params: PyTree, runs: tuple[rolling.Run, ...]) -> A
     return jax.lax.map(at, _COUNTS).reshape(-1, 3)
 
 
+def _summaries(tree: PyTree) -> ArrayLike:
+    return np.array([*map(_summary, jax.tree.leaves(tree))])
+
+
+def _wave(shape: tuple[int, ...]) -> Array:
+    return jnp.cos((spread.flat_index(shape) % 1009).astype(jnp.float32))
+
+
 @jax.jit
 def _summary(array: Array) -> Array:
     """The root mean square, the mean, and a projection that depends on the order."""
     values = jnp.nan_to_num(array.astype(jnp.float32), posinf=0, neginf=0)
-    wave = jnp.cos((spread.flat_index(values.shape) % 1009).astype(jnp.float32))
-    size = max(values.size, 1)
+    wave, size = _wave(values.shape), max(values.size, 1)
     return jnp.stack(
         [jnp.sqrt(jnp.sum(values**2) / size), values.sum() / size, (wave * values).sum() / size]
     )

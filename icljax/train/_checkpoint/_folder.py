@@ -5,9 +5,6 @@ import contextlib
 import errno
 import itertools
 import os
-import re
-import shutil
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,13 +18,12 @@ from icljax._core import spread
 from icljax._core.paths import absolute, in_bucket
 from icljax._core.pytree import leaf_name
 from icljax._core.types import PyTree
-from icljax.train._checkpoint import _stored
-from icljax.train._checkpoint._fingerprint import differences, listed
+from icljax.train._checkpoint import _files, _stored
+from icljax.train._checkpoint._files import saved, step_of
+from icljax.train._checkpoint._fingerprint import RANGES, differences, listed
 from icljax.train._step import State
 
 _KEPT = 2
-_UNFINISHED = ".orbax-checkpoint-tmp"  # what Orbax adds to a folder's name while it writes
-_FINISHED = "commit_success.txt"  # in a bucket, where nothing can be renamed, it adds this instead
 _WRITING: set[concurrent.futures.Future] = set()  # this process's saves in the background
 
 
@@ -38,23 +34,24 @@ class Checkpoints:
         self._directory, self._config = directory, config
         self._thread = concurrent.futures.ThreadPoolExecutor(1)
         self._writing: concurrent.futures.Future | None = None
+        self._damaged: dict[Path, ValueError] = {}
+        self._step = 0
         self.latest: Path | None = None
 
-    def save(self, state: State, losses: np.ndarray, evaluations: list[dict]) -> None:
-        folder = self._directory / f"step_{len(losses)}"
+    def save(self, state: State, history: dict[str, np.ndarray], evaluations: list[dict]) -> None:
+        """`history` holds the arrays that have an entry for each step taken."""
         self.wait()
-        if not len(losses) or folder == self.latest:
+        if (step := len(history["losses"])) == self._step:
             return
         try:
             structure = _codec.encode(state.params)[0]
         except ValueError:  # a user's own pytree, which only the user's code can rebuild
             structure = None
         run = {"config": self._config, "structure": structure, "evaluations": evaluations}
-        with self._saving(folder):
-            if in_bucket(folder) and jax.process_index() == 0 and folder.exists():
-                _remove(folder)  # an attempt was killed as it wrote this one
-            _together("save")
-            finish = _stored.write(folder, run, _named(state) | {"losses": losses})
+        with self._saving(step):
+            folder = self._directory / f"step_{step}"
+            folder = _files.spelling(folder, _of_first_process(lambda: _files.claim(folder)))
+            finish = _stored.write(folder, run, _named(state) | history)
         self._writing = self._thread.submit(self._finish, folder, finish)
         _WRITING.add(self._writing)
         self._writing.add_done_callback(_WRITING.discard)
@@ -69,63 +66,97 @@ class Checkpoints:
         if writing is not None:
             writing.result()
 
+    def resume(self, like: State, steps: int) -> tuple[State, dict, list[dict]] | None:
+        """What `save` was given for the latest sound checkpoint, if any. It changes no file."""
+        for folder in reversed(saved(self._directory)):
+            try:
+                run, arrays = _stored.read_twice(folder)
+                break
+            except _stored.Damaged as error:
+                self._damaged[folder] = error
+        else:
+            if not self._damaged:
+                return None
+            reasons = " ".join(map(str, self._damaged.values()))
+            raise _stored.Damaged(f"{reasons} No checkpoint is sound. Start again in a new folder.")
+        if changes := differences(run["config"], self._config):
+            raise different_run(folder, listed(changes))
+        if step_of(folder) > steps:
+            raise ValueError(f"{folder} is already beyond steps={steps}.")
+        history = {"batches": arrays.pop("batches")} if "batches" in arrays else {}
+        state = _restored(folder, arrays, like)
+        self.latest, self._step = folder, step_of(folder)
+        return state, history | {"losses": arrays["losses"]}, run["evaluations"]
+
+    def begin(self) -> None:
+        """Readies the folder for saving, once the run is known to be the one that it holds."""
+        if jax.process_count() > 1:
+            from jax.experimental.multihost_utils import assert_equal
+
+            assert_equal(np.int32(self._step), "The processes read different checkpoints.")
+        for problem in self._damaged.values():
+            message = f"{problem} It is kept under another name. Resuming from step_{self._step}."
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+        if jax.process_index() == 0:
+            for folder in self._damaged:
+                _files.set_aside(folder)
+            _files.claim(self._directory / "step_0")  # fail now, not at the first save
+        self._tidy()
+
+    def end(self) -> None:
+        self.wait()
+        if error := self._tidy():
+            text = f"An old checkpoint in {self._directory} could not be deleted: {error}"
+            warnings.warn(text, RuntimeWarning, stacklevel=5)
+
     def _finish(self, folder: Path, finish: Callable) -> None:
-        with self._saving(folder):
+        with self._saving(step_of(folder)):
             finish()
-        self.latest = folder
-        for old in saved(self._directory)[:-_KEPT] if jax.process_index() == 0 else ():
-            _remove(old)
+        self.latest, self._step = folder, step_of(folder)
+        self._tidy()
 
     @contextlib.contextmanager
-    def _saving(self, folder: Path) -> Iterator[None]:
+    def _saving(self, step: int) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            _sweep(self._directory)
-            raise OSError(
-                f"Could not save step {_step(folder)} in {self._directory}: {_cause(error)}"
-            ) from error
+            self._tidy()
+            text = f"Could not save step {step} in {self._directory}: {_cause(error)}"
+            raise OSError(text) from error
 
-    def resume(self, like: State, steps: int) -> tuple[State, np.ndarray, list[dict]] | None:
-        """The latest sound checkpoint, laid out as `like` is, or None if there is no checkpoint."""
-        damaged: dict[Path, ValueError] = {}
-        for folder in reversed(saved(self._directory)):
-            try:
-                run, arrays = _stored.read(folder)
-                break
-            except _stored.Damaged as error:
-                damaged[folder] = error
-        else:
-            if not damaged:
-                return None
-            reasons = " ".join(map(str, damaged.values()))
-            raise _stored.Damaged(f"{reasons} No checkpoint is sound. Start again in a new folder.")
-        if changes := differences(run["config"], self._config):
-            raise ValueError(
-                f"{folder} belongs to a different run: {listed(changes)}. Restore the old "
-                "settings to resume it, or choose another folder."
-            )
-        if _step(folder) > steps:
-            raise ValueError(f"{folder} is already beyond steps={steps}.")
-        state = _restored(folder, arrays, like)
-        for problem in damaged.values():
-            message = f"{problem} It is kept under another name. Resuming from {folder.name}."
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
-        _set_aside(list(damaged), folder)
-        self.latest = folder
-        return state, arrays["losses"], run["evaluations"]
+    def _tidy(self) -> Exception | None:
+        """Deletes this run's unfinished and old checkpoints. What fails is tried the next time."""
+        if jax.process_index() > 0:
+            return None
+        try:
+            own = list(filter(self._is_own, _files.named(self._directory)))
+            usable = [f for f in own if _files.is_finished(f) and step_of(f) <= self._step]
+            for folder in own:
+                if not _files.is_finished(folder) or folder in usable[:-_KEPT]:
+                    _files.remove(folder)
+            _files.settle_claims(self._directory)
+        except Exception as error:  # a bucket's client has errors of its own
+            return error
+        return None
+
+    def _is_own(self, folder: Path) -> bool:
+        """Not if it is another run's, which the user has put here, or if it cannot say."""
+        try:
+            return not differences(_stored.record(folder)["config"], self._config)
+        except ValueError:
+            return False
+
+
+def different_run(folder: Path | None, reason: str) -> ValueError:
+    return ValueError(
+        f"{folder} belongs to a different run: {reason}. Restore the old settings to resume it, "
+        "or choose another folder."
+    )
 
 
 @contextlib.contextmanager
 def checkpoints(directory: str | os.PathLike, config: dict) -> Iterator[Checkpoints]:
-    path = absolute(directory)
-    if not in_bucket(path):
-        path.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path).close()  # fail now, not at the first save
-    elif jax.process_index() == 0:
-        (path / ".lock").write_bytes(b"")
-    with _only_writer(path):
-        _sweep(path)
+    with _only_writer(path := absolute(directory)):
         found = Checkpoints(path, config)
         try:
             yield found
@@ -150,7 +181,7 @@ def load_checkpoint(
     path = absolute(directory)
     if not path.is_dir():
         raise FileNotFoundError(f"{path} is not a folder.")
-    if not (folders := saved(path) or [path] * (_step(path) > 0)):
+    if not (folders := saved(path) or [path] * (step_of(path) > 0)):
         raise ValueError(f"{path} holds no checkpoint. Give the run's checkpoint_dir.")
     try:
         run, arrays = _stored.read(folders[-1])
@@ -168,48 +199,12 @@ def load_checkpoint(
     return weights if structure is None else _codec.decode(structure, weights, attention, functions)
 
 
-def saved(directory: Path) -> list[Path]:
-    """A run's checkpoints, the oldest first."""
-    folders = sorted(filter(_step, directory.glob("step_*")), key=_step)
-    return [folder for folder in folders if not in_bucket(folder) or (folder / _FINISHED).exists()]
+def _of_first_process(choose: Callable[[], int]) -> int:
+    """Process 0 makes the choice, and the others wait to be told it."""
+    from jax.experimental.multihost_utils import broadcast_one_to_all
 
-
-def _step(folder: Path) -> int:
-    return int(match[1]) if (match := re.fullmatch(r"step_(\d+)", folder.name)) else 0
-
-
-def _remove(folder: Path) -> None:
-    """First it stops being a checkpoint, so that a kill leaves no half of one."""
-    if in_bucket(folder):
-        (folder / _FINISHED).unlink(missing_ok=True)
-        folder.rmtree()  # type: ignore[attr-defined]
-    else:
-        folder.rename(folder.with_name(folder.name + _UNFINISHED))
-        _sweep(folder.parent)
-
-
-def _together(name: str) -> None:
-    if jax.process_count() > 1:
-        from jax.experimental.multihost_utils import sync_global_devices
-
-        sync_global_devices(name)
-
-
-def _sweep(directory: Path) -> None:
-    if jax.process_index() == 0 and not in_bucket(directory):
-        for folder in directory.glob(f"step_*{_UNFINISHED}*"):
-            shutil.rmtree(folder, ignore_errors=True)
-
-
-def _set_aside(damaged: list[Path], sound: Path) -> None:
-    """Frees the names of damaged checkpoints, once every process has chosen the same sound one."""
-    if jax.process_count() > 1:
-        from jax.experimental.multihost_utils import assert_equal
-
-        assert_equal(np.int32(_step(sound)), "The processes read different checkpoints.")
-    for folder in damaged if jax.process_index() == 0 else ():
-        names = (folder.with_name(f"damaged_{i}_{folder.name}") for i in itertools.count(1))
-        folder.rename(next(name for name in names if not name.exists()))
+    choice = choose() if jax.process_index() == 0 else 0
+    return int(broadcast_one_to_all(np.int32(choice))) if jax.process_count() > 1 else choice
 
 
 def _cause(error: Exception) -> str:
@@ -226,7 +221,10 @@ def _only_writer(path: Path) -> Iterator[None]:
         return
     import fcntl
 
-    with (path / ".lock").open("w") as lock:
+    path.mkdir(parents=True, exist_ok=True)
+    names = (_files.spelling(path / ".lock", attempt) for attempt in itertools.count())
+    # Nothing is written to it, so a file of the user's with that name serves as well.
+    with next(name for name in names if not name.is_dir()).open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -245,8 +243,10 @@ def _named(state: State) -> dict[str, jax.Array]:
     return {leaf_name(p): jax.random.key_data(a) if _is_key(a) else a for p, a in leaves if a.size}
 
 
-def _restored(folder: Path, arrays: dict[str, np.ndarray], like: State) -> State:
-    wanted = {name: a.shape for name, a in _named(like).items()} | {"losses": (_step(folder),)}
+def _restored(folder: Path, arrays: dict, like: State) -> State:
+    # Checkpoints before version 4 have no ranges, so those that this attempt has measured stay.
+    arrays = {name: a for name, a in _named(like).items() if name.endswith(RANGES)} | arrays
+    wanted = {name: a.shape for name, a in _named(like).items()} | {"losses": (step_of(folder),)}
     if wrong := wanted.items() ^ {name: a.shape for name, a in arrays.items()}.items():
         raise ValueError(
             f"{folder} does not hold this run's arrays: {min(wrong)[0]} differs. Was it renamed, "

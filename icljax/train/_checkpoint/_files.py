@@ -1,0 +1,128 @@
+"""Telling a run's checkpoints from the user's own files, in a folder that may hold both.
+
+A name proves nothing. A folder is a checkpoint only if its contents say so, and even then only the
+files that Orbax writes are ever moved or deleted. Orbax's `CheckpointManager` is not used because
+it goes by names alone, and deletes whole folders.
+"""
+
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from icljax._core.paths import content, in_bucket, write_atomically
+
+_TEMPORARY = ".orbax-checkpoint-tmp"  # what Orbax adds to a folder's name while it writes
+_COMMITTED = "commit_success.txt"  # in a bucket, which cannot rename, it adds this file instead
+_NAME = re.compile(rf"step_([1-9][0-9]*)(?:\.icljax-([0-9]+))?({re.escape(_TEMPORARY)})?")
+_LAYOUT = re.compile(
+    r"""_CHECKPOINT_METADATA | run | state | run/metadata | (run/|state/)?commit_success\.txt
+    | state/(_METADATA | _sharding | array_metadatas(/process_\d+)? | ocdbt\.process_\d+)
+    | state/(ocdbt\.process_\d+/)?(manifest\.ocdbt | d | d/[0-9a-f]{32})""",
+    re.VERBOSE,
+)
+_CLAIM, _CLAIM_TEXT = ".icljax-saving", b"icljax is writing the checkpoint of this name.\n"
+
+
+def step_of(folder: Path) -> int:
+    """0 if no checkpoint could have this name."""
+    return int(match[1]) if (match := _NAME.fullmatch(folder.name)) else 0
+
+
+def saved(directory: Path) -> list[Path]:
+    """The finished checkpoints, sound or damaged, the oldest first."""
+    return [folder for folder in named(directory) if is_finished(folder) and _is_ours(folder)]
+
+
+def named(directory: Path) -> list[Path]:
+    """Everything with the name of a checkpoint, in the order of the steps."""
+    matches = filter(None, (_NAME.fullmatch(path.name) for path in directory.glob("step_*")))
+    return [directory / m[0] for m in sorted(matches, key=lambda m: (int(m[1]), int(m[2] or 0)))]
+
+
+def is_finished(folder: Path) -> bool:
+    if in_bucket(folder):
+        return content(folder / _COMMITTED) is not None
+    return not folder.name.endswith(_TEMPORARY)
+
+
+def spelling(path: Path, attempt: int) -> Path:
+    """The path itself at first, and then the names that go round whatever has taken it."""
+    return path.with_name(f"{path.name}.icljax-{attempt}") if attempt else path
+
+
+def claim(folder: Path) -> int:
+    """Finds the first free `spelling`, and leaves a note beside it that a save has begun.
+
+    After a kill, the note is the proof that a half-written folder is icljax's to delete.
+    """
+    taken = _taken(folder.parent)
+
+    def is_free(name: str) -> bool:
+        return taken.isdisjoint({name, name + _TEMPORARY, f".{name}{_CLAIM}"})
+
+    attempt = next(i for i in itertools.count() if is_free(spelling(folder, i).name))
+    write_atomically(folder.with_name(f".{spelling(folder, attempt).name}{_CLAIM}"), _CLAIM_TEXT)
+    return attempt
+
+
+def settle_claims(directory: Path) -> None:
+    """Deletes what each claimed save left unfinished, and then its note."""
+    for note in directory.glob(f".step_*{_CLAIM}"):
+        if content(note) == _CLAIM_TEXT:
+            name = note.name[1:].removesuffix(_CLAIM)
+            for folder in (directory / name, directory / (name + _TEMPORARY)):
+                if not is_finished(folder):
+                    remove(folder)
+            note.unlink()
+
+
+def remove(folder: Path, to: Path | None = None) -> None:
+    """Deletes a checkpoint's own files, or moves them `to` another folder. Any others stay.
+
+    Its record goes last, so that a removal that was cut short is recognised and tried again.
+    """
+    paths = list(_written(folder, folder))
+    files = [path for path in paths if not path.is_dir()]
+    for file in sorted(files, key=lambda file: file.name == "metadata"):
+        if to is None:
+            file.unlink(missing_ok=True)
+        else:
+            target = to.joinpath(*file.parts[len(folder.parts) :])
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file.rename(target)
+    for path in paths:
+        if path.is_dir() and not any(path.glob("*")):
+            path.rmdir()
+
+
+def set_aside(folder: Path) -> None:
+    taken, names = _taken(folder.parent), (f"damaged_{i}_{folder.name}" for i in itertools.count(1))
+    remove(folder, to=folder.with_name(next(name for name in names if name not in taken)))
+
+
+def _taken(directory: Path) -> set[str]:
+    return {path.name.lower() for path in directory.glob("*")}  # some disks ignore case
+
+
+def _is_ours(folder: Path) -> bool:
+    """By its record, or if that is damaged, by Orbax's lists of its parts and of its arrays."""
+
+    def holds(name: str, pattern: bytes) -> bool:
+        return bool(re.search(pattern, content(folder / name) or b""))
+
+    return holds("run/metadata", rb'^\{\s*"format":\s*"icljax-checkpoint"') or (
+        holds("_CHECKPOINT_METADATA", rb'"run":\s*"orbax\.')
+        and holds("state/_METADATA", rb"\('losses',\)")
+    )
+
+
+def _written(path: Path, folder: Path) -> Iterator[Path]:
+    """What Orbax made under a path, with each folder after its contents. It makes no links."""
+    name = "/".join(path.parts[len(folder.parts) :])
+    name = name.replace(_TEMPORARY, "").removesuffix(".__lock")  # as they are while being written
+    ours = _LAYOUT.fullmatch(name) if name else path.is_dir()
+    if ours and (in_bucket(path) or not path.is_symlink()):
+        for child in path.glob("*") if path.is_dir() else ():
+            yield from _written(child, folder) if child != path else ()
+        yield path
