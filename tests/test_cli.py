@@ -1,4 +1,5 @@
 import inspect
+import io
 import json
 import os
 import re
@@ -43,7 +44,7 @@ def test_train_runs_a_windows_file_then_resumes_then_refuses_a_change(capsys):
         ("batch_size", "batchsize", r"train.batchsize is not a setting. Did you mean batch_size\?"),
         ("width = 8", 'width = "8"', "model.width must be an integer; got '8'"),
         ("width = 8", "width = true", "model.width must be an integer"),
-        ('"RBF"', '"rbf"', r"priors\[0\].kernel.type cannot be 'rbf'. Did you mean RBF"),
+        ('"RBF"', '"rbg"', r"priors\[0\].kernel.type cannot be 'rbg'. Did you mean RBF"),
         ("[train]", "[training]", "train is missing"),
         ("noise = 0.2", "noise = -1", r"In \[prior\]: noise must be"),
         ("queries = 2", "queries = 0", "queries must be an integer of at least 1"),
@@ -79,6 +80,33 @@ def test_each_key_of_a_config_is_an_argument(module, tables):
     for name, table in tables.items():
         arguments = inspect.signature(getattr(module, name)).parameters
         assert {*table.required, *table.optional} - {"seed"} <= arguments.keys()
+
+
+@pytest.mark.parametrize("case", [str.lower, str.upper])
+def test_letter_case_in_a_type_does_not_matter(case):
+    text = re.sub(r'(?<=type = )"\w+"', lambda match: case(match[0]), CONFIG)
+    assert text != CONFIG
+    Path("job.toml").write_text(text)
+    assert _schema.read(Path("job.toml")) == _schema.read(ROOT / "tests/samples/config-v1.toml")
+
+
+def test_the_command_finishes_in_an_ascii_locale(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
+    assert main("train", str(ROOT / "tests/samples/run.toml"), "--out", "été") == 0
+    assert main("reproduce", "--list") == 0
+    sys.stdout.flush()
+    assert rb"Saved \xe9t\xe9" in printed.getvalue()
+    assert b"mean +/- standard error" in printed.getvalue()
+
+
+@pytest.mark.parametrize("out", ["shared", "gs://lab/job"])
+def test_several_hosts_keep_their_compilations_in_the_folder_that_they_share(out, monkeypatch):
+    folders = []
+    monkeypatch.setattr(cli.jax.distributed, "initialize", lambda: None)
+    monkeypatch.setattr(cli, "_keep_compilations", folders.append)
+    monkeypatch.setattr(_train, "run", lambda *_: None)
+    assert main("train", "job.toml", "--distributed", "--out", out) == 0
+    assert [Path(str(folder)) for folder in folders] == [Path(out, "compilations")]
 
 
 def test_a_config_builds_a_multi_index_prior():

@@ -16,6 +16,7 @@ import pytest
 
 import icljax as icl
 from icljax import cli
+from icljax._core import outputs
 from icljax.cli import _schema, _train
 from icljax.experiments import _run
 
@@ -47,10 +48,8 @@ def contents(folder=OUT):
         ("run-v1", "rate = 0.01", "rate = 0.02", "optimizer.learning_rate was 0.01"),
         ("run-v1", "steps = 4", "steps = 2", "it ran 4 steps"),
         ("run-v1", "steps = 8", "steps = 9", "optimizer.steps was 8"),
-        ("run-v1", "steps = 8", "steps = 8\nweight_decay = 0.1", "other weights"),
-        ("run-unrecorded", "[prior]", "seed = 1\n[prior]", "its first loss was"),
-        ("run-unrecorded", "rate = 0.01", "rate = 0.0101", "other weights"),
-        ("run-unrecorded", "steps = 4", "steps = 2", "it ran 4 steps"),
+        ("run-v1", "steps = 8", "steps = 8\nweight_decay = 0.1", "weight_decay was not given"),
+        ("run-unrecorded", "[prior]", "seed = 1\n[prior]", "model.safetensors is in the way"),
     ],
 )
 def test_a_different_job_changes_nothing_in_a_finished_folder(sample, old, new, message, capsys):
@@ -61,15 +60,59 @@ def test_a_different_job_changes_nothing_in_a_finished_folder(sample, old, new, 
     assert contents() == before
 
 
-@pytest.mark.parametrize("sample", ["run-v1", "run-unrecorded"])
-def test_the_same_job_reruns_and_grows_without_its_checkpoints(sample):
-    shutil.copytree(SAMPLES / sample, OUT)
+def test_the_same_job_reruns_and_grows_without_its_checkpoints():
+    shutil.copytree(SAMPLES / "run-v1", OUT)
     assert train("steps = 4", "steps = 6\nevaluate_every = 3") == 0
     helpers.close(
         icl.load(OUT / "model.safetensors"), icl.train.load_checkpoint(OUT / "checkpoints"), 0
     )
     expected = json.loads((SAMPLES / "run-v1/icljax-job.json").read_text()) | {"steps": 6}
     assert json.loads((OUT / "icljax-job.json").read_text()) == expected
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        *(("train", name) for name in ("model.safetensors", "metrics.jsonl", "icljax-job.json")),
+        *(("train", name) for name in ("checkpoints", ".icljax-files.json")),
+        *(("demo", name) for name in ("demo.png", "depth.png", ".icljax-files.json")),
+        *(("reproduce ppd-mixture", name) for name in ("ppd-mixture.png", "model.safetensors")),
+    ],
+)
+def test_a_users_file_under_one_of_our_names_stops_the_command_at_once(command, name, capsys):
+    OUT.mkdir(parents=True)
+    (OUT / name).write_text('{"step": 1, "loss": 0.5}')
+    before, config = contents(), [str(SAMPLES / "run.toml")] * (command == "train")
+    assert cli.main([*command.split(), *config, "--cores", "4", "--out", str(OUT)]) == 2
+    assert f"{name} is in the way" in line(capsys)
+    assert contents() == before
+
+
+@pytest.mark.slow
+def test_a_model_that_the_user_replaced_is_kept_with_or_without_a_record(capsys):
+    assert train() == 0
+    ours = (model := OUT / "model.safetensors").read_bytes()
+    icl.save(model, icl.construct.least_squares(2, 2))
+    for name in (".icljax-files.json", "icljax-job.json"):  # the first release kept neither
+        (OUT / name).rename(name)
+    assert train() == 2
+    for name in (".icljax-files.json", "icljax-job.json"):
+        shutil.copy(name, OUT)
+    assert train() == 2
+    assert capsys.readouterr().err.count("model.safetensors is in the way") == 2
+    for name in (".icljax-files.json", "icljax-job.json"):
+        (OUT / name).unlink()
+    model.write_bytes(ours)
+    assert train("steps = 4", "steps = 6") == 0
+
+
+def test_the_sample_list_of_files_vouches_for_a_file_until_it_changes():
+    shutil.copytree(SAMPLES / "run-v1", OUT)
+    shutil.copy(SAMPLES / "files-v1.json", OUT / outputs.LIST)
+    outputs.check(OUT, ["model.safetensors"])
+    (OUT / "model.safetensors").write_text("mine")
+    with pytest.raises(ValueError, match="in the way"):
+        outputs.check(OUT, ["model.safetensors"], trusted=True)
 
 
 def test_a_job_does_not_overwrite_the_model_that_it_loads(capsys):

@@ -24,6 +24,8 @@ pytestmark = pytest.mark.slow
 def smoke(name):
     assert cli.main(["reproduce", name, "--preset", "smoke", "--out", "out", "--cores", "4"]) == 0
     assert Path(f"out/{name}.png").read_bytes().startswith(b"\x89PNG")
+    listed = json.loads(Path("out/.icljax-files.json").read_text())["files"]
+    assert {path.name for path in Path("out").glob("[!.]*.*")} == listed.keys()
     result = json.loads(Path("out/result.json").read_text())
     assert [result[k] for k in ("format", "version", "name", "preset")] == [
         "icljax-result",

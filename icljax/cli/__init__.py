@@ -1,7 +1,10 @@
 """The `icljax` command."""
 
 import argparse
+import codecs
+import io
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +20,7 @@ __all__ = ["main"]
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit code: 0, 1 if the job failed, 2 for bad input, or 130 after Ctrl-C."""
+    _print_in_any_locale()
     options = _parser().parse_args(arguments)
     if options.traceback:
         _command(options)
@@ -32,24 +36,41 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _print_in_any_locale() -> None:
+    """A character that the terminal cannot show is spelt in ASCII."""
+
+    def spelt(error: UnicodeError) -> tuple[str, int]:
+        assert isinstance(error, UnicodeEncodeError)
+        text = error.object[error.start : error.end].replace("±", "+/-").replace("–", "-")
+        return text.encode("ascii", "backslashreplace").decode(), error.end
+
+    codecs.register_error("icljax", spelt)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="icljax")
+
+
 def _command(options: argparse.Namespace) -> None:
     icl.use_all_cores(options.cores)
-    _keep_compilations()
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "icljax").expanduser()
     if options.command == "demo":
+        _keep_compilations(cache)
         _demo.run(options.out)
     elif options.command == "reproduce":
+        _keep_compilations(cache)
         _reproduce(options)
     else:
+        out = as_path(options.out or Path("runs", options.config.stem))
         if options.distributed:
             jax.distributed.initialize()
-        _train.run(options.config, options.out and as_path(options.out))
+        # Only process 0 writes the cache, so it must be where every host can read it.
+        _keep_compilations(out / "compilations" if options.distributed else cache)
+        _train.run(options.config, out)
 
 
-def _keep_compilations() -> None:
+def _keep_compilations(folder: Path) -> None:
     """So that a resumed job does not compile again. JAX's own settings come first."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "icljax").expanduser()
-        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_compilation_cache_dir", str(folder))
 
 
 def _reproduce(options: argparse.Namespace) -> None:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 import icljax as icl
+from icljax._core import outputs
 from icljax.cli import _demo_depths, _demo_figures, _sunspots
 
 LENGTHSCALES, NOISES = np.linspace(1, 3, 9), (0.075, 0.15, 0.3)
@@ -15,8 +16,8 @@ SHALLOW_DEPTH, STEPS = 4, 60
 
 
 def run(out: Path) -> None:
-    out.mkdir(parents=True, exist_ok=True)
-    with jax.enable_x64(True):  # so that the errors shown are the solvers', and not rounding
+    # In float64, so that the errors shown are the solvers', and not rounding.
+    with outputs.writing(out, ["demo.png", "depth.png"]), jax.enable_x64(True):
         series = _sunspots.load()
         prompt = series.task.prompt
         sizes = f"{len(prompt.y)} years of context, {len(prompt.query)} held out"

@@ -1,23 +1,23 @@
-"""Keeping `icljax train` from overwriting the results of a different job.
+"""Keeping `icljax train` from overwriting a different job's results, or a user's own files.
 
-Checkpoints say whose a folder is. Without them, its record of the job does. Where that is absent
-or cannot decide, the job must first train to the very model that the folder holds.
+Checkpoints say whose a folder is. Without them, its record of the job does.
 """
 
 import contextlib
 import hashlib
 import json
-from collections.abc import Callable
+import re
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from icljax._core.paths import absolute, in_bucket, write_atomically
+from icljax._core import outputs
+from icljax._core.paths import absolute, content, in_bucket, write_atomically
 from icljax._core.pytree import leaf_name
 from icljax.model import Transformer
-from icljax.storage import load
-from icljax.train import listed, saved
+from icljax.storage import load, save
+from icljax.train import listed, load_checkpoint, saved
 
 FORMAT, VERSION = "icljax-job", 1
 MODEL, LOG, CHECKPOINTS = "model.safetensors", "metrics.jsonl", "checkpoints"
@@ -33,7 +33,6 @@ _FREE = {  # settings that may change between attempts at one job
     "evaluate_tasks",
     "log_every",
 }
-_TOLERANCE = 1e-5  # of an array's largest entry; other devices add in another order
 
 
 def describe(config: dict, source: Path | None, out: Path) -> dict:
@@ -49,74 +48,69 @@ def describe(config: dict, source: Path | None, out: Path) -> dict:
     return {"format": FORMAT, "version": VERSION, "steps": steps, "settings": settings}
 
 
-def record(out: Path, job: dict) -> None:
-    write_atomically(out / RECORD, (json.dumps(job, indent=1) + "\n").encode())
+def protect(out: Path, job: dict) -> bool:
+    """Raises if the job would write over anything in `out` but its own earlier results.
 
-
-def protect(out: Path, job: dict, train: Callable) -> None:
-    """Raises if `out` holds another job's model. `train(**changes)` runs this job."""
-    if not (out / MODEL).exists():
-        return
+    Returns whether the folder has a finished model, which is then known to be this job's.
+    """
+    if (out / LOG).exists() and not _is_log(content(out / LOG)):
+        raise outputs.foreign(out / LOG)
+    if (out / CHECKPOINTS).exists() and not (out / CHECKPOINTS).is_dir():
+        raise outputs.foreign(out / CHECKPOINTS)
     old, resumable = _read_record(out / RECORD), bool(saved(out / CHECKPOINTS))
-    if resumable and (old is None or old["steps"] <= job["steps"]):
-        return  # pretrain compares the job with its checkpoint
-    first, last = _logged(out / LOG)
-    if (done := old["steps"] if old else last or job["steps"]) > job["steps"]:
-        raise _refusal(out, f"it ran {done} steps, beyond steps={job['steps']}")
-    before, now = old["settings"] if old else {}, job["settings"]
-    if changed := [name for name in before if now.get(name, before[name]) != before[name]]:
-        raise _refusal(out, listed([f"{k} was {before[k]} and is now {now[k]}" for k in changed]))
-    if before != now:
-        if done < job["steps"] and now["optimizer.type"] == "default":
-            raise _refusal(out, f"the default optimiser's schedule ended at its {done} steps")
-        _replay(out, train, done, first)
+    outputs.check(out, [MODEL], trusted=True)
+    if not (out / MODEL).exists():
+        return False
+    if old is None:  # the first release kept no record
+        if not (resumable and _is_latest(out)):
+            raise outputs.foreign(out / MODEL)
+    elif old["steps"] > job["steps"]:
+        raise _refusal(out, f"it ran {old['steps']} steps, beyond steps={job['steps']}")
+    elif not resumable and (changes := _changes(old["settings"], job["settings"])):
+        raise _refusal(out, listed(changes))  # with checkpoints, pretrain compares the two
+    return True
+
+
+def finish(out: Path, job: dict, model: Transformer, replacing: bool) -> None:
+    """Writes the model and its record. It looks again, since files may have come meanwhile."""
+    _read_record(out / RECORD)
+    with outputs.writing(out, [MODEL], trusted=replacing):
+        write_atomically(out / RECORD, (json.dumps(job, indent=1) + "\n").encode())
+        save(out / MODEL, model)
+
+
+def _changes(before: dict, now: dict) -> list[str]:
+    return [
+        f"{name} was {before.get(name, 'not given')} and is now {now.get(name, 'not given')}"
+        for name in before | now
+        if before.get(name) != now.get(name)
+    ]
 
 
 def _same_file(a: Path, b: Path) -> bool:
     return absolute(a) == absolute(b) if in_bucket(a) or in_bucket(b) else a.samefile(b)
 
 
-def _replay(out: Path, train: Callable, steps: int, first: dict | None) -> None:
-    """Trains without writing anything. Most other jobs show themselves by their first loss."""
-
-    def compare(record: dict, _: object) -> None:
-        new = record["loss"]
-        if first and record["step"] == first["step"] and not np.isclose(new, first["loss"], 1e-2):
-            raise _refusal(out, f"its first loss was {first['loss']:.4g}, and is now {new:.4g}")
-
-    finished = load(out / MODEL)
-    print(f"Training {steps} steps, to check that this job is the one in {out}.", flush=True)
-    every = {"log_every": first["step"]} if first else {}
-    model = train(steps=steps, callback=compare, evaluate_every=None, **every).model
-    if not _alike(model, finished):
-        raise _refusal(out, "this one trains to other weights")
+def _is_latest(out: Path) -> bool:
+    """Whether the model file holds the very weights of the latest checkpoint."""
+    a, b = map(jax.tree.leaves, (load(out / MODEL), load_checkpoint(out / CHECKPOINTS)))
+    return len(a) == len(b) and all(map(np.array_equal, a, b))
 
 
-def _alike(model: Transformer, other: Transformer) -> bool:
-    return len({jax.tree.structure(model), jax.tree.structure(other)}) == 1 and all(
-        (a.shape, a.dtype) == (b.shape, b.dtype)
-        and np.allclose(a, b, rtol=0, atol=_TOLERANCE * np.abs(b).max(initial=0))
-        for a, b in zip(jax.tree.leaves(model), jax.tree.leaves(other), strict=True)
-    )
+def _is_log(text: bytes | None) -> bool:
+    """Whether it is empty, or begins with one of `pretrain`'s records."""
+    return text is not None and bool(re.match(rb'\Z|{"run": "[0-9a-f]{8}", "step": ', text))
 
 
 def _read_record(path: Path) -> dict | None:
-    with contextlib.suppress(FileNotFoundError, ValueError):
-        match found := json.loads(path.read_bytes()):
-            case {"version": version, "steps": int(), "settings": dict()} if version == VERSION:
-                return found
-    return None
-
-
-def _logged(path: Path) -> tuple[dict | None, int]:
-    """The first record and the last step of the latest run in a log."""
-    first, last = None, 0
-    for line in path.read_bytes().splitlines() if path.exists() else ():
-        with contextlib.suppress(ValueError):  # a line that was cut short
-            match found := json.loads(line):
-                case {"step": int(step), "loss": float()}:
-                    first, last = first if 0 < last < step else found, step
-    return first, last
+    if not path.exists():
+        return None
+    with contextlib.suppress(ValueError):
+        match found := json.loads(content(path) or b""):
+            case {"format": kind, "version": version, "steps": int(), "settings": dict()}:
+                if (kind, version) == (FORMAT, VERSION):
+                    return found
+    raise outputs.foreign(path)
 
 
 def _refusal(out: Path, reason: str) -> ValueError:

@@ -168,9 +168,12 @@ def _problems(where: str, value: Json, spec: Spec) -> list[str]:
 
 
 def _table_problems(where: str, table: dict, spec: Table | dict[str, Table]) -> list[str]:
+    """It also rewrites the table's type in the letter case that the library uses."""
     prefix = f"{where}." if where else ""
     if isinstance(spec, dict):
-        if (kind := table.get("type")) not in tuple(spec):
+        kind = table.get("type")
+        kind = table["type"] = {name.lower(): name for name in spec}.get(str(kind).lower(), kind)
+        if kind not in tuple(spec):
             found = "is missing" if kind is None else f"cannot be {kind!r}"
             return [f"{prefix}type {found}. {_advice(str(kind), spec)}"]
         spec, table = spec[kind], {key: value for key, value in table.items() if key != "type"}

@@ -27,7 +27,7 @@ class Series(NamedTuple):
 
 def load() -> Series:
     """The queries are `HELD_OUT` years, drawn at random."""
-    with resources.files(__package__).joinpath("sunspots.csv").open() as file:
+    with resources.files(__package__).joinpath("sunspots.csv").open(encoding="utf-8") as file:
         years, counts = np.random.default_rng(0).permutation(np.loadtxt(file, delimiter=",")).T
     roots = np.sqrt(counts)
     shift, scale = roots[HELD_OUT:].mean(), roots[HELD_OUT:].std()

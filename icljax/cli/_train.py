@@ -1,7 +1,6 @@
 """`icljax train`: builds the objects that a config names, and runs `pretrain`."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -37,13 +36,13 @@ _LIMITS = {name: (10**6, name) for name in ("heads", "bins", "terms", "octaves",
 }
 
 
-def run(path: Path, out: Path | None) -> None:
+def run(path: Path, out: Path) -> None:
     config = _schema.read(path)
     if config.get("float64"):
         jax.config.update("jax_enable_x64", True)
     if not 0 <= (seed := config.get("seed", 0)) < 2**32:
         raise ValueError(f"seed must lie between 0 and 2³² − 1; got {seed}.")
-    out, settings = out or Path("runs", path.stem), config["train"]
+    settings = config["train"]
     shard = settings.get("shard", False)
     model_key, train_key, test_key = jax.random.split(jax.random.key(seed), 3)
     with _section("prior", config):
@@ -58,21 +57,20 @@ def run(path: Path, out: Path | None) -> None:
         curriculum = (
             icl.train.Curriculum(**config["curriculum"]) if "curriculum" in config else None
         )
-    train = functools.partial(
-        icl.pretrain,
+    job = _finished.describe(config, _source(config["model"], path.parent), out)
+    replacing = _finished.protect(out, job)
+    trained = icl.pretrain(
         train_key,
         model,
         prior,
         optimizer=optimizer,
         curriculum=curriculum,
+        checkpoint_dir=out / _finished.CHECKPOINTS,
+        log=out / _finished.LOG,
         **settings,
-    )
-    job = _finished.describe(config, _source(config["model"], path.parent), out)
-    _finished.protect(out, job, train)
-    trained = train(checkpoint_dir=out / _finished.CHECKPOINTS, log=out / _finished.LOG).model
+    ).model
     if first := jax.process_index() == 0:
-        _finished.record(out, job)
-        icl.save(out / _finished.MODEL, trained)
+        _finished.finish(out, job, trained, replacing)
         print(f"Saved {out / _finished.MODEL}. On fresh tasks, mean ± standard error:")
     shapes = {name: settings[name] for name in ("context", "queries") if name in settings}
     if "context" in shapes:

@@ -11,7 +11,7 @@ from types import ModuleType
 import jax
 
 from icljax import __version__
-from icljax._core import checks
+from icljax._core import checks, outputs
 from icljax._core.machine import machine
 from icljax._core.paths import write_atomically
 from icljax.train import with_nulls
@@ -41,6 +41,17 @@ NAMES = (
     "linear-gd",
     "linear-diversity",
 )
+# What an experiment writes besides result.json, its own figure and checkpoints.
+_MORE_FILES = {
+    "ppd-context": ["gp-d16.safetensors"],
+    "ppd-mixture": ["model.safetensors"],
+    "ppd-sacramento": ["maps.png"],
+    "locpol-pretrain": ["noisy-labels.safetensors", "fourier-d3.safetensors"],
+    "adapt-smoothness": ["besov-d1.safetensors"],
+    "adapt-dimension": ["model.safetensors"],
+    "adapt-single-index": ["model.safetensors"],
+    "classes-tables": ["reliability.png"],
+}
 PRESETS = ("smoke", "cpu", "paper")
 FORMAT, VERSION, SEED = "icljax-result", 1, 2026
 
@@ -53,15 +64,21 @@ def module(name: str) -> ModuleType:
 
 def reproduce(name: str, preset: str, out: Path, seed: int) -> None:
     """Writes result.json, and then a figure of it."""
-    from matplotlib.figure import Figure
-
-    experiment, start = module(name), time.monotonic()
-    config = experiment.PRESETS[preset]
     if not -(2**63) <= seed < 2**63:
         raise ValueError(f"The seed must fit in 64 bits; got {seed}.")
     if other := _other_job(out, {"name": name, "preset": preset, "seed": seed}):
         raise ValueError(f"{out} holds {other}. Choose another --out, or move that folder away.")
-    out.mkdir(parents=True, exist_ok=True)
+    files = ["result.json", f"{name}.png", *_MORE_FILES.get(name, [])]
+    with outputs.writing(out, files, trusted=(out / "result.json").exists()):
+        _run(name, preset, out, seed)
+    print(f"Saved {out / 'result.json'} and its figures.")
+
+
+def _run(name: str, preset: str, out: Path, seed: int) -> None:
+    from matplotlib.figure import Figure
+
+    experiment, start = module(name), time.monotonic()
+    config = experiment.PRESETS[preset]
     tables = experiment.run(jax.random.key(seed), config, out)
     result = {
         "format": FORMAT,
@@ -79,7 +96,6 @@ def reproduce(name: str, preset: str, out: Path, seed: int) -> None:
     figure = Figure(figsize=(13, 3.8), layout="constrained")
     experiment.draw(tables, figure)
     figure.savefig(out / f"{name}.png", dpi=100)
-    print(f"Saved {out / 'result.json'} and its figures.")
 
 
 def _other_job(out: Path, job: dict) -> str | None:
@@ -90,6 +106,6 @@ def _other_job(out: Path, job: dict) -> str | None:
     try:
         result = json.loads(path.read_bytes())
         changes = [f"{k} was {result[k]} and is now {v}" for k, v in job.items() if result[k] != v]
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, IsADirectoryError):
         return "a result.json that is damaged, or that icljax did not write"
     return f"the result of a different job: {'; '.join(changes)}" if changes else None
