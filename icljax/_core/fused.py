@@ -4,9 +4,9 @@ Neither knows of self weights or of rows that see no key, so both are dealt with
 have shape (tokens, heads, columns).
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -19,16 +19,18 @@ from icljax._core.types import PyTree
 
 LEAST_KEYS = 128  # with fewer, the scores are no larger than the stream
 _CUDNN_COLUMNS, _LANES = 128, 128
+_SPLASH_BLOCK = 2**16  # tokens × columns. A dozen such blocks must share a TPU core's 16 MB
 _HIDDEN = -(2.0**16)  # a logit whose exponential is 0, and that float32 still resolves
 
 
 def applies(q: Array, k: Array, v: Array, weighted: bool, masked_causal: bool) -> bool:
     if len(k) < LEAST_KEYS or not len(q) or (kernel := hardware.setting().kernel) is None:
         return False
+    columns = v.shape[2] + 2 * weighted
     if kernel == "splash":
-        return q.dtype in (jnp.bfloat16, jnp.float32)
-    columns = max(q.shape[2] + masked_causal, v.shape[2] + 2 * weighted)
-    return q.dtype == jnp.bfloat16 and columns <= _CUDNN_COLUMNS
+        fits = _LANES * max(q.shape[2], columns) <= _SPLASH_BLOCK
+        return q.dtype in (jnp.bfloat16, jnp.float32) and fits
+    return q.dtype == jnp.bfloat16 and max(q.shape[2] + masked_causal, columns) <= _CUDNN_COLUMNS
 
 
 def attention(
@@ -91,7 +93,9 @@ def _cudnn(
 
 
 def _cudnn_backward(out: Array, backward: Callable, restore: Callable, cotangent: Array) -> tuple:
-    return restore(backward(_batched_alike((_padded(cotangent, *out.shape[::2]), out))[0]))
+    """`backward` is a pytree of what the forward pass kept, and those are operands too."""
+    backward, cotangent = _batched_alike((backward, _padded(cotangent, *out.shape[::2])))
+    return restore(backward(cotangent))
 
 
 @jax.custom_batching.custom_vmap
@@ -115,7 +119,8 @@ def _splash(
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     m, n = (len(a) + -len(a) % _LANES for a in (q, k))
-    rows, keys = (next(b for b in (512, 256, _LANES) if size % b == 0) for size in (m, n))
+    sizes = [b for b in (512, 256, _LANES) if b * max(q.shape[2], v.shape[2]) <= _SPLASH_BLOCK]
+    rows, keys = (next(b for b in sizes if size % b == 0) for size in (m, n))
     blocks = splash.BlockSizes(rows, keys, keys, rows, keys, keys, rows, keys)
     pattern = (splash.CausalMask if causal else splash.FullMask)((m, n))
     kernel = splash.make_splash_mha_single_device(
@@ -148,7 +153,7 @@ def _fused(setting: hardware.Setting, causal: bool, *operands: Array | None) -> 
 
 def _forward(setting: hardware.Setting, causal: bool, *operands: PyTree) -> tuple:
     kernel = _cudnn if setting.kernel == "cudnn" else _splash
-    with _precision(setting):
+    with _as_kernels_need(setting):
         out, backward = kernel(causal, *jax.lax.stop_gradient(operands))
     return _changing_as(functools.partial(_plain, causal), out, operands), (backward, operands)
 
@@ -158,7 +163,7 @@ def _backward(setting: hardware.Setting, causal: bool, saved: tuple, cotangent: 
         return jax.vjp(functools.partial(_plain, causal, mask=mask), q, k, v)[1](cotangent)
 
     backward, operands = saved
-    with _precision(setting):
+    with _as_kernels_need(setting):
         found = jax.lax.stop_gradient(backward)(jax.lax.stop_gradient(cotangent))
     return *_changing_as(plain, tuple(found), (cotangent, *operands)), None
 
@@ -185,6 +190,9 @@ def _(function: Callable, primals: tuple, tangents: tuple) -> tuple[PyTree, PyTr
     return _changing_as(function, *primals), jax.jvp(function, primals[1], tangents[1])[1]
 
 
-def _precision(setting: hardware.Setting) -> AbstractContextManager:
-    """Splash's products follow JAX's default, and have only these two."""
-    return jax.default_matmul_precision("default" if setting.precision == "default" else "highest")
+@contextlib.contextmanager
+def _as_kernels_need(setting: hardware.Setting) -> Iterator[None]:
+    """Splash's indices must have 32 bits. Its products follow JAX's default precision, of two."""
+    precision = "default" if setting.precision == "default" else "highest"
+    with jax.enable_x64(False), jax.default_matmul_precision(precision):
+        yield

@@ -63,6 +63,19 @@ def kernel_for(device: jax.Device) -> str | None:
     return "cudnn" if major.isdecimal() and int(major) >= 8 else None
 
 
+def kernel() -> str | None:
+    """The fused attention that the code being traced can use."""
+    found = kernel_for(device())
+    return None if found == "splash" and _may_be_split() else found
+
+
+def _may_be_split() -> bool:
+    """Whether `jit` may have to spread this code over devices, which it cannot do to splash."""
+    if (mesh := jax.sharding.get_abstract_mesh()).empty:
+        return len(setting().devices or jax.devices()) > 1
+    return mesh.size > 1 and not mesh.are_all_axes_manual
+
+
 def any_traced(*trees: PyTree) -> bool:
     """Whether a transformation is under way, or is tracing any of these."""
     leaves = [jnp.zeros(()) + 1, *jax.tree.leaves(trees)]

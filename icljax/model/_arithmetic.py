@@ -18,7 +18,7 @@ def of(model: Transformer, fast: bool = True) -> AbstractContextManager:
     if model._is_construction:
         return hardware.using(precision="highest", kernel=None)
     chosen = model.precision or jax.default_matmul_precision.value or "highest"
-    kernel = hardware.kernel_for(hardware.device()) if fast and model.fused else None
+    kernel = hardware.kernel() if fast and model.fused else None
     return hardware.using(precision="default" if model.bfloat16 else chosen, kernel=kernel)
 
 

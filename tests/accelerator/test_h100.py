@@ -4,7 +4,13 @@ import importlib
 import importlib.util
 from pathlib import Path
 
+import helpers
+import jax
 import pytest
+from jax.sharding import SingleDeviceSharding
+
+import icljax as icl
+from icljax._core import hardware
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("jax_cuda12_plugin"), reason="run by make test-accelerator"
@@ -24,6 +30,19 @@ def test_cudnn_attends_forwards_and_backwards(h100, context, causal):
     text = h100.programs(2, context, SMALL | {"causal": causal})["step"]().as_text()
     assert '__cudnn$fmhaSoftmax"' in text
     assert "__cudnn$fmhaSoftmaxBackward" in text
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_cudnn_gives_an_equivalent_kernel(h100, causal):
+    model = helpers.standard(fused=True, causal=causal).replace(bfloat16=True)
+    (chip,) = h100.h100s(1)
+    shapes = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=SingleDeviceSharding(chip)),
+        (model, helpers.padded(helpers.prompt(200))),
+    )
+    with hardware.using(devices=(chip,)):
+        program = jax.jit(icl.analysis.equivalent_kernel).lower(*shapes).compile()
+    assert "__cudnn$fmhaSoftmaxBackward" in program.as_text()
 
 
 def test_float32_has_no_kernel(h100):

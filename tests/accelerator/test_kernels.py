@@ -32,13 +32,25 @@ def test_fused_attention_is_as_accurate_as_the_plain_sums(mask, causal):
             return icl.predict(model.replace(**options), prompt).mean
 
         both = jax.jit(lambda m: (means(m), jax.grad(lambda m: jnp.sum(means(m) ** 2))(m)))
-        return both(model), both.lower(model).as_text()
+        with hardware.using(devices=(jax.devices()[0],)):  # a TPU host has several
+            return both(model), both.lower(model).as_text()
 
     exact, (plain, _) = results()[0], results(bfloat16=True, fused=False)
     fused, text = results(bfloat16=True, fused=True)
     assert "__cudnn$fmha" in text or "tpu_custom_call" in text
     for ours, theirs, truth in zip(fused, plain, exact, strict=True):
         assert distance(ours, truth) < max(2 * distance(theirs, truth), 0.01)
+
+
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("width", [128, 512])
+def test_an_equivalent_kernel_is_as_accurate_fused(width, wide):
+    model = icl.init(KEY, 2, width=width, depth=2, heads=1)
+    prompt = icl.priors.Linear(2).sample(KEY, 512, 4).prompt
+    models = [model, *(model.replace(bfloat16=True, fused=fused) for fused in (True, False))]
+    with hardware.using(devices=(jax.devices()[0],)), jax.enable_x64(wide):
+        exact, fused, plain = (icl.analysis.equivalent_kernel(m, prompt) for m in models)
+    assert distance(fused, exact) < max(2 * distance(plain, exact), 0.01)
 
 
 def test_a_construction_keeps_its_digits_where_a_standard_model_may_lose_them():

@@ -2,6 +2,7 @@
 cuDNN call stands in for it. tests/accelerator compiles the real one."""
 
 import functools
+import re
 from typing import NamedTuple
 
 import helpers
@@ -13,7 +14,7 @@ from helpers import KEY, close
 from jax.experimental.pallas.ops.tpu import splash_attention
 
 import icljax as icl
-from icljax._core import fused, hardware, scores
+from icljax._core import fused, hardware, scores, spread
 
 
 class Device(NamedTuple):
@@ -160,13 +161,73 @@ def test_where_a_kernel_is_not_used(calls):
     assert trace(model.replace(bfloat16=True), DEVICES["cudnn"])
 
 
-def test_splash_lowers_for_a_tpu():
-    model, prompt = helpers.standard(fused=True, causal=True), helpers.padded(helpers.prompt(200))
-    leaves, structure = jax.tree.flatten(model.replace(bfloat16=True))
-    slope = jax.grad(lambda leaves: icl.predict(structure.unflatten(leaves), prompt).mean.sum())
+def calls_splash(function, *arguments):
+    exported = jax.export.export(jax.jit(function), platforms=["tpu"])(*arguments)
+    return "tpu_custom_call" in exported.mlir_module()
+
+
+def test_splash_lowers_for_a_tpu_in_64_bit_mode_too(x64):
+    model = helpers.standard("float32", fused=True, causal=True).replace(bfloat16=True)
+    prompt = helpers.padded(helpers.prompt(200, dtype="float32"))
+
+    def total(y, mask):
+        return icl.predict(model, prompt.replace(y=y, mask=mask)).mean.sum()
+
+    batch = jnp.stack([prompt.y] * 2), jnp.stack([prompt.mask] * 2)
     with hardware.using(devices=(DEVICES["splash"],)):
-        text = jax.export.export(jax.jit(slope), platforms=["tpu"])(leaves).mlir_module()
-    assert "tpu_custom_call" in text
+        assert calls_splash(jax.vmap(jax.grad(total)), *batch)
+
+
+def test_on_several_tpus_splash_is_used_only_where_jit_need_not_split_it(monkeypatch):
+    monkeypatch.setattr(hardware, "device", lambda: DEVICES["splash"])
+    chips = jax.devices("cpu")
+    monkeypatch.setattr(jax, "devices", lambda: chips)
+    model, prompt = helpers.standard(depth=1, fused=True), helpers.prompt(130)
+    mesh, each = spread.mesh(chips), jax.P(spread.AXIS)
+    y = jax.device_put(jnp.stack([prompt.y] * len(chips)), jax.NamedSharding(mesh, each))
+    means = jax.vmap(lambda y: icl.predict(model, prompt.replace(y=y)).mean)
+    by_hand = jax.shard_map(means, mesh=mesh, in_specs=each, out_specs=each, check_vma=False)
+    assert not calls_splash(means, y)
+    assert calls_splash(by_hand, y)
+    jax.clear_caches()  # they hold traces for a TPU
+
+
+@pytest.mark.parametrize(("columns", "tokens"), [(128, 512), (200, 256), (512, 128), (520, None)])
+def test_a_wider_head_gets_shorter_blocks_of_splash(columns, tokens):
+    a = jax.ShapeDtypeStruct((1024, 1, columns), "float32")
+    with hardware.using(kernel="splash"):
+        assert fused.applies(*[np.zeros(a.shape, "f")] * 3, False, False) == bool(tokens)
+        if tokens:
+            slope = jax.grad(lambda a: fused.attention(a, a, a, None, False, None).sum())
+            blocks = re.findall(
+                r"Ref<?\w*>?\{f32\[(?:1,)?(\d+),\d+\]", str(jax.make_jaxpr(slope)(a))
+            )
+            assert max(map(int, blocks)) == tokens
+
+
+@pytest.mark.parametrize("mask", ["none", "gaps"])
+def test_cudnns_backward_pass_takes_a_batch_of_cotangents(mask, monkeypatch):
+    """JAX's own batching rule for the kernel is traced, which needs no cuDNN."""
+    module = "jax._src.cudnn.fused_attention_stablehlo"
+    monkeypatch.setattr(f"{module}.check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(f"{module}.check_is_flash_attention", lambda *_, **__: None)
+    q, k, v = (jnp.asarray(a, jnp.bfloat16) for a in operands(7, None)[:3])
+    mask = None if MASKS[mask] is None else jnp.array(MASKS[mask])
+    with hardware.using(kernel="cudnn"):
+        slopes = jax.jacrev(lambda v: fused.attention(q, k, v, mask, False, None))
+        assert jax.eval_shape(jax.vmap(slopes), v[None]).shape == (1, 7, 2, 3, *v.shape)
+
+
+@pytest.mark.parametrize("kernel", DEVICES)
+def test_a_jacobian_is_the_definitions(kernel, calls):
+    (q, k, v, _), mask = operands(2, None), MASKS["gaps"]
+
+    def jacobian(attend):
+        return jax.jit(jax.jacrev(lambda *a: attend(*a)[:, 0, 0], (0, 1, 2)))(q, k, v)
+
+    with hardware.using(kernel=kernel):
+        found = jacobian(lambda *a: fused.attention(*a, jnp.array(mask), False, None))
+    close(found, jacobian(lambda *a: definition(*a, None, mask, False)), 1e-5)
 
 
 def test_bfloat16_does_not_round_the_logits():
