@@ -116,3 +116,8 @@ def test_a_log_keeps_every_other_byte_and_stays_the_same_file():
     lines = text.removeprefix(mine).decode().splitlines()
     found = [json.loads(line)["step"] if line[0] == "{" else line for line in lines]
     assert found == [1, 2, "before", 3, 4, "after"]
+
+
+def test_a_folder_whose_name_the_locale_cannot_read_is_refused_before_training():
+    with pytest.raises(ValueError, match="PYTHONUTF8=1"):
+        train(2, checkpoint_dir="\udcc3\udca9", callback=pytest.fail)

@@ -156,7 +156,15 @@ def different_run(folder: Path | None, reason: str) -> ValueError:
 
 @contextlib.contextmanager
 def checkpoints(directory: str | os.PathLike, config: dict) -> Iterator[Checkpoints]:
-    with _only_writer(path := absolute(directory)):
+    path = absolute(directory)
+    try:
+        os.fspath(path).encode()
+    except UnicodeEncodeError:  # Orbax would fail only at the first save
+        raise ValueError(
+            f"Checkpoints need a path that Python reads as UTF-8, and {path} is not one. Set "
+            "PYTHONUTF8=1, or choose another folder."
+        ) from None
+    with _only_writer(path):
         found = Checkpoints(path, config)
         try:
             yield found
