@@ -18,7 +18,8 @@ from icljax._core.types import PyTree
 AXIS = "data"
 LEAST_TO_SHARD = 1024  # numbers in an array
 _MOST_CORES = 4096
-_P, _T = ParamSpec("_P"), TypeVar("_T")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 def use_all_cores(cores: int | None = None) -> None:
