@@ -11,21 +11,52 @@ import pytest
 from helpers import KEY
 
 import icljax as icl
+from icljax import construct, reference
 from icljax._core import numerics
-from icljax.kernels import RBF
+from icljax.kernels import RBF, Linear, Matern
 
 pytestmark = pytest.mark.slow
 
-ESTIMATORS = {
-    name: lambda s, prompt, build=build: icl.predict(build(s), prompt).mean
-    for name, build in helpers.CONSTRUCTIONS.items()
-} | {
-    "exact-gp": lambda s, prompt: icl.reference.gp(RBF(s), s, prompt).mean,
-    "evidence": lambda s, prompt: icl.reference.gp_log_marginal_likelihood(RBF(s), s, prompt),
-    "exact-ridge": lambda s, prompt: icl.reference.ridge(s, prompt).mean,
-    "exact-lasso": lambda s, prompt: icl.reference.lasso(s, prompt).mean,
-    "exact-wavelets": lambda s, prompt: icl.priors.Besov(2, s, s, 2).posterior(prompt).mean,
+
+def labelled(prompt, classes):
+    return prompt.replace(y=jnp.arange(len(prompt.y), dtype=prompt.dtype) % classes)
+
+
+def wide(prompt):
+    """Past 64 weights, the exact GP factorises by QR and not by products of its own."""
+    return prompt.replace(x=jnp.tile(prompt.x, (1, 33)), query=jnp.tile(prompt.query, (1, 33)))
+
+
+def built(build):
+    return lambda s, prompt: icl.predict(build(s), prompt)
+
+
+# Each takes a positive number and a prompt, and gives an array or a prediction.
+CONSTRUCTIONS = {name: built(build) for name, build in helpers.CONSTRUCTIONS.items()} | {
+    "binned": built(
+        lambda s: construct.binned(helpers.CONSTRUCTIONS["gp-normalized"](s), jnp.arange(-3.0, 4))
+    ),
+    "marginal": built(lambda s: construct.gp_log_marginal_likelihood(RBF(s), s, 2, 16)),
+    "two-classes": lambda s, p: icl.predict(construct.logistic(RBF(s), s, 2, 4), labelled(p, 2)),
+    "classes": lambda s, p: icl.predict(construct.logistic(RBF(s), s, 2, 4, 3), labelled(p, 3)),
 }
+REFERENCES = {
+    "gp": lambda s, p: reference.gp(RBF(s), s, p),
+    "gp-weights": lambda s, p: reference.gp(Linear(s), s, p),
+    "gp-many-weights": lambda s, p: reference.gp(RBF(s) + Linear(s), s, wide(p)),
+    "gp_joint": lambda s, p: reference.gp_joint(RBF(s), s, p).sample(KEY),
+    "gp_mixture": lambda s, p: reference.gp_mixture([RBF(s), Matern(1.5, s)], s, p),
+    "gp_log_marginal_likelihood": lambda s, p: reference.gp_log_marginal_likelihood(RBF(s), s, p),
+    "ridge": reference.ridge,
+    "ridge-many-weights": lambda s, p: reference.ridge(s, wide(p)),
+    "least_squares": lambda s, p: reference.least_squares(p),
+    "lasso": reference.lasso,
+    "logistic": lambda s, p: reference.logistic(RBF(s), s, labelled(p, 2)),
+    "logistic-weights": lambda s, p: reference.logistic(Linear(s), s, labelled(p, 2)),
+    "logistic-classes": lambda s, p: reference.logistic(RBF(s), s, labelled(p, 3), 3),
+    "wavelets": lambda s, p: icl.priors.Besov(2, s, s, 2).posterior(p),
+}
+ESTIMATORS = CONSTRUCTIONS | {f"exact-{name}": f for name, f in REFERENCES.items()}
 
 
 def products(function, *arguments):
@@ -48,8 +79,12 @@ def test_a_default_product_is_noticed():
 
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_estimators_and_their_gradients_use_full_precision(name):
+    def numbers(s, prompt):
+        leaves = jax.tree.leaves(ESTIMATORS[name](s, prompt))
+        return [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
+
     def both(s, prompt):
-        out, backward = jax.vjp(ESTIMATORS[name], s, prompt)
+        out, backward = jax.vjp(numbers, s, prompt)
         return out, backward(out)
 
     assert not imprecise(products(both, 1.0, helpers.prompt()))
@@ -69,7 +104,7 @@ def test_a_standard_model_takes_a_precision_and_a_construction_never(precision):
         assert len(imprecise(products(means(helpers.standard()), prompt))) == len(imprecise(lines))
         assert not imprecise(products(means(helpers.standard(precision="highest")), prompt))
         assert not imprecise(products(means(solver), prompt))
-        assert not imprecise(products(lambda p: ESTIMATORS["exact-gp"](1.0, p), prompt))
+        assert not imprecise(products(lambda p: REFERENCES["gp"](1.0, p).mean, prompt))
     with pytest.raises(ValueError, match=f"cannot run at precision='{precision}'"):
         icl.pretrain(KEY, solver, icl.priors.Linear(2), 1, context=8, precision=precision)
 
