@@ -247,3 +247,11 @@ def test_a_containers_cap_counts_less_what_the_process_holds(monkeypatch):
     held = psutil.Process().memory_info().rss
     monkeypatch.setattr(memory, "_group_caps", lambda _: [2**63, held + 10**8])
     assert memory.available() == pytest.approx(10**8, rel=0.1)
+
+
+def test_the_limits_are_those_of_the_default_device():
+    """The scikit-learn adapters choose the CPU in this way on a TPU's host."""
+    cpus = jax.devices("cpu")
+    for chosen, expected in (("cpu", cpus[0]), (cpus[-1], cpus[-1])):
+        with jax.default_device(chosen):
+            assert hardware.device() == expected

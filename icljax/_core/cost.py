@@ -37,14 +37,20 @@ def _step(step: JaxprEqn) -> Cost:
     name, operands, results = step.primitive.name, _sizes(step.invars), _sizes(step.outvars)
     if inner := [of(program) for program in jaxprs_in_params(step.params)]:
         cost = max(inner)  # the dearest branch, or a loop's body
-        if name != "scan":
-            return cost
-        return Cost(step.params["length"] * cost.operations, max(cost.bytes, _bytes(step.outvars)))
+        held = _bytes(step.outvars) if name == "scan" else 0
+        return Cost(_turns(step) * cost.operations, max(cost.bytes, held))
     if products := _products(step):
         return Cost(products + _FETCH * sum(operands + results), _bytes(step.outvars))
     if name.startswith(_WRITES_A_PART):
         return Cost(_ELEMENT * sum(operands[1:]))
     return Cost(_ELEMENT * max(results if name in _READS_A_PART else operands + results, default=0))
+
+
+def _turns(step: JaxprEqn) -> int:
+    """How often a step runs the program inside it, as far as its shapes say."""
+    if step.primitive.name == "pallas_call":
+        return math.prod(size for size in step.params["grid_mapping"].grid if isinstance(size, int))
+    return step.params["length"] if step.primitive.name == "scan" else 1
 
 
 def _products(step: JaxprEqn) -> float:
@@ -53,6 +59,8 @@ def _products(step: JaxprEqn) -> float:
     if name == "dot_general":
         (summed, _), _ = step.params["dimension_numbers"]
         return 2 * sum(_sizes(step.outvars)) * math.prod(shapes[0][axis] for axis in summed)
+    if name.startswith("dot_product_attention"):  # cuDNN's, on (..., tokens, heads, columns)
+        return 4 * math.prod(shapes[0]) * shapes[1][-3]
     if name == "triangular_solve":
         return math.prod(shapes[1]) * shapes[0][-1]
     if name in _FACTORISATIONS:

@@ -45,8 +45,14 @@ def using(**changes: object) -> AbstractContextManager:
 
 
 def device() -> jax.Device:
-    """One of those compiled for, or else JAX's first."""
-    return (setting().devices or jax.local_devices())[0]
+    """One of those compiled for, or else the default."""
+    return setting().devices[0] if setting().devices else default_device()
+
+
+def default_device() -> jax.Device:
+    """JAX's first, unless `jax.default_device` names a device or a platform."""
+    chosen = jax.default_device.value
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
 def by_platform(cpu: Callable[[], T], accelerator: Callable[[], T]) -> T:

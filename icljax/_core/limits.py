@@ -94,7 +94,8 @@ def _refuse(reason: str, advice: str) -> None:
 
 
 def _memory() -> int:
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or memory.available()
+    own = (hardware.default_device().memory_stats() or {}).get("bytes_limit")
+    return own or memory.available()
 
 
 def _size(size: float) -> str:

@@ -14,7 +14,7 @@ from helpers import KEY, close
 from jax.experimental.pallas.ops.tpu import splash_attention
 
 import icljax as icl
-from icljax._core import fused, hardware, scores, spread
+from icljax._core import cost, fused, hardware, scores, spread
 
 
 class Device(NamedTuple):
@@ -205,12 +205,24 @@ def test_a_wider_head_gets_shorter_blocks_of_splash(columns, tokens):
             assert max(map(int, blocks)) == tokens
 
 
-@pytest.mark.parametrize("mask", ["none", "gaps"])
-def test_cudnns_backward_pass_takes_a_batch_of_cotangents(mask, monkeypatch):
-    """JAX's own batching rule for the kernel is traced, which needs no cuDNN."""
+@pytest.fixture
+def cudnn_traces(monkeypatch):
+    """JAX's own rules for the kernel need no cuDNN, once these two checks are out of the way."""
     module = "jax._src.cudnn.fused_attention_stablehlo"
     monkeypatch.setattr(f"{module}.check_cudnn_version", lambda: 91000)
     monkeypatch.setattr(f"{module}.check_is_flash_attention", lambda *_, **__: None)
+
+
+@pytest.mark.parametrize("kernel", DEVICES)
+def test_a_kernels_work_is_counted(kernel, cudnn_traces):
+    a = jax.ShapeDtypeStruct((8192, 2, 128), "bfloat16")
+    with hardware.using(kernel=kernel):
+        program = jax.make_jaxpr(lambda a: fused.attention(a, a, a, None, False, None))(a)
+    assert 1 <= cost.of(program.jaxpr).operations / (4 * 8192**2 * 2 * 128) < 2
+
+
+@pytest.mark.parametrize("mask", ["none", "gaps"])
+def test_cudnns_backward_pass_takes_a_batch_of_cotangents(mask, cudnn_traces):
     q, k, v = (jnp.asarray(a, jnp.bfloat16) for a in operands(7, None)[:3])
     mask = None if MASKS[mask] is None else jnp.array(MASKS[mask])
     with hardware.using(kernel="cudnn"):
