@@ -1,7 +1,8 @@
 """Runs the tests and benchmarks on an accelerator, from a bare checkout: no install, no network.
 
-Each part is stopped after nine and a half minutes. Its figures go to PART-BACKEND.json in the
-output folder, and how it ended to accelerator.json.
+It needs JAX, Flax, optax, Orbax, PyTorch and pytest. A test that needs anything more is skipped.
+The benchmarks come first, and each part is stopped after nine and a half minutes. Its figures go to
+PART-BACKEND.json in the output folder, and how it ended to accelerator.json.
 """
 
 import argparse
@@ -10,34 +11,40 @@ import os
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT, SECONDS = HERE.parents[1], 570
-PYTEST = ["-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8"]
-QUICK = [*PYTEST, "-m", "not slow"]  # where slow tests start processes, or need other packages
+PYTEST = ["-m", "pytest", "-q", "-rfEs", "-m", "not slow", "-p", "accelerator.skip_missing"]
+PYTEST += ["--ignore=tests/shapes.py"]  # a slow test's script, which doctest would import
+PYTEST += ["-n", "auto", "--maxprocesses", "8"] if find_spec("xdist") else []
 OTHERS = ("accelerator", "construct", "model", "train")
 PARTS = {
-    "kernels": [*PYTEST, "tests/accelerator/test_kernels.py"],
     "step": [HERE / "step.py"],
     "solvers": [HERE / "solvers.py"],
+    "kernels": [*PYTEST, "tests/accelerator/test_kernels.py"],
     "constructions": [*PYTEST, "tests/construct"],
     "models": [*PYTEST, "tests/model"],
-    "training": [*QUICK, "tests/train"],
-    "others": [*QUICK, "tests", *(f"--ignore=tests/{folder}" for folder in OTHERS)],
+    "training": [*PYTEST, "tests/train"],
+    "others": [*PYTEST, "tests", *(f"--ignore=tests/{folder}" for folder in OTHERS)],
     "h100": [HERE / "h100.py"],
 }
 
 
 def run(part: str, out: Path, small: bool) -> dict:
     paths = [ROOT, ROOT / "benchmarks", *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths += [] if find_spec("jaxtyping") else [HERE / "stand_ins"]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "PYTHONUNBUFFERED": "1",  # so that a part which is stopped has printed what it found
         "ICLJAX_RESULTS": str(out),
         "ICLJAX_SMALL": "1" * small,
         "JAX": "accelerator",  # so that the tests leave the compiler's settings alone
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # PyTorch and other workers need memory too
     }
+    if "cpu" not in (platforms := os.environ.get("JAX_PLATFORMS") or "cpu"):
+        environment["JAX_PLATFORMS"] = f"{platforms},cpu"  # the exact answers are computed there
     command, began = [sys.executable, *map(str, PARTS[part])], time.monotonic()
     try:
         ended = subprocess.run(command, cwd=ROOT, env=environment, timeout=SECONDS).returncode

@@ -1,6 +1,7 @@
 """A bfloat16 training step on one accelerator, beside compiled PyTorch with fused attention."""
 
 import os
+from collections.abc import Iterator
 
 import _measure
 import _step
@@ -17,11 +18,19 @@ if SMALL:
 PEAKS = {"H100 80GB HBM3": 989e12, "H200": 989e12, "A100-SXM": 312e12}
 
 
-def measure(size: _step.Size, peak: float) -> dict:
-    contestants = {"icljax": _step.ours(size, devices=jax.devices()[:1])}
+def measure(size: _step.Size, peak: float) -> Iterator[dict]:
+    """icljax alone, and then beside PyTorch, which may take minutes to compile."""
+    ours = {"icljax": _step.ours(size, devices=jax.devices()[:1])}
+    alone = _measure.race(ours, rounds=5)
+    yield figures(size, peak, alone)
     if jax.default_backend() != "tpu":
-        contestants["torch"] = _step.peer(size, compiled=not SMALL, trimmed=True)
-    times = _measure.race(contestants, rounds=5)
+        peer = _step.peer(size, compiled=not SMALL, trimmed=True)
+        times = _measure.race(ours | {"torch": peer}, rounds=5)
+        times["icljax"]["compile_s"] = alone["icljax"]["compile_s"]
+        yield figures(size, peak, times)
+
+
+def figures(size: _step.Size, peak: float, times: dict) -> dict:
     ms = times["icljax"]["ms"]
     return {
         "size": size._asdict(),
@@ -36,6 +45,7 @@ if __name__ == "__main__":
     kind = jax.devices()[0].device_kind
     stated = next((peak for name, peak in PEAKS.items() if name in kind), None)
     result: dict = {"stated_peak": stated, "best_product": round(product), "cases": {}}
-    for name, size in SIZES.items():  # reported as they come, in case time runs out
-        result["cases"][name] = measure(size, stated or product)
-        _measure.report("step", result)
+    for name, size in SIZES.items():
+        for found in measure(size, stated or product):  # reported at once, in case time runs out
+            result["cases"][name] = found
+            _measure.report("step", result)
