@@ -1,6 +1,7 @@
 """Checking, scaling and padding a table, and running a model on it."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Self, TypeAlias, cast, overload
@@ -19,7 +20,8 @@ from icljax.prompt import Prompt
 from icljax.sklearn import _columns
 
 QUERIES = 32  # in each call, so that one compiled program serves any number
-_MOST_PAIRS = 10**10
+_PROMPTS = 4  # a fit or a prediction may take this many times the limit on one prompt's work
+_FEW_PAIRS = 2**28  # so few comparisons of rows that counting their operations would take longer
 # Which predictions have a kind of trouble, what to say, and how.
 Trouble: TypeAlias = tuple[ArrayLike, str, type[Warning]]
 
@@ -34,18 +36,32 @@ class Estimator(BaseEstimator):
     model_: Transformer
     context_: tuple[np.ndarray, np.ndarray]
     _rounding: np.ndarray = np.array(_columns.ROUNDING)
+    _remainder: np.ndarray = np.zeros(())  # of each column's mean, which `x_shift_` rounds off
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """Chooses any hyperparameters, builds the model, and keeps the data as its context."""
-        self.__dict__.pop("model_", None)  # or a fit that fails would leave half of the old one
-        self._rounding = np.array(_columns.check_columns(X))
-        x, y = self._validated(X, y, dtype=float, ensure_all_finite=False, ensure_min_samples=2)
-        x, self.x_shift_, scale = self._standardized(self._finite(x))
-        self.x_scale_ = np.where(scale > 0, scale, np.inf)  # so a constant column stays at 0
-        with _in_float64():
-            self._fit(x, y)
-        self.model_ = jax.device_get(self.model_)  # as NumPy, float64 survives a pickle
+        """Chooses any hyperparameters, builds the model, and keeps the data as its context.
+
+        If it raises, the estimator is left unfitted.
+        """
+        self._forget()
+        try:
+            columns = _columns.columns(X)
+            x, y = self._validated(X, y, dtype=float, ensure_all_finite=False, ensure_min_samples=2)
+            self._finite(x)
+            self._rounding = np.array([*map(_columns.rounding, columns)])
+            self._set_scales(columns, y)
+            with _in_float64():
+                self._fit(self._offsets(columns) / self.x_scale_, y)
+            self.model_ = jax.device_get(self.model_)  # as NumPy, float64 survives a pickle
+        except BaseException:
+            self._forget()
+            raise
         return self
+
+    def _forget(self) -> None:
+        """Removes the attributes by which scikit-learn knows a fitted estimator."""
+        for name in [name for name in vars(self) if name.endswith("_")]:
+            delattr(self, name)
 
     def _validated(self, X: ArrayLike, y: ArrayLike, **options: object) -> tuple[np.ndarray, ...]:
         """The table, and the labels as `_fit` takes them."""
@@ -54,10 +70,15 @@ class Estimator(BaseEstimator):
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
         raise NotImplementedError
 
-    def _standardized(self, x: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The table as `_fit` takes it, and each column's shift and scale."""
-        columns = map(_columns.standardized, x.T, self._rounding)
-        return tuple(np.array(part).T for part in zip(*columns, strict=True))
+    def _set_scales(self, columns: list[np.ndarray], y: np.ndarray) -> None:
+        """A constant column gets an infinite scale, so that it stays at 0."""
+        self.x_shift_, scales = np.array([_columns.standardized(c)[1:] for c in columns]).T
+        self.x_scale_ = np.where([_columns.is_constant(c, y) for c in columns], np.inf, scales)
+        self._remainder = np.mean([*map(_columns.offsets, columns, self.x_shift_)], axis=1)
+
+    def _offsets(self, columns: list[np.ndarray]) -> np.ndarray:
+        """The table less `x_shift_`."""
+        return np.array([*map(_columns.offsets, columns, self.x_shift_)]).T - self._remainder
 
     def _varying(self) -> np.ndarray:
         """The columns that hold information, or the first if none does."""
@@ -68,9 +89,23 @@ class Estimator(BaseEstimator):
         """Standardised inputs, as the model takes them."""
         return widened(x, self.model_.dim)
 
-    def _predictions(self, query: np.ndarray, size: int = QUERIES) -> Iterator[Prediction]:
+    def _predictions(self, query: np.ndarray, size: int | None = None) -> Iterator[Prediction]:
         """For each chunk of the queries."""
+        size = size or self._checked_chunk(len(query))
         return (predict(self.model_, padded(*self.context_, q, size)) for q in chunks(query, size))
+
+    def _checked_chunk(self, queries: int, least: int = QUERIES, repeats: int = 1) -> int:
+        """How many queries to give the model at once, if it can get through them all.
+
+        Each call reads the context again. Where the queries share that work, a long context is
+        worth spreading over as many queries as it has rows.
+        """
+        rows = len(self.context_[0])
+        many = self.model_.shared and rows > 256 and queries > least
+        size = padded_size(rows) if many else least
+        job = f"Predicting {queries:,} rows from {rows:,}"
+        check_passes(job, self.model_, rows, size, repeats * math.ceil(queries / size))
+        return size
 
     def _check(self, out: Prediction) -> Iterator[Trouble]:
         """Each kind of trouble that a prediction may have."""
@@ -79,9 +114,9 @@ class Estimator(BaseEstimator):
     def _measure(self, X: ArrayLike, measure: Callable[[Prediction], ArrayLike]) -> np.ndarray:
         """Rows of a function of the prediction, in the model's units."""
         check_is_fitted(self, "model_")
-        rounding = _columns.check_columns(X)
-        x = validate_data(self, X, dtype=float, ensure_all_finite=False, reset=False)
-        offsets = self._finite(x) - self.x_shift_
+        columns = _columns.columns(X)
+        x = self._finite(validate_data(self, X, dtype=float, ensure_all_finite=False, reset=False))
+        offsets, rounding = self._offsets(columns), [*map(_columns.rounding, columns)]
         blur = 8 * np.maximum(self._rounding, rounding) * np.abs(self.x_shift_)
         moved = np.abs(offsets).max(axis=0) > blur
         for column in np.flatnonzero(np.isinf(self.x_scale_) & moved)[:1]:
@@ -125,11 +160,10 @@ class Regressor(RegressorMixin, Estimator):
         return shift + scale * mean
 
     def _validated(self, X: ArrayLike, y: ArrayLike, **options: object) -> tuple[np.ndarray, ...]:
-        _columns.check_labels(y)
+        column = _columns.numbers(y)
         x, labels = validate_data(self, X, y, y_numeric=True, **options)
-        labels = np.asarray(labels, float)
-        assert_all_finite(labels, input_name="y")  # None becomes NaN only after the check above
-        labels, self.y_shift_, self.y_scale_ = _columns.standardized(labels)
+        assert_all_finite(labels.astype(float), input_name="y")  # None has only now become NaN
+        labels, self.y_shift_, self.y_scale_ = _columns.standardized(column)
         return x, labels
 
     def _to_labels(self) -> tuple[float, float]:
@@ -229,10 +263,16 @@ def warn_if_no_better(y: np.ndarray, errors: np.ndarray) -> None:
         warnings.warn(text, RangeWarning, stacklevel=4)
 
 
-def check_pairs(n: int) -> None:
-    """For a model whose every layer compares every two rows."""
-    advice = "Fit a sample of the rows, or use LocalPolynomialRegressor."
-    limits.check_count(f"A layer on {n:,} rows", n**2, "comparisons", _MOST_PAIRS, advice)
+def check_passes(job: str, model: Transformer, rows: int, queries: int, passes: int) -> None:
+    """Refuses a job that would take hours, as so many passes of a model over a table."""
+
+    def run(model: Transformer, prompt: Prompt) -> jax.Array:
+        return jax.lax.fori_loop(0, passes, lambda _, n: n + predict(model, prompt).ok.sum(), 0)
+
+    if passes * model.depth * rows * (rows + queries) > _FEW_PAIRS:
+        x = np.zeros((rows, model.dim))
+        program = jax.jit(run).trace(model, padded(x, x[:, 0], x, queries))
+        limits.check_work(job, [program], "Fit a sample of the rows.", _PROMPTS)
 
 
 def _distribution(out: Prediction) -> Gaussian | Binned | GaussianMixture:

@@ -11,7 +11,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import validate_data
+from sklearn.utils.validation import check_consistent_length, column_or_1d, validate_data
 
 from icljax import heads
 from icljax._core import checks
@@ -71,17 +71,30 @@ class PretrainedClassifier(ClassifierMixin, _base.Estimator):
         likeliest = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
 
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """The share of rows whose label is predicted, for labels of any type that `fit` takes."""
+        found, labels = self.predict(X), column_or_1d(_columns.classes(y), warn=True)
+        check_consistent_length(found, labels, sample_weight)
+        if isinstance(labels[0], str) != isinstance(found[0], str):
+            raise ValueError(
+                f"y holds labels like {labels[0]!r}, but fit's were like {found[0]!r}."
+            )
+        return float(np.average(found == labels, weights=sample_weight))
+
     def _validated(self, X: ArrayLike, y: ArrayLike, **options: object) -> tuple[np.ndarray, ...]:
-        _columns.check_classes(y)
-        x, labels = validate_data(self, X, y, **options)
+        x, labels = validate_data(self, X, y if y is None else _columns.classes(y), **options)
         if labels.dtype.kind == "f":  # any other type names classes
             check_classification_targets(labels)
-        self.classes_, numbers = np.unique(labels, return_inverse=True)
+        try:
+            self.classes_, numbers = np.unique(labels, return_inverse=True)
+        except TypeError as error:
+            raise ValueError(f"y's labels do not sort ({error}). Convert them to text.") from None
         return x, numbers
 
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
         kept, count = self._varying(), len(self.classes_)
-        model = _loading.checked(self.model, self.context, len(x), len(kept), classifies=True)
+        orders = checks.integer("orders", self.orders)
+        model = _loading.checked(self.model, self.context, len(x), len(kept), True, orders)
         if count > (most := cast(heads.Categorical, model.head).classes):
             raise ValueError(f"y has {count} classes, but the model takes at most {most}.")
         tame = _tamed(x[:, kept])
@@ -93,18 +106,19 @@ class PretrainedClassifier(ClassifierMixin, _base.Estimator):
 
         sums = [np.bincount(y, column).round(9) for column in self.context_[0].T]
         ranks = np.argsort(np.lexsort([*sums, np.bincount(y)]))
-        rng, orders = np.random.default_rng(0), range(checks.integer("orders", self.orders))
-        self._columns = np.array([rng.permutation(model.dim) for _ in orders])
-        self._names = np.array([rng.permutation(count)[ranks] for _ in orders])
+        rng = np.random.default_rng(0)
+        self._columns = np.array([rng.permutation(model.dim) for _ in range(orders)])
+        self._names = np.array([rng.permutation(count)[ranks] for _ in range(orders)])
 
     def _inputs(self, x: np.ndarray) -> np.ndarray:
         _base.warn_of_range((x < self._range[0]) | (x > self._range[1]))
         centre, scale = self._bulk
         return super()._inputs(squashed(np.clip((x[:, self._kept] - centre) / scale, -1e9, 1e9)))
 
-    def _predictions(self, query: np.ndarray, size: int = _QUERIES) -> Iterator[Prediction]:
+    def _predictions(self, query: np.ndarray, size: int | None = None) -> Iterator[Prediction]:
         count, classes = len(self.classes_), cast(heads.Categorical, self.model_.head).classes
         names = np.pad(self._names, ((0, 0), (0, classes - count)))
+        size = size or self._checked_chunk(len(query), _QUERIES, repeats=len(names))
         for chunk in _base.chunks(query, size):
             prompt = _base.padded(*self.context_, chunk, size)
             yield _averaged(self.model_, prompt, self._columns, names, count)

@@ -1,9 +1,11 @@
 """Reading a table's columns: refusing what is not a number, and finding their scales."""
 
 import datetime
+from numbers import Integral
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import betainc
 from sklearn.utils import _safe_indexing
 
 ROUNDING = 4 * np.finfo(float).eps
@@ -15,45 +17,87 @@ class _NotNumbers(ValueError, TypeError):
     """scikit-learn raises the first for text and the second for objects, and callers catch them."""
 
 
-def check_columns(X: ArrayLike) -> list[float]:
-    """Each column's rounding in its own dtype, as a share of its size. Shapes are not checked."""
+def columns(X: ArrayLike) -> list[np.ndarray]:
+    """Each column in its own dtype, once it is known to hold numbers. Shapes are not checked."""
     if hasattr(X, "columns"):
         names = list(getattr(X, "column_names", X.columns))
-        columns: list[np.ndarray] = [
-            np.asarray(_safe_indexing(X, j, axis=1)) for j in range(len(names))
-        ]
+        found = [np.asarray(_safe_indexing(X, j, axis=1)) for j in range(len(names))]
     else:
         table = _array(X)
         table = table[:, None] if table.ndim == 1 and table.dtype != object else table
-        columns = list(table.T) if table.ndim == 2 else []
-        names = list(range(len(columns)))
-    for name, column in zip(names, columns, strict=True):
+        found = list(table.T) if table.ndim == 2 else []
+        names = list(range(len(found)))
+    for name, column in zip(names, found, strict=True):
         _check(f"Column {name!r} of X", column)
-    return [_rounding(column) for column in columns]
+    return found
 
 
-def check_labels(y: ArrayLike) -> None:
-    _check("y", _array(y).ravel())
+def numbers(y: ArrayLike) -> np.ndarray:
+    """A regressor's labels in their own dtype."""
+    _check("y", column := _array(y).ravel())
+    return column
 
 
-def check_classes(y: ArrayLike) -> None:
-    """Labels of any one type will do, but none may be missing."""
-    labels = () if y is None else _array(y).ravel()
-    for row, label in enumerate(labels):
+def classes(y: ArrayLike) -> np.ndarray:
+    """A classifier's labels, exactly as they are. Any one type will do, but none may be missing."""
+    labels = _array(y)
+    for row, label in enumerate(labels.ravel()):
         if label is None or type(label).__name__ == "NAType" or label != label:
             raise ValueError(
                 f"y holds NaN or a missing label, first in row {row}. Drop those rows."
             )
-    if len({isinstance(label, str) for label in labels}) > 1:
+    if len({isinstance(label, str) for label in labels.ravel()}) > 1:
         raise ValueError("y mixes text with other labels. Convert them all to one type.")
+    typed = np.asarray(y)  # a list gets a dtype, unless that would round its integers
+    return labels if typed.dtype.kind == "f" and (typed.astype(object) != labels).any() else typed
 
 
-def standardized(values: np.ndarray, rounding: float = ROUNDING) -> tuple[np.ndarray, float, float]:
-    """One column, and its shift and scale. The scale of a constant, up to rounding, is 0."""
-    offsets, blur = values - values[0], rounding * np.abs(values[0])
-    scale = offsets.std() * (offsets.std() > blur or np.ptp(offsets) > 8 * blur)
-    shift = values[0] + offsets.mean()
-    return (values - shift) / (scale or np.inf), shift, scale
+def offsets(column: np.ndarray, origin: float) -> np.ndarray:
+    """`column − origin` in float64, with the last digits of integers that float64 would round."""
+    values = column.astype(float)
+    found = values - origin
+    if column.dtype.kind in "iuO" and (large := np.abs(values) >= 2**53).any():
+        pairs = zip(column[large], values[large], strict=True)
+        found[large] += [int(a) - int(b) if isinstance(a, Integral) else 0 for a, b in pairs]
+    return found
+
+
+def standardized(column: np.ndarray) -> tuple[np.ndarray, float, float]:
+    """One column with mean 0 and deviation 1, and its shift and scale. A constant's scale is 0."""
+    first = float(column[0])
+    moves = offsets(column, first)
+    mean, span = moves.mean(), np.ptp(moves)
+    scale = span and span * (moves / span).std()  # whose squares neither overflow nor vanish
+    return (moves - mean) / (scale or np.inf), first + mean, scale
+
+
+def rounding(column: np.ndarray) -> float:
+    """How far arithmetic in the column's dtype may have moved a value, as a share of its size.
+
+    Whole numbers are taken to be exact. So is float16, which stores results and seldom computes.
+    """
+    kinds = set(map(type, column)) if column.dtype == object else {column.dtype.type}
+    if kinds == {np.float16} or not (column.astype(float) % 1).any():
+        return 0.0
+    return 2 * float(np.finfo(np.float32).eps) if kinds == {np.float32} else ROUNDING
+
+
+def is_constant(column: np.ndarray, y: np.ndarray) -> bool:
+    """Whether its values differ by no more than rounding, as 0.3 and 0.1 + 0.2 do.
+
+    Differences that small may still be real, so the column also has to say nothing about y.
+    """
+    _, shift, scale = standardized(column)
+    values, blur = column.astype(float), rounding(column) * abs(shift)
+    if scale == 0 or scale > blur or np.ptp(values) > 8 * blur:
+        return bool(scale == 0)
+    groups = np.unique(values, return_inverse=True)[1]
+    means = np.bincount(groups, y) / np.bincount(groups)
+    if len(means) == len(y) or not np.ptp(y):
+        return not np.ptp(y)
+    unexplained = min(1, np.var(y - means[groups]) / np.var(y))
+    # The p-value of a one-way analysis of variance.
+    return bool(betainc((len(y) - len(means)) / 2, (len(means) - 1) / 2, unexplained) > 1e-3)
 
 
 def spacing(column: np.ndarray) -> np.ndarray:
@@ -75,14 +119,6 @@ def units(x: np.ndarray) -> list[np.ndarray]:
 
 def _array(values: ArrayLike) -> np.ndarray:
     return np.asarray(values, object if isinstance(values, list | tuple) else None)
-
-
-def _rounding(column: np.ndarray) -> float:
-    kinds = set(map(type, column)) if column.dtype == object else {column.dtype.type}
-    if all(issubclass(kind, int | np.integer) for kind in kinds):
-        return 0.0
-    narrow = [2 * float(np.finfo(kind).eps) for kind in kinds if kind in (np.float16, np.float32)]
-    return min(narrow) if len(narrow) == len(kinds) else ROUNDING
 
 
 def _check(name: str, column: np.ndarray) -> None:

@@ -1,8 +1,10 @@
 """A constructed GP solver, with hyperparameters by marginal likelihood."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Self
 
 import jax
 import numpy as np
@@ -37,10 +39,12 @@ class GPRegressor(_base.DistributionRegressor):
     from its hyperparameters. The noise is kept above 0.01% of the prior's deviation.
 
     The solver is the cheapest for 1,000 queries that meets `tolerance` and fits in memory. An
-    `EfficiencyWarning` comes ahead of a fit or a prediction that is likely to take minutes.
+    `EfficiencyWarning` comes ahead of a fit or a prediction that is likely to take minutes, and one
+    that is likely to take over half an hour is refused.
 
     Args:
-        kernel: "rbf", "matern" with ν = 5/2, or any `icljax.kernels.Kernel`.
+        kernel: "rbf", "matern" with ν = 5/2, or any `icljax.kernels.Kernel`. A kernel object's
+            fields are parameters too, such as `kernel__lengthscale`.
         ard: For a named kernel, give each column a lengthscale of its own. Otherwise there is one,
             in standard deviations of each column. Gaps and outliers are left out of those if that
             fits better.
@@ -74,20 +78,33 @@ class GPRegressor(_base.DistributionRegressor):
     ):
         self.kernel, self.ard, self.depth, self.tolerance = kernel, ard, depth, tolerance
 
-    def _standardized(self, x: np.ndarray) -> tuple[np.ndarray, ...]:
-        if not isinstance(self.kernel, Kernel):
-            return super()._standardized(x)
-        shift = x.mean(axis=0) * self.kernel.stationary
-        return x - shift, shift, np.ones(x.shape[1])
+    def get_params(self, deep: bool = True) -> dict[str, object]:
+        """With `deep`, a kernel object's fields too, such as `kernel__first__lengthscale`."""
+        own = super().get_params(deep)
+        return own | _fields("kernel", self.kernel) if deep else own
+
+    def set_params(self, **params: object) -> Self:
+        """A kernel never changes, so `kernel__lengthscale=2` puts a new one in its place."""
+        nested = {name: params.pop(name) for name in list(params) if name.startswith("kernel__")}
+        kernel = _replaced("kernel", params.get("kernel", self.kernel), nested)
+        return super().set_params(**params | {"kernel": kernel})
+
+    def _forget(self) -> None:
+        super()._forget()
+        _encoded.forget(self)
+
+    def _set_scales(self, columns: list[np.ndarray], y: np.ndarray) -> None:
+        super()._set_scales(columns, y)
+        if isinstance(self.kernel, Kernel):  # which is written in the raw units of X
+            self.x_scale_ = np.ones(len(columns))
+            if not self.kernel.stationary:
+                self.x_shift_, self._remainder = np.zeros((2, len(columns)))
 
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
         checks.instance("kernel", self.kernel, str | Kernel, "a name or one of icljax.kernels")
         checks.positive("tolerance", self.tolerance)
         depth = None if self.depth is None else checks.integer("depth", self.depth, 3)
-        _base.check_pairs(len(x))
-        _encoded.forget(self)
-        for name in ("lengthscale_", "amplitude_"):
-            self.__dict__.pop(name, None)
+        _gp_cost.check_rows(*x.shape)
         rows = _base.tuning_rows(x, y, len(x))
         self._warn_if_slow(x[rows])
         if isinstance(self.kernel, Kernel):
@@ -145,7 +162,7 @@ class GPRegressor(_base.DistributionRegressor):
         job = f"Fitting the kernel to {len(x):,} rows"
         _gp_cost.warn_if_long(job, seconds, "Fit fewer rows, or fewer hyperparameters.", 4)
 
-    def _predictions(self, query: np.ndarray, size: int = 0) -> Iterator[Prediction]:
+    def _predictions(self, query: np.ndarray, size: int | None = None) -> Iterator[Prediction]:
         job, rows = self._job, len(self.context_[0])
         if job is None:
             return super()._predictions(query)
@@ -168,3 +185,30 @@ class GPRegressor(_base.DistributionRegressor):
         if self._shallow:  # otherwise the depth is enough, and the bounds are too loose to say so
             text = f"may not have converged in {self.model_.depth} layers. Raise depth or tolerance"
             yield bound(out) > self.tolerance, text, ConvergenceWarning
+
+
+def _fields(name: str, part: object) -> dict[str, object]:
+    """The fields of a kernel and of the kernels inside it, under scikit-learn's nested names."""
+    found: dict[str, object] = {}
+    for field in dataclasses.fields(part) if isinstance(part, Kernel) else ():  # type: ignore[arg-type]
+        if field.init:
+            inner, value = f"{name}__{field.name}", getattr(part, field.name)
+            found |= {inner: value} | _fields(inner, value)
+    return found
+
+
+def _replaced(name: str, part: object, changes: dict[str, object]) -> object:
+    """`part`, with those of the changes whose names lie under its own."""
+    inside = [key.removeprefix(f"{name}__") for key in changes if key.startswith(f"{name}__")]
+    if not inside:
+        return part
+    if not isinstance(part, Kernel):
+        raise ValueError(
+            f"Cannot set {name}__{inside[0]}, since {name} is {part!r}. Only a kernel object, such "
+            "as icljax.kernels.RBF(), has parameters."
+        )
+    known, values = _fields(name, part), {}
+    for field in {key.partition("__")[0] for key in inside}:
+        checks.one_of("The parameter", inner := f"{name}__{field}", known)
+        values[field] = _replaced(inner, changes.get(inner, known[inner]), changes)
+    return part.replace(**values)

@@ -4,18 +4,19 @@ import math
 import warnings
 from typing import NamedTuple
 
+import jax
 from sklearn.exceptions import EfficiencyWarning
 
 from icljax._core import limits
 from icljax._core.scores import MAX_SCORES
-from icljax.sklearn._base import QUERIES
+from icljax.sklearn._base import QUERIES, padded_size
 
 _MULTIPLY_ADD = 2e-11  # in a large product
 _READ = 2e-9  # one entry of a matrix that is kept from call to call
 _KERNEL, _COLUMN = 2e-9, 3e-10  # one entry of a kernel matrix, and what each column adds
 _MATRICES = 8  # of n × n, that Newton–Schulz holds as it runs
 _CHUNKS = tuple(QUERIES * 4**k for k in range(5))
-_BRIEF, _LONG = 0.3, 120
+_BRIEF, _LONG, _LONGEST = 0.3, 120, 1800
 
 
 class Job(NamedTuple):
@@ -76,7 +77,21 @@ def climb_seconds(blocks: list[int], dim: int, numbers: int) -> float:
     return (4 * numbers + 4) * step
 
 
+def check_rows(rows: int, dim: int) -> None:
+    """Refuses a table that is too large even for the 16 steps that a solver takes at the least."""
+    seconds = Job("chebyshev", 16, padded_size(rows), dim).seconds(1000)
+    job = f"Even the shortest solve for 1,000 queries from {rows:,} rows"
+    check_seconds(job, seconds, "Fit a sample of the rows, or use LocalPolynomialRegressor.")
+
+
+def check_seconds(job: str, seconds: float, advice: str) -> None:
+    most = _LONGEST * (64 if jax.default_backend() == "gpu" else 1)  # a TPU's host does float64
+    limits.check_count(job, seconds // 60, "minutes on two CPU cores", most // 60, advice)
+
+
 def warn_if_long(job: str, seconds: float, advice: str, stacklevel: int) -> bool:
+    """Warns of a job of minutes, and refuses one of hours."""
+    check_seconds(job, seconds, advice)
     if seconds > _LONG:
         text = f"{job} may take about {seconds / 60:,.0f} minutes on two CPU cores. {advice}"
         warnings.warn(text, EfficiencyWarning, stacklevel + 1)

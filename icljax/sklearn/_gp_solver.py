@@ -8,7 +8,7 @@ from icljax.distributions import Prediction
 from icljax.kernels import Kernel
 from icljax.model import Block, Loop, Transformer, predict
 from icljax.sklearn import _base
-from icljax.sklearn._gp_cost import Job, warn_if_long
+from icljax.sklearn._gp_cost import Job, check_seconds, warn_if_long
 
 _DEEPEST, _EPS = 2**14, float(np.finfo(float).eps)
 _CG_STEPS = tuple(2**k for k in range(4, 13))
@@ -72,7 +72,10 @@ class Chooser:
         return job._replace(depth=min(depth, self.most))
 
     def _conjugate_gradients(self, rival: Job | None) -> Job | None:
-        """Their steps are not known beforehand, so they double until they converge or lose."""
+        """Their steps are not known beforehand, so they double until they converge or lose.
+
+        Other queries may need more steps than those that were tried, so the model gets half again.
+        """
         (x, y), rng = self.context, np.random.default_rng(0)
         shifts = x.std(axis=0) * rng.normal(size=(_base.QUERIES, self.dim)) / 2
         prompt = _base.padded(x, y, x[rng.integers(self.rows, size=_base.QUERIES)] + shifts)
@@ -82,9 +85,10 @@ class Chooser:
             if job.depth > self.most or _cost(job) > limit or spent > _TRIALS * limit:
                 break
             what, advice = f"Finding a depth for {self.rows:,} rows", "Fit a sample of the rows."
+            check_seconds(what, max(spent, _cost(job)), advice)
             warned = warned or warn_if_long(what, spent, advice, stacklevel=5)
             if (bound(predict(self._build(job), prompt)) < self.tolerance / 10).all():
-                return job
+                return job._replace(depth=min(job.depth + (job.depth - 3) // 2, self.most))
         return None
 
     def _best_effort(self, jobs: list[Job]) -> Job:

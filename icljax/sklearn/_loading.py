@@ -11,6 +11,8 @@ from icljax.model import Transformer
 from icljax.priors import context_range
 from icljax.sklearn import _base
 
+_TRACED = 2**14  # beyond so many rows, the work is taken to grow as their square
+
 
 def checked(
     model: str | os.PathLike | Transformer,
@@ -18,8 +20,9 @@ def checked(
     rows: int,
     columns: int,
     classifies: bool,
+    passes: int,
 ) -> Transformer:
-    """The model in float64."""
+    """The model in float64, if so many `passes` through it on this table can finish."""
     named = storage.SHIPPED.get(model) if isinstance(model, str) else None
     if named:
         model = storage.pretrained(str(model))
@@ -35,9 +38,12 @@ def checked(
         raise ValueError(
             f"X has {columns} columns that vary, but the model takes at most {model.dim}."
         )
-    _base.check_pairs(rows)
+    model = jax.device_get(cast(model, float))
+    # On a longer table `predict` would refuse the first pass, and not say what they all take.
+    job, traced = f"Making {passes} passes over {rows:,} rows", min(rows, _TRACED)
+    _base.check_passes(job, model, traced, _base.QUERIES, passes * rows**2 // traced**2)
     shortest, longest = context_range(context or named or rows)
     if not shortest <= rows <= longest:
         text = f"The model was trained on {shortest} to {longest} rows, and X has {rows}."
         warnings.warn(text, _base.RangeWarning, stacklevel=4)
-    return jax.device_get(cast(model, float))
+    return model

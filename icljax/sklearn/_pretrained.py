@@ -15,6 +15,7 @@ from icljax.model import Transformer, predict
 from icljax.sklearn import _base, _loading
 
 _GAINS, _FOLDS, _REACH = (1, 0.5, 0.25, 2), 4, math.sqrt(3)  # a uniform law's, in deviations
+_TRIALS = 13  # the pairs of scales that a fit tries, at the most
 
 
 class PretrainedRegressor(_base.DistributionRegressor):
@@ -46,7 +47,7 @@ class PretrainedRegressor(_base.DistributionRegressor):
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
         self._kept = self._varying()
         n, columns = len(x), len(self._kept)
-        model = _loading.checked(self.model, self.context, n, columns, classifies=False)
+        model = _loading.checked(self.model, self.context, n, columns, False, _TRIALS * _FOLDS)
         self.model_, rng = model, np.random.default_rng(0)
         zooms = 2.0 ** np.arange(-3, 3) / math.sqrt(columns)
         if model.embedding.calibrated is not None:

@@ -69,12 +69,53 @@ def test_the_order_of_columns_and_rows_and_the_names_of_classes_do_not_matter():
         lambda y: pd.Series(y, dtype="string"),
         lambda y: np.where(y == "flat", *np.array(["2020-01-01", "2021-05-05"], "datetime64[D]")),
         list,
+        lambda y: pd.Series(np.searchsorted(NAMES, y), dtype=object),
+        lambda y: pd.Series(y == "flat", dtype=object),
+        lambda y: pd.Series(y == "flat", dtype="boolean"),
+        lambda y: pd.cut(np.searchsorted(NAMES, y), 3),
+        lambda y: pd.Series(2**60 + np.searchsorted(NAMES, y), dtype="Int64"),
+        lambda y: pd.Categorical(2**60 + np.searchsorted(NAMES, y)),
+        lambda y: [2**70 + int(i) for i in np.searchsorted(NAMES, y)],
     ],
 )
 def test_labels_of_any_type(convert):
     x, y, _ = homes()
-    found = PretrainedClassifier().fit(x, convert(y)).predict(x)
-    assert np.mean(found == np.asarray(convert(y))) > 0.8
+    fitted, given = PretrainedClassifier().fit(x, convert(y)), np.asarray(convert(y))
+    found = fitted.predict(x)
+    assert (found.dtype, set(found.tolist())) == (given.dtype, set(given.tolist()))
+    assert fitted.score(x, convert(y)) == np.mean(found == given) > 0.8
+
+
+def test_a_list_keeps_integers_that_no_one_dtype_holds():
+    x, y, _ = homes()
+    labels = [-1, 2**63, 2**63 + 1]
+    fitted = PretrainedClassifier().fit(x, [labels[i] for i in np.searchsorted(NAMES, y)])
+    assert fitted.classes_.tolist() == labels
+
+
+def test_a_score_takes_weights_and_refuses_labels_of_another_kind():
+    x, y, _ = homes()
+    fitted = PretrainedClassifier().fit(x, y)
+    wrong = fitted.predict(x) != y
+    assert fitted.score(x, y, 1 + wrong) == pytest.approx((~wrong).sum() / (60 + wrong.sum()))
+    with pytest.raises(ValueError, match="y holds labels like"):
+        fitted.score(x, np.searchsorted(NAMES, y))
+
+
+def test_a_job_of_hours_is_refused_before_it_starts():
+    x = np.random.default_rng(0).random((100_000, 2))
+    with pytest.raises(ValueError, match=r"16 passes over 100,000 rows takes .* operations"):
+        PretrainedClassifier().fit(x, x[:, 0] > 0.5)
+    fitted = PretrainedClassifier(context=(2, 30_000)).fit(x[:30_000], x[:30_000, 0] > 0.5)
+    with pytest.raises(ValueError, match="Predicting 100,000 rows from 30,000"):
+        fitted.predict(x)
+
+
+@pytest.mark.slow
+def test_many_queries_share_a_long_context():
+    (x, y, _), (new, _, _) = homes(300), homes(130, seed=1)
+    fitted = PretrainedClassifier(context=(2, 300), orders=1).fit(x, y)
+    np.testing.assert_allclose(fitted.predict_proba(new)[-9:], fitted.predict_proba(new[-9:]))
 
 
 def test_one_class_is_certain():
@@ -100,6 +141,7 @@ def test_refusals():
         (x, [*y[:-1], None], "missing label, first in row 59"),
         (x, pd.Series([*y[:-1], None], dtype="string"), "missing label, first in row 59"),
         (x, [*y[:-1], 3], "mixes text with other labels"),
+        (x, pd.Series([1, (2, 3)] * 30), "labels do not sort"),
         (x.assign(site="north"), y, "'site' of X holds text"),
     ):
         with pytest.raises(ValueError, match=message):

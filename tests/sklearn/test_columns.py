@@ -7,7 +7,14 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from icljax.sklearn import GPRegressor, LocalPolynomialRegressor, PretrainedRegressor, RangeWarning
+from icljax.kernels import RBF
+from icljax.sklearn import (
+    GPRegressor,
+    LocalPolynomialRegressor,
+    PretrainedClassifier,
+    PretrainedRegressor,
+    RangeWarning,
+)
 
 pytestmark = pytest.mark.filterwarnings("error")
 N = 64
@@ -72,6 +79,55 @@ def test_constant_columns_do_not_count_against_a_models_dim():
 def test_numbers_stay_whatever_their_offset_or_type(column):
     x = pd.DataFrame({"jitter": JITTER, "t": column})
     assert LocalPolynomialRegressor().fit(x, Y).score(x, Y) > 0.85
+
+
+STEPS = np.arange(N) % 10
+EXACT = {
+    "float16 years": np.float16(2015 + STEPS),
+    "float16 prices": np.float16(100 + STEPS / 16),
+    "float32 Julian dates": np.float32(2_460_000 + STEPS / 4),
+    "whole float64": 2.0**52 + STEPS,
+    "int64": 2**60 + STEPS,
+    "UInt64": pd.array(np.uint64(2**63) + STEPS.astype(np.uint64), "UInt64"),
+    "Python integers": [-(2**70) + int(step) for step in STEPS],
+    "tiny": 2.0**-700 * STEPS,
+    "huge": 2.0**700 * STEPS,
+}
+
+
+@pytest.mark.parametrize(
+    "kind", [GPRegressor, LocalPolynomialRegressor, PretrainedRegressor, PretrainedClassifier]
+)
+def test_values_that_differ_exactly_are_not_rounding(kind):
+    y = STEPS // 4 if kind is PretrainedClassifier else STEPS + Y / 10
+    plain = pd.DataFrame({"site": 0.5, "t": STEPS})
+    expected = kind().fit(plain, y).predict(plain)
+    assert np.corrcoef(expected, y)[0, 1] > 0.99
+    for name, column in EXACT.items():
+        x = plain.assign(t=column)
+        found = kind().fit(x, y).predict(x[3:])
+        np.testing.assert_allclose(found, expected[3:], atol=1e-4, err_msg=name)
+
+
+def test_ten_years_in_float16():
+    x = np.arange(2015, 2025, dtype=np.float16)[:, None]
+    assert GPRegressor().fit(x, np.arange(10)).score(x, np.arange(10)) > 0.9999
+
+
+def test_a_kernel_object_sees_the_last_digits_of_large_integers():
+    x, y = 2**60 + STEPS[:, None], STEPS + Y / 10
+    assert GPRegressor(RBF(3.0)).fit(x, y).score(x, y) > 0.99
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_labels_that_differ_exactly_are_not_rounding(name):
+    fitted = LocalPolynomialRegressor().fit(STEPS[:, None], EXACT[name])
+    first, second = np.asarray(EXACT[name]).tolist()[:2]
+    assert fitted.y_scale_ / (second - first) == pytest.approx(STEPS.std())
+    expected = np.asarray(EXACT[name], float)
+    np.testing.assert_allclose(
+        fitted.predict(STEPS[:, None]), expected, 2**-52, (second - first) / 100
+    )
 
 
 @pytest.mark.parametrize(("cells", "text"), REFUSED.values(), ids=REFUSED)

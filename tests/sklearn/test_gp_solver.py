@@ -140,6 +140,9 @@ def test_a_long_job_warns_before_it_starts(monkeypatch, memory, encodings):
         fitted.predict(NEW[:1])
     fitted.predict(NEW[:1])  # which is quick, as the context has been read
     monkeypatch.setattr(_gp_cost, "_MULTIPLY_ADD", 1e-3)
+    with pytest.raises(ValueError, match="minutes on two CPU cores, and the limit is 30"):
+        fitted.predict(np.tile(NEW, (10, 1)))
+    monkeypatch.setenv("ICLJAX_NO_LIMITS", "1")
     memory(4)
     with pytest.warns(EfficiencyWarning) as fitting:
         fitted.fit(X, CLEAN + NOISE / 1000)

@@ -9,9 +9,17 @@ import pytest
 from scipy.stats import sem
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.utils.estimator_checks import check_estimator
+from sklearn.utils.validation import check_is_fitted
 
 import icljax as icl
-from icljax.sklearn import GPRegressor, LocalPolynomialRegressor, PretrainedRegressor, RangeWarning
+from icljax._core import limits
+from icljax.sklearn import (
+    GPRegressor,
+    LocalPolynomialRegressor,
+    PretrainedClassifier,
+    PretrainedRegressor,
+    RangeWarning,
+)
 
 each_regressor = pytest.mark.parametrize(
     "kind", [GPRegressor, LocalPolynomialRegressor, PretrainedRegressor]
@@ -134,8 +142,8 @@ def test_a_model_that_flags_its_range_is_not_called_a_failed_solver():
 @pytest.mark.parametrize(
     ("regressor", "shape", "text"),
     [
-        (GPRegressor(), (200_000, 1), "200,000 rows takes 40,000,000,000 comparisons"),
-        (PretrainedRegressor(), (200_000, 1), "200,000 rows takes 40,000,000,000 comparisons"),
+        (GPRegressor(), (100_000, 1), r"from 100,000 rows takes \d+ minutes"),
+        (PretrainedRegressor(), (20_000, 1), "52 passes over 20,000 rows takes .* operations"),
         (LocalPolynomialRegressor(degree=6), (2000, 10), "8,008 terms on 2,000 rows"),
         (LocalPolynomialRegressor(degree=30), (2000, 10), "2,000 rows needs about .* GB"),
     ],
@@ -144,3 +152,31 @@ def test_an_impossible_size_is_refused(regressor, shape, text):
     x = np.random.default_rng(0).random(shape)
     with pytest.raises(ValueError, match=text):
         regressor.fit(x, x[:, 0])
+
+
+@pytest.mark.parametrize("kind", [LocalPolynomialRegressor, PretrainedRegressor])
+def test_a_prediction_counts_all_of_its_queries(kind, monkeypatch):
+    x, y, _ = table()
+    fitted = kind().fit(x, y)
+    monkeypatch.setattr(limits, "_MOST_ON_A_CPU", 2**32)
+    monkeypatch.setattr(limits, "_MOST_ON_AN_ACCELERATOR", 2**32)
+    assert fitted.score(x, y) > 0.9
+    with pytest.raises(ValueError, match="Predicting 128,000 rows from 64 takes"):
+        fitted.predict(x.iloc[np.arange(128_000) % 64])
+
+
+@pytest.mark.parametrize(
+    ("estimator", "error"),
+    [
+        (GPRegressor(kernel="cubic"), ValueError),
+        (LocalPolynomialRegressor(degree=-1), ValueError),
+        (PretrainedClassifier(orders=0), ValueError),
+        (PretrainedRegressor(context=(2, 200)), RangeWarning),  # raised once its model is set
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_fit_that_raises_leaves_nothing_fitted(estimator, error):
+    with pytest.raises(error):
+        estimator.fit(table()[0], np.random.default_rng(0).integers(3, size=64))
+    with pytest.raises(NotFittedError):
+        check_is_fitted(estimator)
