@@ -47,6 +47,13 @@ MODELS = {name: CONSTRUCTIONS[name] for name in CONSTRUCTIONS.keys() - {"gp-cg"}
 }
 
 
+def _spoiled(prompt):
+    """With infinity beside the NaN in its padding, and two first queries that are not finite."""
+    bad = np.ones((2, prompt.dim)) * [[np.nan], [-np.inf]]
+    x = np.where((np.arange(len(prompt.x)) % 2 & ~prompt.mask)[:, None], np.inf, prompt.x)
+    return prompt.replace(x=x, query=np.vstack([bad, prompt.query]))
+
+
 def outputs(out):
     names = ("mean", "variance", "logits")
     return {name: getattr(out, name) for name in names if hasattr(out, name)}
@@ -63,11 +70,11 @@ def test_the_pytorch_module_equals_predict(name, x64):
             helpers.classes(c) if (c := getattr(model.head, "classes", 0)) else helpers.prompt()
         )
     model = model if model._is_construction or name == "trained" else helpers.perturbed(model)
-    prompt = helpers.padded(prompt)
+    prompt = _spoiled(helpers.padded(prompt))
 
     def total(x, y, query):
         out = outputs(icl.predict(model, icl.Prompt(x, y, query, prompt.mask)))
-        return sum(a.sum() for name, a in out.items() if name != "logits"), out
+        return sum(a[2:].sum() for name, a in out.items() if name != "logits"), out
 
     slopes, expected = jax.jit(jax.grad(total, (0, 1, 2), has_aux=True))(
         *jax.tree.leaves(prompt)[:3]
@@ -75,11 +82,24 @@ def test_the_pytorch_module_equals_predict(name, x64):
     *inputs, mask = (torch.tensor(np.asarray(a)) for a in jax.tree.leaves(prompt))
     module = icl.export.to_torch(model)
     out = module(*(a.requires_grad_() for a in inputs), mask)
-    sum(a.sum() for name, a in out.items() if name != "logits").backward()
+    sum(a[2:].sum() for name, a in out.items() if name != "logits").backward()
+    assert out["mean"].isnan().tolist() == [True, True] + [False] * (len(prompt.query) - 2)
+    assert all(w.grad is None or w.grad.isfinite().all() for w in module.parameters())
     assert out.keys() == expected.keys()
     assert np.abs(slopes[0]).max() > 1e-5
-    close({name: a.detach().numpy() for name, a in out.items()}, expected, 1e-7)
+    close(*jax.tree.map(lambda a: np.array(a[2:].tolist()), (out, expected)), 1e-7)
     close([np.zeros(a.shape) if a.grad is None else a.grad.numpy() for a in inputs], slopes, 1e-6)
+
+
+@pytest.mark.slow
+def test_a_query_that_overflows_spoils_no_other():
+    import torch
+
+    model, prompt = CONSTRUCTIONS["gp-wide"](), helpers.prompt()
+    x, y, query = (torch.tensor(np.asarray(a)) for a in jax.tree.leaves(prompt))
+    query[0] = 3e38
+    found = icl.export.to_torch(model)(x, y, query)["mean"].detach().numpy()
+    close(found[1:], icl.predict(model, prompt).mean[1:], 1e-3)
 
 
 @pytest.mark.slow
@@ -153,7 +173,7 @@ def test_the_dense_arrays_run_in_numpy_as_their_names_say():
 
 
 def test_jax_export_serves_a_model_without_icljax():
-    model, prompt = CONSTRUCTIONS["gp-wide"](), helpers.padded(helpers.prompt())
+    model, prompt = CONSTRUCTIONS["gp-wide"](), _spoiled(helpers.padded(helpers.prompt()))
 
     def serve(*arrays):
         out = icl.predict(model, icl.Prompt(*arrays))
@@ -168,7 +188,8 @@ def test_jax_export_serves_a_model_without_icljax():
         numpy.save("result", served.call(*numpy.load("prompt.npz").values()))
     """
     subprocess.run([sys.executable, "-c", script], check=True)
-    close(np.load("result.npy"), np.array(serve(*jax.tree.leaves(prompt))), 1e-5)
+    assert np.load("result.npy")[1].tolist() == [False, False, True, True, True]
+    close(np.load("result.npy")[0, 2:], icl.predict(model, helpers.prompt()).mean, 1e-4)
 
 
 def test_without_pytorch_the_error_says_what_to_install(monkeypatch):

@@ -59,14 +59,25 @@ class Module(nn.Module):
                 f"x, y, query and a boolean mask must have the shapes (..., n, {dim}), (..., n), "
                 f"(..., m, {dim}) and (..., n); got {shapes}."
             )
-        x, y = torch.where(mask[..., None], x.to(dtype), 0), torch.where(mask, y.to(dtype), 0)
-        context, queries = self.embedding(x, y, query.to(dtype), mask)
+        x, y, query = x.to(dtype), y.to(dtype), query.to(dtype)
+        # Padding and queries that are not finite become copies of a real point, as in `predict`.
+        # They are then finite wherever it is, and cannot reach another row or a gradient.
+        first = mask & (mask.cumsum(-1) == 1)
+        point = torch.where(first[..., None], x, 0).sum(-2, keepdim=True)
+        label = torch.where(first, y, 0).sum(-1, keepdim=True)
+        finite = query.isfinite().all(-1)
+        x, y = torch.where(mask[..., None], x, point), torch.where(mask, y, label)
+        context, queries = self.embedding(x, y, torch.where(finite[..., None], query, point), mask)
         queries = queries[..., None, :, :] if self.shared else queries[..., None, :]
         context = context[..., None, :, :].expand(*queries.shape[:-2], -1, -1)
         z = torch.cat([context, queries], dim=-2)  # (..., sequences, tokens, width)
         for block in self.blocks:
             z = block(z, mask[..., None, :])
-        return self.head(self.unembedding(self.norm(z[..., y.shape[-1] :, :].flatten(-3, -2))))
+        out = self.head(self.unembedding(self.norm(z[..., y.shape[-1] :, :].flatten(-3, -2))))
+        return {
+            name: torch.where(finite[..., None] if name == "logits" else finite, values, torch.nan)
+            for name, values in out.items()
+        }
 
 
 class Embedding(nn.Module):
@@ -94,7 +105,7 @@ class Embedding(nn.Module):
     def forward(self, x: Tensor, y: Tensor, query: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         count, origin = mask.sum(-1, keepdim=True), self.x_shift
         if self.center:
-            origin = x.sum(-2, keepdim=True) / count.clamp(min=1)[..., None]
+            origin = (x * mask[..., None]).sum(-2, keepdim=True) / count.clamp(min=1)[..., None]
         if self.position == "one_hot" and count.max() > self.places:
             raise ValueError(f"The model has a column for each of only {self.places} points.")
         labels = ((y - self.y_shift) / self.y_scale)[..., None]
@@ -102,7 +113,7 @@ class Embedding(nn.Module):
             labels = (y[..., None] == torch.arange(self.classes, device=y.device)).to(x.dtype)
             if not labels.any(-1).all():
                 raise ValueError(f"A label is not one of the classes 0 to {self.classes - 1}.")
-        x = torch.where(mask[..., None], x - origin, 0) / self.x_scale
+        x = (x - origin) / self.x_scale
         blank = query.new_zeros((*query.shape[:-1], labels.shape[-1]))
         return (
             self._tokens(x, labels, mask.cumsum(-1) - mask.long(), False),
@@ -178,7 +189,9 @@ class Attention(nn.Module):
             top = top if self.self_weight is None else top.clamp(min=0)
             scores, unit = (scores - top).exp(), (-top).exp()
         scores = torch.where(visible, scores, 0)
-        out = scores @ v if self.own is None else scores @ v + unit * cut(self.own)
+        # In a product with all the values, one query that overflows would spoil the others.
+        out = scores.sum(-1, keepdim=True) * v if self.keys == "self" else scores @ v
+        out = out if self.own is None else out + unit * cut(self.own)
         if self.kind in ("softmax", "normalized"):
             total = scores.sum(-1, keepdim=True)
             total = total if self.self_weight is None else total + unit * self.self_weight
