@@ -46,6 +46,12 @@ def test_points_far_from_the_origin_keep_their_distances():
     helpers.close(RBF()(x + 500), RBF()(x), 1e-6)
 
 
+@pytest.mark.parametrize("origin", [1.7e9, -1.7e9, 2**60])
+def test_timestamps_keep_their_distances_in_float32(origin):
+    times = origin + np.array([0, 30, 60])
+    helpers.close(RBF(30)(times[:1], times.tolist()), np.exp([[0, -0.5, -2]]), 1e-6)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

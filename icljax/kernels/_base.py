@@ -90,12 +90,14 @@ class Kernel(Pytree):
 
     def __call__(self, a: Numbers, b: Numbers | None = None) -> Float[Array, "m n"]:
         """The matrix κ(aᵢ, bⱼ) between points of shapes (m, d) and (n, d); `b` defaults to `a`."""
-        a = _points(a)
-        b = a if b is None else _points(b)
+        given = a, (a if b is None else b)
+        a, b = map(_points, given)
         if a.shape[1] != b.shape[1]:
             raise ValueError(f"The points differ in dimension: shapes {a.shape} and {b.shape}.")
         dtype, job = common_float(a, b), f"A kernel matrix of {len(a):,} by {len(b):,}"
         limits.check_memory(job, len(a) * len(b) * dtype.itemsize, "Use fewer points.")
+        if self.stationary and dtype == np.float32:
+            a, b = _near_zero(given, a, b)
         matrix = cast(self, dtype).matrix(a.astype(dtype), b.astype(dtype))
         if matrix.shape != (len(a), len(b)):
             name = type(self).__name__
@@ -213,3 +215,14 @@ def _points(points: Numbers) -> Array:
     if array.ndim not in (1, 2):
         raise ValueError(f"A kernel takes points of shape (n, d) or (n,); got {array.shape}.")
     return array[:, None] if array.ndim == 1 else array
+
+
+def _near_zero(given: tuple[Numbers, Numbers], a: Array, b: Array) -> tuple[Array, Array]:
+    """The points less a common origin, taken off before float32 can round their differences."""
+    rounded = all(isinstance(points, jax.Array) for points in given)
+    if rounded or not a.size or any(checks.known(points) is None for points in given):
+        return a, b
+    rows = np.vstack([np.reshape(p, (-1, a.shape[1])) for p in given])
+    origin = np.clip(0, np.fmin.reduce(rows), np.fmax.reduce(rows))  # so that no value grows
+    rows = rows - np.where(np.isfinite(origin), origin, 0)
+    return _points(rows[: len(a)]), _points(rows[len(a) :])
