@@ -222,7 +222,7 @@ def _near_zero(given: tuple[Numbers, Numbers], a: Array, b: Array) -> tuple[Arra
     rounded = all(isinstance(points, jax.Array) for points in given)
     if rounded or not a.size or any(checks.known(points) is None for points in given):
         return a, b
-    rows = np.vstack([np.reshape(p, (-1, a.shape[1])) for p in given])
+    rows = np.vstack([np.asarray(p).reshape(-1, a.shape[1]) for p in given])
     origin = np.clip(0, np.fmin.reduce(rows), np.fmax.reduce(rows))  # so that no value grows
     rows = rows - np.where(np.isfinite(origin), origin, 0)
     return _points(rows[: len(a)]), _points(rows[len(a) :])

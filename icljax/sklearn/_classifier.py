@@ -79,7 +79,8 @@ class PretrainedClassifier(ClassifierMixin, _base.Estimator):
             raise ValueError(
                 f"y holds labels like {labels[0]!r}, but fit's were like {found[0]!r}."
             )
-        return float(np.average(found == labels, weights=sample_weight))
+        weights = None if sample_weight is None else np.asarray(sample_weight, float)
+        return float(np.average(found == labels, weights=weights))
 
     def _validated(self, X: ArrayLike, y: ArrayLike, **options: object) -> tuple[np.ndarray, ...]:
         x, labels = validate_data(self, X, y if y is None else _columns.classes(y), **options)

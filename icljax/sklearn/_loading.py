@@ -38,12 +38,12 @@ def checked(
         raise ValueError(
             f"X has {columns} columns that vary, but the model takes at most {model.dim}."
         )
-    model = jax.device_get(cast(model, float))
+    wide: Transformer = jax.device_get(cast(model, float))
     # On a longer table `predict` would refuse the first pass, and not say what they all take.
     job, traced = f"Making {passes} passes over {rows:,} rows", min(rows, _TRACED)
-    _base.check_passes(job, model, traced, _base.QUERIES, passes * rows**2 // traced**2)
+    _base.check_passes(job, wide, traced, _base.QUERIES, passes * rows**2 // traced**2)
     shortest, longest = context_range(context or named or rows)
     if not shortest <= rows <= longest:
         text = f"The model was trained on {shortest} to {longest} rows, and X has {rows}."
         warnings.warn(text, _base.RangeWarning, stacklevel=4)
-    return model
+    return wide

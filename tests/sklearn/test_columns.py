@@ -109,6 +109,11 @@ def test_values_that_differ_exactly_are_not_rounding(kind):
         np.testing.assert_allclose(found, expected[3:], atol=1e-4, err_msg=name)
 
 
+def test_exact_columns_stay_even_if_y_seems_not_to_depend_on_them():
+    x = X.assign(half=np.float16(100 + STEPS % 2 / 16), whole=np.float32(2**23 + STEPS % 2))
+    assert np.isfinite(LocalPolynomialRegressor().fit(x, Y).x_scale_).all()
+
+
 def test_ten_years_in_float16():
     x = np.arange(2015, 2025, dtype=np.float16)[:, None]
     assert GPRegressor().fit(x, np.arange(10)).score(x, np.arange(10)) > 0.9999
