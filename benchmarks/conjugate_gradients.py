@@ -67,7 +67,7 @@ def derivatives(dtype: str, implicit: bool) -> dict:
 
         def ours(scale: float) -> jax.Array:
             model = icl.construct.gp(
-                icl.kernels.RBF(scale), noise, 2, 2404, solver=solver, dtype=dtype
+                icl.kernels.RBF(scale), noise, 2, 2403, solver=solver, dtype=dtype
             )
             return icl.predict(model, prompt).mean
 
@@ -81,7 +81,7 @@ def derivatives(dtype: str, implicit: bool) -> dict:
 
 def main() -> None:
     jax.config.update("jax_enable_x64", True)
-    slopes = [derivatives(t, i) for t in ("float32", "float64") for i in (False, True)]
+    slopes = [derivatives(t, i) for t in ("float32", "float64") for i in (True, False)]
     result = {"convergence": [convergence(*case) for case in CASES], "derivatives": slopes}
     _measure.report("conjugate_gradients", result)
 

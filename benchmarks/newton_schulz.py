@@ -20,9 +20,9 @@ def draw(n: int, queries: int, dtype: str, noise: float = NOISE) -> icl.Prompt:
 
 
 def build(
-    n: int, dtype: str, noise: float = NOISE, solver: str = "newton_schulz"
+    n: int, dtype: str, noise: float = NOISE, solver: str = "newton_schulz", slopes: bool = False
 ) -> icl.Transformer:
-    depth = icl.construct.gp_depth(KERNEL, noise, n, TOLERANCE, solver=solver)
+    depth = icl.construct.gp_depth(KERNEL, noise, n, TOLERANCE, solver=solver, derivatives=slopes)
     return icl.construct.gp(KERNEL, noise, DIM, depth, n, solver=solver, dtype=dtype)
 
 
@@ -96,7 +96,7 @@ def value(n: int, dtype: str) -> dict:
 
 def gradient(n: int = 512) -> dict:
     """Of the means' sum, in the lengthscale."""
-    prompt, model = draw(n, QUERIES, "float64"), build(n, "float64")
+    prompt, model = draw(n, QUERIES, "float64"), build(n, "float64", slopes=True)
     x, y, query = arrays(prompt)
 
     @jax.jit

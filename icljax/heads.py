@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from icljax import distributions
 from icljax._core import checks, limits
-from icljax._core.numerics import cast, epsilon, matmul
+from icljax._core.numerics import cast, divide, epsilon, matmul, with_derivative_of
 from icljax._core.pytree import Pytree, static
 from icljax._core.types import Scalar
 from icljax.distributions import checked_edges
@@ -100,7 +100,7 @@ class Moments(Head, tag="head.moments"):
 
     Attributes:
         floor: The least variance to report, since rounding can push it below zero. A variance
-            below it gets no gradient.
+            that is raised to it keeps its own derivative, so training can bring it back.
     """
 
     floor: Scalar = 0.0
@@ -108,7 +108,7 @@ class Moments(Head, tag="head.moments"):
     width, default_loss = 2, "log_loss"
 
     def predict(self, outputs: Array, shift: Scalar, scale: Scalar) -> distributions.Gaussian:
-        variance = jnp.maximum(scale**2 * outputs[:, 1], self.floor)
+        variance = _at_least(scale**2 * outputs[:, 1], self.floor)
         return distributions.Gaussian(shift + scale * outputs[:, 0], variance)
 
 
@@ -274,5 +274,12 @@ class MomentMixture(Head, tag="head.moment_mixture"):
         self, outputs: Array, shift: Scalar, scale: Scalar
     ) -> distributions.GaussianMixture:
         means, variances, logits = jnp.split(outputs, 3, axis=1)
-        variances = jnp.maximum(scale**2 * variances, self.floor[None])
+        variances = _at_least(scale**2 * variances, self.floor[None])
         return distributions.GaussianMixture(logits, shift + scale * means, variances)
+
+
+def _at_least(variance: Array, floor: Scalar) -> Array:
+    """The greater of the two. What is added to the variance changes in proportion to the floor."""
+    floor = jnp.asarray(floor, variance.dtype)
+    share = jax.lax.stop_gradient(jnp.clip(divide(floor - variance, floor), 0, 1))
+    return with_derivative_of(jnp.maximum(variance, floor), variance + share * floor)

@@ -124,6 +124,16 @@ def cg_convergence() -> str:
     return markdown(header, map(line, benchmark("conjugate_gradients")["convergence"]))
 
 
+def batched_factorisations() -> str:
+    def line(row: dict) -> list:
+        ours, peer = (row["times"][name] for name in ("icljax", "jax"))
+        ratio = f"{ours['ms'] / peer['ms']:.2f}"
+        return [f"{row['batch']:,}", row["n"], ours["ms"], peer["ms"], ratio, ours["compile_s"]]
+
+    header = ["Matrices", "n", "icljax, ms", "JAX, ms", "Ratio", "Compile, s"]
+    return markdown(header, map(line, benchmark("batched_factorisations")["cases"]))
+
+
 def cg_derivatives() -> str:
     rows = benchmark("conjugate_gradients")["derivatives"]
     body = ([r["dtype"], r["implicit"], *(f"{e:.0e}" for e in r["errors"].values())] for r in rows)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import jax
 import numpy as np
 
 from icljax._core import checks, schedules
@@ -39,8 +40,20 @@ def newton(step: Callable, power: int, ratio: float, shrink: float) -> int:
     return steps
 
 
+def for_tolerance(depth: Callable[[float], int], tolerance: float, derivatives: bool) -> int:
+    """`depth(tolerance)` bounds an error's value. Its `derivatives` need more.
+
+    After k steps the error is a polynomial of degree k in the eigenvalues, whose slope is at most
+    2k² times its size (Markov's inequality). Newton's steps reach a far higher degree, but one more
+    of them squares the error.
+    """
+    values = depth(tolerance := number("tolerance", tolerance))
+    return max(depth(tolerance / (2 * values**2)), values + 1) if derivatives else values
+
+
 def interval(spectrum: Numbers) -> tuple[float, float]:
-    lo, hi = schedules.interval(spectrum, np.dtype(np.float32))
+    with jax.ensure_compile_time_eval():  # so that plain numbers stay known under jit
+        lo, hi = schedules.interval(spectrum, np.dtype(np.float32))
     return number("spectrum", lo), number("spectrum", hi)
 
 

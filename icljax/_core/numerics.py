@@ -58,6 +58,15 @@ def divide(a: Array, b: Array) -> Array:
     return a / jnp.where(b == 0, 1, b)
 
 
+@jax.custom_jvp
+def with_derivative_of(value: Array, other: Array) -> Array:
+    """`value`, which changes as `other` does. Outside a derivative, `other` is never computed."""
+    return jnp.where(False, other, value)  # `vmap` must batch the result if it batches `other`
+
+
+with_derivative_of.defjvp(lambda primals, tangents: (with_derivative_of(*primals), tangents[1]))
+
+
 def norm(vector: Array) -> Array:
     """The Euclidean length, in units in which its squares neither overflow nor vanish."""
     largest = jax.lax.stop_gradient(jnp.abs(vector).max(initial=0))

@@ -11,6 +11,7 @@ Once r is rounding, each ratio would be 0/0. Every divisor therefore has a floor
 the sum of its earlier values. The steps then fade out, and the derivatives stay finite.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -20,6 +21,7 @@ import jax.numpy as jnp
 
 from icljax._core import depths
 from icljax._core.pytree import static
+from icljax.construct._cg_derivatives import GPSteps, LinearSteps
 from icljax.construct._gp._problem import GPProblem
 from icljax.construct._gp._solver import GPSolver
 from icljax.construct._linear._solver import LinearProblem, LinearSolver
@@ -44,26 +46,18 @@ class GPConjugateGradients(GPSolver):
 
     A step is three blocks, and three more take none. Any that are left over are empty.
 
-    Over many steps on an ill-conditioned A, the iterates grow very sensitive to rounding. Their
-    values recover, but derivatives through them do not.
-
     Attributes:
-        implicit: Spend one more block to hold the iterates fixed in derivatives. The read-out is
-            stationary at the solution, so those then tend to the exact GP's as the steps converge.
+        implicit: Once the steps have converged, or rounding has begun to steer them, take the
+            derivative of the solution, by running them again. False always takes the steps' own,
+            which by then can be wrong by any factor.
     """
 
-    implicit: bool = static(default=False)
-    name, options = "cg", ("spectrum",)  # which only `depth` reads
-
-    @property
-    def least_depth(self) -> int:
-        return 6 + self.implicit
+    implicit: bool = static(default=True)
+    name, options, least_depth = "cg", ("spectrum",), 6  # only `depth` reads the spectrum
 
     def build(self, problem: GPProblem, depth: int) -> Transformer:
         names = [f"{name}_{t}" for t in "yk" for name in _System._fields]
-        r = problem.registers(
-            *names, "r_y", "r_k", "mean", "variance", *["b_y", "b_k"] * self.implicit
-        )
+        r = problem.registers(*names, "r_y", "r_k", "mean", "variance")
         y, k = (_System(*(r[f"{name}_{t}"] for name in _System._fields)) for t in "yk")
         # In units of a label's prior deviation, the products stay in range.
         peak = problem.kernel.peak(problem.dim) if problem.kernel.bounded else 0
@@ -73,17 +67,15 @@ class GPConjugateGradients(GPSolver):
             Skip(unit * r.y, y.residual + y.direction),
         )
         product = unit * (unit * concat(y.product, k.product))
-        copies = []
-        if self.implicit:
-            copy = FeedForward(concat(r.b_y, r.b_k), concat(y.a, k.a), "stop_gradient")
-            y, k, copies = y._replace(a=r.b_y), k._replace(a=r.b_k), [Block(feed_forward=copy)]
         step = _step(
             [y._replace(a=unit * y.a), k],
             multiply=Block(problem.summed(r, p, Tied("noise_variance") * p, product)),
             scaled=lambda vector, u, v, output: Attention(vector, u, v, output),
             floor=float(jnp.finfo(problem.noise.dtype).eps) ** 2,
         )
-        blocks = (start, *_repeated(step, depth - 3 - len(copies)), *copies, *problem.read_out(r))
+        steps = functools.partial(GPSteps, unit=unit)  # type: ignore[arg-type]
+        loop = steps if self.implicit else Loop
+        blocks = (start, *_repeated(loop, step, depth - 3), *problem.read_out(r))
         size = jax.lax.stop_gradient(peak + problem.noise**2)
         return problem.model(r, blocks, concat(r.mean, r.variance), unit=jax.lax.rsqrt(size))
 
@@ -93,7 +85,7 @@ class GPConjugateGradients(GPSolver):
             raise ValueError("A depth for a kernel that is not `bounded` needs spectrum=(lo, hi).")
         lo, hi = depths.interval(problem.spectrum or problem.bounds(preconditioned=False))
         steps = depths.chebyshev(lo, hi, math.sqrt(problem.shrinkage(tolerance)))
-        return 3 + self.implicit + 3 * steps
+        return 3 + 3 * steps
 
 
 class LinearConjugateGradients(LinearSolver):
@@ -102,8 +94,14 @@ class LinearConjugateGradients(LinearSolver):
     A step is three blocks, and three more take none. Any that are left over are empty. It divides
     H by its trace and Xᵀy by its size, so that the products stay in range in any units: w is the
     register `a` times `gain`.
+
+    Attributes:
+        implicit: Once the steps have converged, or rounding has begun to steer them, take the
+            derivative of the exact w. False always takes the steps' own, which by then can be far
+            from it.
     """
 
+    implicit: bool = static(default=True)
     name, options, least_depth = "cg", ("spectrum",), 6
 
     def build(self, problem: LinearProblem, depth: int) -> Transformer:
@@ -134,7 +132,9 @@ class LinearConjugateGradients(LinearSolver):
         )
         step = [first, second.replace(skips=[*second.skips, Skip(r.raw, -r.raw)]), third]
         fit = Block(Attention(r.x, w.a, r.gain, r.fit, mean=True))
-        blocks = (measure, Block(feed_forward=start), *_repeated(step, depth - 3), fit)
+        steps = functools.partial(LinearSteps, ridge=Tied("ridge"))  # type: ignore[arg-type]
+        loop = steps if self.implicit else Loop
+        blocks = (measure, Block(feed_forward=start), *_repeated(loop, step, depth - 3), fit)
         return Transformer(r, Embedding(problem.dim), blocks, r.fit, tied={"ridge": problem.ridge})
 
     def depth(self, lo: float, hi: float, tolerance: float) -> int:
@@ -200,5 +200,7 @@ def _divide(*ratios: tuple[Map, Map, Map]) -> FeedForward:
     return FeedForward(concat(*hidden), concat(*output), "reciprocal", concat(*gate))
 
 
-def _repeated(step: list[Block], layers: int) -> tuple[Loop | Block, ...]:
-    return Loop(step, layers // len(step)), *[Block()] * (layers % len(step))
+def _repeated(
+    loop: Callable[..., Loop], step: list[Block], layers: int
+) -> tuple[Loop | Block, ...]:
+    return loop(step, layers // len(step)), *[Block()] * (layers % len(step))

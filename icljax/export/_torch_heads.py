@@ -68,7 +68,9 @@ class Head(nn.Module):
         return _mixed(self._logits(mean, variance), self.means, self.variances)
 
     def _moments(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-        return self.shift + self.scale * mean, torch.maximum(self.scale**2 * variance, self.floor)
+        variance = self.scale**2 * variance
+        floored = torch.maximum(variance, self.floor).detach()  # with the variance's own gradient
+        return self.shift + self.scale * mean, floored + (variance - variance.detach())
 
     def _logits(self, mean: Tensor, variance: Tensor) -> Tensor:
         middle = (self.edges[0] + self.edges[-1]) / 2

@@ -5,6 +5,7 @@ from icljax.model._arithmetic import fusing
 from icljax.model._edit import Edit, Stream, fitting
 from icljax.model._embedding import Embedding
 from icljax.model._functions import as_pytree, call
+from icljax.model._implicit import ImplicitLoop, Rows, Run
 from icljax.model._init import init
 from icljax.model._inspect import Trace, query_streams, read_layers, trace, untie
 from icljax.model._layers import Attention, Block, FeedForward, Loop, Norm, Part, Skip

@@ -64,7 +64,7 @@ def learnable(model: Transformer, *, scores: bool = True) -> Transformer:
         if isinstance(part, tuple | list):
             return [convert(f"{label}_{i}", each, lengths) for i, each in enumerate(part)]
         if isinstance(part, Loop):
-            return part.replace(block=convert(label, part.block, (*lengths, part.length)))
+            return Loop(convert(label, part.block, (*lengths, part.length)), part.length)
         if not isinstance(part, Block) or any(name.startswith("block") for name in model.tied):
             raise ValueError("This model's layers have weights of their own already.")
 

@@ -18,7 +18,7 @@ from icljax.distributions import Categorical, Diagnostics, Prediction, check_cla
 from icljax.model import _arithmetic, _edit, _functions, _rolled, _run
 from icljax.model._edit import Edit, Stream
 from icljax.model._maps import State, read, width
-from icljax.model._target import Target
+from icljax.model._target import Target, ran_away
 from icljax.model._transformer import Transformer, bind
 from icljax.model._validate import validate
 from icljax.prompt import Prompt, keep, sanitize
@@ -173,8 +173,17 @@ def conclude(
         return _sequence(model, prompt.replace(y=labels, query=prompt.x[:1]), fast, True)[0]
 
     more = target.compare(prompt, judged), Diagnostics(diverged=target.unstable(prompt, run))
-    out._set(diagnostics=gathered(out.diagnostics, *more, shape=finite.shape))
+    found = gathered(out.diagnostics, *more, unguided(model, prompt, judged), shape=finite.shape)
+    out._set(diagnostics=found)
     return out
+
+
+def unguided(
+    model: Transformer, prompt: Prompt, out: Prediction, prefixes: bool = False
+) -> Diagnostics:
+    """What can be said of a model that has no target."""
+    units = None if model.embedding.y_scale is None else model.embedding._label_units()
+    return ran_away(prompt, out, units, prefixes) if model.target is None else Diagnostics()
 
 
 def finish(model: Transformer, readouts: Array, finite: Array, found: Diagnostics) -> Prediction:

@@ -26,6 +26,7 @@ from icljax.model._predict import (
     predict,
     prepare,
     read_out,
+    unguided,
 )
 from icljax.model._run import (
     Memory,
@@ -77,10 +78,10 @@ def encode(model: Transformer, prompt: Prompt) -> Encoded:
 def predict_prefixes(model: Transformer | Callable, prompt: Prompt) -> Any:  # noqa: ANN401
     """Predicts each context label from the points before it, in one compiled program.
 
-    A causal model takes one pass, and its target is not consulted. Any other model, or a function
-    of a prompt, runs once for each point with the later ones masked. The result has one entry per
-    context point, and the prompt's queries are ignored. `ok` is false on padding, and at the first
-    point unless the model has a prior to give.
+    A causal model takes one pass. Any other model, or a function of a prompt, runs once for each
+    point with the later ones masked, and so does a target that judges a causal one. The result has
+    one entry per context point, and the prompt's queries are ignored. `ok` is false on padding, and
+    at the first point unless the model has a prior to give.
 
     >>> model = icl.init(jax.random.key(0), dim=1, width=16, depth=2, causal=True)
     >>> print(icl.predict_prefixes(model, icl.Prompt([0, 1, 2], [1, 0, 1], query=[])).ok)
@@ -131,7 +132,7 @@ def _answer(encoded: Encoded, prompt: Prompt) -> Prediction:
 def _predict_prefixes(model: Transformer, prompt: Prompt) -> Prediction:
     if not is_causal(prepare(model, prompt, roll=True)):
         return _point_by_point(model, prompt)
-    n = len(prompt.x)
+    n, judged = len(prompt.x), model.target and _point_by_point(model, prompt).diagnostics
     prompt, _ = sanitize(prompt)
     prompt, model = prompt.replace(query=prompt.x), prepare(model, prompt, roll=True)
 
@@ -151,7 +152,10 @@ def _predict_prefixes(model: Transformer, prompt: Prompt) -> Prediction:
     outputs = read_out(model, queries, prompt)[:n]
     far = model.embedding._out_of_range(model.registers, model.head, prompt, prefixes=True)
     diagnostics = Diagnostics(empty=empty, out_of_range=None if far is None else far[:n])
-    return finish(model, outputs, jnp.ones_like(empty), diagnostics)
+    out = finish(model, outputs, jnp.ones_like(empty), diagnostics)
+    judged = judged or unguided(model, prompt, out, prefixes=True)
+    out._set(diagnostics=gathered(out.diagnostics, judged, shape=empty.shape))
+    return out
 
 
 def _point_by_point(model: Transformer | Callable, prompt: Prompt) -> Prediction:

@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from icljax._core.numerics import epsilon
+from icljax._core.numerics import divide, epsilon
 from icljax._core.pytree import Pytree, static
 from icljax._core.registry import Absent
-from icljax._core.types import PyTree
+from icljax._core.types import PyTree, Scalar
 from icljax.distributions import Categorical, Diagnostics, Prediction, gathered, only_flags
 from icljax.model import _functions
 from icljax.model._maps import State
 from icljax.prompt import Prompt, keep
+
+_RUNAWAY = 100  # times the largest label
 
 
 class Target(Pytree):
@@ -56,6 +58,31 @@ class Target(Pytree):
         return None
 
 
+def ran_away(
+    prompt: Prompt, out: Prediction, units: tuple[Scalar, Scalar] | None, prefixes: bool = False
+) -> Diagnostics:
+    """Judges a model with no target: has its mean gone far beyond any line through the context?
+
+    `units` are the labels' shift and scale, if the model has them. With `prefixes`, query i has
+    only the points before i as context.
+    """
+    if isinstance(out, Categorical):
+        return Diagnostics()
+
+    def largest(values: Array) -> Array:
+        values = jnp.where(keep(prompt)[:, None], jnp.abs(values), 0)
+        if prefixes:
+            return jax.lax.cummax(jnp.vstack([jnp.zeros_like(values[:1]), values[:-1]]))
+        return values.max(axis=0, keepdims=True)
+
+    first = prompt.x[jnp.argmax(keep(prompt))][None]
+    spread = largest(prompt.x - first)
+    reach = divide(jnp.abs(prompt.query - first), jnp.where(spread > 0, spread, jnp.abs(first)))
+    size = largest(prompt.y[:, None])[:, 0] + (abs(units[0]) + units[1] if units else 0)
+    most = _RUNAWAY * size * jnp.maximum(reach.max(axis=1), 1)
+    return Diagnostics(diverged=(size > 0) & (jnp.abs(out.mean) > most))
+
+
 class Equals(Target, tag="target.equals"):
     """Measures the distance from a function's prediction.
 
@@ -86,7 +113,8 @@ class Equals(Target, tag="target.equals"):
 
     def compare(self, prompt: Prompt, prediction: Prediction) -> Diagnostics:
         if isinstance(self.function, Absent):
-            return super().compare(prompt, prediction)
+            both = super().compare(prompt, prediction), ran_away(prompt, prediction, None)
+            return gathered(*both, shape=prompt.query.shape[:1])
         given = self.numbers | dict(self.settings)
         first = [given.pop(str(i)) for i in range(sum(map(str.isdecimal, given)))]
         exact = _functions.prediction(functools.partial(self.function, *first, **given), prompt)

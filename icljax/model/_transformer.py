@@ -34,7 +34,8 @@ class Transformer(Pytree, tag="transformer"):
             keys. False if each query has a sequence of its own.
         target: What a construction should equal: a function from a prompt to a prediction or to
             means, or a `model.Target`. Only the diagnostics read it, and training leaves it alone.
-            Without one, `ok` says only that the result is finite and the context is not empty.
+            Without one there is no error bound, and a mean counts as `diverged` once it is a
+            hundred times what a straight line through the context could reach.
         remat: Recompute each block in the backward pass, to save memory.
         bfloat16: Run the blocks in bfloat16. The embedding and the head keep the prompt's dtype.
         constructed: Whether the weights state an algorithm. Such a model trains by

@@ -8,7 +8,7 @@ from icljax.reference._bandwidth import (
     rate_bandwidth,
 )
 from icljax.reference._gp import gp, gp_joint, gp_log_marginal_likelihood
-from icljax.reference._gp_fit import rounding_floor
+from icljax.reference._gp_fit import evidence_blur, irregular, rounding_floor
 from icljax.reference._gp_mixture import checked_components, gp_mixture
 from icljax.reference._hypotheses import Components, gaussian_process
 from icljax.reference._lasso import lasso

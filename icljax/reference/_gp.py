@@ -97,17 +97,17 @@ def _one_or_each(name: str, value: Numbers, count: int, item: str) -> Array:
 def posterior_and_evidence(
     kernel: Kernel, noise: Array, prompt: Prompt, query_noise: Array | None = None
 ) -> tuple[Gaussian, Array, Array]:
-    """The last result says whether rounding decides the evidence."""
+    """The last result is the evidence's rounding. It is infinite if the labels have no density."""
     out, found, _ = _marginals(kernel, noise, prompt, query_noise, joint=False)
     constant = prompt.size.astype(prompt.dtype) * math.log(2 * math.pi) / 2
-    return out, found.evidence - constant, found.vague
+    return out, found.evidence - constant, jnp.where(found.vague, jnp.inf, found.blur)
 
 
 @jax.jit
 def _evidence(kernel: Kernel, noise: Array, prompt: Prompt) -> Array:
     prompt = sanitize(prompt)[0]
-    _, evidence, vague = posterior_and_evidence(kernel, noise, prompt.replace(query=prompt.x[:0]))
-    return jnp.where(vague, jnp.nan, evidence)
+    _, evidence, blur = posterior_and_evidence(kernel, noise, prompt.replace(query=prompt.x[:0]))
+    return jnp.where(jnp.isinf(blur), jnp.nan, evidence)
 
 
 @jax.jit

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from icljax._core import limits
 from icljax._core.linalg import cholesky, qr, solve_lower
-from icljax._core.numerics import cast, epsilon, gram_schmidt, matmul
+from icljax._core.numerics import cast, epsilon, gram_schmidt, matmul, norm
 from icljax.kernels import Kernel, Linear
 from icljax.prompt import Prompt, keep
 from icljax.reference._gp_terms import Terms, split
@@ -24,6 +24,7 @@ class Fit(NamedTuple):
     Attributes:
         covariance: It is empty unless the fit is joint.
         cancelled: The prior variance from which the posterior's was left by subtraction.
+        blur: About the most that rounding moves the evidence by.
     """
 
     mean: Float[Array, " m"]
@@ -32,6 +33,7 @@ class Fit(NamedTuple):
     cancelled: Float[Array, " m"]
     singular: Bool[Array, " m"]
     evidence: Float[Array, ""]
+    blur: Float[Array, ""]
     vague: Bool[Array, ""]
 
 
@@ -54,7 +56,7 @@ def fit(kernel: Kernel, noise: Array, prompt: Prompt, added: Array, joint: bool)
     points = _by_points(Linear(prior), noise[rows] if noise.ndim else noise, few, added, joint)
     many = prompt.size > prompt.dim
     each, whole = many | points.singular, many | points.vague
-    chosen = Fit(each, each, each.any(), each, each, evidence=whole, vague=whole)
+    chosen = Fit(each, each, each.any(), each, each, evidence=whole, blur=whole, vague=whole)
     return jax.tree.map(jnp.where, chosen, weights, points)
 
 
@@ -62,6 +64,21 @@ def rounding_floor(gram: Float[Array, "n n"]) -> Float[Array, ""]:
     """What must be added to a kernel matrix's diagonal to outweigh its rounding errors."""
     floor = 2 * epsilon(gram) * jnp.abs(jax.lax.stop_gradient(gram)).sum(axis=1).max()
     return jnp.maximum(floor, jnp.finfo(gram.dtype).tiny ** 0.5)
+
+
+def irregular(kept: Bool[Array, " n"], like: Array) -> Float[Array, " n"]:
+    """A vector with a part along every eigenvector of a kernel matrix, the smallest included."""
+    return jnp.where(kept, jnp.cos(jnp.cumsum(kept).astype(like.dtype) ** 2), 0)
+
+
+def evidence_blur(diagonal: Float[Array, " n"], solved: Float[Array, "n 2"]) -> Float[Array, ""]:
+    """The change in the evidence when each entry of the matrix A moves by its own rounding.
+
+    `solved` is A⁻¹ times the labels, which gives their misfit's change, and times `irregular`,
+    which gives the determinant's.
+    """
+    misfit, determinant = jnp.sum(diagonal * solved[:, 0] ** 2), norm(diagonal * solved[:, 1])
+    return epsilon(solved) * (misfit + determinant)
 
 
 def _by_points(
@@ -79,12 +96,10 @@ def _by_points(
     gram = jnp.where(kept[:, None] & kept[None], kernel(prompt.x), 0)
     floor = rounding_floor(gram)
     factor = cholesky(gram + jnp.diag(jnp.where(kept, jnp.maximum(noise**2, floor), 1)))
-    # An irregular vector finds the smallest eigenvalue, to which the floor may be negligible.
-    irregular = jnp.cos(jnp.cumsum(kept).astype(gram.dtype) ** 2)
     features = None if terms is None else terms.features(prompt)
     columns = [
         prompt.y,
-        irregular,
+        irregular(kept, gram),
         kernel(prompt.x, prompt.query),
         *([features.x] if features else []),
     ]
@@ -95,16 +110,18 @@ def _by_points(
     mean, variance = matmul(y, v), jnp.maximum(prior - jnp.sum(v**2, axis=0), 0)
     covariance = (kernel(prompt.query) if joint else 0) - _products(v, joint)
     evidence, flags, vague = -jnp.sum(y**2) / 2, jnp.zeros(m, bool), jnp.array(False)
+    blur = jnp.zeros_like(evidence)
     if terms is not None and features is not None:
         left = Prompt(x, y, features.query - matmul(v.T, x), kept)
         more, weights = _by_weights(terms.variances(), jnp.ones((), y.dtype), left, joint)
         mean, variance = mean + more.mean, variance + more.variance
-        covariance, evidence = covariance + more.covariance, more.evidence
+        covariance, evidence, blur = covariance + more.covariance, more.evidence, more.blur
         flags, vague, y = more.singular, more.vague, y - matmul(x, weights)
 
     probed = jax.lax.stop_gradient((factor, jnp.column_stack([y, white[:, 1], v])))
     solved = solve_lower(*probed, transpose=True)
     noiseless = noise.min() ** 2 < floor
+    # The floor may be negligible beside the smallest eigenvalue.
     singular = noiseless & ~(floor * jnp.linalg.norm(solved[:, 1]) < 1e-3)
     flags, vague = flags | singular, vague | singular
     # The moments' change when each entry of the matrix moves by its rounding.
@@ -117,7 +134,8 @@ def _by_points(
     # Without noise, the variance at a context point is 0, and has no digits to lose.
     exempt = noiseless if kernel.stationary else noise.min() == 0
     flags |= ~exempt & (eps * (prior + sizes[2:] ** 2) > _TOLERANCE * total)
-    return Fit(mean, variance, covariance, prior, flags, evidence - log_determinant, vague)
+    blur += evidence_blur(jax.lax.stop_gradient(jnp.diag(gram)), solved[:, :2])
+    return Fit(mean, variance, covariance, prior, flags, evidence - log_determinant, blur, vague)
 
 
 def _weights(prior: Array, noise: Array, prompt: Prompt) -> tuple[Array, ...]:
@@ -168,6 +186,7 @@ def _by_weights(prior: Array, noise: Array, prompt: Prompt, joint: bool) -> tupl
         cancelled=jnp.zeros_like(root[:, 0]),
         singular=jnp.broadcast_to(singular, len(root)),
         evidence=-misfit / 2 + jnp.log(jnp.abs(jnp.diag(inverse))).sum() - spare * jnp.log(sigma),
+        blur=jax.lax.stop_gradient(epsilon(y) * norm(y / sigma * residual / sigma)),
         vague=singular | (noise <= blur),
     ), weights
 

@@ -7,21 +7,25 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from icljax._core.numerics import epsilon, norm
 from icljax.distributions import Diagnostics, Gaussian, GaussianMixture
 from icljax.kernels import Kernel
 from icljax.prompt import Prompt, keep
 from icljax.reference._gp import posterior_and_evidence
 
 LEAST_SAMPLE_SIZE = 50
+_MOST_MOVED = 0.03
 
 
 class Components(NamedTuple):
     """Along the last axis: hypotheses, each with a normal prediction at every query.
 
-    `logits` are the logs of the prior weight times the evidence. Rounding decides a `singular` one.
+    `logits` are the logs of the prior weight times the evidence, and `blur` is their rounding.
+    Rounding decides a `singular` prediction.
     """
 
     logits: Float[Array, " c"]
+    blur: Float[Array, " c"]
     means: Float[Array, "m c"]
     variances: Float[Array, "m c"]
     singular: Bool[Array, "m c"]
@@ -33,11 +37,16 @@ def gaussian_process(
 ) -> Components:
     if mean is not None:
         prompt = prompt.replace(y=prompt.y - mean(prompt.x))
-    out, evidence, vague = posterior_and_evidence(kernel, noise, prompt)
+    out, evidence, blur = posterior_and_evidence(kernel, noise, prompt)
     means = out.mean if mean is None else out.mean + mean(prompt.query)
-    singular = (vague | out.diagnostics.diverged)[:, None]
+    singular = (jnp.isinf(blur) | out.diagnostics.diverged)[:, None]
     return Components(
-        evidence[None], means[:, None], out.variance[:, None], singular, jnp.zeros(1, bool)
+        evidence[None],
+        blur[None],
+        means[:, None],
+        out.variance[:, None],
+        singular,
+        jnp.zeros(1, bool),
     )
 
 
@@ -45,9 +54,10 @@ def one_function(function: Callable, noise: Array, prompt: Prompt) -> Components
     noise, n = noise.astype(prompt.dtype), len(prompt.x)
     values = function(jnp.vstack([prompt.x, prompt.query]))
     evidence = jnp.where(keep(prompt), Gaussian(values[:n], noise**2).log_prob(prompt.y), 0).sum()
-    means = values[n:, None]
+    pull = jnp.where(keep(prompt), values[:n] * (prompt.y - values[:n]), 0) / noise**2
+    means, blur = values[n:, None], epsilon(pull) * norm(jax.lax.stop_gradient(pull))
     variances, singular = jnp.full_like(means, noise**2), jnp.zeros_like(means, bool)
-    return Components(evidence[None], means, variances, singular, jnp.zeros(1, bool))
+    return Components(evidence[None], blur[None], means, variances, singular, jnp.zeros(1, bool))
 
 
 def each(
@@ -68,7 +78,8 @@ def joined(parts: Sequence[Components], weights: Array) -> Components:
 
 
 def prediction(found: Components, finite: Bool[Array, " m"], sampled: bool) -> GaussianMixture:
-    diagnostics = Diagnostics(diverged=found.singular.any(axis=-1))
+    lost = found.singular.any(axis=-1) | rounding_decides(found.logits, found.blur)
+    diagnostics = Diagnostics(diverged=lost)
     if sampled:
         weights = jax.nn.softmax(jax.lax.stop_gradient(found.logits), where=found.sampled)
         size = jnp.broadcast_to(1 / jnp.sum(weights**2), finite.shape)
@@ -76,6 +87,15 @@ def prediction(found: Components, finite: Bool[Array, " m"], sampled: bool) -> G
     means = jnp.where(finite[:, None], found.means, jnp.nan)
     logits = jnp.broadcast_to(found.logits[None], means.shape)
     return GaussianMixture(logits, means, found.variances, diagnostics)
+
+
+def rounding_decides(logits: Float[Array, " c"], blur: Float[Array, " c"]) -> Bool[Array, ""]:
+    """Whether raising each logit by its rounding moves the weights by a few percent in all."""
+    logs, blur = jax.lax.stop_gradient(
+        (jax.nn.log_softmax(logits), blur + epsilon(blur) * abs(logits))
+    )
+    raised = jax.nn.sigmoid(logs - jnp.log1p(-jnp.exp(logs)) + blur)
+    return jnp.sum(raised - jnp.exp(logs), where=logits > -jnp.inf) > _MOST_MOVED
 
 
 def _log_shares(weights: Array, like: Array) -> Array:

@@ -17,6 +17,8 @@ from icljax._core.types import Scalar
 from icljax.distributions import Categorical, Diagnostics, check_classes, is_class, one_hot
 from icljax.kernels import Kernel
 from icljax.prompt import Prompt, keep, sanitize
+from icljax.reference._gp_terms import Terms, split
+from icljax.reference._logistic_weights import weights
 
 _MOST_STEPS, _SHORTEST_STEP = 200, 2.0**-30
 
@@ -38,6 +40,8 @@ def logistic(kernel: Kernel, ridge: Scalar, prompt: Prompt, classes: int = 2) ->
     classes, n = checks.integer("classes", classes, 2), prompt.y.shape[-1]
     check_classes(prompt.y, classes, prompt.mask)
     size = n * (3 * n * (classes if classes > 2 else 1) + 2 * n + len(prompt.query))
+    if _linear_terms(kernel, prompt, classes) is not None:
+        size = 3 * (n + prompt.dim) * (prompt.dim + 1) * classes**2
     check_memory(f"A fit to {n:,} points", size * prompt.dtype.itemsize, "Use fewer.")
     return _logistic(
         *cast((kernel, checks.positive("ridge", ridge)), prompt.dtype), prompt, classes
@@ -47,16 +51,19 @@ def logistic(kernel: Kernel, ridge: Scalar, prompt: Prompt, classes: int = 2) ->
 @functools.partial(jax.jit, static_argnums=3)
 def _logistic(kernel: Kernel, ridge: Array, prompt: Prompt, classes: int) -> Categorical:
     prompt, finite = sanitize(prompt)
-    kept, gram, y = keep(prompt).astype(prompt.dtype), kernel(prompt.x), columns(prompt.y, classes)
+    kept, y = keep(prompt).astype(prompt.dtype), columns(prompt.y, classes)
     shares = kept / (ridge * jnp.maximum(kept.sum(), 1))
-    f = scores(gram, y, shares)
-    c = shares[:, None] * errors(y, f)
-    # K magnifies the rounding in c, which one more step of Newton's method takes out.
-    fixed = jax.lax.stop_gradient((gram, shares, f, f - matmul(gram, c)))
-    c += _inverse(*fixed)
-    residual = jnp.abs(kept[:, None] * (f - matmul(gram, c))).max()
-    spoilt = ~(residual <= epsilon(f) ** (1 / 3) * (1 + jnp.abs(f).max()) / 4)
-    found = jnp.where(finite[:, None], matmul(kernel(prompt.query, prompt.x), c), jnp.nan)
+    terms = _linear_terms(kernel, prompt, classes)
+    found, f, residual = (
+        _by_points(kernel, prompt, y, shares)
+        if terms is None
+        else _by_weights(terms, prompt, y, shares)
+    )
+    spoilt = ~(
+        jnp.abs(kept[:, None] * residual).max()
+        <= epsilon(f) ** (1 / 3) * (1 + jnp.abs(f).max()) / 4
+    )
+    found = jnp.where(finite[:, None], found, jnp.nan)
     flags = {
         "diverged": spoilt,
         "empty": kept.sum() == 0,
@@ -64,6 +71,31 @@ def _logistic(kernel: Kernel, ridge: Array, prompt: Prompt, classes: int) -> Cat
     }
     flags = {name: jnp.broadcast_to(flag, finite.shape) for name, flag in flags.items()}
     return Categorical(logits(found), Diagnostics(**flags))
+
+
+def _linear_terms(kernel: Kernel, prompt: Prompt, classes: int) -> Terms | None:
+    """If the kernel is a linear model whose weights are few enough to solve for."""
+    terms, few = split(kernel, prompt.dim), prompt.dim * classes <= max(prompt.y.shape[-1], 1024)
+    return terms if terms.rest is None and few else None
+
+
+def _by_points(kernel: Kernel, prompt: Prompt, y: Array, shares: Array) -> tuple[Array, ...]:
+    """The scores at the queries and on the context, and how far the latter are from settled."""
+    gram = kernel(prompt.x)
+    f = scores(gram, y, shares)
+    c = shares[:, None] * errors(y, f)
+    # K magnifies the rounding in c, which one more step of Newton's method takes out.
+    c += _inverse(*jax.lax.stop_gradient((gram, shares, f, f - matmul(gram, c))))
+    return matmul(kernel(prompt.query, prompt.x), c), f, f - matmul(gram, c)
+
+
+def _by_weights(terms: Terms, prompt: Prompt, y: Array, shares: Array) -> tuple[Array, ...]:
+    """As `_by_points`."""
+    features, prior = terms.features(prompt), terms.variances()
+    scale = jnp.sqrt(prior + jnp.finfo(y.dtype).tiny ** 0.75)[None]  # 0 keeps its derivative
+    x = features.x * scale
+    w, step = weights(x, shares, functools.partial(errors, y), y.shape[1])
+    return matmul(features.query * scale, w), matmul(x, w), matmul(x, step)
 
 
 def columns(y: Float[Array, " n"], classes: int) -> Float[Array, "n c"]:

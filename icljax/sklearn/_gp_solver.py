@@ -1,5 +1,7 @@
 """Choosing the cheapest solver that meets a tolerance."""
 
+import functools
+
 import numpy as np
 
 from icljax import construct
@@ -15,6 +17,7 @@ _CG_STEPS = tuple(2**k for k in range(4, 13))
 _QUERIES = 1000  # that a solver is costed for
 _COMPILE = 2  # seconds, for each depth that conjugate gradients try
 _TRIALS = 0.25  # the share of the best known cost that those trials may take
+_depth_for_values = functools.partial(construct.gp_depth, derivatives=False)
 
 
 class Chooser:
@@ -51,7 +54,7 @@ class Chooser:
         return Job(solver, depth, self.size, self.dim)
 
     def _chebyshev(self) -> Job:
-        depth = construct.gp_depth(self.kernel, self.noise, self.rows, self.tolerance, dim=self.dim)
+        depth = _depth_for_values(self.kernel, self.noise, self.rows, self.tolerance, dim=self.dim)
         return self._job("chebyshev", depth)
 
     def _newton_schulz(self) -> Job:
@@ -60,7 +63,7 @@ class Chooser:
         # One more layer squares the error, so it is cheap to keep a tiny deviation's digits too.
         arguments = self.kernel, self.noise, self.rows, min(self.tolerance, self.noise / 10) / unit
         options = {"solver": "newton_schulz", "spectrum": self.spectrum, "dim": self.dim}
-        return self._job("newton_schulz", construct.gp_depth(*arguments, **options))
+        return self._job("newton_schulz", _depth_for_values(*arguments, **options))
 
     def _rounded(self, job: Job) -> Job:
         """Up to one of a few depths, unless spare layers would cost more than compiling does."""

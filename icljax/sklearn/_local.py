@@ -58,7 +58,13 @@ class LocalPolynomialRegressor(_base.Regressor):
         self.bandwidth_factors_[varying] = factors
         self.context_, size = (self._inputs(x), y), _base.padded_size(n)
         self.model_ = construct.local_polynomial(
-            len(self.columns_), self.degree_, widths[used], size, bound, products="gated"
+            len(self.columns_),
+            self.degree_,
+            widths[used],
+            size,
+            bound,
+            products="gated",
+            derivatives=False,
         )
 
     def _given(self, varying: np.ndarray) -> np.ndarray:

@@ -113,16 +113,36 @@ def test_values_and_derivatives_long_after_convergence(family, dtype):
     assert helpers.finite(both(prompt.replace(y=0 * prompt.y, mask=np.ones(32, bool))))
 
 
-def test_implicit_derivatives_keep_their_digits_at_small_noise():
-    def constructed(s, prompt, implicit):
-        solver = solvers.GPConjugateGradients(implicit)
+@pytest.mark.slow
+def test_derivatives_keep_their_digits_at_small_noise():
+    def constructed(s, prompt, solver):
         return icl.predict(gp(RBF(s), 0.003 * s, 2, 2400, solver=solver), prompt)
 
-    prompt = helpers.prompt(256)
-    found = value_and_slopes(lambda s, p: constructed(s, p, True), prompt)
+    prompt, literal = helpers.prompt(256), solvers.GPConjugateGradients(implicit=False)
+    found = value_and_slopes(lambda s, p: constructed(s, p, "cg"), prompt)
     exact = value_and_slopes(lambda s, p: icl.reference.gp(RBF(s), 0.003 * s, p), prompt)
     helpers.close(found, exact, 1e-4)
-    assert helpers.finite(value_and_slopes(lambda s, p: constructed(s, p, False), prompt))
+    assert helpers.finite(value_and_slopes(lambda s, p: constructed(s, p, literal), prompt))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gp", "linear"])
+def test_second_derivatives_after_convergence(family):
+    prompt = helpers.padded(helpers.prompt(8, m=1))
+
+    def hessian(estimator):
+        def mean(s):
+            moved = prompt.replace(x=prompt.x.at[2].mul(s[1]), query=s[2] * prompt.query)
+            return estimator(s[0], moved).mean[0]
+
+        return jax.jit(jax.hessian(mean))(jnp.ones(3))
+
+    if family == "gp":
+        found = hessian(lambda s, p: icl.predict(gp(RBF(s), 0.3, 2, 60, solver="cg"), p))
+        helpers.close(found, hessian(lambda s, p: icl.reference.gp(RBF(s), 0.3, p)), 1e-8)
+    else:
+        found = hessian(lambda s, p: icl.predict(least_squares(2, 30, solver="cg", ridge=s), p))
+        helpers.close(found, hessian(icl.reference.ridge), 1e-8)
 
 
 @pytest.mark.parametrize("unit", [1e-6, 1e6])

@@ -86,3 +86,27 @@ def test_hard_limits():
     model = least_squares(1, 8, solver="whitening", spectrum=(0.1, 4))
     assert icl.predict(model, icl.Prompt([1.9], [1], [1])).ok[0]
     assert icl.predict(model, icl.Prompt([2.1], [1], [1])).diagnostics.out_of_range[0]
+
+
+def _descent(eta, **options):
+    r = icl.Registers(x=1, y=1, fit=1)
+    head = icl.model.Attention(r.x, r.x, r.y - r.fit, eta * r.fit, mean=True, **options)
+    blocks = [icl.model.Loop(icl.model.Block(head), 10)]
+    return icl.Transformer(r, icl.model.Embedding(1), blocks, r.fit, shared=bool(options))
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
+def test_a_construction_with_no_target_is_flagged_when_it_runs_away(unit):
+    prompt = icl.Prompt([1, -1], [2 * unit, -2 * unit], query=[1, 1e5])
+    assert icl.predict(_descent(0.5), prompt).ok.all()  # a line may be followed far
+    assert icl.predict(_descent(9.0), prompt).diagnostics.diverged.all()
+
+
+def test_prefixes_are_judged_as_predictions_are():
+    prompt = icl.Prompt([1, -1, 1], [2, -2, 2], query=[])
+    good, bad = (_descent(eta, keys="causal") for eta in (0.5, 9.0))
+    for target in (None, icl.reference.least_squares):
+        assert icl.predict_prefixes(good.replace(target=target), prompt).ok[1:].all()
+        assert not icl.predict_prefixes(bad.replace(target=target), prompt).ok.any()
+    out = icl.predict_prefixes(good.replace(target=target), prompt)
+    helpers.close(out.diagnostics.error_bound[1:], abs(out.mean - prompt.y)[1:], 1e-4)

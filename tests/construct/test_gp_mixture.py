@@ -238,3 +238,28 @@ def test_a_wavelet_kernel_stays_under_its_peak():
 def test_bad_arguments(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+@pytest.mark.parametrize(("noise", "least_ok"), [(0.003, 0), (0.01, 40)])
+def test_ok_covers_the_weights_in_float32(noise, least_ok):
+    scales = 0.7, 0.8, 0.9
+    kernels, exact = [RBF(s) for s in scales], [oracles.rbf(s) for s in scales]
+    model, prior = construct.gp_mixture(kernels, noise, 1, 32), priors.GP(kernels[1], noise, 1)
+    found = []
+    for key in jax.random.split(jax.random.key(3), 40):
+        prompt = prior.sample(key, 32, 2).prompt
+        logits = oracles.gp_mixture(exact, [noise] * 3, np.ones(3), *oracles.arrays(prompt))[0]
+        out = icl.predict(model, prompt)
+        found.append((abs(out.weights[0] - jax.nn.softmax(logits - logits.max())).max(), out.ok[0]))
+    errors, ok = np.array(found).T
+    assert (errors > 0.02).any() == (least_ok == 0)
+    assert not ok[errors > 0.02].any()
+    assert ok.sum() >= least_ok
+
+
+def test_the_exact_mixture_flags_weights_that_rounding_decides():
+    """Each GP alone has its digits, but labels this rough give evidences near −10⁶."""
+    prompt = helpers.prompt(32, dim=1)
+    prompt, kernels = prompt.replace(y=100 * prompt.y), [RBF(1.0), RBF(1.0 + 1e-7)]
+    assert all(icl.reference.gp(kernel, 0.05, prompt).ok.all() for kernel in kernels)
+    assert not icl.reference.gp_mixture(kernels, 0.05, prompt).ok.any()

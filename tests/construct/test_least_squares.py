@@ -86,7 +86,7 @@ def test_the_spectrum_predicts_the_rate(solver, rate):
 )
 def test_the_depth_function_is_enough_and_small(solver, condition, most):
     prompt, spectrum = conditioned(condition), (1 / condition, 1)
-    depth = least_squares_depth(spectrum, 1e-7, solver=solver)
+    depth = least_squares_depth(spectrum, 1e-7, solver=solver, derivatives=False)
     x, y, query = oracles.arrays(prompt)
     out = icl.predict(least_squares(2, depth, solver=solver, spectrum=spectrum), prompt)
     helpers.close(out.mean, query @ np.linalg.lstsq(x, y)[0], 1e-6)

@@ -81,7 +81,8 @@ def test_each_layer_is_a_step_on_the_weighted_monomials(solver, x64):
 
 def test_gradient_descent_needs_a_depth_linear_in_the_digits(x64):
     models = [
-        local_polynomial(1, 1, 0.3, 256, 3.0, solver="gd", tolerance=t) for t in (1e-3, 1e-5, 1e-7)
+        local_polynomial(1, 1, 0.3, 256, 3.0, solver="gd", tolerance=t, derivatives=False)
+        for t in (1e-3, 1e-5, 1e-7)
     ]
     first, second = np.diff([model.depth for model in models])
     assert first == pytest.approx(second, abs=2)
@@ -128,7 +129,7 @@ def test_relu_products(levels, x64):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"dim": 30, "degree": 12}, r"11,058,116,888 monomials.*needs about [\d,]+ GB"),
+        ({"dim": 30, "degree": 12}, r"11,058,116,888 monomials.*needs about \S+ GB"),
         ({"max_context": 10**13}, "needs about"),
         ({"attention": "softmax"}, "float64"),
         ({"bandwidth": 0}, "bandwidth must be positive"),

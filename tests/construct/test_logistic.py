@@ -6,6 +6,8 @@ import oracles
 import pytest
 from helpers import close
 from scipy import special
+from sklearn import datasets
+from sklearn.linear_model import LogisticRegression
 
 import icljax as icl
 from icljax.construct import logistic, logistic_depth, relu
@@ -158,3 +160,30 @@ def test_an_empty_context_gives_even_odds():
     prompt = helpers.classes(3).replace(mask=np.zeros(12, bool))
     close(icl.predict(logistic(RBF(), 0.1, 2, 5, 3), prompt).probabilities, 1 / 3, 1e-6)
     close(icl.reference.logistic(RBF(), 0.1, prompt, 3).probabilities, 1 / 3, 1e-6)
+
+
+@pytest.mark.parametrize(("table", "least"), [("wine", 0.99), ("breast_cancer", 0.95)])
+def test_the_reference_on_raw_tables_in_float32(table, least):
+    x, y = getattr(datasets, f"load_{table}")(return_X_y=True)
+    options = {"fit_intercept": False, "solver": "newton-cholesky", "tol": 1e-12}
+    expected = LogisticRegression(C=1e3 / len(x), **options).fit(x, y).predict_proba(x)
+    out = icl.reference.logistic(Linear(), 1e-3, icl.Prompt(x, y, x), y.max() + 1)
+    close(out.probabilities, expected, 1e-4)
+    assert out.ok.all()
+    assert (out.mode == y).mean() > least
+
+
+@each_count
+def test_the_weights_and_the_points_give_one_fit_and_one_derivative(classes, x64):
+    def fit(kind):
+        def score(variance, ridge, x):
+            out = icl.reference.logistic(kind(variance) + 1, ridge, prompt.replace(x=x), classes)
+            return out.log_prob(1).sum()
+
+        return jax.jit(jax.value_and_grad(score, (0, 1, 2)))(jnp.array([1.0, 0]), 0.01, prompt.x)
+
+    class ByPoints(Linear):
+        """A subclass may have another formula, so it is solved through its matrix."""
+
+    prompt = helpers.padded(helpers.classes(classes))
+    close(fit(Linear), fit(ByPoints), 1e-8)

@@ -57,7 +57,9 @@ def test_reference_values(steps, expected, x64):
 
 @pytest.mark.parametrize(("n", "dim", "noise", "depth"), [(960, 16, 0.2, 14), (512, 2, 0.001, 22)])
 def test_a_long_context_in_few_layers(n, dim, noise, depth, x64):
-    needed = icl.construct.gp_depth(RBF(0.8), noise, n, 1e-6, solver="newton_schulz")
+    needed = icl.construct.gp_depth(
+        RBF(0.8), noise, n, 1e-6, solver="newton_schulz", derivatives=False
+    )
     out = icl.predict(build(RBF(0.8), noise, dim, needed, n), prompt := drawn(n, dim, noise))
     bounds = np.stack([out.diagnostics.error_bound, out.diagnostics.variance_bound])
     assert needed <= depth
@@ -68,7 +70,10 @@ def test_a_long_context_in_few_layers(n, dim, noise, depth, x64):
 
 def test_depth_is_a_line_in_log_n():
     sizes = 4 ** np.arange(2, 9)
-    depths = [icl.construct.gp_depth(RBF(), 0.2, n, 1e-6, solver="newton_schulz") for n in sizes]
+    depths = [
+        icl.construct.gp_depth(RBF(), 0.2, n, 1e-6, solver="newton_schulz", derivatives=False)
+        for n in sizes
+    ]
     assert set(np.diff(depths)) <= {1, 2}
     assert depths[-1] <= 17
 

@@ -1,5 +1,7 @@
 """The GP posterior as transformer weights: the arguments, and their checks."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -104,6 +106,7 @@ def gp_depth(
     solver: str | GPSolver = "chebyshev",
     spectrum: Numbers | None = None,
     dim: int = 1,
+    derivatives: bool = True,
 ) -> int:
     """A depth at which `gp`, given the same arguments, errs by at most `tolerance`.
 
@@ -112,8 +115,11 @@ def gp_depth(
     not bounded, `tolerance` is in units of the prior's standard deviation at the query. `dim`
     matters only to a kernel of your own whose peak depends on it.
 
+    Derivatives converge later than values. The depth covers those in the data and in the logs of
+    the hyperparameters too, unless you pass `derivatives=False`.
+
     >>> icl.construct.gp_depth(icl.kernels.RBF(0.8), noise=0.2, max_context=128, tolerance=1e-3)
-    180
+    313
     """
     checks.instance("kernel", kernel, Kernel, "a kernel from icljax.kernels")
     problem = GPProblem(
@@ -124,4 +130,5 @@ def gp_depth(
         max_context=checks.integer("max_context", max_context),
         spectrum=None if spectrum is None else schedules.interval(spectrum, np.dtype(np.float32)),
     )
-    return GPSolver._find(solver).depth(problem, depths.number("tolerance", tolerance))
+    depth = functools.partial(GPSolver._find(solver).depth, problem)
+    return depths.for_tolerance(depth, tolerance, derivatives)

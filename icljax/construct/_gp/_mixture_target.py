@@ -18,6 +18,7 @@ from icljax.distributions import Diagnostics, GaussianMixture, Prediction
 from icljax.model import Target
 from icljax.priors import Processes
 from icljax.prompt import Prompt, keep
+from icljax.reference import evidence_blur, hypotheses, irregular
 
 _LOST, _LOST_NATS = 0.05, 0.5  # what rounding may decide: of a moment, and of an evidence
 
@@ -33,7 +34,8 @@ class _Exact(NamedTuple):
 class MixtureTarget(Target, tag="target.gp_mixture"):
     """The distance from the exact mixture, plus that mixture's own rounding.
 
-    A prediction has lost its digits if both of those are large.
+    A moment has lost its digits if both of those are large. The weights share the rounding of the
+    kernel matrices with the exact ones, so they are judged by the size of that alone.
 
     Attributes:
         kinds: The GPs.
@@ -44,7 +46,7 @@ class MixtureTarget(Target, tag="target.gp_mixture"):
     tops: tuple[Array, ...]
 
     def compare(self, prompt: Prompt, prediction: Prediction) -> Diagnostics:
-        values, errors, beyond = self._solved(prompt)
+        values, errors, blur, beyond = self._solved(prompt)
         exact = GaussianMixture(
             jnp.broadcast_to(values.logits[None], values.means.shape), *values[1:]
         )
@@ -56,27 +58,30 @@ class MixtureTarget(Target, tag="target.gp_mixture"):
             distance = jnp.abs(prediction.variance - exact.variance)
             kept &= jnp.minimum(distance, own_variance) <= _LOST * exact.variance
             found = found.replace(variance_bound=_bound(distance + own_variance))
+        if isinstance(prediction, GaussianMixture):
+            kept &= ~hypotheses.rounding_decides(values.logits, blur)
+            kept &= _components_kept(prediction, values, errors, jnp.ptp(prompt.y))
         return found.replace(diverged=~kept)
 
-    def _solved(self, prompt: Prompt) -> tuple[_Exact, _Exact, Array]:
-        """Also says whether the context is beyond what the layers were scaled for."""
+    def _solved(self, prompt: Prompt) -> tuple[_Exact, _Exact, Array, Array]:
+        """As `_solve`. The last says whether the context is beyond what the layers cover."""
         parts = [jax.lax.map(lambda gp: _solve(gp, prompt), kind) for kind in self.kinds]
-        values, errors, traces = jax.tree.map(lambda *a: jnp.concatenate(a).T, *parts)
-        return values, errors, (traces > 1.001 * jnp.concatenate(self.tops)).any()
+        values, errors, blur, traces = jax.tree.map(lambda *a: jnp.concatenate(a).T, *parts)
+        return values, errors, blur, (traces > 1.001 * jnp.concatenate(self.tops)).any()
 
 
 class EvidenceTarget(MixtureTarget, tag="target.gp_evidence"):
     """For a model that predicts one GP's log marginal likelihood."""
 
     def compare(self, prompt: Prompt, prediction: Prediction) -> Diagnostics:
-        values, errors, beyond = self._solved(prompt.replace(query=prompt.query[:0]))
+        values, errors, blur, beyond = self._solved(prompt.replace(query=prompt.query[:0]))
         distance, own = jnp.abs(prediction.mean - values.logits), errors.logits
-        kept = jnp.minimum(distance, own) <= _LOST_NATS
+        kept = jnp.maximum(jnp.minimum(distance, own), blur / 2) <= _LOST_NATS
         return Diagnostics(error_bound=_bound(distance + own), diverged=~kept, out_of_range=beyond)
 
 
-def _solve(gp: Processes, prompt: Prompt) -> tuple[_Exact, _Exact, Array]:
-    """One GP's values, their error bounds, and the trace of K plus noise²."""
+def _solve(gp: Processes, prompt: Prompt) -> tuple[_Exact, _Exact, Array, Array]:
+    """One GP's values, their error bounds, the evidence's likely rounding, and tr K + noise²."""
     kept, s2, n = keep(prompt), gp.noise**2, prompt.size.astype(prompt.dtype)
     shift, query_shift = (0 if gp.mean is None else gp.mean.at(x) for x in (prompt.x, prompt.query))
     gram = jnp.where(kept[:, None] & kept[None], gp.kernel(prompt.x), 0)
@@ -104,7 +109,22 @@ def _solve(gp: Processes, prompt: Prompt) -> tuple[_Exact, _Exact, Array]:
         mean_errors + eps * jnp.abs(query_shift),
         variance_errors + eps * total,
     )
-    return values, errors, jnp.trace(gram) + s2
+    solved = jnp.hstack([a[:, :1], cholesky_solve(factor, irregular(kept, a)[:, None])])
+    return values, errors, evidence_blur(jnp.diag(gram), solved), jnp.trace(gram) + s2
+
+
+def _components_kept(found: GaussianMixture, exact: _Exact, errors: _Exact, spread: Array) -> Array:
+    """The target holds the GPs in an order of its own, so each moment is compared by rank."""
+    kept = jnp.array(True)
+    for name, size in (
+        ("means", spread + jnp.sqrt(exact.variances)),
+        ("variances", exact.variances),
+    ):
+        values, own = getattr(exact, name), getattr(errors, name)
+        ranks = jnp.argsort(jnp.argsort(values))
+        claimed = jnp.take_along_axis(jnp.sort(getattr(found, name)), ranks, axis=1)
+        kept &= (jnp.minimum(jnp.abs(claimed - values), own) <= _LOST * size).all(axis=1)
+    return kept
 
 
 def _mixed_errors(exact: GaussianMixture, errors: _Exact) -> tuple[Array, Array]:

@@ -1,5 +1,7 @@
 """Least squares and ridge regression as transformer weights: arguments and defaults."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -81,17 +83,22 @@ def least_squares(
 
 
 def least_squares_depth(
-    spectrum: Numbers, tolerance: float, *, solver: str | LinearSolver = "gd"
+    spectrum: Numbers,
+    tolerance: float,
+    *,
+    solver: str | LinearSolver = "gd",
+    derivatives: bool = True,
 ) -> int:
     """A depth at which `least_squares` shrinks the error in w by the factor `tolerance`.
 
-    It holds for every context whose eigenvalues lie in `spectrum`. Rounding is left out.
+    It holds for every context whose eigenvalues lie in `spectrum`. Rounding is left out. The depth
+    covers the error's derivatives too, which converge later, unless you pass `derivatives=False`.
 
     >>> [icl.construct.least_squares_depth((1e-4, 1), 1e-6, solver=s) for s in ("gd", "whitening")]
-    [69078, 9]
+    [183974, 10]
     """
-    lo, hi = depths.interval(spectrum)
-    return LinearSolver._find(solver).depth(lo, hi, depths.number("tolerance", tolerance))
+    depth = functools.partial(LinearSolver._find(solver).depth, *depths.interval(spectrum))
+    return depths.for_tolerance(depth, tolerance, derivatives)
 
 
 def _matrix(preconditioner: Numbers, dim: int) -> Array:

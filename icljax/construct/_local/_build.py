@@ -22,6 +22,7 @@ def local_polynomial(
     *,
     solver: str | LocalSolver = "whitening",
     tolerance: float = 1e-6,
+    derivatives: bool = True,
     products: str = "relu",
     attention: str = "linear",
     density: Numbers | None = None,
@@ -45,6 +46,8 @@ def local_polynomial(
             number's square root and "gd" all of it. It may also be a `solvers.LocalSolver`.
         tolerance: The error to aim for at a well-filled window, as a share of `bound`. It sets
             the depth.
+        derivatives: Aim for the same error in the derivatives. That about doubles the layers of a
+            ReLU product, and of "gd" and "chebyshev".
         products: "relu" approximates each product by several layers. "gated" is exact in one.
         attention: "linear"; "relu", which is exact with two heads; or "softmax", which needs
             float64 and adds an error of under 1e-6 of `bound`.
@@ -59,7 +62,7 @@ def local_polynomial(
     >>> x = jnp.linspace(-1, 1, 32)
     >>> out = icl.predict(model, icl.Prompt(x, x**2, query=[0.3, 5]))
     >>> print(f"{out.mean[0]:.4f}", out.ok, model.depth)
-    0.0900 [ True False] 31
+    0.0900 [ True False] 42
     """
     solver = LocalSolver._find(solver, density=density, spectrum=spectrum)
     checks.one_of("products", products, ("relu", "gated"))
@@ -76,6 +79,7 @@ def local_polynomial(
         degree=degree,
         max_context=n,
         tolerance=tolerance,
+        derivatives=derivatives,
         products=products,
         attention=attention,
         spectrum=None if spectrum is None else depths.interval(spectrum),

@@ -1,5 +1,7 @@
 """A local fit by gradient descent, after Ching et al. (arXiv 2601.15014)."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -19,7 +21,8 @@ class LocalDescent(LocalSolver):
 
     def build(self, problem: LocalProblem) -> Transformer:
         lo, hi = problem.spectrum or (problem.interior[0] / 4, 2 * problem.interior[1])
-        if (steps := self.steps(lo, hi, problem.tolerance)) >= 2**31:
+        count = functools.partial(self.steps, lo, hi)
+        if (steps := depths.for_tolerance(count, problem.tolerance, problem.derivatives)) >= 2**31:
             raise ValueError(f"That takes {steps:.1e} layers. Use solver='whitening'.")
         ends = jnp.array([lo, hi], problem.bound.dtype)
         step_size, momentum = self.schedule(ends[0], ends[1], steps)

@@ -28,6 +28,7 @@ class LocalProblem(Pytree):
     degree: int = static()
     max_context: int = static()
     tolerance: float = static()
+    derivatives: bool = static()
     products: str = static()
     attention: str = static()
     spectrum: tuple[float, float] | None = static()
@@ -92,7 +93,8 @@ class LocalProblem(Pytree):
     def _features(self) -> Features:
         # An error in the features reaches the fit times the root of the condition number.
         lo, hi = self.interior
-        levels = max(1, math.ceil(math.log(math.sqrt(hi / lo) / (4 * self.tolerance), 16)))
+        gain = 4 if self.derivatives else 16  # of each level, on the slope or on the value
+        levels = max(1, math.ceil(math.log(math.sqrt(hi / lo) / (4 * self.tolerance), gain)))
         return Features(self.dim, self.degree, None if self.products == "gated" else levels)
 
 

@@ -24,7 +24,7 @@ class LocalWhitening(LocalSolver):
         r, n, dtype = problem.registers(fit=1), problem.max_context, problem.bound.dtype
         floor = min(problem.tolerance, 0.01 * math.sqrt(problem.interior[0]))
         floor = max(floor, LEAST_FLOOR[dtype.itemsize])
-        gains = jnp.array(_gains(floor, problem.tolerance), dtype)
+        gains = jnp.array(_gains(floor, problem.tolerance ** (1 + problem.derivatives)), dtype)
         scale = relu.linear(r.f, PerLayer("linear_gain") * r.f)
         step = Block(
             problem.heads(r.f, r.f, -r.f, PerLayer("cubic_gain") * r.f),

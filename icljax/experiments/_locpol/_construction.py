@@ -74,7 +74,9 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
                 tables["solvers"].append(measured(labels, model, key, tasks))
         for dim, n in itertools.product(config.dims, config.sizes):
             bandwidth, error = reference.rate_bandwidth(n, SMOOTHNESS, dim, scale=1.5), 1 / n
-            model = construct.local_polynomial(dim, 2, bandwidth, n, BOUND, tolerance=error / BOUND)
+            model = construct.local_polynomial(
+                dim, 2, bandwidth, n, BOUND, tolerance=error / BOUND, derivatives=False
+            )
             labels = {"dim": dim, "n": n, "parameters": parameters(model)}
             labels["earlier"] = round(n ** (dim / (2 * SMOOTHNESS + dim)), 1)
             tables["sizes"].append(measured(labels, model, key, config.tasks))

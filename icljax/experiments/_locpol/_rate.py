@@ -56,7 +56,9 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
             bandwidth = reference.rate_bandwidth(n, alpha, dim, scale)
             scores = {"direct": _scores(None, prior, keys, bandwidth, degree, n)}
             if n <= config.transformer_longest:
-                model = construct.local_polynomial(dim, degree, bandwidth, n, BOUND, tolerance=1e-5)
+                model = construct.local_polynomial(
+                    dim, degree, bandwidth, n, BOUND, tolerance=1e-5, derivatives=False
+                )
                 some = keys[: config.transformer_tasks]
                 scores["transformer"] = _scores(model, prior, some, bandwidth, degree, n)
             for method, values in scores.items():

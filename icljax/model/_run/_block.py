@@ -17,14 +17,13 @@ from icljax._core.hardware import setting
 from icljax._core.numerics import matmul
 from icljax._core.scores import MAX_SCORES, Columns, Scores, combine, form, inverse_denominator
 from icljax.model._activations import ELEMENTWISE
+from icljax.model._implicit import Rows
 from icljax.model._layers import Attention, Block, FeedForward, Norm
 from icljax.model._maps import State, Writes, join, read, regroup, touched, write
 from icljax.model._own_attention import Causal
 from icljax.model._registers import Registers
 from icljax.model._run._dataflow import key_rows
 from icljax.model._run._positions import Places, look_up
-
-Rows = dict[str, State]  # the registers of the "context" rows and of the "query" rows
 
 
 class Settings(NamedTuple):

@@ -12,9 +12,10 @@ from jax.custom_derivatives import SymbolicZero
 from icljax._core.numerics import einsum, matmul
 from icljax._core.scores import Columns
 from icljax.model import _loops
+from icljax.model._implicit import Rows
 from icljax.model._layers import Attention, Block, Loop, Part
 from icljax.model._maps import touched
-from icljax.model._run._block import Formed, Rows, ScoreCache, Settings, run_block
+from icljax.model._run._block import Formed, ScoreCache, Settings, run_block
 from icljax.model._run._dataflow import Live, needed_before, written
 from icljax.model._transformer import Transformer
 
