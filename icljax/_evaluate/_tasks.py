@@ -12,6 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 from icljax._core import checks, hardware, spread
 from icljax._core.types import Context, PyTree
 from icljax._evaluate import _table, losses, sizes
+from icljax._evaluate._checks import check
 from icljax._evaluate._map import Plan, map_tasks, together
 from icljax._evaluate.losses import Loss
 from icljax.analysis import Estimate, Estimator
@@ -47,8 +48,9 @@ def evaluate(
             them by name. With metrics of your own, any pytree.
         prior: A prior, or a function of (key, n, m); or a dict of them by name.
         tasks: How many to draw.
-        context: A length, or the tuple (shortest, longest). A range pads each prompt with zeros,
-            so a function of your own must heed `prompt.mask`.
+        context: A length, or the tuple (shortest, longest). A range pads each prompt with zeros.
+            It is refused if that changes the answer of a function of yours, or if the prior's
+            points come in an order.
         queries: How many in each task.
         metrics: Names of `pretrain`'s losses, or a dict whose values may also be functions of
             (model, task). The default is those of "squared_error", "risk", "log_loss" and "crps"
@@ -137,6 +139,8 @@ def _evaluate(
     if not (traced := traced or hardware.any_traced(program.jaxpr.consts)):
         job = f"Scoring tasks={tasks} with context={context[1]} and queries={queries}"
         sizes.check_program(job, program, devices, "Lower one of them.")
+    asked = {f"The metric {name!r}": metric for name, metric in named.items()}
+    check(lambda model: model, model, prior, context, queries, asked or {"": None})
     results = scores(*arguments, plan)
     results = results if traced or len(devices) == 1 else spread.to_host(results)
     ok = checks.known(results["ok"].values) if "ok" in results else None

@@ -8,9 +8,17 @@ from jax import Array
 
 from icljax import analysis
 from icljax._core.types import PyTree
-from icljax.distributions import Binned, Categorical, Gaussian, JointGaussian, Point, Prediction
+from icljax.distributions import (
+    Binned,
+    Categorical,
+    Gaussian,
+    GaussianMixture,
+    JointGaussian,
+    Point,
+    Prediction,
+)
 from icljax.model import Transformer, bind, is_causal, predict, predict_prefixes
-from icljax.priors import Prior
+from icljax.priors import ClassPrior, FunctionPrior, Prior
 from icljax.prompt import Prompt, Task, keep
 
 # One of `NAMES`, or a function of (model, task).
@@ -24,9 +32,11 @@ _BY_LABEL: dict[str, Callable[[Any, Array], Array]] = {
     "squared_error": lambda out, y: (out.mean - y) ** 2,
     "brier": lambda out, y: out.brier(y),
 }
-NAMES = (*_BY_LABEL, "risk", "kl", "total_variation", "posterior_mean")
+OF_POSTERIORS = ("kl", "total_variation", "posterior_mean")
+NAMES = (*_BY_LABEL, "risk", *OF_POSTERIORS)
 ONLY_METRICS = ("accuracy", "calibration_error")
 _OF_CLASSES = ("brier", *ONLY_METRICS)
+_OF_NUMBERS = (Point, Gaussian, GaussianMixture, Binned)
 _METHODS = {"crps": "crps", "total_variation": "cdf"}
 SQUARED = ("squared_error", "risk", "posterior_mean")
 
@@ -46,7 +56,7 @@ def applicable(out: Prediction, task: Task) -> list[str]:
 def of_task(name: str, out: Prediction, task: Task, prior: Prior) -> Array:
     """What one task gives to `estimate`."""
     if name == "calibration_error":
-        _check_kind(name, out)
+        _check_kind(name, out, prior)
         return analysis.calibration_gaps(cast(Categorical, out), task.target)
     return score(name, out, task, prior).mean()
 
@@ -61,7 +71,7 @@ def estimate(metric: Loss, values: Array) -> analysis.Estimate:
 def score(name: str, out: Any, task: Task, prior: Prior) -> Array:  # noqa: ANN401
     """One number per query. `out` is any prediction that has the method which the score needs."""
     out = _marginal(out)
-    _check_kind(name, out)
+    _check_kind(name, out, prior)
     if name == "accuracy":
         return out.correct(task.target)
     if name not in SQUARED and not hasattr(out, method := _METHODS.get(name, "log_prob")):
@@ -85,7 +95,20 @@ def score(name: str, out: Any, task: Task, prior: Prior) -> Array:  # noqa: ANN4
     return jnp.where(exact.ok, exact.kl(out), jnp.nan)
 
 
-def _check_kind(name: str, out: Prediction) -> None:
+def _check_kind(name: str, out: Prediction, prior: Prior) -> None:
+    """The prediction, the score and the prior must agree on whether a label is a class."""
+    parts = prior._leaves()
+    if isinstance(out, _OF_NUMBERS) and all(isinstance(part, ClassPrior) for part in parts):
+        raise ValueError(
+            "The prior's labels are classes, but the model predicts a number. Give it "
+            f"head=heads.Categorical({max(part.classes for part in parts)}). A function of your "
+            "own should return icljax.Categorical(logits)."
+        )
+    if isinstance(out, Categorical) and any(isinstance(part, FunctionPrior) for part in parts):
+        raise ValueError(
+            "The prior's labels are numbers, but the model predicts a class. Give it another head "
+            "than heads.Categorical, or make classes with priors.Cut or priors.Linked."
+        )
     if not isinstance(out, Categorical) and name in _OF_CLASSES:
         raise ValueError(f"{name!r} is for classes. Give the model a heads.Categorical.")
     if isinstance(out, Categorical) and name not in ("log_loss", "kl", *_OF_CLASSES):

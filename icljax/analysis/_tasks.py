@@ -12,8 +12,8 @@ from icljax._core import checks
 from icljax._core.limits import check_count, check_memory
 from icljax._core.types import Context, PyTree
 from icljax.distributions import Prediction
-from icljax.model import Transformer
-from icljax.priors import PriorLike, as_prior, context_range, draw
+from icljax.model import Transformer, check_padding
+from icljax.priors import PriorLike, as_prior, check_order, context_range, draw, padded_example
 from icljax.prompt import Prompt
 
 # A model, or a function from a prompt to a prediction or to means.
@@ -39,11 +39,17 @@ def each_task(
     """Stacks the function's results on fresh tasks."""
     checks.key(key)
     prior, tasks = as_prior(prior), task_count(tasks)
+    context = context_range(context)
 
     def one(key: PRNGKeyArray) -> PyTree:
-        return function(draw(key, prior, context_range(context), queries))
+        return function(draw(key, prior, context, queries))
 
     results = jax.tree.leaves(jax.eval_shape(one, key))
     size = tasks * sum(math.prod(a.shape) * a.dtype.itemsize for a in results)
     check_memory(f"Measuring {tasks:,} tasks", 3 * size, "Lower tasks or queries.")
+    check_order(prior, context, queries)
+    if (task := padded_example(prior, context, queries)) is not None:
+        check_padding(
+            "A function's result", lambda t, p: function(t.replace(prompt=p)), task, task.prompt
+        )
     return jax.lax.map(one, jax.random.split(key, tasks))

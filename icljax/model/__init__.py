@@ -12,6 +12,7 @@ from icljax.model._layers import Attention, Block, FeedForward, Loop, Norm, Part
 from icljax.model._learnable import learnable
 from icljax.model._maps import Map, PerLayer, State, Tied, concat, width
 from icljax.model._networks import Network, as_network, function_of, is_plain, module_of
+from icljax.model._padding import check_padding
 from icljax.model._predict import predict
 from icljax.model._registers import Registers
 from icljax.model._reuse import Encoded, encode, is_causal, predict_prefixes

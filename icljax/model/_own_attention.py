@@ -14,6 +14,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from icljax._core import limits
 from icljax._core.scores import MAX_SCORES, map_blocks
+from icljax.model._padding import check_attention
 
 Causal: TypeAlias = bool | str  # "strict" hides a row's own key too
 _CALLS = ("jit", "custom_jvp_call")
@@ -39,6 +40,8 @@ def attend(
     m, n = len(q), len(k)
     job = f"An attention function of {m:,} tokens and {n:,} keys"
     limits.check_memory(job, m * n * q.dtype.itemsize, "The built-in kinds need less.")
+    if mask is not None or causal == "strict":
+        check_attention(function, k.shape[1], v.shape[1], q.dtype, bool(causal))
     kept, positional = (
         jnp.ones(n, bool) if mask is None else mask,
         _may_read_positions(function, q, k, v),

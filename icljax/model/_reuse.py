@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from icljax._core import checks, limits
@@ -16,6 +17,7 @@ from icljax.distributions import Diagnostics, Gaussian, JointGaussian, Predictio
 from icljax.model import _arithmetic, _loops
 from icljax.model._layers import Attention, Block
 from icljax.model._maps import State
+from icljax.model._padding import check_padding
 from icljax.model._predict import (
     check_arguments,
     conclude,
@@ -79,9 +81,10 @@ def predict_prefixes(model: Transformer | Callable, prompt: Prompt) -> Any:  # n
     """Predicts each context label from the points before it, in one compiled program.
 
     A causal model takes one pass. Any other model, or a function of a prompt, runs once for each
-    point with the later ones masked, and so does a target that judges a causal one. The result has
-    one entry per context point, and the prompt's queries are ignored. `ok` is false on padding, and
-    at the first point unless the model has a prior to give.
+    point with the later ones masked, and so does a target that judges a causal one. A function
+    whose answer that padding changes is refused. The result has one entry per context point, and
+    the prompt's queries are ignored. `ok` is false on padding, and at the first point unless the
+    model has a prior to give.
 
     >>> model = icl.init(jax.random.key(0), dim=1, width=16, depth=2, causal=True)
     >>> print(icl.predict_prefixes(model, icl.Prompt([0, 1, 2], [1, 0, 1], query=[])).ok)
@@ -91,7 +94,9 @@ def predict_prefixes(model: Transformer | Callable, prompt: Prompt) -> Any:  # n
         checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
         job = f"Predicting each of {len(prompt.x):,} points from those before it"
         each = jax.jit(functools.partial(_point_by_point, model))
-        return limits.call(job, "Use fewer points.", each, prompt)
+        out = limits.call(job, "Use fewer points.", each, prompt)
+        _check_function(model, prompt)  # only now, when it is known not to be too large
+        return out
     check_arguments(model, prompt)
     return _arithmetic.call(_predict_prefixes, model, prompt)
 
@@ -158,15 +163,32 @@ def _predict_prefixes(model: Transformer, prompt: Prompt) -> Prediction:
     return out
 
 
+def _check_function(function: Callable, prompt: Prompt) -> None:
+    """Tries it on the first half of the context, padded as `_point_by_point` pads it."""
+
+    def answer(_: None, half: Prompt) -> Prediction:
+        return predict(function, _cleared(half))
+
+    n = len(prompt.x)
+    if n > 1:
+        half = sanitize(prompt)[0]
+        half._set(query=half.x[-1:], mask=np.arange(n) < n // 2)
+        check_padding("The function's prediction", answer, None, half)
+
+
+def _cleared(prompt: Prompt) -> Prompt:
+    """With zeros for padding, so that no function can see the hidden labels."""
+    mask = keep(prompt)
+    return prompt.replace(x=jnp.where(mask[:, None], prompt.x, 0), y=jnp.where(mask, prompt.y, 0))
+
+
 def _point_by_point(model: Transformer | Callable, prompt: Prompt) -> Prediction:
     rows, (prompt, _) = jnp.arange(len(prompt.x)), sanitize(prompt)
     kept = keep(prompt)
 
     def one(row: Array) -> Prediction:
-        # Cleared, or a function that ignored the mask would see the label.
         mask = kept & (jnp.arange(len(kept)) < row)
-        x, y = jnp.where(mask[:, None], prompt.x, 0), jnp.where(mask, prompt.y, 0)
-        out = predict(model, Prompt(x, y, prompt.x[row, None], mask))
+        out = predict(model, _cleared(Prompt(prompt.x, prompt.y, prompt.x[row, None], mask)))
         if isinstance(out, JointGaussian):
             out = Gaussian(out.mean, out.variance, out.diagnostics)
         out._set(diagnostics=gathered(out.diagnostics, Diagnostics(empty=~kept[row]), shape=(1,)))

@@ -10,9 +10,9 @@ from icljax.priors._base import (
     is_built_in,
 )
 from icljax.priors._besov import Besov
-from icljax.priors._classes import Cut, Linked, Logistic
+from icljax.priors._classes import ClassPrior, Cut, Linked, Logistic
 from icljax.priors._combine import FixedPrompts, Mixture, Pool, alike, population
-from icljax.priors._draw import context_range, draw
+from icljax.priors._draw import context_range, draw, examples, padded_example
 from icljax.priors._functions import (
     GP,
     DecisionTree,
@@ -23,6 +23,7 @@ from icljax.priors._functions import (
 )
 from icljax.priors._inputs import Ball, Normal, Uniform
 from icljax.priors._multi_index import MultiIndex
+from icljax.priors._order import check_order
 from icljax.priors._processes import Processes
 from icljax.priors._shift import chi_square, shifted
 from icljax.priors._smooth import Fourier, Holder

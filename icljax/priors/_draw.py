@@ -2,12 +2,15 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from icljax._core import checks
+from icljax._core import checks, probes
 from icljax._core.types import Context, Count
 from icljax.priors._base import Drawn, Prior
 from icljax.prompt import Task, keep
+
+_CANDIDATES = 32  # for a padded example
 
 
 def context_range(context: Context) -> tuple[int, int]:
@@ -44,3 +47,25 @@ def draw(
     # Cleared, or a function that ignored the mask would see the whole context.
     x, y = jnp.where(mask[:, None], task.prompt.x, 0), jnp.where(mask, task.prompt.y, 0)
     return task.replace(prompt=task.prompt.replace(x=x, y=y, mask=mask))
+
+
+def examples(prior: Prior, context: tuple[int, int], queries: int, count: int) -> Drawn | None:
+    """Some tasks to look at, stacked in NumPy arrays, or None if `run_now` cannot draw them."""
+
+    def tasks(prior: Prior, seed: int) -> Drawn:
+        keys = jax.random.split(jax.random.key(seed), count)
+        return jax.lax.map(lambda key: draw(key, prior, context, queries), keys)
+
+    return probes.run_now(tasks, prior, 0)
+
+
+def padded_example(prior: Prior, context: tuple[int, int], queries: int) -> Task | None:
+    """A task that is as near to half padding as can be found, or None if none is padded."""
+    like = jax.eval_shape(lambda: draw(jax.random.key(0), prior, context, queries))
+    if not isinstance(like, Task) or like.prompt.mask is None:
+        return None
+    if (tasks := examples(prior, context, queries, _CANDIDATES)) is None:
+        return None
+    shares = tasks.prompt.mask.mean(axis=1) if like.prompt.y.size else np.zeros(1)
+    best = np.abs(shares - 0.5).argmin()
+    return jax.tree.map(lambda a: a[best], tasks) if 0 < shares[best] < 1 else None

@@ -15,6 +15,7 @@ from icljax.model import Transformer, gather, hoisted, with_hoisted
 from icljax.prompt import Task, keep
 from icljax.train import _trainable
 from icljax.train._batches import Batch
+from icljax.train._checks import check
 from icljax.train._gradient import of_slices
 from icljax.train._recipe import Recipe
 from icljax.train._trainable import Trainable
@@ -54,7 +55,21 @@ def start(key: PRNGKeyArray, params: PyTree, recipe: Recipe, trainable: Trainabl
     """The state before the first step.
 
     For a model fresh from `init`, this measures the prior's scales with `key` and stores them.
+
+    Raises:
+        ValueError: If padding changes the answer of a network or a loss of yours, or if the context
+            varies and the prior's points come in an order.
     """
+    state = unchecked_start(key, params, recipe, trainable)
+    if not hardware.any_traced():
+        check(state.params, recipe, trainable)
+    return state
+
+
+def unchecked_start(
+    key: PRNGKeyArray, params: PyTree, recipe: Recipe, trainable: Trainable = None
+) -> State:
+    """For a caller that needs the state's shapes first, and calls `check` itself."""
     checks.key(key)
     flags = _trainable.select(params, trainable)
     params = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), params)

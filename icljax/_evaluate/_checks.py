@@ -1,0 +1,66 @@
+"""What is tried on a few tasks before a model is trained or scored on many."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import jax
+
+from icljax import heads
+from icljax._core import probes
+from icljax._core.types import PyTree
+from icljax._evaluate import losses
+from icljax._evaluate.losses import Loss
+from icljax.distributions import check_classes
+from icljax.model import Transformer, check_padding, function_of, predict
+from icljax.priors import Prior, check_order, examples, is_built_in, padded_example
+from icljax.prompt import Prompt, Task
+
+_CLASS_TASKS = 256
+
+
+def check(
+    build: Callable[[PyTree], PyTree],
+    params: PyTree,
+    prior: Prior,
+    context: tuple[int, int],
+    queries: int,
+    scores: Mapping[str, Loss | None],
+    trainable: tuple[bool, ...] = (),
+) -> None:
+    """Refuses what would otherwise give wrong numbers in silence. It works under jit and vmap too.
+
+    Args:
+        build, params: The model is `build(params)`.
+        prior, context, queries: Decide the tasks.
+        scores: The losses or metrics, by what an error should call them. None is the default.
+        trainable: Which leaves of `params` are about to train.
+    """
+    functions: dict[str, Callable] = {name: f for name, f in scores.items() if callable(f)}
+    if named := [score for score in scores.values() if not callable(score)]:
+        models: list = []  # traced, so that a constructor checks no values
+        jax.eval_shape(lambda params: models.append(build(params)), params)
+        _check_labels(models[0], prior, context, queries)
+        if callable(models[0]):
+            functions["The model's prediction"] = lambda model, task: predict(model, task.prompt)
+        if {*named} & {*losses.OF_POSTERIORS} and not is_built_in(prior):
+            functions["The prior's posterior"] = lambda _, task: prior.posterior(task.prompt)
+
+    def answer(function: Callable, given: tuple[PyTree, Task], prompt: Prompt) -> PyTree:
+        return function(function_of(build(given[0])), given[1].replace(prompt=prompt))
+
+    check_order(prior, context, queries)
+    if functions and (task := padded_example(prior, context, queries)) is not None:
+        for name, function in functions.items():
+            check_padding(
+                name, functools.partial(answer, function), (params, task), task.prompt, trainable
+            )
+
+
+def _check_labels(model: PyTree, prior: Prior, context: tuple[int, int], queries: int) -> None:
+    """In the compiled program, a label that is not one of the head's classes only gives NaN."""
+    head = model.head if isinstance(model, Transformer) else None
+    if isinstance(head, heads.Categorical) and not probes.is_traced(prior):
+        tasks = examples(prior, context, queries, _CLASS_TASKS)
+        if isinstance(tasks, Task):
+            check_classes(tasks.prompt.y, head.classes, tasks.prompt.mask)
+            check_classes(tasks.target, head.classes)
