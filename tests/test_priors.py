@@ -69,6 +69,17 @@ def test_sparse_weights_and_tree_leaves():
     assert max(len(np.unique(y)) for y in labels) == 4
 
 
+@pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
+def test_finite_sets_stay_finite_under_vmap_with_any_kind_of_key(impl):
+    key = jax.random.key(0, impl=impl)
+    pool, keys = priors.Pool(key, priors.Linear(2, 1e-4), size=2), jax.random.split(key, 64)
+    pooled = jax.vmap(lambda key: pool.sample(key, 8))(keys)
+    assert len(np.unique(weights(pooled).round(1), axis=0)) == 2
+    helpers.close(jax.vmap(pool.posterior)(pooled.prompt).mean, pooled.truth, 1e-5)
+    fixed = priors.FixedPrompts(key, priors.Linear(2), size=2)
+    assert len(np.unique(jax.vmap(lambda key: fixed.sample(key, 8))(keys).target)) == 2
+
+
 def test_a_pool_repeats_functions_and_fixed_prompts_repeat_everything():
     pooled = draw(priors.Pool(KEY, priors.Linear(2), size=3), 60)
     assert len(np.unique(weights(pooled).round(2), axis=0)) == 3

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from icljax._core import checks, hardware, spread
+from icljax._core.keys import threefry
 from icljax._core.types import Context, PyTree
 from icljax._evaluate import _table, losses, sizes
 from icljax._evaluate._checks import check
@@ -185,7 +186,7 @@ def _scores(
         found |= {name: losses.of_task(m, out, task, prior) for name, m in named.items()}
         return found | {"ok": 1 - jnp.mean(~out.ok, dtype=out.mean.dtype)}
 
-    values = map_tasks(one, model, jnp.arange(tasks), (key, prior), plan)
+    values = map_tasks(one, model, jnp.arange(tasks), (threefry(key), prior), plan)
     return {name: losses.estimate(dict(metrics).get(name, name), a) for name, a in values.items()}
 
 

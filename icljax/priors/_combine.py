@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from icljax._core import checks
+from icljax._core.keys import threefry
 from icljax._core.limits import check_count
 from icljax._core.pytree import static
 from icljax._core.types import Count, Numbers
@@ -139,7 +140,10 @@ class _Finite(Prior):
         return self.prior._leaves()
 
     def _member(self, key: PRNGKeyArray) -> PRNGKeyArray:
-        return jax.random.fold_in(self.key, jax.random.randint(key, (), 0, self.size))
+        return self._key_of(jax.random.randint(key, (), 0, self.size))
+
+    def _key_of(self, index: Array) -> PRNGKeyArray:
+        return jax.random.fold_in(threefry(self.key), index)
 
 
 class Pool(_Finite):
@@ -179,7 +183,7 @@ class Pool(_Finite):
         prior._check_hypotheses(self.size, prompt, "Lower size, or use the prior's posterior.")
 
         def given(index: Array) -> Components:
-            return prior._given(jax.random.fold_in(self.key, index), prompt)
+            return prior._given(self._key_of(index), prompt)
 
         return hypotheses.each(given, jnp.arange(self.size), jnp.ones(self.size))
 

@@ -123,9 +123,12 @@ class Recipe(Pytree):
             options = {n: v for n in ("remat", "bfloat16", "precision") if (v := getattr(self, n))}
             model = model.replace(**options)
             return self._loss(model if callable(self.loss) else fusing(model), task)
+        precision = self.precision or jax.default_matmul_precision.value
         if self.bfloat16:
-            model = jax.tree.map(_halve, model)
-        with jax.default_matmul_precision(self.precision or jax.default_matmul_precision.value):
+            # The prompt keeps its digits, which raw units need. Beside it, a layer would promote
+            # bfloat16 weights to float32 again, so the products are asked for by name.
+            model, precision = jax.tree.map(_halve, model), "BF16_BF16_F32"
+        with jax.default_matmul_precision(precision):
             loss = (jax.checkpoint(self._loss) if self.remat else self._loss)(model, task, key)
         return loss.astype(jnp.float32) if self.bfloat16 else loss
 

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from icljax._core import checks, hardware, spread
+from icljax._core.keys import threefry
 from icljax._core.pytree import Pytree, static
 from icljax._core.types import PyTree, Scalar
 from icljax._evaluate import losses
@@ -83,7 +84,8 @@ def unchecked_start(
 def step(key: PRNGKeyArray, state: State, recipe: Recipe) -> tuple[State, Info]:
     """Draws a batch from `key` and takes one step of the optimiser. Call it under `jax.jit`.
 
-    Task i comes from `fold_in(key, i)`, whatever the devices and the micro-batch.
+    Task i comes from `fold_in(key, i)`, whatever the devices and the micro-batch. A key of another
+    kind than JAX's default, such as `rbg`, is first turned into one of that kind.
 
     >>> import optax
     >>> recipe = icl.train.Recipe(icl.priors.Linear(dim=2), optax.adam(1e-2), context=8)
@@ -114,7 +116,7 @@ def step(key: PRNGKeyArray, state: State, recipe: Recipe) -> tuple[State, Info]:
     tasks, devices, direct = None, recipe.devices, recipe._is_direct(state.params)
     if isinstance(batch := recipe.prior, Batch):  # each device gets only its share of these
         tasks, recipe = batch.tasks, recipe.replace(prior=Batch(None), batch_size=batch.size)
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(recipe.batch_size))
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(threefry(key), jnp.arange(recipe.batch_size))
     specs, whole = spread.specs(leaves, devices, recipe.shard), jax.P()
     split = any(map(any, specs))
     copies = hoisted(state.params) if direct and devices[0].platform == "cpu" and not split else []

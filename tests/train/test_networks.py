@@ -20,7 +20,8 @@ OPTIONS = {"batch_size": 8, "context": 16, "queries": 4, "optimizer": optax.sgd(
 
 def features(prompt):
     """The prediction after a gradient step, by coordinate."""
-    return prompt.query * jnp.mean(prompt.x * prompt.y[:, None], axis=0, keepdims=True)
+    kept = None if prompt.mask is None else prompt.mask[:, None]
+    return prompt.query * jnp.mean(prompt.x * prompt.y[:, None], 0, keepdims=True, where=kept)
 
 
 class NNX(nnx.Module):
@@ -66,6 +67,13 @@ each_library = pytest.mark.parametrize("kind", [NNX, Linen, Equinox])
 def kernel_of(run):
     (kernel,) = jax.tree.leaves(run.params)
     return kernel
+
+
+@each_library
+def test_a_module_that_heeds_the_mask_trains_on_a_range_with_dropout(kind):
+    """The best weight is 1/E[1 + 3/n] = 0.90, times the 0.9 that dropout keeps."""
+    options = OPTIONS | {"batch_size": 64, "context": (8, 64), "optimizer": optax.sgd(0.02)}
+    close(kernel_of(icl.pretrain(KEY, kind(0.1), PRIOR, 150, **options)), 0.81, 0.04)
 
 
 @each_library
@@ -122,6 +130,26 @@ def test_a_loss_of_your_own_gets_a_function_with_dropout(kind):
 
     runs = [icl.pretrain(KEY, kind(0.3), PRIOR, 3, **OPTIONS, loss=f) for f in (loss, None)]
     close(*map(kernel_of, runs), 1e-5)
+
+
+@each_library
+def test_bfloat16_reaches_every_product_of_a_module(kind):
+    def products(bfloat16):
+        def train(key):
+            options = OPTIONS | {"bfloat16": bfloat16, "devices": jax.devices()[:1]}
+            return icl.pretrain(key, kind(0.0), PRIOR, 10, **options).params
+
+        lines = jax.jit(train).lower(KEY).as_text().splitlines()
+        found = [line for line in lines if "dot_general" in line and "HIGHEST" not in line]
+        return ["lhs_precision_type = bf16, rhs_precision_type = bf16" in f for f in found], train(
+            KEY
+        )
+
+    (halved, weights), (whole, expected) = products(True), products(False)
+    assert len(halved) >= 2  # forward and backward; the prior's own products are at full precision
+    assert all(halved)
+    assert not any(whole)
+    close(weights, expected, 2e-2)
 
 
 def test_a_distribution_trains_by_its_log_loss():

@@ -1,3 +1,5 @@
+import functools
+
 import chex
 import helpers
 import jax
@@ -76,6 +78,17 @@ def test_seeds_and_learning_rates_under_vmap():
     helpers.close(jax.tree.map(lambda a: a[1], runs), train(4, 0.01), 1e-5)
     rates_alone = jax.vmap(lambda rate: train(4, rate))(jnp.array([0.1, 0.01]))
     helpers.close(rates_alone.losses[1], runs.losses[1], 1e-5)
+
+
+def test_rbg_keys_give_the_same_tasks_in_any_micro_batch():
+    def loss(seed, micro_batch):
+        options = {"loss": lambda w, task: w * task.target.sum(), "micro_batch": micro_batch}
+        recipe, key = Recipe(Linear(1), optax.sgd(0), 4, 1, **options, **ONE), rbg(seed)
+        return jax.jit(icl.train.step)(key, icl.train.start(key, 1.0, recipe), recipe)[1].loss
+
+    rbg = functools.partial(jax.random.key, impl="rbg")
+    helpers.close(alone := loss(0, 1), loss(0, 4), 1e-5)
+    assert alone != loss(1, 1)
 
 
 def test_any_pytree_any_task_and_any_loss():
