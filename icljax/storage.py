@@ -31,11 +31,6 @@ SHIPPED = {
     "besov-d1": (16, 256),
     "tabular-d16": (32, 200),
 }
-# In standard deviations. Uniform inputs end at 1.73, and 20,000 tasks' labels at 7.4 and 5.7.
-_LIMITS = {
-    "fourier-d3": {"x_limit": 2.2, "y_limit": 12.0},
-    "besov-d1": {"x_limit": 2.2, "y_limit": 9.0},
-}
 
 
 def save(path: str | os.PathLike, model: Transformer | TokenModel) -> None:
@@ -117,19 +112,18 @@ def pretrained(name: str, *, dtype: DTypeLike | None = None) -> Transformer:
     "besov-d1" is a standard softmax model for the equal mixture of `priors.Besov(1, 1.0, α, 9)`
     over α = 0.5, 1, 2 and 3, trained on 16 to 256 points. It predicts a mean.
 
-    Those two flag as `out_of_range` an x more than 0.14 outside [0, 1], and a label beyond any
-    that their priors draw. `model.embedding` holds those limits.
-
     "tabular-d16" is a standard softmax model for `priors.Tabular()`, trained on 32 to 200 rows. It
     predicts one of 10 classes from 16 standardised columns, of which any may be 0. On a real table,
     run it through `icljax.sklearn.PretrainedClassifier`.
+
+    The three standard models flag as `out_of_range` a prompt unlike any that their priors draw, as
+    a model that you train does.
 
     >>> icl.pretrained("gp-d16").depth
     32
     """
     checks.one_of("name", name, SHIPPED)
-    model = load(Path(__file__).parent / "weights" / f"{name}.safetensors", dtype=dtype)
-    return model.replace(embedding=model.embedding.replace(**_LIMITS.get(name, {})))
+    return load(Path(__file__).parent / "weights" / f"{name}.safetensors", dtype=dtype)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """From a prompt to the first residual stream."""
 
-import math
 from typing import TYPE_CHECKING
 
 import jax
@@ -8,16 +7,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from icljax._core import checks
-from icljax._core.numerics import divide, matmul
+from icljax._core.numerics import cast, divide, matmul
 from icljax._core.pytree import Pytree, static
 from icljax._core.types import Scalar
 from icljax.distributions import is_class
 from icljax.heads import Categorical, Head
+from icljax.model import _ranges
 from icljax.model._maps import State, Weight, width
 from icljax.model._registers import Registers
 from icljax.prompt import Prompt, keep
 
-_FAR_X, _FAR_Y = 10.0, 15.0  # standard deviations
+_FAR_X, _FAR_Y = 10.0, 15.0  # standard deviations, for a model that was saved with no ranges
 
 
 class Embedding(Pytree, tag="embedding"):
@@ -36,13 +36,14 @@ class Embedding(Pytree, tag="embedding"):
         projection: If given, the stream is (x, y, one, is_query, sines, cosines) times this
             matrix, whatever the registers' names.
         x_limit, y_limit: A prompt is `out_of_range` if a shifted and scaled value passes these.
-            Once training has measured the scales, so is one with a query beyond 10, or with a
-            context whose root mean square is beyond about 5 in x or 7.5 in y. `math.inf` turns
-            both tests off.
+            Each takes the place of what `ranges` holds for x or for y, so `math.inf` lifts that.
         position: What the register `position` holds. "index" counts the context's points from 0,
             without its padding, and is n on a query. "one_hot" is a 1 in that column, and all 0 on
             a query. A context longer than the register is wide is refused, or is `out_of_range` if
             its mask is traced.
+        ranges: What training has measured of its prompts: how far the inputs and the labels reach,
+            and the labels' mean and deviation within a context. A prompt beyond these is
+            `out_of_range`. Further training only widens them.
     """
 
     dim: int = static()
@@ -57,7 +58,8 @@ class Embedding(Pytree, tag="embedding"):
     x_limit: float | None = static(default=None)
     y_limit: float | None = static(default=None)
     position: str | None = static(default=None)
-    _constants = ("x_shift", "x_scale", "y_shift", "y_scale", "calibrated")
+    ranges: Array | None = None
+    _constants = ("x_shift", "x_scale", "y_shift", "y_scale", "calibrated", "ranges")
 
     if TYPE_CHECKING:
 
@@ -112,13 +114,9 @@ class Embedding(Pytree, tag="embedding"):
         return jnp.stack(flags).any(axis=0) if flags else None
 
     def _far(self, prompt: Prompt, prefixes: bool, classes: bool) -> Array | None:
-        if self.calibrated is None and self.x_limit is None and self.y_limit is None:
+        if all(a is None for a in (self.calibrated, self.x_limit, self.y_limit, self.ranges)):
             return None
-        (shift, scale), origin, kept = self._label_units(), self._origin(prompt), keep(prompt)
-        # A model trained by a loop of the user's has unit scales.
-        moved = (shift != 0) | (scale != 1)
-        moved = jnp.any(self.x_scale != 1) if classes and self.x_scale is not None else moved
-        measured = self.calibrated is not None and (self.calibrated > 0) & moved
+        x, y, query, kept = points = self._points(prompt, classes)
 
         def total(values: Array) -> Array:
             values = jnp.where(kept[:, None], values.astype(prompt.dtype), 0)
@@ -126,19 +124,44 @@ class Embedding(Pytree, tag="embedding"):
                 return jnp.cumsum(jnp.vstack([jnp.zeros_like(values[:1]), values[:-1]]), axis=0)
             return values.sum(axis=0, keepdims=True)
 
-        def beyond(context: Array, query: Array, limit: float | None, far: float) -> Array:
-            limit, far = (math.inf, far) if limit is None else (limit, max(far, limit))
-            # A heavy tail may put one point of many far out, so those are judged together.
-            unusual = total(context**2) > (total(jnp.ones_like(context)) + 3) * (far / 2) ** 2
-            unusual |= jnp.abs(query) > far
-            past = (total(jnp.abs(context) > limit) > 0) | (jnp.abs(query) > limit)
-            return ((measured & unusual) | past).any(axis=1)
+        def past(context: Array, query: Array, limit: float) -> Array:
+            return ((total(jnp.abs(context) > limit) > 0) | (jnp.abs(query) > limit)).any(axis=1)
 
+        def unusual(context: Array, query: Array, far: float) -> Array:
+            wide = total(context**2) > (total(jnp.ones_like(context)) + 3) * (far / 2) ** 2
+            return self._has_scales(classes) & (wide | (jnp.abs(query) > far)).any(axis=1)
+
+        inputs, labels = (x, query), (y[:, None], jnp.zeros_like(query[:, :1]))
+        if self.ranges is None:
+            far_x, far_y = unusual(*inputs, _FAR_X), unusual(*labels, _FAR_Y)
+        else:
+            far_x, far_y = _ranges.outside(self.ranges, points, prefixes)
+        far_x = far_x if self.x_limit is None else past(*inputs, self.x_limit)
+        return far_x | (far_y if self.y_limit is None else past(*labels, self.y_limit))
+
+    def _has_scales(self, classes: bool) -> Array | bool:
+        """A model that a loop of the user's has trained is `calibrated`, but keeps unit scales."""
+        shift, scale = self._label_units()
+        moved = (shift != 0) | (scale != 1)
+        moved = jnp.any(self.x_scale != 1) if classes and self.x_scale is not None else moved
+        return self.calibrated is not None and (self.calibrated > 0) & moved
+
+    def _points(self, prompt: Prompt, classes: bool) -> _ranges.Points:
+        """The prompt in the model's units. Classes have no size, so each counts as 0."""
+        (shift, scale), origin = self._label_units(), self._origin(prompt)
         x, query = (self._scaled(points, origin) for points in (prompt.x, prompt.query))
-        if classes:
-            return beyond(x, query, self.x_limit, _FAR_X)
-        y, unlabelled = (prompt.y[:, None] - shift) / scale, jnp.zeros_like(query[:, :1])
-        return beyond(x, query, self.x_limit, _FAR_X) | beyond(y, unlabelled, self.y_limit, _FAR_Y)
+        y = jnp.zeros_like(prompt.y) if classes else (prompt.y - shift) / scale
+        return _ranges.Points(x, y, query, keep(prompt))
+
+    def _range_of(self, head: Head, prompt: Prompt) -> Array:
+        points = cast(self, prompt.dtype)._points(prompt, isinstance(head, Categorical))
+        return _ranges.of_task(points)
+
+    def _widened(self, more: Array) -> "Embedding":
+        """With `ranges` that also hold these results of `_range_of`, stacked."""
+        assert self.calibrated is not None
+        old = _ranges.unmeasured(self.calibrated.dtype) if self.ranges is None else self.ranges
+        return self.replace(ranges=_ranges.widened(old, more))
 
     def _features(self) -> set[str]:
         """The names of the registers that it fills, unless it has a projection."""

@@ -12,6 +12,7 @@ from icljax._core import checks, limits, spread
 from icljax._core.numerics import cast, float_type
 from icljax.heads import Categorical, Head, Point
 from icljax.kernels import RBF
+from icljax.model import _ranges
 from icljax.model._embedding import Embedding
 from icljax.model._layers import Attention, Block, FeedForward, Loop, Norm
 from icljax.model._maps import Map, PerLayer
@@ -42,7 +43,8 @@ def init(
     """A pre-norm transformer in which each point is a token, and queries see only the context.
 
     The model starts with unit scales for x and y. Its first training run measures the prior's
-    and stores them, so prompts and predictions are always in raw units.
+    and stores them, so prompts and predictions are always in raw units. Training also measures
+    the range of its prompts, and the model then flags any that lie beyond it.
 
     Args:
         key: Seeds the weights.
@@ -153,6 +155,7 @@ def init(
         y_shift=None if isinstance(head, Categorical) else jnp.zeros((), dtype),
         y_scale=None if isinstance(head, Categorical) else jnp.ones((), dtype),
         calibrated=jnp.zeros((), dtype),
+        ranges=_ranges.unmeasured(dtype),
         frequencies=normal(frequency_key, dim, fourier_features, dim) if fourier_features else None,
         projection=gains * normal(projection_key, features, width, dim + 2),
     )

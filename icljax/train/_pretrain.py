@@ -23,12 +23,13 @@ from icljax.priors import Drawn, PriorLike
 from icljax.prompt import Task
 from icljax.train import _dispatch, _optimizer, _report, _signals
 from icljax.train._batches import Feed, are_batches
+from icljax.train._calibration import CALIBRATION_TASKS
 from icljax.train._checkpoint._fingerprint import fingerprint, name_of
 from icljax.train._checkpoint._folder import checkpoints
 from icljax.train._curriculum import Curriculum
 from icljax.train._driver import Callback, Driver, Run
 from icljax.train._recipe import Recipe
-from icljax.train._step import CALIBRATION_TASKS, State, floats, start
+from icljax.train._step import State, floats, start
 from icljax.train._trainable import Trainable
 
 if TYPE_CHECKING:

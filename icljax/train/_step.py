@@ -12,10 +12,10 @@ from icljax._core.keys import threefry
 from icljax._core.pytree import Pytree, static
 from icljax._core.types import PyTree, Scalar
 from icljax._evaluate import losses
-from icljax.model import Transformer, gather, hoisted, with_hoisted
-from icljax.prompt import Task, keep
+from icljax.model import gather, hoisted, with_hoisted
 from icljax.train import _trainable
 from icljax.train._batches import Batch
+from icljax.train._calibration import calibrated, having_seen, without_ranges
 from icljax.train._checks import check
 from icljax.train._gradient import of_slices
 from icljax.train._recipe import Recipe
@@ -24,7 +24,6 @@ from icljax.train._trainable import Trainable
 if TYPE_CHECKING:
     import optax
 
-CALIBRATION_TASKS = 256
 _DROPOUT = 0x64726F70  # keeps its key apart from those that draw the task
 
 
@@ -55,7 +54,8 @@ class Info(NamedTuple):
 def start(key: PRNGKeyArray, params: PyTree, recipe: Recipe, trainable: Trainable = None) -> State:
     """The state before the first step.
 
-    For a model fresh from `init`, this measures the prior's scales with `key` and stores them.
+    For a model fresh from `init`, this measures the prior's scales with `key` and stores them. For
+    one from `init`, fresh or not, it also widens `embedding.ranges` to hold the prior's prompts.
 
     Raises:
         ValueError: If padding changes the answer of a network or a loss of yours, or if the context
@@ -63,7 +63,7 @@ def start(key: PRNGKeyArray, params: PyTree, recipe: Recipe, trainable: Trainabl
     """
     state = unchecked_start(key, params, recipe, trainable)
     if not hardware.any_traced():
-        check(state.params, recipe, trainable)
+        check(params, recipe, trainable)
     return state
 
 
@@ -72,12 +72,12 @@ def unchecked_start(
 ) -> State:
     """For a caller that needs the state's shapes first, and calls `check` itself."""
     checks.key(key)
-    flags = _trainable.select(params, trainable)
+    chosen = dict(zip(_paths(params), _trainable.select(params, trainable), strict=True))
     params = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), params)
     if not all(hasattr(leaf, "shape") or np.isscalar(leaf) for leaf in _built(params, recipe)):
         raise ValueError("build must return a pytree of arrays. Make anything else inside loss.")
-    if isinstance(params, Transformer):
-        params = _calibrated(key, params, recipe)
+    params = calibrated(key, params, recipe)  # a model from an old file gains a leaf here
+    flags = tuple(chosen.get(path, False) for path in _paths(params))
     return State(params, recipe.optimizer.init(floats(params)), jnp.zeros((), jnp.int32), flags)
 
 
@@ -141,19 +141,24 @@ def step(key: PRNGKeyArray, state: State, recipe: Recipe) -> tuple[State, Info]:
         updates, optimizer = recipe._update(
             floats(gradient), state.optimizer, weights, value / unit
         )
-    floating = [i for i, leaf in enumerate(leaves) if floats(leaf) is not None]
-    stepped = zip(floating, jax.tree.leaves(optax.apply_updates(weights, updates)), strict=True)
-    moved = {i: leaf for i, leaf in stepped if i in free}
+    stepped = dict(jax.tree.leaves_with_path(optax.apply_updates(weights, updates)))
+    moved = {i: stepped[path] for i, path in enumerate(_paths(state.params)) if i in free}
     ok = jnp.isfinite(value) & jnp.isfinite(norm)
     ok &= jnp.stack([jnp.isfinite(leaf).all() for leaf in moved.values()]).all()
-    after = State(merged(moved, leaves), optimizer, state.step + 1, state.trainable)
+    params = having_seen(merged(moved, leaves), tasks)
+    after = State(params, optimizer, state.step + 1, state.trainable)
     after = jax.tree.map(lambda new, old: jnp.where(ok, new, old).astype(old.dtype), after, state)
     return after, Info(value, norm, ok)
 
 
 def floats(tree: PyTree) -> PyTree:
     """What the optimiser sees of the weights."""
+    tree = without_ranges(tree)
     return jax.tree.map(lambda a: a if jnp.issubdtype(a.dtype, jnp.floating) else None, tree)
+
+
+def _paths(tree: PyTree) -> list[tuple]:
+    return [path for path, _ in jax.tree.leaves_with_path(tree)]
 
 
 def _built(params: PyTree, recipe: Recipe) -> list:
@@ -169,49 +174,3 @@ def _loss_unit(params: PyTree, recipe: Recipe) -> Scalar:
         return 1.0
     name, scale = recipe.loss or losses.default(params), params.embedding._label_units()[1]
     return scale**2 if name in losses.SQUARED else scale if name == "crps" else 1.0
-
-
-def _calibrated(key: PRNGKeyArray, model: Transformer, recipe: Recipe) -> Transformer:
-    embedding = model.embedding
-    if embedding.calibrated is None or not isinstance(
-        task := jax.eval_shape(recipe.task, key), Task
-    ):
-        return model
-    if task.prompt.dim != model.dim:
-        raise ValueError(
-            f"The model was built with dim={model.dim}, but the prior draws x with "
-            f"{task.prompt.dim} dimension(s)."
-        )
-    if (known := checks.known(embedding.calibrated)) is not None and known > 0:
-        return model
-    scales = jax.jit(lambda key: _measure(key, recipe))(key)
-    chosen = {
-        name: jnp.where(embedding.calibrated > 0, old, new.astype(old.dtype))
-        for name, new in scales.items()
-        if (old := getattr(embedding, name)) is not None
-    }
-    done = jnp.ones_like(embedding.calibrated)
-    return model.replace(embedding=embedding.replace(calibrated=done, **chosen))
-
-
-def _measure(key: PRNGKeyArray, recipe: Recipe) -> dict[str, Array]:
-    def points(key: PRNGKeyArray) -> tuple[Array, Array]:
-        task = recipe.task(key)
-        x = jnp.vstack([task.prompt.x, task.prompt.query])
-        y = jnp.append(task.prompt.y, task.target)
-        kept = jnp.append(keep(task.prompt), jnp.ones(len(task.target), bool))
-        return jnp.column_stack([x, y]), kept
-
-    values, kept = jax.lax.map(points, jax.random.split(key, CALIBRATION_TASKS))
-    kept = kept[..., None]
-    values = jnp.where(kept, values, 0)
-    origin = values[:1, -1:]  # measured from a real point, a constant column is exactly constant
-    shift = origin[0, 0] + (values - origin).mean(axis=(0, 1), where=kept)
-    scale = (values - origin).std(axis=(0, 1), where=kept)
-    scale = jnp.where(scale > 0, scale, 1)
-    return {
-        "x_shift": shift[:-1],
-        "x_scale": scale[:-1],
-        "y_shift": shift[-1],
-        "y_scale": scale[-1],
-    }

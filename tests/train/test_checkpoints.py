@@ -119,7 +119,8 @@ def test_the_samples_of_the_default_optimisers_resume(name):
     """Their arrays go by optax's names, so this fails if optax renames one."""
     shutil.copytree(SAMPLES / f"checkpoint-v1-{name}", "run")
     resumed = train(model=DEFAULTS[name](), optimizer=None, steps=2, callback=pytest.fail)
-    helpers.close(resumed.model, icl.train.load_checkpoint("run"), 0)
+    embedding = resumed.model.embedding.replace(ranges=None)  # which the sample's release lacked
+    helpers.close(resumed.model.replace(embedding=embedding), icl.train.load_checkpoint("run"), 0)
 
 
 def test_damaged_and_newer_checkpoints():

@@ -1,0 +1,110 @@
+"""The range of prompts that a model was trained on, and the test of a prompt against it.
+
+Everything here is in the embedding's units, where the prior has mean 0 and deviation 1. The range
+is one array, with a low and a high in each row but the last:
+
+- a row for the inputs, and one for the labels;
+- rows for the mean of a context's labels, and then rows for their deviation. Both vary more in a
+  short context, so they have a row for contexts of at least 1, 2, 4, ... points;
+- the number of tasks that were seen, and the longest context among them.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float
+
+_LENGTHS = 2 ** np.arange(9, dtype=np.int32)
+_TAIL = 3.0  # beyond this, a label counts by its logarithm, or a heavy tail would set every limit
+# A value may pass a limit by a share of its row's width. That share is 1 after _FEW_TASKS tasks,
+# and falls as more are seen. A single input or label has more room besides.
+_FEW_TASKS, _ROOM = 16, np.array([0.1] * 2 + [0.0] * 2 * len(_LENGTHS))
+_ROUNDING = 0.01
+
+
+class Points(NamedTuple):
+    """One prompt."""
+
+    x: Float[Array, "n d"]
+    y: Float[Array, " n"]
+    query: Float[Array, "m d"]
+    kept: Bool[Array, " n"]
+
+
+def unmeasured(dtype: DTypeLike) -> Array:
+    return jnp.zeros((2 * len(_LENGTHS) + 3, 2), dtype)
+
+
+def of_task(points: Points) -> Array:
+    """The range of one task alone. Every start of its context counts as a shorter context."""
+    x, y, query, kept = points
+    counts, means, deviations = _moments(y, kept)
+    long_enough = counts[None] >= jnp.minimum(_LENGTHS, counts[-1])[:, None]
+    inputs = jnp.vstack([jnp.where(kept[:, None], x, jnp.nan), query])
+
+    def ends(values: Array, counted: Array) -> Array:
+        values, counted = jnp.broadcast_arrays(values[None], counted & jnp.isfinite(values)[None])
+        low = values.min(axis=1, where=counted, initial=jnp.inf)
+        return jnp.column_stack([low, values.max(axis=1, where=counted, initial=-jnp.inf)])
+
+    return jnp.vstack(
+        [
+            ends(inputs.ravel(), jnp.ones((1, 1), bool)),
+            ends(jnp.append(y, 0), jnp.append(kept, True)[None]),
+            ends(means, long_enough),
+            ends(deviations, long_enough),
+            jnp.array([1, counts[-1]]).astype(y.dtype),
+        ]
+    )
+
+
+def widened(ranges: Array, more: Float[Array, "tasks rows 2"]) -> Array:
+    """The least range that holds this one and those of more tasks."""
+    both = jnp.concatenate([ranges[None], more.astype(ranges.dtype)])
+    tasks, points = both[:, -1].T
+    low = both[:, :-1, 0].min(axis=0, where=tasks[:, None] > 0, initial=jnp.inf)
+    high = both[:, :-1, 1].max(axis=0, where=tasks[:, None] > 0, initial=-jnp.inf)
+    return jnp.vstack([jnp.column_stack([low, high]), jnp.stack([tasks.sum(), points.max()])])
+
+
+def outside(ranges: Array, points: Points, prefixes: bool) -> tuple[Array, Array]:
+    """Whether a prompt's inputs lie outside the range, and whether its labels do.
+
+    With `prefixes`, query i has only the points before i as its context.
+    """
+    ranges, (x, y, query, kept) = jax.lax.stop_gradient((ranges, points))
+    (low, high), (tasks, longest) = ranges[:-1].T, ranges[-1]
+    share = _FEW_TASKS / jnp.maximum(tasks, 1) + _ROOM.astype(ranges.dtype)
+    margin = share * (high - low) + _ROUNDING
+    chosen = slice(-1) if prefixes else slice(-1, None)
+    counts, means, deviations = (values[chosen] for values in _moments(y, kept))
+
+    def beyond(values: Array, row: Array | int) -> Array:
+        return (values < (low - margin)[row]) | (values > (high + margin)[row])
+
+    def too_many(far: Array) -> Array:
+        """One far point is enough, unless the context is far longer than any that was seen."""
+        allowed = counts // (2 * longest.astype(jnp.int32) + 1)
+        return _totals((far & kept).astype(jnp.int32))[chosen] > allowed
+
+    row = 2 + jnp.sum(counts[:, None] >= _LENGTHS[None, 1:], axis=1)
+    inputs = too_many(beyond(x, 0).any(axis=1)) | beyond(query, 0).any(axis=1)
+    unusual = beyond(means, row) | beyond(deviations, row + len(_LENGTHS))
+    labels = too_many(beyond(y, 1)) | (unusual & (counts > 0))
+    return inputs & (tasks > 0), labels & (tasks > 0)
+
+
+def _moments(y: Array, kept: Array) -> tuple[Array, Array, Array]:
+    """The count, mean and deviation of the labels in the first 0, 1, ..., n rows."""
+    y = jnp.where(kept, _TAIL * jnp.arcsinh(y / _TAIL), 0)
+    n = (counts := _totals(kept.astype(jnp.int32))).astype(y.dtype)
+    means = _totals(y) / jnp.maximum(n, 1)
+    variances = (_totals(y**2) - n * means**2) / jnp.maximum(n - 1, 1)
+    return counts, means, jnp.sqrt(jnp.maximum(variances, 0))
+
+
+def _totals(values: Array) -> Array:
+    return jnp.cumulative_sum(values, dtype=values.dtype, include_initial=True)

@@ -1,0 +1,98 @@
+"""What a model from `init` learns of its prior without a gradient: its units and its range."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from icljax._core import checks
+from icljax._core.types import PyTree
+from icljax.heads import Head
+from icljax.model import Embedding, Transformer
+from icljax.priors import population
+from icljax.prompt import Prompt, Task, keep
+from icljax.train._batches import Batch
+from icljax.train._recipe import Recipe
+
+CALIBRATION_TASKS = 256
+# A new task passes each of the eight limits that apply to it with a chance of at most 1 in this.
+_RANGE_TASKS = 2048
+
+
+def calibrated(key: PRNGKeyArray, model: PyTree, recipe: Recipe) -> PyTree:
+    """Stores the prior's scales, unless the model has some, and widens its range to the prior's."""
+    if not _is_standard(model) or not isinstance(task := jax.eval_shape(recipe.task, key), Task):
+        return model
+    if task.prompt.dim != model.dim:
+        raise ValueError(
+            f"The model was built with dim={model.dim}, but the prior draws x with "
+            f"{task.prompt.dim} dimension(s)."
+        )
+    embedding, head = model.embedding, model.head
+    if (known := checks.known(embedding.calibrated)) is None or not known > 0:
+        scales = jax.jit(lambda key: _measure(key, recipe))(key)
+        chosen = {
+            name: jnp.where(embedding.calibrated > 0, old, new.astype(old.dtype))
+            for name, new in scales.items()
+            if (old := getattr(embedding, name)) is not None
+        }
+        embedding = embedding.replace(calibrated=jnp.ones_like(embedding.calibrated), **chosen)
+    if isinstance(recipe.prior, Batch):
+        return having_seen(model.replace(embedding=embedding), recipe.prior.tasks)
+
+    @jax.jit
+    def widened(key: PRNGKeyArray, embedding: Embedding) -> Embedding:
+        def one(key: PRNGKeyArray) -> Array:
+            task = population(recipe.prior).sample(key, recipe.context[1], recipe.queries)
+            return embedding._range_of(head, task.prompt)
+
+        return embedding._widened(jax.lax.map(one, jax.random.split(key, _RANGE_TASKS)))
+
+    return model.replace(embedding=widened(key, embedding))
+
+
+def having_seen(model: PyTree, tasks: PyTree) -> PyTree:
+    """Widens a model's range to hold a batch. Unlike a prior, batches cannot be measured ahead."""
+    if not _is_standard(model) or not isinstance(tasks, Task):
+        return model
+    return model.replace(embedding=_holding(model.embedding, model.head, tasks.prompt))
+
+
+@jax.jit
+def _holding(embedding: Embedding, head: Head, prompts: Prompt) -> Embedding:
+    return embedding._widened(jax.vmap(lambda prompt: embedding._range_of(head, prompt))(prompts))
+
+
+def without_ranges(params: PyTree) -> PyTree:
+    """The ranges are no weights, and an optimiser that decays or clips must not count them."""
+
+    def bare(node: PyTree) -> PyTree:
+        return node.replace(ranges=None) if isinstance(node, Embedding) else node
+
+    return jax.tree.map(bare, params, is_leaf=lambda node: isinstance(node, Embedding))
+
+
+def _is_standard(model: PyTree) -> bool:
+    return isinstance(model, Transformer) and model.embedding.calibrated is not None
+
+
+def _measure(key: PRNGKeyArray, recipe: Recipe) -> dict[str, Array]:
+    def points(key: PRNGKeyArray) -> tuple[Array, Array]:
+        task = recipe.task(key)
+        x = jnp.vstack([task.prompt.x, task.prompt.query])
+        y = jnp.append(task.prompt.y, task.target)
+        kept = jnp.append(keep(task.prompt), jnp.ones(len(task.target), bool))
+        return jnp.column_stack([x, y]), kept
+
+    values, kept = jax.lax.map(points, jax.random.split(key, CALIBRATION_TASKS))
+    kept = kept[..., None]
+    values = jnp.where(kept, values, 0)
+    origin = values[:1, -1:]  # measured from a real point, a constant column is exactly constant
+    shift = origin[0, 0] + (values - origin).mean(axis=(0, 1), where=kept)
+    scale = (values - origin).std(axis=(0, 1), where=kept)
+    scale = jnp.where(scale > 0, scale, 1)
+    return {
+        "x_shift": shift[:-1],
+        "x_scale": scale[:-1],
+        "y_shift": shift[-1],
+        "y_scale": scale[-1],
+    }
