@@ -97,6 +97,12 @@ def score(name: str, out: Any, task: Task, prior: Prior) -> Array:  # noqa: ANN4
 
 def _check_kind(name: str, out: Prediction, prior: Prior) -> None:
     """The prediction, the score and the prior must agree on whether a label is a class."""
+    if not isinstance(out, Categorical) and name in _OF_CLASSES:
+        raise ValueError(f"{name!r} is for classes. Give the model a heads.Categorical.")
+    if isinstance(out, Categorical) and name not in ("log_loss", "kl", *_OF_CLASSES):
+        raise ValueError(
+            f"{name!r} is for numbers, but the model predicts a class. Use 'log_loss'."
+        )
     parts = prior._leaves()
     if isinstance(out, _OF_NUMBERS) and all(isinstance(part, ClassPrior) for part in parts):
         raise ValueError(
@@ -108,12 +114,6 @@ def _check_kind(name: str, out: Prediction, prior: Prior) -> None:
         raise ValueError(
             "The prior's labels are numbers, but the model predicts a class. Give it another head "
             "than heads.Categorical, or make classes with priors.Cut or priors.Linked."
-        )
-    if not isinstance(out, Categorical) and name in _OF_CLASSES:
-        raise ValueError(f"{name!r} is for classes. Give the model a heads.Categorical.")
-    if isinstance(out, Categorical) and name not in ("log_loss", "kl", *_OF_CLASSES):
-        raise ValueError(
-            f"{name!r} is for numbers, but the model predicts a class. Use 'log_loss'."
         )
 
 
