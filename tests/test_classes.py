@@ -82,7 +82,7 @@ def test_scores_of_the_wrong_kind_are_refused():
         icl.evaluate(KEY, helpers.standard(), prior, metrics=["accuracy"])
     with pytest.raises(ValueError, match="no useful gradient"):
         icl.pretrain(KEY, classifier, prior, 2, loss="accuracy")
-    for wrong in (priors.Logistic(2, 3), priors.Linear(2)):
+    for wrong in (priors.Logistic(2, 3), priors.Linear(2).sample):
         with pytest.raises(ValueError, match="not one of the classes 0 to 1"):
             icl.pretrain(KEY, classifier, wrong, 2)
 

@@ -55,6 +55,13 @@ def test_stored_classifiers_give_the_probabilities_that_they_did(path):
     helpers.close(out.probabilities, np.loadtxt(path.with_suffix(".txt"), ndmin=2), 1e-4)
 
 
+def test_a_stored_range_flags_what_it_did():
+    model = icl.load(SAMPLES / "model-v1-ranges.safetensors")
+    prompt = icl.Prompt([[0, 1], [1, 0], [1, 1]], [1, -1, 0.5], [[0.3, 0.6], [0.3, 7.0]])
+    assert icl.predict(model, prompt).ok.tolist() == [True, False]
+    assert not icl.predict(model, prompt.replace(y=prompt.y + 9)).ok.any()
+
+
 def test_a_released_token_model_gives_the_logits_that_it_did():
     logits = icl.load(SAMPLES / "tokens-v1.safetensors")([2, 0, 1])
     helpers.close(logits, np.loadtxt(SAMPLES / "tokens-v1.txt"), 1e-4)
