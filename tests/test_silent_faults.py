@@ -52,6 +52,9 @@ PADDERS = {
     "batches": lambda f: icl.pretrain(KEY, f, left_padded(0.0), 0),
     "evaluate": lambda f: icl.evaluate(KEY, f, LINES, 2, RANGE),
     "evaluate under jit": lambda f: jax.jit(lambda f: icl.evaluate(KEY, f, LINES, 2, RANGE))(f),
+    "a closure under vmap": lambda f: jax.vmap(
+        lambda w: icl.evaluate(KEY, lambda prompt: w * f(prompt), LINES, 2, RANGE)
+    )(jnp.ones(2)),
     "probe": lambda f: icl.analysis.probe(KEY, features(f), LINES, 2, RANGE),
     "prefixes": lambda f: icl.predict_prefixes(f, helpers.prompt(16)),
 }
@@ -181,6 +184,11 @@ def test_a_sequence_is_never_shortened(name):
     with pytest.raises(ValueError, match="come in an order"):
         start(model, prior, (8, 32))
     assert start(model, prior, 32).step == 0
+
+
+def test_a_short_sequence_is_found_with_jit_off():
+    with jax.disable_jit(), pytest.raises(ValueError, match="come in an order"):
+        start(icl.construct.least_squares(1, 1), sampler(SEQUENCES["walk"]), (2, 4))
 
 
 @pytest.mark.parametrize("name", EXCHANGEABLE)

@@ -11,27 +11,29 @@ from icljax._core import hardware, spread
 from icljax._core.types import PyTree
 
 
-def run_now(function: Callable, *arguments: PyTree) -> PyTree | None:
+def run_now(function: Callable, *arguments: PyTree) -> PyTree:
     """`function(*arguments)` as NumPy arrays, even while `jit` or `vmap` is tracing the caller.
 
-    An argument that is being traced has no value yet, so `made_up` numbers take its place. The
-    result is None if the function itself closes over such a value.
+    An array that is being traced has no value yet, so `made_up` numbers take its place, whether it
+    is an argument or the function closes over it.
     """
-    leaves, structure = jax.tree.flatten(arguments)
-    traced = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
+    with (
+        jax.disable_jit(False),
+        jax.default_matmul_precision("highest"),
+        hardware.using(devices=(), shard=False, tasks=1, kernel=None),
+    ):
+        program, like = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        inputs = [*program.consts, *jax.tree.leaves(arguments)]
+        known = [None if is_traced(array) else array for array in inputs]
 
-    def with_stand_ins(known: list) -> PyTree:
-        filled = [made_up(traced[i]) if i in traced else leaf for i, leaf in enumerate(known)]
-        with hardware.using(devices=(), shard=False, tasks=1, kernel=None):
-            return function(*jax.tree.unflatten(structure, filled))
+        def run(known: list) -> list[Array]:
+            filled = [made_up(a) if b is None else b for a, b in zip(inputs, known, strict=True)]
+            split = len(program.consts)
+            return jax.core.eval_jaxpr(program.jaxpr, filled[:split], *filled[split:])
 
-    known = [None if i in traced else leaf for i, leaf in enumerate(leaves)]
-    with jax.default_matmul_precision("highest"):
-        program = jax.jit(with_stand_ins)
-        if is_traced(jax.make_jaxpr(program)(known).consts):
-            return None
         # A compiled program runs when it is called, where a jitted one would join the trace.
-        return jax.tree.map(spread.whole, program.lower(known).compile()(known))
+        results = jax.jit(run).lower(known).compile()(known)
+    return jax.tree.unflatten(jax.tree.structure(like), map(spread.whole, results))
 
 
 def is_traced(tree: PyTree) -> bool:

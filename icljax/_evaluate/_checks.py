@@ -12,7 +12,7 @@ from icljax._evaluate import losses
 from icljax._evaluate.losses import Loss
 from icljax.distributions import check_classes
 from icljax.model import Transformer, check_padding, function_of, predict
-from icljax.priors import Prior, check_order, examples, is_built_in, padded_example
+from icljax.priors import Prior, check_order, draw, examples, is_built_in, padded_example
 from icljax.prompt import Prompt, Task
 
 _CLASS_TASKS = 256
@@ -59,8 +59,11 @@ def check(
 def _check_labels(model: PyTree, prior: Prior, context: tuple[int, int], queries: int) -> None:
     """In the compiled program, a label that is not one of the head's classes only gives NaN."""
     head = model.head if isinstance(model, Transformer) else None
-    if isinstance(head, heads.Categorical) and not probes.is_traced(prior):
-        tasks = examples(prior, context, queries, _CLASS_TASKS)
-        if isinstance(tasks, Task):
-            check_classes(tasks.prompt.y, head.classes, tasks.prompt.mask)
-            check_classes(tasks.target, head.classes)
+    if not isinstance(head, heads.Categorical):
+        return
+    drawing = jax.make_jaxpr(lambda: draw(jax.random.key(0), prior, context, queries))()
+    if probes.is_traced(drawing.consts):  # made-up numbers in their place need not be classes
+        return
+    if isinstance(tasks := examples(prior, context, queries, _CLASS_TASKS), Task):
+        check_classes(tasks.prompt.y, head.classes, tasks.prompt.mask)
+        check_classes(tasks.target, head.classes)

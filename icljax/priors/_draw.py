@@ -49,14 +49,14 @@ def draw(
     return task.replace(prompt=task.prompt.replace(x=x, y=y, mask=mask))
 
 
-def examples(prior: Prior, context: tuple[int, int], queries: int, count: int) -> Drawn | None:
-    """Some tasks to look at, stacked in NumPy arrays, or None if `run_now` cannot draw them."""
+def examples(prior: Prior, context: tuple[int, int], queries: int, count: int) -> Drawn:
+    """Some tasks to look at, stacked in NumPy arrays. See `probes.run_now`."""
 
-    def tasks(prior: Prior, seed: int) -> Drawn:
-        keys = jax.random.split(jax.random.key(seed), count)
+    def tasks(prior: Prior) -> Drawn:
+        keys = jax.random.split(jax.random.key(0), count)
         return jax.lax.map(lambda key: draw(key, prior, context, queries), keys)
 
-    return probes.run_now(tasks, prior, 0)
+    return probes.run_now(tasks, prior)
 
 
 def padded_example(prior: Prior, context: tuple[int, int], queries: int) -> Task | None:
@@ -64,8 +64,7 @@ def padded_example(prior: Prior, context: tuple[int, int], queries: int) -> Task
     like = jax.eval_shape(lambda: draw(jax.random.key(0), prior, context, queries))
     if not isinstance(like, Task) or like.prompt.mask is None:
         return None
-    if (tasks := examples(prior, context, queries, _CANDIDATES)) is None:
-        return None
+    tasks = examples(prior, context, queries, _CANDIDATES)
     shares = tasks.prompt.mask.mean(axis=1) if like.prompt.y.size else np.zeros(1)
     best = np.abs(shares - 0.5).argmin()
     return jax.tree.map(lambda a: a[best], tasks) if 0 < shares[best] < 1 else None

@@ -52,11 +52,12 @@ def _neighbours_are_related(contexts: list[np.ndarray]) -> bool:
         centred -= centred.mean(axis=0)
         z = centred / np.where(centred.any(axis=0), centred.std(axis=0), 1)
         orders = np.stack([z, *(rng.permutation(z) for _ in range(_SHUFFLES))])
-        squares = (orders[:, :-1].swapaxes(1, 2) @ orders[:, 1:]) ** 2
-        # Apart, so that many unrelated columns of x cannot drown a relation between the labels.
-        sizes = np.stack([squares.sum(axis=(1, 2)), squares[:, -1, -1]])
+        lagged = orders[:, :-1].swapaxes(1, 2) @ orders[:, 1:]
+        labels = lagged[:, -1, -1]  # apart, so that many unrelated columns of x cannot drown them
+        # Squares show a relation whose sign changes from task to task, and sums a faint one.
+        sizes = np.stack([(lagged**2).sum((1, 2)), labels**2, lagged.trace(0, 1, 2), labels])
         # Tasks that share their inputs share the accidents of their order, so they count once.
         inputs = z[:, :-1] if z[:, :-1].any() else z
         excess = sizes[:, 0] - sizes.mean(axis=1)
         scores[inputs.tobytes()] = excess / (sizes.std(axis=1) + 1e-6)
-    return bool((sum(scores.values()) > _SIGNIFICANT * len(scores) ** 0.5).any())
+    return bool((np.abs(sum(scores.values())) > _SIGNIFICANT * len(scores) ** 0.5).any())
