@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from icljax._core import checks, hardware, spread
@@ -65,9 +66,10 @@ def evaluate(
 
     Returns:
         An `Estimate` for each metric. Unless all are functions of yours, "ok" holds the share of
-        predictions that were, and outside jit a warning says if any was not. None is left out of
-        a score. A score against a posterior that is not ok is NaN. Given a dict of models or of
-        priors, or `contexts`, it returns a `train.Table` of them all.
+        predictions that were, and outside jit a warning says if any was not. For a model from
+        `init`, which flags a few of its own prior's prompts, it takes over 1% and one task. None is
+        left out of a score. A score against a posterior that is not ok is NaN. Given a dict of
+        models or of priors, or `contexts`, it returns a `train.Table` of them all.
 
     >>> prior, key = icl.priors.Linear(dim=2, noise=0.1), jax.random.key(0)
     >>> shallow = icl.evaluate(key, icl.construct.least_squares(dim=2, depth=2), prior)
@@ -145,7 +147,7 @@ def _evaluate(
     results = scores(*arguments, plan)
     results = results if traced or len(devices) == 1 else spread.to_host(results)
     ok = checks.known(results["ok"].values) if "ok" in results else None
-    if ok is not None and ok.min() < 1:
+    if ok is not None and np.mean(1 - ok) > _flagged_by_chance(model, tasks):
         warnings.warn(
             f"{1 - ok.mean():.2%} of the predictions{where} were not ok, and are included in the "
             "scores. Their diagnostics say why.",
@@ -153,6 +155,12 @@ def _evaluate(
             stacklevel=5 if where else 3,
         )
     return results
+
+
+def _flagged_by_chance(model: PyTree, tasks: int) -> float:
+    """A range that was measured on some of a prior's prompts leaves out a few of the others."""
+    measured = isinstance(model, Transformer) and model.embedding.ranges is not None
+    return 0.01 + 1 / tasks if measured else 0.0
 
 
 def scorer() -> jax.stages.Wrapped:

@@ -64,6 +64,19 @@ def test_shifted_and_tripled_labels_are_flagged():
     assert share_flagged(model, prompts.replace(y=prompts.y / 100)) > 0.99
 
 
+def test_evaluate_warns_of_more_flags_than_chance_gives(recwarn):
+    def ok(share):
+        wide = icl.priors.Linear(2, variance=1e4)
+        prior = icl.priors.Mixture([icl.priors.Linear(2), wide], [1 - share, share])
+        return icl.evaluate(helpers.KEY, model, prior, 2048, 16, 1, metrics=["risk"])["ok"].mean
+
+    model = calibrated(icl.priors.Linear(2))
+    assert 0.99 < ok(0.003) < 1
+    assert not recwarn
+    with pytest.warns(RuntimeWarning, match="not ok"):
+        ok(0.03)
+
+
 def heavy_tailed(key, n, m):
     """Lognormal inputs, and labels with no variance."""
     x_key, y_key = jax.random.split(key)
