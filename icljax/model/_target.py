@@ -78,7 +78,7 @@ def ran_away(
     first = prompt.x[jnp.argmax(keep(prompt))][None]
     spread = largest(prompt.x - first)
     reach = divide(jnp.abs(prompt.query - first), jnp.where(spread > 0, spread, jnp.abs(first)))
-    size = largest(prompt.y[:, None])[:, 0] + (abs(units[0]) + units[1] if units else 0)
+    size = largest(prompt.y[:, None])[:, 0] + (jnp.abs(units[0]) + units[1] if units else 0)
     most = _RUNAWAY * size * jnp.maximum(reach.max(axis=1), 1)
     return Diagnostics(diverged=(size > 0) & (jnp.abs(out.mean) > most))
 
