@@ -66,3 +66,16 @@ def test_timestamps_keep_their_distances_in_float32(origin):
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_an_rbfs_derivatives_keep_their_digits_across_a_gap_of_many_lengthscales():
+    x = np.random.default_rng(0).normal(size=(2, 10, 6)).astype("float32")
+    x[1, :5, 0] += 5000
+
+    def total(scale, x):
+        return RBF(scale)(x).sum()
+
+    found = jax.vmap(jax.grad(total), (None, 0))(np.ones(6, "float32"), x)
+    squares = (x[:, :, None].astype(float) - x[:, None]) ** 2
+    expected = (np.exp(-squares.sum(-1, keepdims=True) / 2) * squares).sum((1, 2))
+    np.testing.assert_allclose(found, expected, rtol=1e-4)

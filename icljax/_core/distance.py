@@ -1,13 +1,17 @@
 """Pairwise squared distances that stay accurate far from the origin."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
 from icljax._core.numerics import matmul
 
 _FAR = 1e15  # in lengthscales: every kernel is 0 there, and the square fits in float32
 _UNROLL_UP_TO, _GROUP = 32, 8
+_EXPANDS_WITHIN = 30  # lengthscales
 
 
 def squared_distance(
@@ -39,8 +43,8 @@ def _unrolled(a: Array, b: Array, scale: Array) -> Array:
 def squared_distance_by_products(a: Array, b: Array, scale: Array) -> Array:
     """The same values, with derivatives from one matrix product in place of d passes.
 
-    The derivatives expand the square about the mean of `b`, so they lose a relative eps·R² on
-    points R lengthscales from it.
+    The derivatives expand the square about the mean of `b`, which costs a relative eps·R² on points
+    R lengthscales from it. Where R is large they take the d passes instead.
     """
     return squared_distance(a, b, scale)
 
@@ -49,10 +53,28 @@ def squared_distance_by_products(a: Array, b: Array, scale: Array) -> Array:
 def _by_products_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     center = jax.lax.stop_gradient(primals[1].mean(axis=0, keepdims=True))
 
+    def centered(a: Array, b: Array, scale: Array) -> list[Array]:
+        return [jnp.clip((points - center) * scale[None], -_FAR, _FAR) for points in (a, b)]
+
     def expanded(a: Array, b: Array, scale: Array) -> Array:
-        a, b = (jnp.clip((points - center) * scale[None], -_FAR, _FAR) for points in (a, b))
+        a, b = centered(a, b, scale)
         a2, b2 = (jnp.sum(points**2, axis=1, keepdims=True) for points in (a, b))
         left = jnp.hstack([-2 * a, a2, jnp.ones_like(a2)])
         return matmul(left, jnp.hstack([b, jnp.ones_like(b2), b2]).T)
 
-    return squared_distance_by_products(*primals), jax.jvp(expanded, primals, tangents)[1]
+    def change(function: Callable) -> Callable[[], Array]:
+        return lambda: jax.jvp(jax.checkpoint(function), primals, tangents)[1]
+
+    reaches = [jnp.abs(p).max(initial=0) for p in centered(*jax.lax.stop_gradient(primals))]
+    far = _in_any_task(jnp.minimum(*reaches) > _EXPANDS_WITHIN)
+    found = jax.lax.cond(far, change(squared_distance), change(expanded))
+    return squared_distance_by_products(*primals), found
+
+
+@custom_vmap
+def _in_any_task(flag: Array) -> Array:
+    """One flag for a whole batch. With one for each task, `vmap` would run both branches."""
+    return flag
+
+
+_in_any_task.def_vmap(lambda size, batched, flags: (_in_any_task(flags.any()), False))
