@@ -125,6 +125,10 @@ TOO_MUCH_WORK = {
     "prefixes-of-a-function": lambda: icl.predict_prefixes(EXACT, zeros(5000)),
     "trace": lambda: icl.trace(helpers.standard(), zeros(30_000)),
     "streams": lambda: jax.jit(icl.trace)(helpers.standard(), zeros(10**6)),
+    "edit": lambda: icl.predict(chebyshev(99, 10**5), zeros(10**5), edit=lambda *_: {}),
+    "neighbours": lambda: reference.nearest_neighbors(3, zeros(3 * 10**6, 3 * 10**6)),
+    "local": lambda: reference.local_polynomial(4, 1.0, zeros(250_000, 250_000)),
+    "bandwidths": lambda: reference.cross_validated_bandwidth(1, [1.0] * 1000, zeros(50_000)),
     "attention": lambda: icl.attention.softmax(*[jnp.zeros((10**6, 2))] * 3),
     "evaluate": lambda: icl.evaluate(
         helpers.KEY, chebyshev(1000, 1000), icl.priors.Linear(2), 10**5, 1000

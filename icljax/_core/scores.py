@@ -126,11 +126,6 @@ def attend(
     )
 
 
-def most_scores() -> int:
-    """Of one point with another: a few minutes' work."""
-    return 2**36 if hardware.device().platform == "cpu" else 2**42
-
-
 def map_blocks(function: Callable, arguments: tuple, most: int) -> PyTree:
     """Applies a row-wise function to equal blocks of at most `most` rows, one after another."""
     rows = len(jax.tree.leaves(arguments)[0])

@@ -14,7 +14,7 @@ from jax import Array
 from icljax._core import checks, limits
 from icljax._core.scores import map_blocks
 from icljax._core.types import Numbers
-from icljax.model import _arithmetic, _run
+from icljax.model import _arithmetic, _loops, _run
 from icljax.model._layers import Block
 from icljax.model._maps import State
 from icljax.model._transformer import Transformer, layers
@@ -47,10 +47,24 @@ def walk(
     if hasattr(edit, "_check_depth"):  # a patch of a layer that never comes would do nothing
         edit._check_depth(model.depth)
     settings = model.replace(blocks=(), tied={})
+    _check_work(model, stream, mask, fast)
     yield (stream := _edited(edit, 0, stream))
     for layer, block in enumerate(layers(model), 1):
         after = _layer(settings, block, stream, mask, fast)
         yield (stream := _edited(edit, layer, {name: after[name] for name in stream}))
+
+
+@functools.partial(jax.jit, static_argnames="fast")
+def _check_work(model: Transformer, stream: Stream, mask: Array, fast: bool) -> None:
+    """Counts all the layers together. Being jitted, it does so once for each shape."""
+    settings = model.replace(blocks=(), tied={})
+
+    def step(block: Block, stream: Stream, _: None) -> tuple[Stream, None]:
+        return _layer(settings, block, stream, mask, fast), None
+
+    program = jax.jit(lambda stream: _loops.fold(step, model.blocks, stream)[0]).trace(stream)
+    job = f"An edited run of {model.depth:,} layers on {len(mask):,} points"
+    limits.check_work(job, [program], "Use fewer layers, points or queries.")
 
 
 def _edited(edit: Edit, layer: int, stream: Stream) -> Stream:

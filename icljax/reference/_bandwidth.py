@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from icljax._core import checks
+from icljax._core import checks, limits
 from icljax._core.types import Numbers
 from icljax.prompt import Prompt, keep, sanitize
+from icljax.reference._limited import limited
 from icljax.reference._local_polynomial import Smoother, smoother
 
 
@@ -62,17 +63,22 @@ def cross_validated_bandwidth(
     candidates = checks.positive("candidates", candidates, ndim=2)
     if candidates.ndim == 0 or len(candidates) == 0:
         raise ValueError("candidates must be a list of bandwidths.")
-    errors = jax.lax.map(
-        lambda h: cross_validation_error(
-            degree, h, prompt, kernel=kernel, ridge=ridge, folds=folds
-        ),
-        candidates,
-    )
+
+    def each(candidates: Array, prompt: Prompt) -> Array:
+        def error(h: Array) -> Array:
+            return cross_validation_error(
+                degree, h, prompt, kernel=kernel, ridge=ridge, folds=folds
+            )
+
+        return jax.lax.map(error, candidates)
+
+    job = f"Cross-validating {len(candidates):,} bandwidths"
+    errors = limits.call(job, "Use fewer bandwidths or points.", jax.jit(each), candidates, prompt)
     return jnp.where(jnp.isnan(errors).any(), jnp.nan, candidates[jnp.argmin(errors)])
 
 
-@jax.jit
-def _error(smoother: Smoother, prompt: Prompt, folds: Array) -> Array:
+@limited("Cross-validation")
+def _error(smoother: Smoother, prompt: Prompt, folds: int) -> Array:
     prompt, _ = sanitize(prompt)
     x, y, kept = prompt.x, prompt.y, keep(prompt)
     fold = (jnp.cumsum(kept) - 1) % folds

@@ -13,15 +13,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from icljax._core import checks, limits, monomials
+from icljax._core import checks, monomials
 from icljax._core.hardware import by_platform
 from icljax._core.monomials import Exponent
 from icljax._core.numerics import epsilon
 from icljax._core.pytree import Pytree, static
-from icljax._core.scores import map_blocks, most_scores
+from icljax._core.scores import map_blocks
 from icljax._core.types import Numbers
 from icljax.distributions import Diagnostics, Point
 from icljax.prompt import Prompt, keep, sanitize
+from icljax.reference._limited import limited
 
 _BLOCK_NUMBERS = 2**17  # on a CPU, a block of queries then stays in the cache
 _REACH = 40.0  # bandwidths, beyond which every kernel is 0
@@ -134,8 +135,6 @@ class Smoother(Pytree):
     def each(self, function: Callable[..., _Result], n: int, *arguments: Array) -> _Result:
         """Maps a function that calls `fit` on n points over queries, in bounded memory."""
         numbers = n * (1 + math.comb(self.degree + len(self.bandwidth), self.degree))
-        job, advice = f"A local fit of {n:,} points", "Use fewer points or queries."
-        limits.check_count(job, n * len(arguments[0]), "weights", most_scores(), advice)
 
         def within(most: int) -> _Result:
             return map_blocks(
@@ -178,7 +177,7 @@ def smoother(
     return Smoother(bandwidth.astype(prompt.dtype), ridge, degree, kernel, orders)
 
 
-@jax.jit
+@limited("A local fit")
 def _predict(smoother: Smoother, prompt: Prompt) -> Point:
     prompt, finite = sanitize(prompt)
     one = functools.partial(smoother.fit, prompt.x, prompt.y, keep(prompt))

@@ -1,7 +1,5 @@
 """Averages of nearby labels."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 
@@ -10,6 +8,7 @@ from icljax._core.numerics import divide, power_of_two
 from icljax._core.types import Numbers
 from icljax.distributions import Diagnostics, Point
 from icljax.prompt import Prompt, keep, sanitize
+from icljax.reference._limited import limited
 from icljax.reference._local_polynomial import local_polynomial
 
 
@@ -19,7 +18,7 @@ def nearest_neighbors(k: int, prompt: Prompt) -> Point:
     >>> print(icl.reference.nearest_neighbors(2, icl.Prompt([0, 1, 5], [2, 4, 9], [0])).mean)
     [3.]
     """
-    return _predict(checks.integer("k", k), prompt)
+    return _predict(prompt, checks.integer("k", k))
 
 
 def nadaraya_watson(bandwidth: Numbers, prompt: Prompt, *, kernel: str = "gaussian") -> Point:
@@ -27,8 +26,8 @@ def nadaraya_watson(bandwidth: Numbers, prompt: Prompt, *, kernel: str = "gaussi
     return local_polynomial(0, bandwidth, prompt, kernel=kernel)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _predict(k: int, prompt: Prompt) -> Point:
+@limited("A search for neighbours", options=1)
+def _predict(prompt: Prompt, k: int) -> Point:
     prompt, finite = sanitize(prompt)
     kept, unit = keep(prompt), power_of_two(jnp.ptp(prompt.x, axis=0).max())
 
