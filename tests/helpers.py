@@ -74,7 +74,7 @@ CONSTRUCTIONS = {
     "whitening": _least_squares(lambda s: {"solver": "whitening", "spectrum": (0.6 * s, 90)}),
     "newton_schulz": _least_squares(lambda s: {"solver": "newton_schulz", "ridge": 0.1 * s}),
     "local": lambda s=1.0, dtype=None: icl.construct.local_polynomial(
-        2, 1, 6.1 * s, 16, 3.0, tolerance=1e-2, products="gated", dtype=dtype
+        2, 1, 6.1 * s, 16, 3.0, tolerance=1e-2, derivatives=False, products="gated", dtype=dtype
     ),
 }
 

@@ -29,7 +29,7 @@ def build(solver: str, n: int) -> icl.Transformer:
     """CG gets 64 steps. The others have `gp_depth`'s depth, which covers the worst context."""
     if solver == "cg":
         return icl.construct.gp(KERNEL, NOISE, DIM, 3 + 3 * 64, solver=solver)
-    depth = icl.construct.gp_depth(KERNEL, NOISE, n, TOLERANCE, solver=solver)
+    depth = icl.construct.gp_depth(KERNEL, NOISE, n, TOLERANCE, solver=solver, derivatives=False)
     return icl.construct.gp(KERNEL, NOISE, DIM, depth, n, solver=solver)
 
 

@@ -43,10 +43,10 @@ class Transformer(Pytree, tag="transformer"):
         precision: Of the blocks' float32 products on an accelerator: "highest", "high" or
             "default", as in `jax.lax.Precision`. None is `jax.default_matmul_precision` if that is
             set, and otherwise "highest". A construction always runs at "highest".
-        fused: Whether softmax attention uses an accelerator's fused kernel. It has no forward-mode
-            derivative, and a TPU's cannot be split over devices by `jit` alone. So None uses it
-            only where neither can be asked for: in `pretrain` and `evaluate` with named losses, and
-            in a call to `predict` that no transformation is around.
+        fused: Whether softmax attention uses an accelerator's fused kernel, which has no
+            forward-mode derivative. None uses it only where none can be asked for: in `pretrain`
+            and `evaluate` with named losses, and in `predict` outside any transformation. On
+            several TPU chips, your own `jit` gets it only inside `shard_map`.
     """
 
     registers: Registers = static()
