@@ -11,26 +11,24 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from icljax import heads
 from icljax._core import checks, hardware, spread
 from icljax._core.limits import check_memory
 from icljax._core.types import Context, PyTree
 from icljax._evaluate import sizes
 from icljax._evaluate.losses import Loss
-from icljax.distributions import check_classes
 from icljax.model import Network, Transformer, as_network, is_plain, module_of, rolling
 from icljax.priors import Drawn, PriorLike
-from icljax.prompt import Task
 from icljax.train import _dispatch, _optimizer, _report, _signals
 from icljax.train._batches import Feed, are_batches
 from icljax.train._calibration import CALIBRATION_TASKS
 from icljax.train._checkpoint._fingerprint import fingerprint, name_of
 from icljax.train._checkpoint._folder import checkpoints
+from icljax.train._checks import check
 from icljax.train._curriculum import Curriculum
 from icljax.train._driver import Callback, Driver, Run
 from icljax.train._recipe import Recipe
-from icljax.train._step import State, floats, start
-from icljax.train._trainable import Trainable
+from icljax.train._step import State, floats, unchecked_start
+from icljax.train._trainable import Trainable, select
 
 if TYPE_CHECKING:
     import optax
@@ -96,7 +94,8 @@ def pretrain(
         build: Makes the model from the pytree given as `model`, so that a constructor's own
             arguments train.
         curriculum: A `train.Curriculum`.
-        bfloat16: Compute in bfloat16. The weights and the optimiser keep their dtype.
+        bfloat16: Run a standard model's blocks, or a module's matrix products, in bfloat16. The
+            weights and the optimiser keep their dtype.
         precision: Of a standard model's or a module's float32 products during training: "highest",
             "high" or "default". On a GPU, the last two are TF32. The default is the model's own.
         remat: Recompute each block in the backward pass, to save memory.
@@ -170,7 +169,7 @@ def pretrain(
     )
     start_key, train_key = jax.random.split(key)
     model, recipe = _taken_apart(start_key, model, recipe)
-    begin = functools.partial(start, start_key, recipe=recipe, trainable=trainable)
+    begin = functools.partial(unchecked_start, start_key, recipe=recipe, trainable=trainable)
     runs = _runs(model, recipe, trainable)
     if shard and not hardware.any_traced(key, model, recipe):
         model = jax.tree.map(lambda a: a if hasattr(a, "shape") else jnp.asarray(a), model)
@@ -187,25 +186,27 @@ def pretrain(
         host |= {"evaluate_every": evaluate_every}
         host |= {"callback": callback, "shard": shard, "An iterable of batches": feed}
         _refuse(host, "needs the host, so it cannot be used under vmap or jit.")
+        check(model, recipe, trainable)
         state, infos = _dispatch.scanned_steps(train_key, first_state(), recipe, steps)
         losses = jnp.where(infos.ok, infos.loss, jnp.nan)
         params = rolling.unroll(state.params, runs)
         return Run(module_of(recipe._model(params)), params, losses)
 
     _check_calibration(model, task, recipe)
-    _check_classes(start_key, model, task, recipe)
     with contextlib.ExitStack() as stack:
         should_stop: Callable[[], bool] = bool
         if distributed := jax.distributed.is_initialized():  # the processes must stop together
             should_stop = stack.enter_context(_signals.deferred())
         with _report.compiling(progress):
             driver = Driver(train_key, like, recipe, most, feed, runs)
+            check(model, recipe, trainable)  # only now is it known that the tasks fit in memory
             driver.begin(begin, model)
         run_name = None
         if checkpoint_dir is not None:
             state = driver.unrolled()
             if feed:  # a fresh model's scales come from the first batch, which may differ next time
-                state = state.replace(params=jax.tree.map(jnp.asarray, model))
+                given = jax.tree.map(jnp.asarray, model)
+                state = state.replace(params=given, trainable=select(given, trainable))
             scheduled = steps if optimizer is None else None
             config = fingerprint(key, state, recipe, scheduled, runs, fresh_batches)
             del state
@@ -305,12 +306,3 @@ def _check_calibration(model: PyTree, task: Drawn, recipe: Recipe) -> None:
         shapes = f"context={recipe.context[1]} and queries={recipe.queries}"
         needed = 2 * CALIBRATION_TASKS * sizes.nbytes(task)
         check_memory(f"Measuring the prior's scales with {shapes}", needed, "Lower one of them.")
-
-
-def _check_classes(key: PRNGKeyArray, model: PyTree, task: Drawn, recipe: Recipe) -> None:
-    """On a sample of tasks. In the compiled step, a label that is no class only gives NaN."""
-    head = model.head if isinstance(model, Transformer) else None
-    if isinstance(head, heads.Categorical) and isinstance(task, Task) and not callable(recipe.loss):
-        tasks = jax.lax.map(recipe.task, jax.random.split(key, CALIBRATION_TASKS))
-        check_classes(tasks.prompt.y, head.classes, tasks.prompt.mask)
-        check_classes(tasks.target, head.classes)

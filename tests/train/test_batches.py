@@ -94,6 +94,16 @@ def test_a_fresh_model_takes_its_scales_from_the_data_and_resumes_after_a_shuffl
     assert (resumed.model.embedding.y_scale, len(resumed.losses)) == (scale, 4)
 
 
+@pytest.mark.slow
+def test_a_model_from_a_file_without_ranges_saves_and_resumes():
+    model = helpers.standard(depth=1)
+    model = model.replace(embedding=model.embedding.replace(ranges=None))
+    for steps in (1, 2):
+        source = list(batches([4] * 2))
+        run = icl.pretrain(KEY, model, source, steps, optimizer=SGD, checkpoint_dir="run")
+    close(icl.train.load_checkpoint("run"), run.model, 0)
+
+
 PRICES = [np.full((4, 2), 250_000.0 + day) for day in range(4)]
 
 
