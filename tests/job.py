@@ -37,7 +37,8 @@ def gradient(**options):
     """Of one batch, read from a step of gradient descent."""
     given = arguments() | {"optimizer": optax.sgd(1.0)} | options
     after = icl.pretrain(steps=1, **given).model
-    return flat(given["model"]) - flat(after)
+    embedding = after.embedding.replace(ranges=given["model"].embedding.ranges)  # no weight
+    return flat(given["model"]) - flat(after.replace(embedding=embedding))
 
 
 def fed(share=slice(None)):

@@ -48,6 +48,10 @@ def features(function):
 PADDERS = {
     "start": lambda f: start(f),
     "pretrain": lambda f: icl.pretrain(KEY, f, LINES, 0, 2, RANGE),
+    "pretrain under vmap": lambda f: jax.vmap(lambda key: icl.pretrain(key, f, LINES, 0, 2, RANGE))(
+        jax.random.split(KEY)
+    ),
+    "start under jit": jax.jit(start),
     "curriculum": lambda f: start(f, context=16, curriculum=Curriculum(9, context=4)),
     "batches": lambda f: icl.pretrain(KEY, f, left_padded(0.0), 0),
     "evaluate": lambda f: icl.evaluate(KEY, f, LINES, 2, RANGE),

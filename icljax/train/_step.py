@@ -62,8 +62,7 @@ def start(key: PRNGKeyArray, params: PyTree, recipe: Recipe, trainable: Trainabl
             varies and the prior's points come in an order.
     """
     state = unchecked_start(key, params, recipe, trainable)
-    if not hardware.any_traced():
-        check(params, recipe, trainable)
+    check(params, recipe, trainable)
     return state
 
 
