@@ -19,7 +19,7 @@ demo: $(VENV)/.core
 
 docs: $(VENV)/.docs
 	rm -rf build/manual && mkdir -p build/manual
-	tar -cf - README.md docs notebooks benchmarks/results/*/*.png | tar -xf - -C build/manual
+	tar -cf - README.md CHANGELOG.md docs notebooks benchmarks/results/*/*.png | tar -xf - -C build/manual
 	$(BIN)/mkdocs build --strict
 
 test: $(VENV)/.test
@@ -42,7 +42,7 @@ quick-tests:
 test-wheel:
 	set -e; work=$$(mktemp -d); trap 'rm -rf $$work' EXIT; \
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $$work .; \
-	cp -R README.md Makefile pyproject.toml conftest.py benchmarks docs examples notebooks tests $$work; \
+	cp -R README.md CHANGELOG.md Makefile pyproject.toml conftest.py benchmarks docs examples notebooks tests $$work; \
 	cd $$work; \
 	grep -oE '[a-z-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > lowest.txt; \
 	install() { \

@@ -70,3 +70,4 @@ nav:
       - docs/troubleshooting.md
       - docs/limits.md
       - docs/contributing.md
+      - CHANGELOG.md
