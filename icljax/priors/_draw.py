@@ -65,6 +65,6 @@ def padded_example(prior: Prior, context: tuple[int, int], queries: int) -> Task
     if not isinstance(like, Task) or like.prompt.mask is None:
         return None
     tasks = examples(prior, context, queries, _CANDIDATES)
-    shares = keep(tasks.prompt).mean(axis=1) if like.prompt.y.size else np.zeros(1)
+    shares = np.asarray(tasks.prompt.mask).mean(axis=1) if like.prompt.y.size else np.zeros(1)
     best = np.abs(shares - 0.5).argmin()
     return jax.tree.map(lambda a: a[best], tasks) if 0 < shares[best] < 1 else None
