@@ -26,6 +26,7 @@ _Metrics: TypeAlias = Sequence[str] | Mapping[str, Loss]
 _STREAM = 0x6576616C  # keeps these tasks apart from those that the same key trains on
 
 
+@spread.outside_any_mesh
 def evaluate(
     key: PRNGKeyArray,
     model: Estimator | Mapping[str, Estimator] | PyTree,
@@ -152,7 +153,7 @@ def _evaluate(
             f"{1 - ok.mean():.2%} of the predictions{where} were not ok, and are included in the "
             "scores. Their diagnostics say why.",
             RuntimeWarning,
-            stacklevel=5 if where else 3,
+            stacklevel=6 if where else 4,
         )
     return results
 

@@ -120,10 +120,16 @@ def test_training_inside_the_users_own_mesh(kind):
             jax.random.key(0), model, prior, 2, 4, 4, 1, optimizer=optax.sgd(0.1), **options
         ).losses
 
+    def risks():
+        model, prior = icl.construct.least_squares(2, 2), icl.priors.Linear(2)
+        return icl.evaluate(jax.random.key(0), model, prior, 4, devices=CPUS[:2])["risk"].mean
+
+    scores = risks()
     expected, types = train(0.3, devices=CPUS[:1]), (getattr(jax.sharding.AxisType, kind),)
     with jax.set_mesh(mesh := jax.make_mesh((2,), ("mine",), types, devices=CPUS[2:])):
         helpers.close(train(0.3, devices=CPUS[:2]), expected, 1e-5)
         helpers.close(jax.vmap(train)(np.array([0.3]))[0], expected, 1e-5)
+        helpers.close(risks(), scores, 1e-5)
         assert jax.sharding.get_mesh() == mesh
 
 
