@@ -7,6 +7,7 @@ import pytest
 from jax.test_util import check_grads
 
 from icljax.kernels import RBF, Linear, Matern
+from icljax.reference import gp_log_marginal_likelihood
 
 pytestmark = pytest.mark.usefixtures("strict")
 
@@ -79,3 +80,11 @@ def test_an_rbfs_derivatives_keep_their_digits_across_a_gap_of_many_lengthscales
     squares = (x[:, :, None].astype(float) - x[:, None]) ** 2
     expected = (np.exp(-squares.sum(-1, keepdims=True) / 2) * squares).sum((1, 2))
     np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+def test_the_evidence_has_a_slope_in_many_dimensions(x64):
+    """It takes no queries, and an RBF's derivative in over four dimensions is centred on them."""
+    x, y, _ = oracles.arrays(prompt := helpers.prompt(6, dim=5))
+    found = jax.grad(lambda s: gp_log_marginal_likelihood(RBF(s), 0.2, prompt))(1.5)
+    high, low = (oracles.gp_evidence(oracles.rbf(1.5 + h), 0.2, x, y) for h in (1e-6, -1e-6))
+    helpers.close(found, (high - low) / 2e-6, 1e-6)

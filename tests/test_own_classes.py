@@ -201,3 +201,12 @@ def test_a_checkpoint_refuses_a_namesake(define):
     define("b", gain=2)
     with pytest.raises(ValueError, match="class Mine, from a, which has not been defined"):
         icl.train.load_checkpoint("run")
+
+
+def test_a_class_of_numbers_can_serve_as_a_mask():
+    class Pair(icl.kernels.Kernel):
+        first: float = 1.0
+        second: jax.Array = 1.0
+
+    assert jax.tree.leaves(Pair(True, False)) == [True, False]
+    assert jax.tree.leaves(Pair().replace(second="slow")) == [1.0, "slow"]

@@ -51,7 +51,7 @@ def squared_distance_by_products(a: Array, b: Array, scale: Array) -> Array:
 
 @squared_distance_by_products.defjvp
 def _by_products_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    center = jax.lax.stop_gradient(primals[1].mean(axis=0, keepdims=True))
+    center = jax.lax.stop_gradient(primals[1].sum(axis=0, keepdims=True) / max(len(primals[1]), 1))
 
     def centered(a: Array, b: Array, scale: Array) -> list[Array]:
         return [jnp.clip((points - center) * scale[None], -_FAR, _FAR) for points in (a, b)]

@@ -151,6 +151,8 @@ def _check_value(kind: type, field: dataclasses.Field, value: object) -> None:
     def holds(kinds: type | types.UnionType) -> bool:
         return any(isinstance(part, kinds) for part in parts)
 
+    # In the place of a number, a flag or a label makes a mask, as `trainable=` and optax take.
+    numeric = _annotation(kind, field) in (float, jax.Array) or hasattr(field.type, "array_type")
     whole = all(isinstance(part, numbers.Integral | np.bool_ | str) for part in parts)
     if field.metadata.get("discrete") and not whole:
         raise ValueError(
@@ -163,7 +165,9 @@ def _check_value(kind: type, field: dataclasses.Field, value: object) -> None:
                 f"{name} is static, so it must be hashable, but it is a {type(value).__name__}. "
                 "Give a number or a tuple."
             )
-    elif holds(str | bool) or any(callable(p) and not isinstance(p, Pytree) for p in parts):
+    elif (holds(str | bool) and not numeric) or any(
+        callable(p) and not isinstance(p, Pytree) for p in parts
+    ):
         raise ValueError(
             f"{name} is not a number, so it cannot be a leaf. Declare it with icljax.static()."
         )

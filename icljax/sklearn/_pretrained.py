@@ -16,6 +16,7 @@ from icljax.sklearn import _base, _loading
 
 _GAINS, _FOLDS, _REACH = (1, 0.5, 0.25, 2), 4, math.sqrt(3)  # a uniform law's, in deviations
 _TRIALS = 13  # the pairs of scales that a fit tries, at the most
+_WILD = 12.0  # standard deviations of the prior's labels
 
 
 class PretrainedRegressor(_base.DistributionRegressor):
@@ -48,6 +49,9 @@ class PretrainedRegressor(_base.DistributionRegressor):
         self._kept = self._varying()
         n, columns = len(x), len(self._kept)
         model = _loading.checked(self.model, self.context, n, columns, False, _TRIALS * _FOLDS)
+        if model.embedding.ranges is not None and model.embedding.y_limit is None:
+            # Held-out rows vouch for the labels' scale, so only a wild label is out of range.
+            model = model.replace(embedding=model.embedding.replace(y_limit=_WILD))
         self.model_, rng = model, np.random.default_rng(0)
         zooms = 2.0 ** np.arange(-3, 3) / math.sqrt(columns)
         if model.embedding.calibrated is not None:

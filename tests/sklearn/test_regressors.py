@@ -180,3 +180,11 @@ def test_a_fit_that_raises_leaves_nothing_fitted(estimator, error):
         estimator.fit(table()[0], np.random.default_rng(0).integers(3, size=64))
     with pytest.raises(NotFittedError):
         check_is_fitted(estimator)
+
+
+@pytest.mark.slow
+def test_a_scale_that_the_held_out_rows_chose_is_not_out_of_range(recwarn):
+    x = np.random.default_rng(0).uniform(size=(140, 1))
+    y = (x[:, 0] > 0.5) + 0.05 * np.random.default_rng(0).normal(size=140)
+    assert PretrainedRegressor("besov-d1").fit(x[:100], y[:100]).score(x[100:], y[100:]) > 0.9
+    assert not [w for w in recwarn if "outside the range" in str(w.message)]
