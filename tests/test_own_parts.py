@@ -69,7 +69,7 @@ def test_a_function_as_the_target_gives_bounds_and_flags(x64):
         assert out.ok.all()
     wild = parts.lasso(0.1, 4, 20, step_size=20.0)
     assert icl.predict(wild, prompt).diagnostics.diverged.all()
-    assert icl.predict(wild.replace(target=None), prompt).ok.all()
+    assert not icl.predict(wild.replace(target=None), prompt).ok.any()
     unsure = wild.replace(target=functools.partial(icl.reference.gp, icl.kernels.RBF(99.0), 0.0))
     out = icl.predict(unsure, prompt)
     assert np.isinf(out.diagnostics.error_bound).all()

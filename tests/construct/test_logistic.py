@@ -173,6 +173,7 @@ def test_the_reference_on_raw_tables_in_float32(table, least):
     assert (out.mode == y).mean() > least
 
 
+@pytest.mark.slow
 @each_count
 def test_the_weights_and_the_points_give_one_fit_and_one_derivative(classes, x64):
     def fit(kind):
