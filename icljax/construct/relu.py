@@ -90,21 +90,25 @@ def gated_product(a: Map, b: Map, out: Map) -> Units:
     return dataclasses.replace(linear(a, out), gate=concat(b, b))
 
 
-def product(a: Map, b: Map, out: Map, scratch: Map, one: Map, levels: int) -> list[Units]:
-    """a·b to within 16^−levels/4, for |a| and |b| of at most 1, in `levels` + 1 layers.
+def product(
+    a: Map, b: Map, out: Map, scratch: Map, one: Map, levels: int, pieces: int = 4
+) -> list[Units]:
+    """a·b in `levels` + 1 layers, for |a| and |b| of at most 1.
 
-    It uses a·b = t₊² − t₋², with t = |a ± b|/2. Each level adds the next correction to a
-    piecewise-linear t², then folds t with a sawtooth of four pieces. `scratch` is twice as wide as
-    `a`. It must start at 0, and ends there.
+    With e = pieces^−levels, the value errs by at most e²/4, and a slope by e. It uses
+    a·b = t₊² − t₋², with t = |a ± b|/2. Each level adds the next correction to a piecewise-linear
+    t², then folds t with a sawtooth of that many `pieces`. `scratch` is twice as wide as `a`. It
+    must start at 0, and ends there.
     """
+    pieces = checks.integer("pieces", pieces, 2)
     both = concat(out, -out)
     layers = [absolute(concat(a + b, a - b).times(0.5), scratch + both)]
     for level in range(checks.integer("levels", levels)):
-        fold = (4, -8, 8, -8) if level < levels - 1 else (0, 0, 0, 0)
-        units = Units(-scratch, scratch)
-        for j, (slope, bend) in enumerate(zip(fold, (0.75, -0.5, -0.5, -0.5), strict=True)):
-            output = scratch.times(slope - (j == 0)) - both.times(bend / 16**level)
-            units += Units(scratch - _repeat(one, scratch).times(j / 4), output)
+        units, steep = Units(-scratch, scratch), pieces * (level < levels - 1)
+        for j in range(pieces):  # each unit changes the slopes of the sawtooth and the correction
+            fold, bend = (2 * steep * (-1) ** j, -2 / pieces) if j else (steep - 1, 1 - 1 / pieces)
+            output = scratch.times(fold) - both.times(bend / pieces ** (2 * level))
+            units += Units(scratch - _repeat(one, scratch).times(j / pieces), output)
         layers.append(units)
     return layers
 

@@ -46,8 +46,8 @@ def local_polynomial(
             number's square root and "gd" all of it. It may also be a `solvers.LocalSolver`.
         tolerance: The error to aim for at a well-filled window, as a share of `bound`. It sets
             the depth.
-        derivatives: Aim for the same error in the derivatives. That about doubles the layers of a
-            ReLU product, and of "gd" and "chebyshev".
+        derivatives: Aim for the same error in the derivatives. A ReLU product then has more hidden
+            units, and "gd" and "chebyshev" take over twice the steps.
         products: "relu" approximates each product by several layers. "gated" is exact in one.
         attention: "linear"; "relu", which is exact with two heads; or "softmax", which needs
             float64 and adds an error of under 1e-6 of `bound`.
@@ -62,7 +62,7 @@ def local_polynomial(
     >>> x = jnp.linspace(-1, 1, 32)
     >>> out = icl.predict(model, icl.Prompt(x, x**2, query=[0.3, 5]))
     >>> print(f"{out.mean[0]:.4f}", out.ok, model.depth)
-    0.0900 [ True False] 42
+    0.0900 [ True False] 32
     """
     solver = LocalSolver._find(solver, density=density, spectrum=spectrum)
     checks.one_of("products", products, ("relu", "gated"))
@@ -95,9 +95,14 @@ def local_polynomial(
 
 
 def _check_fits(features: Features, n: int, dtype: np.dtype) -> None:
-    columns = 3 * features.count + 12 * features.products  # in the stream and the hidden units
+    columns = (
+        3 * features.count + 3 * features.pieces * features.products
+    )  # in the stream and the hidden units
     layers = max(features.degree, 1) * ((features.levels or 0) + 1)
-    numbers = columns * (2 * (n + 1) + 10 * layers * features.products) + 8 * features.count**2
+    numbers = (
+        columns * (2 * (n + 1) + 2 * (features.pieces + 1) * layers * features.products)
+        + 8 * features.count**2
+    )
     monomials.check_fits(features.dim, features.degree, numbers * dtype.itemsize)
 
 

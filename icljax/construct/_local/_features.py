@@ -21,11 +21,12 @@ from icljax.model import Block, Loop, Map, PerLayer, Registers, concat, width
 
 @dataclasses.dataclass(frozen=True)
 class Features:
-    """`levels` is the precision of a ReLU product, or None for exact gated ones."""
+    """`levels` and `pieces` are those of a ReLU product. With no levels, products are gated."""
 
     dim: int
     degree: int
     levels: int | None
+    pieces: int = 4
 
     @property
     def count(self) -> int:
@@ -74,7 +75,7 @@ class Features:
                 units = [relu.gated_product(a, b, out)]
             else:
                 scratch = columns(r.scratch, range(2 * width(a)))
-                units = relu.product(a, b, out, scratch, r.one, self.levels)
+                units = relu.product(a, b, out, scratch, r.one, self.levels, self.pieces)
             if degree == rounds and marker is not None:
                 mark = relu.Units(r.is_query, window.times(marker))
                 units[-1] += mark.gated(r.one) if self.levels is None else mark

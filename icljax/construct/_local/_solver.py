@@ -93,9 +93,9 @@ class LocalProblem(Pytree):
     def _features(self) -> Features:
         # An error in the features reaches the fit times the root of the condition number.
         lo, hi = self.interior
-        gain = 4 if self.derivatives else 16  # of each level, on the slope or on the value
-        levels = max(1, math.ceil(math.log(math.sqrt(hi / lo) / (4 * self.tolerance), gain)))
-        return Features(self.dim, self.degree, None if self.products == "gated" else levels)
+        levels = max(1, math.ceil(math.log(math.sqrt(hi / lo) / (4 * self.tolerance), 16)))
+        pieces = 16 if self.derivatives else 4  # a level then gains four bits of slope, or of value
+        return Features(self.dim, self.degree, None if self.products == "gated" else levels, pieces)
 
 
 class LocalSolver(Solver):
