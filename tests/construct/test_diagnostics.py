@@ -110,3 +110,13 @@ def test_prefixes_are_judged_as_predictions_are():
         assert not icl.predict_prefixes(bad.replace(target=target), prompt).ok.any()
     out = icl.predict_prefixes(good.replace(target=target), prompt)
     helpers.close(out.diagnostics.error_bound[1:], abs(out.mean - prompt.y)[1:], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("solver", "depth"), [("cg", 600), ("chebyshev", 9000), ("momentum", 9000)]
+)
+def test_every_solver_flags_a_prediction_that_rounding_decides(solver, depth, dtype):
+    prompt = helpers.prompt(48, dim=1, dtype=dtype)
+    prompt = prompt.replace(y=np.sin(prompt.x[:, 0]), query=prompt.x[:3] + 0.01)
+    out = icl.predict(gp(RBF(0.8), 0.002, 1, depth, 48, solver=solver, dtype=dtype), prompt)
+    assert (out.ok == (dtype == np.float64)).all()

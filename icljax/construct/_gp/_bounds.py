@@ -3,11 +3,13 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from icljax._core.numerics import epsilon, matmul
 from icljax.kernels import Kernel
 from icljax.prompt import Prompt, keep
+
+LOST = 0.05  # the share of a moment that rounding may decide
 
 
 class Guess(NamedTuple):
@@ -45,3 +47,18 @@ class Precision(NamedTuple):
         remainder = (norm(u.r) + slack * size_u) * (norm(v.r) + slack * size_v)
         rounding = self.eps * (size_u * size_v + norm(u.t * v.a) + jnp.abs(estimate))
         return estimate, remainder / self.noise_variance + rounding
+
+
+def rounding_decides(
+    kernel: Kernel, noise: Array, prompt: Prompt, solution: tuple[Array, Array], variance: Array
+) -> Bool[Array, ""]:
+    """Whether rounding could move one query's mean or variance by a few percent.
+
+    `solution` holds about A⁻¹y and A⁻¹k, and `variance` is the predictive one.
+    """
+    precision = Precision.of(kernel, noise, prompt)
+    size_y, size_k = map(precision.size, solution)
+    prior = kernel.diagonal(prompt.query)[0] + noise**2
+    eps, variance = precision.eps / 2, jnp.maximum(variance, noise**2)
+    kept = eps * size_y * size_k <= LOST * (jnp.ptp(prompt.y) + jnp.sqrt(variance))
+    return ~(kept & (eps * (prior + size_k**2) <= LOST * variance))

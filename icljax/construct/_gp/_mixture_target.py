@@ -13,14 +13,14 @@ from jaxtyping import Array, Float
 
 from icljax._core.linalg import cholesky, cholesky_solve
 from icljax._core.numerics import epsilon, matmul
-from icljax.construct._gp._bounds import Guess, Precision
+from icljax.construct._gp._bounds import LOST, Guess, Precision
 from icljax.distributions import Diagnostics, GaussianMixture, Prediction
 from icljax.model import Target
 from icljax.priors import Processes
 from icljax.prompt import Prompt, keep
 from icljax.reference import evidence_blur, hypotheses, irregular
 
-_LOST, _LOST_NATS = 0.05, 0.5  # what rounding may decide: of a moment, and of an evidence
+_LOST_NATS = 0.5  # what rounding may decide of an evidence
 
 
 class _Exact(NamedTuple):
@@ -52,11 +52,11 @@ class MixtureTarget(Target, tag="target.gp_mixture"):
         )
         own, own_variance = _mixed_errors(exact, errors)
         distance = jnp.abs(prediction.mean - exact.mean)
-        kept = jnp.minimum(distance, own) <= _LOST * jnp.sqrt(exact.variance)
+        kept = jnp.minimum(distance, own) <= LOST * jnp.sqrt(exact.variance)
         found = Diagnostics(error_bound=_bound(distance + own), out_of_range=beyond)
         if hasattr(prediction, "variance"):
             distance = jnp.abs(prediction.variance - exact.variance)
-            kept &= jnp.minimum(distance, own_variance) <= _LOST * exact.variance
+            kept &= jnp.minimum(distance, own_variance) <= LOST * exact.variance
             found = found.replace(variance_bound=_bound(distance + own_variance))
         if isinstance(prediction, GaussianMixture):
             kept &= ~hypotheses.rounding_decides(values.logits, blur)
@@ -123,7 +123,7 @@ def _components_kept(found: GaussianMixture, exact: _Exact, errors: _Exact, spre
         values, own = getattr(exact, name), getattr(errors, name)
         ranks = jnp.argsort(jnp.argsort(values))
         claimed = jnp.take_along_axis(jnp.sort(getattr(found, name)), ranks, axis=1)
-        kept &= (jnp.minimum(jnp.abs(claimed - values), own) <= _LOST * size).all(axis=1)
+        kept &= (jnp.minimum(jnp.abs(claimed - values), own) <= LOST * size).all(axis=1)
     return kept
 
 

@@ -16,7 +16,7 @@ from jax import Array
 
 from icljax._core import depths, schedules
 from icljax._core.numerics import epsilon, matmul
-from icljax.construct._gp._bounds import Precision
+from icljax.construct._gp._bounds import rounding_decides
 from icljax.construct._gp._problem import GPProblem
 from icljax.construct._gp._solver import GPSolver
 from icljax.model import (
@@ -34,8 +34,6 @@ from icljax.model import (
     width,
 )
 from icljax.prompt import Prompt, keep
-
-_LOST = 0.05  # the share of a moment that rounding may decide
 
 
 class GPNewtonSchulz(GPSolver):
@@ -81,12 +79,10 @@ class GPNewtonSchulz(GPSolver):
             t = jnp.where(kept, t, 0)
             left = t - matmul(context["z"], matmul(t, context["position"]))
             stable &= norm(left) <= 1.01 * norm(t) + jnp.finfo(t.dtype).tiny ** 0.5
-        precision = Precision.of(problem.kernel, problem.noise, prompt)
-        size_y, size_k = map(precision.size, self.solution(problem, prompt, context, query))
-        prior = problem.kernel.diagonal(prompt.query)[0] + problem.noise**2
-        eps, variance = precision.eps / 2, jnp.maximum(moments[1], problem.noise**2)
-        stable &= eps * size_y * size_k <= _LOST * (jnp.ptp(prompt.y) + jnp.sqrt(variance))
-        return ~(stable & (eps * (prior + size_k**2) <= _LOST * variance))
+        solution = self.solution(problem, prompt, context, query)
+        return ~stable | rounding_decides(
+            problem.kernel, problem.noise, prompt, solution, moments[1]
+        )
 
 
 def _spectrum(problem: GPProblem, steps: int) -> tuple[Array, Array]:

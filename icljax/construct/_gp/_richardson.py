@@ -10,6 +10,7 @@ from jax import Array
 from icljax._core import depths, schedules
 from icljax._core.numerics import divide, epsilon
 from icljax.construct._divergence import grew
+from icljax.construct._gp._bounds import rounding_decides
 from icljax.construct._gp._problem import GPProblem
 from icljax.construct._gp._solver import GPSolver
 from icljax.kernels import Linear
@@ -60,7 +61,9 @@ class GPRichardson(GPSolver):
     def diverged(
         self, problem: GPProblem, prompt: Prompt, context: State, query: State, moments: Array
     ) -> Array:
-        norm, stable = jnp.linalg.norm, jnp.array(True)
+        # Its `solution` is far too large before it converges, so rounding is judged by the noise.
+        norm, zero = jnp.linalg.norm, jnp.zeros_like(prompt.y)
+        stable = ~rounding_decides(problem.kernel, problem.noise, prompt, (zero, zero), zero[0])
         for t in ("y", "k"):
             stable &= norm(context[t] - context[f"u_{t}"]) <= 3 * norm(context[t]) + 1e-15
         if not problem.self_weight:  # the query's row diverges alone; kᵀA⁻¹k is at most ‖k‖²/σ²

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from icljax._core.numerics import matmul
+from icljax.construct._gp._bounds import rounding_decides
 from icljax.construct._gp._problem import GPProblem
 from icljax.construct._solver import Solver
 from icljax.model import State, Transformer
@@ -49,11 +50,13 @@ class GPSolver(Solver):
     ) -> Bool[Array, ""]:
         """By default, whether the solution is further from the true one than 0 is, in A's norm.
 
-        The residuals are the model's own, in `r_y` and `r_k`, if it has those. A model whose
-        kernel has been trained away from its target is then inexact, but not flagged.
+        It is also true if rounding could move a moment by a few percent. The residuals are the
+        model's own, in `r_y` and `r_k`, if it has those. A model whose kernel has been trained away
+        from its target is then inexact, but not flagged.
         """
-        stable = jnp.array(True)
-        for name, a in zip("yk", self.solution(problem, prompt, context, query), strict=True):
+        solution = self.solution(problem, prompt, context, query)
+        stable = ~rounding_decides(problem.kernel, problem.noise, prompt, solution, moments[1])
+        for name, a in zip("yk", solution, strict=True):
             t = context[name][:, 0]
             if f"r_{name}" in context:
                 r = context[f"r_{name}"][:, 0]
