@@ -100,7 +100,7 @@ class Moments(Head, tag="head.moments"):
 
     Attributes:
         floor: The least variance to report, since rounding can push it below zero. A variance
-            that is raised to it keeps its own derivative, so training can bring it back.
+            that is raised to it keeps some of its derivative, so training can bring it back.
     """
 
     floor: Scalar = 0.0
@@ -279,7 +279,12 @@ class MomentMixture(Head, tag="head.moment_mixture"):
 
 
 def _at_least(variance: Array, floor: Scalar) -> Array:
-    """The greater of the two. What is added to the variance changes in proportion to the floor."""
+    """The greater of the two. Below the floor, the variance's own derivative fades but never ends.
+
+    Just below, as after rounding, it is whole. Far below, it would mislead the training of a
+    shallow solver, which does well to rely on the floor there.
+    """
     floor = jnp.asarray(floor, variance.dtype)
-    share = jax.lax.stop_gradient(jnp.clip(divide(floor - variance, floor), 0, 1))
-    return with_derivative_of(jnp.maximum(variance, floor), variance + share * floor)
+    shortfall = jnp.where(floor > 0, divide(jnp.maximum(floor - variance, 0), floor), 0)
+    share = jax.lax.stop_gradient((1 + shortfall) ** -2)
+    return with_derivative_of(jnp.maximum(variance, floor), share * variance + (1 - share) * floor)

@@ -69,8 +69,11 @@ class Head(nn.Module):
 
     def _moments(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         variance = self.scale**2 * variance
-        floored = torch.maximum(variance, self.floor).detach()  # with the variance's own gradient
-        return self.shift + self.scale * mean, floored + (variance - variance.detach())
+        floored = torch.maximum(variance, self.floor).detach()
+        # Below the floor, its gradient fades as in JAX.
+        shortfall = torch.where(self.floor > 0, (floored - variance.detach()) / self.floor, 0)
+        change = (variance - variance.detach()) / (1 + shortfall) ** 2
+        return self.shift + self.scale * mean, floored + change
 
     def _logits(self, mean: Tensor, variance: Tensor) -> Tensor:
         middle = (self.edges[0] + self.edges[-1]) / 2
