@@ -28,7 +28,6 @@ class LocalProblem(Pytree):
     degree: int = static()
     max_context: int = static()
     tolerance: float = static()
-    derivatives: bool = static()
     products: str = static()
     attention: str = static()
     spectrum: tuple[float, float] | None = static()
@@ -36,6 +35,7 @@ class LocalProblem(Pytree):
     bandwidth: Float[Array, " d"]
     bound: Float[Array, ""]
     density: Float[Array, ""]
+    derivatives: bool = static(default=True)
 
     @property
     def count(self) -> int:
