@@ -8,13 +8,16 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, Literal, Self, dataclass_transform
+from typing import Any, Generic, Literal, Self, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
 
 from icljax._core import registry, text
 from icljax._core.types import PyTree
+
+_Given = TypeVar("_Given")
+_Held = TypeVar("_Held")
 
 
 # The result stands for a value of the field's own type, as that of `dataclasses.field` does.
@@ -35,21 +38,54 @@ def static(*, default: object = dataclasses.MISSING, kw_only: bool = False) -> A
     return dataclasses.field(default=default, kw_only=kw_only, metadata={"static": True})
 
 
+def field(
+    *,
+    converter: Callable[..., object],
+    default: object = dataclasses.MISSING,
+    static: bool = False,
+    kw_only: bool = False,
+) -> Any:  # noqa: ANN401
+    """Declares a field that holds `converter(name, value)` of what the constructor is given.
+
+    The name is for error messages. Where the default is None, None is not converted. `replace`
+    converts again, so a converter must accept its own result.
+    """
+    metadata = {"static": static, "converter": converter}
+    return dataclasses.field(default=default, kw_only=kw_only, metadata=metadata)
+
+
+class Converted(Generic[_Given, _Held]):
+    """Annotates a field whose converter takes one type and gives another.
+
+    Type checkers read both from the methods below. At run time it is just the first.
+    """
+
+    def __class_getitem__(cls, types: tuple[object, object]) -> object:
+        return types[0]
+
+    def __get__(self, node: object, kind: type) -> _Held:
+        raise NotImplementedError
+
+    def __set__(self, node: object, value: _Given) -> None:
+        raise NotImplementedError
+
+
 def is_static(field: dataclasses.Field) -> bool:
     return field.metadata.get("static", False)
 
 
 @dataclass_transform(
-    frozen_default=True, eq_default=False, field_specifiers=(static, dataclasses.field)
+    frozen_default=True, eq_default=False, field_specifiers=(static, field, dataclasses.field)
 )
 class Pytree:
     """Makes each subclass a frozen dataclass and a pytree node.
 
     JAX rebuilds pytrees around placeholders, axis numbers and batched arrays, so rebuilding
-    skips `__init__`. That leaves `__post_init__` free to convert and check what users pass.
+    skips `__init__`. That leaves converters and `__post_init__` free to check what users pass.
     """
 
     def __init_subclass__(cls, tag: str | None = None) -> None:
+        _convert_first(cls)
         dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         if not registry.is_ours(cls):
@@ -69,6 +105,9 @@ class Pytree:
 
         jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 
+    def __post_init__(self) -> None:
+        """Checks the fields against each other. Their converters have run."""
+
     def replace(self, **changes: object) -> Self:
         """Returns a copy with some fields changed."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
@@ -78,6 +117,22 @@ class Pytree:
 
     def _set(self, **values: object) -> None:
         self.__dict__.update(values)
+
+
+def _convert_first(kind: type[Pytree]) -> None:
+    """Makes the fields' converters run ahead of the class's `__post_init__`."""
+    check = getattr(kind.__post_init__, "__wrapped__", kind.__post_init__)
+
+    @functools.wraps(check)
+    def convert_and_check(self: Pytree) -> None:
+        if type(self) is kind:  # otherwise a subclass has called it, and has converted them
+            for each in dataclasses.fields(self):  # type: ignore[arg-type]
+                converter, value = each.metadata.get("converter"), getattr(self, each.name)
+                if converter and not (value is None and each.default is None):
+                    self._set(**{each.name: converter(each.name, value)})
+        check(self)
+
+    kind.__post_init__ = convert_and_check  # type: ignore[method-assign]
 
 
 def _adopt(kind: type, fields: tuple[dataclasses.Field, ...]) -> None:
