@@ -10,6 +10,7 @@ import pytest
 import icljax
 
 PACKAGE = Path(icljax.__file__).parent
+TESTS = Path(__file__).parent
 # A part imports only from the rows above its own, and from earlier in its row.
 ORDER = """
 __version__ _core
@@ -70,3 +71,12 @@ def test_the_modules_form_no_cycle():
 def test_a_public_module_lists_and_documents_its_names(module):
     module = importlib.import_module(module.removesuffix(".__init__"))
     assert all(getattr(module, name).__doc__ for name in module.__all__)
+
+
+def test_the_reference_lists_every_public_module():
+    names = {module.removesuffix(".__init__") for module in FILES} | {"icljax"}
+    # Users reach the names of these four through the package itself, or through the command.
+    names -= {f"icljax.{name}" for name in ("cli", "distributions", "prompt", "storage")}
+    public = {n for n in names if "._" not in n and importlib.import_module(n).__all__}
+    page = (TESTS.parent / "docs/api.md").read_text("utf-8").splitlines()
+    assert {line.removeprefix("::: ") for line in page if line.startswith("::: ")} == public
