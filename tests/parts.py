@@ -20,6 +20,10 @@ from icljax.model import (
 )
 
 
+def subclass(base, annotations=(), **attributes):
+    return type("Mine", (base,), attributes | {"__annotations__": dict(annotations)})
+
+
 class Cauchy(icl.kernels.Kernel):
     scale: float = 1.0
 
@@ -77,6 +81,14 @@ class Damped(solvers.GPSolver):
         blocks = [Block(problem.column(r, r.k)), Loop(Block(step), depth - 3), *problem.read_out(r)]
         eta = self.damping / problem.bounds()[1]
         return problem.model(r, blocks, concat(r.mean, r.variance), eta=eta)
+
+
+def descent(step_size, **options):
+    r = icl.Registers(x=1, y=1, fit=1)
+    block = Block(Attention(r.x, r.x, r.y - r.fit, Tied("eta") * r.fit, mean=True))
+    return icl.Transformer(
+        r, Embedding(1), [Loop(block, 3)], r.fit, tied={"eta": step_size}, **options
+    )
 
 
 def shrink(units):

@@ -1,11 +1,11 @@
-"""Raw units: an answer is right, or it says that it may not be."""
+"""In raw units, an exact estimator is right, or it says that it may not be."""
 
 import helpers
 import jax
-import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
+from designs import DESIGNS, design, trend, unpadded
 from jax.test_util import check_grads
 from scipy import linalg
 
@@ -13,33 +13,7 @@ import icljax as icl
 from icljax.kernels import RBF, Linear, Matern
 from icljax.reference import least_squares
 
-DESIGNS = ("scaled", "offset", "near", "powers", "collinear", "wide")
 YEARS = np.c_[np.ones(20), np.arange(2001, 2021)]
-
-
-def design(kind, seed, dtype, dim=4, rows=24, orders=6):
-    """A padded prompt, with columns that differ by up to `orders` powers of ten either way."""
-    rng, digits = np.random.default_rng(seed), -np.log10(np.finfo(dtype).eps)
-    n = rng.integers(1, dim + 1) if kind == "wide" else rng.integers(dim + 1, rows + 1)
-    x = rng.normal(size=(rows + 3, dim))
-    y = x @ rng.normal(size=dim) + rng.normal() + rng.choice([0, 1]) * rng.normal(size=len(x))
-    if kind == "offset":
-        x[:, 0], x[:, -1] = 1, x[:, -1] + 10 ** rng.uniform(0, digits - 1)
-    elif kind == "near":
-        x[:, -1] = x[:, 0] + 10 ** -rng.uniform(0, digits + 1) * x[:, -1]
-    elif kind == "powers":
-        x = (x[:, :1] + 10 ** rng.uniform(-1, digits / 4)) ** np.arange(dim)
-    elif kind == "collinear":  # in the context alone, so that the choice of solution shows
-        x = np.round(100 * x)
-        x[:rows, -1] = x[:rows, :2] @ rng.integers(-3, 4, 2)
-    x = x * 2.0 ** np.round(3.3 * orders * rng.uniform(-1, 1, dim))
-    arrays = (jnp.asarray(a, dtype) for a in (x[:rows], y[:rows], x[rows:]))
-    return icl.Prompt(*arrays, np.arange(rows) < n)
-
-
-def unpadded(prompt):
-    x, y, query = oracles.arrays(prompt)
-    return x[prompt.mask], y[prompt.mask], query
 
 
 @pytest.mark.parametrize("penalty", [0, 1e-12])
@@ -147,110 +121,6 @@ def test_the_lasso_and_the_nearest_neighbours_in_awkward_units():
     for unit in (1e-25, 1e25):
         prompt = icl.Prompt(unit * np.array([0, 1, 5]), [2, 4, 9], [4 * unit])
         assert icl.reference.nearest_neighbors(1, prompt).mean == 9
-
-
-SOLVERS = {
-    "gd": {},
-    "momentum": {"solver": "momentum", "ridge": 1e-6},
-    "chebyshev": {"solver": "chebyshev", "spectrum": (1e-2, 16)},
-    "whitening": {"solver": "whitening"},
-    "cg": {"solver": "cg"},
-    "newton_schulz": {"solver": "newton_schulz", "ridge": 1e-9},
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", SOLVERS)
-def test_every_least_squares_bound_holds(name, dtype):
-    model, finite = icl.construct.least_squares(4, 40, **SOLVERS[name], dtype=dtype), []
-    for seed in range(36):
-        prompt = design(DESIGNS[seed % 6], seed, dtype, orders=3)
-        unit = 2 ** np.ceil(np.log2(np.abs(prompt.x).max()))  # so that the solver is stable
-        prompt = prompt.replace(x=prompt.x / float(unit), query=prompt.query / float(unit))
-        out = icl.predict(model, prompt)
-        error = np.abs(out.mean - oracles.exact_ridge(model.target.ridge, *unpadded(prompt)))
-        assert (error <= out.diagnostics.error_bound).all()
-        finite += list(out.diagnostics.error_bound <= 2 * error + 1e-2 * (1 + np.abs(out.mean)))
-    assert np.mean(finite) > 0.8
-
-
-@pytest.mark.parametrize("solver", ["gd", "whitening"])
-def test_the_bound_sees_a_small_column_with_a_large_weight(solver):
-    x = np.random.default_rng(0).normal(size=(36, 3))
-    y, x = x.sum(1), x * [1, 1, 1e-6]
-    model = icl.construct.least_squares(3, 40, solver=solver)
-    out = icl.predict(model, icl.Prompt(x[:32], y[:32], x[32:]))
-    np.testing.assert_allclose(out.diagnostics.error_bound, np.abs(out.mean - y[32:]), atol=1e-4)
-    assert out.diagnostics.error_bound.max() > 0.1
-
-
-def trend(offset, unit, seed, dtype, n=24):
-    rng = np.random.default_rng(seed)
-    x = rng.uniform(-3, 3, n + 4)
-    x[: seed % 3 * 4] = x[-1] + 1e-4 * rng.normal(size=seed % 3 * 4)  # near copies
-    y = np.sin(x) + 0.1 * rng.normal(size=n + 4) + seed % 2 * 50
-    return icl.Prompt(
-        *(jnp.asarray(a, dtype) for a in (offset + x[:n], unit * y[:n], offset + x[n:]))
-    )
-
-
-@pytest.mark.parametrize(
-    ("solver", "attention"),
-    [
-        ("chebyshev", "normalized"),
-        ("chebyshev", "softmax"),
-        ("chebyshev", "kernel"),
-        ("chebyshev", "linear"),
-        ("momentum", "normalized"),
-        ("richardson", "kernel"),
-        ("cg", "kernel"),
-        ("cg", "normalized"),
-    ],
-)
-def test_every_gp_bound_holds(solver, attention, x64):
-    """In float32, where rounding is most of the error."""
-    for seed in range(24):
-        offset, unit, noise = (
-            [0, 30, 2000][seed // 8],
-            10.0 ** (seed % 7 - 3),
-            [0.05, 1][seed % 4 // 2],
-        )
-        kernel, oracle = RBF(1.0, unit), oracles.rbf(1.0, unit)
-        linear = Linear(unit**2 / (1 + offset)), oracles.linear(unit**2 / (1 + offset))
-        if attention == "linear":
-            kernel, oracle = linear
-        elif attention == "kernel":
-            kernel, oracle = kernel + linear[0], oracles.plus(oracle, linear[1])
-        x, y, query = oracles.arrays(prompt := trend(offset, unit, seed, "float32"))
-        spectrum = ((noise * unit) ** 2, 1.02 * (np.trace(oracle(x, x)) + (noise * unit) ** 2))
-        options = {"spectrum": spectrum} if attention in ("kernel", "linear") else {}
-        options = {} if solver == "cg" else options
-        options |= {"solver": solver, "attention": attention, "dtype": "float32"}
-        out = icl.predict(icl.construct.gp(kernel, noise * unit, 1, 300, 24, **options), prompt)
-        mean, variance = oracles.gp(oracle, noise * unit, x, y, query)
-        assert (np.abs(out.mean - mean) <= out.diagnostics.error_bound).all()
-        assert (np.abs(out.variance - variance) <= out.diagnostics.variance_bound).all()
-
-
-@pytest.mark.parametrize("solver", ["whitening", "chebyshev"])
-def test_every_local_bound_holds(solver, x64):
-    options = {"solver": solver, "products": "gated", "tolerance": 1e-4, "dtype": "float32"}
-    checked = 0
-    for seed in range(40):
-        rng, width = np.random.default_rng(seed), 10.0 ** (seed % 5 - 2)
-        x = 10 ** -rng.uniform(0, 2) * rng.uniform(-1, 1, 28) + 0.3 * (np.arange(28) < 24) * (
-            seed % 2
-        )
-        x, y = width * (x + [0, 2000][seed % 4 // 2]), width * np.sin(3 * x + rng.normal(size=28))
-        prompt = icl.Prompt(*(jnp.asarray(a, "float32") for a in (x[:24], y[:24], x[24:])))
-        bandwidth = float(np.float32(width))
-        model = icl.construct.local_polynomial(1, 2, bandwidth, 24, 100 * width, **options)
-        out = icl.predict(model, prompt)
-        exact = oracles.local_polynomial(2, bandwidth, *oracles.arrays(prompt))
-        error = np.abs(out.mean - np.clip(exact, -100 * width, 100 * width))
-        assert (np.isnan(out.mean) | (error <= out.diagnostics.error_bound)).all()
-        checked += np.sum(out.diagnostics.error_bound < width)
-    assert checked > 40
 
 
 @pytest.mark.parametrize("offset", [0, 100, 2000])

@@ -1,9 +1,6 @@
-"""A user's class keeps its fields under JAX and in a file, and is never taken for a namesake."""
+"""A user's class keeps its fields under JAX and in a file."""
 
 import functools
-import runpy
-import sys
-import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
@@ -13,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import parts
 import pytest
+from parts import subclass
 
 import icljax as icl
-from icljax._core import registry
 
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parents[1] / "samples"
 each_base = pytest.mark.parametrize(
     "base",
     [
@@ -29,10 +26,6 @@ each_base = pytest.mark.parametrize(
         icl.Prediction,
     ],
 )
-
-
-def subclass(base, annotations, **attributes):
-    return type("Mine", (base,), attributes | {"__annotations__": annotations})
 
 
 @each_base
@@ -125,82 +118,6 @@ def test_a_value_that_would_not_survive_is_refused(base, annotation, value, mess
 def test_a_kernel_may_hold_a_kernel_or_a_tuple_of_weights():
     kind = subclass(icl.kernels.Kernel, {"inner": Callable, "weights": tuple})
     assert jax.tree.leaves(kind(parts.Cauchy(3.0), (0.5, 2.0))) == [3.0, 0.5, 2.0]
-
-
-SOURCE = """
-import icljax as icl
-class Mine(icl.kernels.Kernel{tag}):
-    def evaluate(self, a, b):
-        return {gain} * (a * b).sum()
-def squash(units):
-    return {gain} * units
-"""
-
-
-@pytest.fixture
-def define(monkeypatch):
-    """Runs SOURCE as a module or a script, as if in a new process."""
-    ours = {tag: kind for tag, kind in registry.TYPES.items() if registry.is_ours(kind)}
-
-    def run(name, gain=1, file="script.py", tag=""):
-        monkeypatch.setattr(registry, "TYPES", dict(ours))
-        monkeypatch.setattr(sys.modules["__main__"], "__file__", file, raising=False)
-        Path(file).write_text(SOURCE.format(gain=gain, tag=tag and f", tag={tag!r}"))
-        return types.SimpleNamespace(**runpy.run_path(file, run_name=name))
-
-    return run
-
-
-def gp(kernel):
-    return icl.construct.gp(kernel, 0.3, 1, 6, solver="cg")
-
-
-@pytest.mark.parametrize("other", ["b", "b.a", "__main__"])
-def test_a_namesake_is_refused_until_it_claims_the_name(define, other):
-    icl.save("model", gp(define("a").Mine()))
-    define(other, gain=2)
-    with pytest.raises(ValueError, match=f"Mine, from a, .* now {other}.Mine, .*tag='a:Mine'"):
-        icl.load("model")
-    icl.save("newer", gp(define(other).Mine()))
-    moved = define(other, tag="a:Mine").Mine
-    assert [type(icl.load(path).tied["kernel"]) for path in ("model", "newer")] == [moved] * 2
-
-
-@pytest.mark.parametrize(
-    ("saved", "loaded"), [("__main__", "__main__"), ("__main__", "b"), ("a", "__main__")]
-)
-def test_a_script_is_known_under_either_of_its_names(define, saved, loaded):
-    old = define(saved, file="a.py")
-    icl.save("model", gp(old.Mine()))
-    icl.save("network", helpers.standard(depth=1, activation=old.squash))
-    new = define(loaded, file="a.py")
-    assert type(icl.load("model").tied["kernel"]) is new.Mine
-    assert icl.load("network", functions=new.squash).blocks[0].feed_forward.activation is new.squash
-
-
-def test_a_function_of_another_module_must_be_vouched_for(define):
-    old, new = define("a").squash, define("b", gain=2).squash
-    icl.save("model", helpers.standard(depth=1, activation=old))
-    with pytest.raises(ValueError, match=r"uses a.squash, but it was given b.squash"):
-        icl.load("model", functions=new)
-    with pytest.raises(ValueError, match="Two different functions called squash"):
-        icl.load("model", functions=[new, old])
-    assert icl.load("model", functions={"squash": new}).blocks[0].feed_forward.activation is new
-
-
-def test_two_classes_of_one_name_cannot_share_a_file(define):
-    with pytest.raises(ValueError, match="Two different classes are both called a:Mine"):
-        icl.save("model", gp(define("a").Mine() + define("a", gain=2).Mine()))
-
-
-def test_a_checkpoint_refuses_a_namesake(define):
-    model = icl.construct.least_squares(1, 1)
-    model = model.replace(tied=model.tied | {"kernel": define("a").Mine()})
-    small = {"batch_size": 2, "context": 2, "queries": 1, "devices": jax.devices()[:1]}
-    icl.pretrain(helpers.KEY, model, icl.priors.Linear(1), 1, checkpoint_dir="run", **small)
-    define("b", gain=2)
-    with pytest.raises(ValueError, match="class Mine, from a, which has not been defined"):
-        icl.train.load_checkpoint("run")
 
 
 def test_a_class_of_numbers_can_serve_as_a_mask():
