@@ -20,10 +20,12 @@ from icljax.model import Registers
 Functions: TypeAlias = Callable | Iterable[Callable] | Mapping[str, Callable] | None
 # The only functions that a file can name without the user's passing them.
 _ESTIMATORS = {name: getattr(reference, name) for name in reference.__all__}
+# What an error calls a function, by the tag of the class that holds it.
+_ROLES = {"attention": "attention function", "target.equals": "target"}
 
 
 def encode(tree: PyTree) -> tuple[Json, dict[str, ArrayLike]]:
-    """Returns JSON data, and the arrays that it names. The names are `leaf_name`'s."""
+    """Returns a tree's structure as JSON data, and its arrays under their dotted names."""
     arrays: dict[str, ArrayLike] = {}
     named: dict[str, Callable] = {}
 
@@ -46,7 +48,7 @@ def encode(tree: PyTree) -> tuple[Json, dict[str, ArrayLike]]:
                 f"Cannot store {'.'.join(path)}, a {type(value).__name__}. A static field may be "
                 "a number, a string, None, a function or a tuple of those."
             )
-        if _ESTIMATORS.get(name := function_name(value)) is value:
+        if _ESTIMATORS.get(name := _name(value)) is value:
             return {"type": "reference", "name": name}
         claim(name, value, "functions")
         origin = {"module": _module(value), "arguments": _arguments(value)}
@@ -79,24 +81,24 @@ def encode(tree: PyTree) -> tuple[Json, dict[str, ArrayLike]]:
     return visit(tree, ()), arrays
 
 
-def decode(
-    data: Json, arrays: Mapping[str, ArrayLike], attention: Functions, functions: Functions
-) -> PyTree:
-    """The inverse of `encode`. Values are not checked: training may have taken them anywhere."""
-    given, used = _by_name(attention) | _by_name(functions), set()
-    vouched = {
-        name for each in (attention, functions) if isinstance(each, Mapping) for name in each
-    }
+def decode(data: Json, arrays: Mapping[str, ArrayLike], functions: Functions) -> PyTree:
+    """The inverse of `encode`.
+
+    No constructor is called, because training may have taken a weight to a value that the
+    constructor would refuse.
+    """
+    given, used, absent = _by_name(functions), set[str](), list[str]()
+    vouched = isinstance(functions, Mapping)  # the user has said which function has which name
 
     def function(name: str, module: str | None, arguments: str | None, role: str) -> Callable:
         used.add(name)
         if name in given:
             found, now = given[name], _module(given[name])
-            if arguments and function_name(found) == name and _arguments(found) != arguments:
+            if arguments and _name(found) == name and _arguments(found) != arguments:
                 raise ValueError(
                     f"The model uses functools.partial({name}, {arguments}). Pass that."
                 )
-            if module and now and name not in vouched and not registry.is_module(module, now):
+            if module and now and not vouched and not registry.is_module(module, now):
                 raise ValueError(
                     f"The model uses {module}.{name}, but it was given {now}.{name}. If they are "
                     f"the same function, say so with functions={{{name!r}: function}}."
@@ -130,9 +132,7 @@ def decode(
             case "function":
                 return function(node["name"], node.get("module"), node.get("arguments"), role)
         kind, stored = registry.find(node["type"]), node["fields"]
-        role = {"attention": "attention function", "target.equals": "target"}.get(
-            node["type"], "function"
-        )
+        role = _ROLES.get(node["type"], "function")
         values = _defaults(kind, stored) | {k: visit(v, role) for k, v in stored.items()}
         result: PyTree = object.__new__(kind)
         for field in dataclasses.fields(kind):
@@ -140,24 +140,21 @@ def decode(
             result._set(**{field.name: _as_setting(value) if is_static(field) else value})
         return result
 
-    absent: list[str] = []
     tree = visit(data, "function")
     if given and not used:
-        raise ValueError(
-            "The model uses no function of yours. Leave out attention= and functions=."
-        )
+        raise ValueError("The model uses no function of yours. Leave out functions=.")
     for text in absent:
         warnings.warn(text, RuntimeWarning, stacklevel=3)
     return tree
 
 
-def function_name(function: Callable) -> str:
+def _name(function: Callable) -> str:
     inner = getattr(function, "func", function)  # of a functools.partial
     return getattr(inner, "__name__", type(inner).__name__)
 
 
 def _module(function: Callable) -> str | None:
-    """Where it is defined, down to the first private module, which a library may rearrange."""
+    """The public part of the name of a function's module. A library may rearrange the rest."""
     if isinstance(function, registry.Absent):
         return function.module
     module = getattr(getattr(function, "func", function), "__module__", None)
@@ -165,15 +162,15 @@ def _module(function: Callable) -> str | None:
 
 
 def _arguments(function: Callable) -> str | None:
-    """Those that a `functools.partial` fixes, as far as they can be written down."""
+    """The arguments that a `functools.partial` fixes, as text. Only simple values are spelt out."""
     if not isinstance(function, functools.partial):
         return None
-    given = [("", a) for a in function.args] + [
-        (f"{k}=", a) for k, a in sorted(function.keywords.items())
-    ]
-    return ", ".join(
-        k + (repr(a) if isinstance(a, str | int | float | None) else "...") for k, a in given
-    )
+
+    def spelt(value: object) -> str:
+        return repr(value) if isinstance(value, str | int | float | None) else "..."
+
+    keywords = [f"{key}={spelt(value)}" for key, value in sorted(function.keywords.items())]
+    return ", ".join([*map(spelt, function.args), *keywords])
 
 
 def _by_name(functions: Functions) -> dict[str, Callable]:
@@ -181,13 +178,13 @@ def _by_name(functions: Functions) -> dict[str, Callable]:
         return dict(functions)
     named: dict[str, Callable] = {}
     for function in [functions] if callable(functions) else functions or ():
-        if named.setdefault(name := function_name(function), function) != function:
+        if named.setdefault(name := _name(function), function) != function:
             raise ValueError(f"Two different functions called {name} were given. Pass only one.")
     return named
 
 
 def _as_setting(value: object) -> object:
-    """A static field may have been a leaf when the file was written, and so an array of floats."""
+    """Reads a static field. Some were leaves in earlier releases, which stored them as arrays."""
     if isinstance(value, jax.Array | np.ndarray) and not value.ndim:
         return int(number) if (number := float(value)).is_integer() else number
     if isinstance(value, jax.Array | np.ndarray | list) or type(value) is tuple:
@@ -196,7 +193,7 @@ def _as_setting(value: object) -> object:
 
 
 def _defaults(kind: type, stored: Mapping[str, Json]) -> dict[str, object]:
-    """Of the fields that a class has gained since the file was written."""
+    """The default values of the fields that a class has gained since the file was written."""
     fields = {f.name: f.default for f in dataclasses.fields(kind)}
     added = {name: default for name, default in fields.items() if name not in stored}
     if stored.keys() - fields.keys() or any(d is dataclasses.MISSING for d in added.values()):

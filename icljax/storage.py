@@ -24,7 +24,7 @@ from icljax.symbols import TokenModel
 __all__ = ["load", "pretrained", "save"]
 
 FORMAT, VERSION = "icljax-model", 1
-# The shortest and longest contexts that each was trained on.
+# The models that come with the package, and the range of context lengths that each was trained on.
 SHIPPED = {
     "gp-d16": (64, 256),
     "fourier-d3": (15, 35),
@@ -55,18 +55,13 @@ def save(path: str | os.PathLike, model: Transformer | TokenModel) -> None:
 
 
 def load(
-    path: str | os.PathLike,
-    *,
-    dtype: DTypeLike | None = None,
-    attention: _codec.Functions = None,
-    functions: _codec.Functions = None,
+    path: str | os.PathLike, *, dtype: DTypeLike | None = None, functions: _codec.Functions = None
 ) -> Any:  # noqa: ANN401 (the file decides: a Transformer or a TokenModel)
     """Reads a model that `save` wrote. Nothing in the file is executed.
 
     Args:
         path: The file, or its `gs://` URL.
         dtype: Converts the weights. By default they stay as they were saved.
-        attention: Your own attention function, if the model was built with one.
         functions: Any functions of yours that it uses, for attention, as an activation or as its
             target: one, a list, or a dict by the names that they had. Without its target's
             function, a model loads with a warning, and has no error bound.
@@ -97,7 +92,7 @@ def load(
             "'jax_enable_x64', True) first, or pass dtype='float32' to round them."
         )
     arrays = {name: jnp.asarray(array) for name, array in tensors.items()}
-    return _codec.decode(json.loads(metadata["structure"]), arrays, attention, functions)
+    return _codec.decode(json.loads(metadata["structure"]), arrays, functions)
 
 
 def pretrained(name: str, *, dtype: DTypeLike | None = None) -> Transformer:
@@ -128,7 +123,7 @@ def pretrained(name: str, *, dtype: DTypeLike | None = None) -> Transformer:
 
 @contextlib.contextmanager
 def _on_disk(path: Path) -> Iterator[Path]:
-    """Safetensors gives a file's metadata only from a disk."""
+    """Copies a file out of its bucket, because safetensors reads metadata only from a disk."""
     if not in_bucket(path):
         yield path
         return

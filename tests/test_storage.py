@@ -42,7 +42,7 @@ def test_the_samples_hold_every_type_that_a_file_can():
 
 @pytest.mark.parametrize("path", sorted(SAMPLES.glob("model-v*.safetensors")), ids=lambda p: p.stem)
 def test_released_files_predict_what_they_did(path):
-    model = icl.load(path, attention=mean_value if "function" in path.name else None)
+    model = icl.load(path, functions=mean_value if "function" in path.name else None)
     out = icl.predict(model, icl.Prompt([[0, 1], [1, 0], [1, 1]], [1, -1, 0.5], [0.3, 0.6]))
     helpers.close(helpers.moments(out), np.loadtxt(path.with_suffix(".txt"), ndmin=2), 1e-4)
 
@@ -83,8 +83,8 @@ def test_an_attention_function_must_be_given_again():
     icl.save("model", helpers.standard(attention=mine))
     for wrong in (None, icl.attention.linear):
         with pytest.raises(ValueError, match="attention function mine"):
-            icl.load("model", attention=wrong)
-    assert icl.load("model", attention=mine).blocks[0].attention[0].kind is mine
+            icl.load("model", functions=wrong)
+    assert icl.load("model", functions=mine).blocks[0].attention[0].kind is mine
 
 
 @pytest.mark.parametrize(

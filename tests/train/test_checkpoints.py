@@ -18,8 +18,6 @@ import pytest
 import icljax as icl
 from icljax.train._checkpoint import _stored
 
-pytestmark = pytest.mark.slow
-
 SAMPLES = Path(__file__).parents[1] / "samples"
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
@@ -49,6 +47,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights():
     assert logged_steps("log") == [10, 15, 20]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -69,6 +68,7 @@ def test_different_mathematics_is_refused(change, message):
     assert [path.name for path in Path("run").glob("step*")] == ["step_10"]
 
 
+@pytest.mark.slow
 def test_another_dropout_rate_is_refused_even_before_a_layer_of_zeros():
     eqx = pytest.importorskip("equinox")
 
@@ -84,6 +84,7 @@ def test_another_dropout_rate_is_refused_even_before_a_layer_of_zeros():
         train(model=Dropped(eqx.nn.Dropout(0.2), jnp.zeros(2)), steps=1)
 
 
+@pytest.mark.slow
 def test_a_bfloat16_model_resumes_where_it_rounds_otherwise():
     """Another kernel or layout moves its loss by a rounding or so, which the factor stands for."""
 
@@ -101,6 +102,7 @@ def test_a_bfloat16_model_resumes_where_it_rounds_otherwise():
             run(factor, bfloat16)
 
 
+@pytest.mark.slow
 def test_the_version_1_sample_resumes():
     shutil.copytree(SAMPLES / "checkpoint-v1", "run")
     stored = icl.train.load_checkpoint("run")
@@ -114,6 +116,7 @@ DEFAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DEFAULTS)
 def test_the_samples_of_the_default_optimisers_resume(name):
     """Their arrays go by optax's names, so this fails if optax renames one."""
@@ -123,6 +126,7 @@ def test_the_samples_of_the_default_optimisers_resume(name):
     helpers.close(resumed.model.replace(embedding=embedding), icl.train.load_checkpoint("run"), 0)
 
 
+@pytest.mark.slow
 def test_damaged_and_newer_checkpoints():
     shutil.copytree(SAMPLES / "checkpoint-v1", "run")
     path = Path("run/step_10/run/metadata")
@@ -134,6 +138,7 @@ def test_damaged_and_newer_checkpoints():
         train()
 
 
+@pytest.mark.slow
 def test_runs_that_share_a_log_keep_each_others_records():
     for directory, steps in [("a", 10), ("b", 30), ("a", 20)]:
         train(checkpoint_dir=directory, steps=steps, log="log")
@@ -142,6 +147,7 @@ def test_runs_that_share_a_log_keep_each_others_records():
     helpers.close(older, train(steps=10, checkpoint_dir=None).model, 0)
 
 
+@pytest.mark.slow
 def test_a_failed_save_raises():
     def sabotage(record, model):
         Path("run").rename("moved")
@@ -151,6 +157,7 @@ def test_a_failed_save_raises():
         train(callback=sabotage)
 
 
+@pytest.mark.slow
 def test_training_goes_on_while_a_checkpoint_is_written(monkeypatch):
     write, reached, models = _stored.write, threading.Event(), {}
 
@@ -169,6 +176,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(monkeypatch):
     helpers.close(icl.train.load_checkpoint("run/step_10"), models[10], 0)
 
 
+@pytest.mark.slow
 def test_a_save_that_fails_in_the_background_stops_the_run(monkeypatch):
     def fail():
         raise RuntimeError("the network went down")
@@ -178,12 +186,14 @@ def test_a_save_that_fails_in_the_background_stops_the_run(monkeypatch):
         train(checkpoint_every=5)
 
 
+@pytest.mark.slow
 @posix
 def test_two_runs_cannot_share_a_folder():
     with pytest.raises(ValueError, match="Another run"):
         train(callback=lambda *_: train())
 
 
+@pytest.mark.slow
 def test_a_non_finite_loss_names_the_step_and_the_checkpoint():
     climb = {"model": jnp.zeros(()), "optimizer": optax.sgd(1.0), "checkpoint_every": 5}
     with pytest.raises(
@@ -193,6 +203,7 @@ def test_a_non_finite_loss_names_the_step_and_the_checkpoint():
     assert (e.value.run.model, icl.train.load_checkpoint("run")) == (7, 5)
 
 
+@pytest.mark.slow
 @posix
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
 def test_signals_save_first(name):
@@ -202,6 +213,7 @@ def test_signals_save_first(name):
     assert [path.name for path in Path("run").glob("step*")] == ["step_7"]
 
 
+@pytest.mark.slow
 @posix
 def test_ten_kills_leave_the_weights_of_an_unbroken_run(tmp_path):
     def finish(directory):

@@ -172,17 +172,12 @@ def checkpoints(directory: str | os.PathLike, config: dict) -> Iterator[Checkpoi
             found.wait()
 
 
-def load_checkpoint(
-    directory: str | os.PathLike,
-    *,
-    attention: _codec.Functions = None,
-    functions: _codec.Functions = None,
-) -> PyTree:
+def load_checkpoint(directory: str | os.PathLike, *, functions: _codec.Functions = None) -> PyTree:
     """The weights in a run's latest checkpoint, or in one `step_N` folder.
 
     They are the model, or the argument of `build`.
-    A pytree with types of your own comes back as a dict from names to arrays. `attention` and
-    `functions` are as in `icljax.load`. A damaged checkpoint raises `ValueError`. It first waits
+    A pytree with types of your own comes back as a dict from names to arrays. `functions`
+    is as in `icljax.load`. A damaged checkpoint raises `ValueError`. It first waits
     for any that this process is still writing, so a callback sees its own step's.
     """
     concurrent.futures.wait(_WRITING.copy())
@@ -204,7 +199,7 @@ def load_checkpoint(
     if any(a.dtype == np.float64 for a in weights.values()) and not jax.enable_x64.value:
         raise ValueError(f"{path} holds float64 weights. Turn on JAX's 64-bit mode to read them.")
     weights, structure = jax.tree.map(jnp.asarray, weights), run["structure"]
-    return weights if structure is None else _codec.decode(structure, weights, attention, functions)
+    return weights if structure is None else _codec.decode(structure, weights, functions)
 
 
 def _of_first_process(choose: Callable[[], int]) -> int:

@@ -15,7 +15,7 @@ import icljax as icl
 from icljax import cli
 from icljax.cli import _demo_depths, _schema, _sunspots, _train
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 CONFIG = (ROOT / "tests/samples/config-v1.toml").read_text()
 
 

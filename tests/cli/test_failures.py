@@ -20,7 +20,7 @@ from icljax._core import outputs
 from icljax.cli import _schema, _train
 from icljax.experiments import _run
 
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parents[1] / "samples"
 # The folders in samples/run-* are this job's results, less their checkpoints.
 JOB = (SAMPLES / "run.toml").read_text()
 OUT = Path("runs/job")
