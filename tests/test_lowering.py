@@ -5,17 +5,13 @@ import re
 import helpers
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 from helpers import KEY
 
 import icljax as icl
 from icljax import construct, reference
-from icljax._core import numerics
 from icljax.kernels import RBF, Linear, Matern
-
-pytestmark = pytest.mark.slow
 
 
 def labelled(prompt, classes):
@@ -57,6 +53,7 @@ REFERENCES = {
     "wavelets": lambda s, p: icl.priors.Besov(2, s, s, 2).posterior(p),
 }
 ESTIMATORS = CONSTRUCTIONS | {f"exact-{name}": f for name, f in REFERENCES.items()}
+QUICK = ("gp-normalized", "exact-gp")
 
 
 def products(function, *arguments):
@@ -77,7 +74,10 @@ def test_a_default_product_is_noticed():
     assert imprecise(products(lambda a: a @ a, jnp.ones((2, 2))))
 
 
-@pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in ESTIMATORS],
+)
 def test_estimators_and_their_gradients_use_full_precision(name):
     def numbers(s, prompt):
         leaves = jax.tree.leaves(ESTIMATORS[name](s, prompt))
@@ -94,6 +94,7 @@ def means(model):
     return lambda prompt: icl.predict(model, prompt).mean
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["high", "default"])
 def test_a_standard_model_takes_a_precision_and_a_construction_never(precision):
     prompt, solver = helpers.prompt(), helpers.CONSTRUCTIONS["gp-normalized"]()
@@ -119,6 +120,7 @@ def test_the_layout_follows_the_platform_compiled_for():
     assert [name for name, text in texts.items() if "<24x15xf32>" in text] == ["cpu"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [
@@ -135,17 +137,9 @@ def test_nothing_tall_is_factorised(function):
     assert not [shape for shape in shapes if max(map(int, shape.split(",")[-2:])) > 32]
 
 
-@pytest.mark.parametrize("units", [[1, 1, 1], [1e20, 1, 1e-20]])
-def test_gram_schmidt_is_the_qr_factorisation(units):
-    rows = (np.random.default_rng(0).normal(size=(50, 3)) + 3).T
-    q, r = np.linalg.qr(rows.T)
-    signs, units = np.sign(r.diagonal())[:, None], np.array(units)[:, None]
-    unit, triangle = numerics.gram_schmidt(jnp.asarray(units * rows, "float32"))
-    helpers.close((unit, triangle / units), (signs * q.T, (signs * r).T), 1e-5)
-
-
-@pytest.mark.parametrize("model", [helpers.CONSTRUCTIONS["gp-normalized"], helpers.standard])
-def test_the_training_step_lowers(model):
+@pytest.mark.parametrize("name", ["standard", pytest.param("gp", marks=pytest.mark.slow)])
+def test_the_training_step_lowers(name):
+    model = helpers.standard if name == "standard" else helpers.CONSTRUCTIONS["gp-normalized"]
     recipe = icl.train.Recipe(icl.priors.GP(RBF(), 0.2, 2), optax.adamw(1e-3), 8, (4, 9))
     state = icl.train.start(KEY, model(), recipe)
     leaves, structure = jax.tree.flatten(state)
@@ -156,6 +150,7 @@ def test_the_training_step_lowers(model):
     assert not imprecise(products(step, KEY, leaves))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "batch_size", "millions"),
     [

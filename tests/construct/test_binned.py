@@ -57,12 +57,12 @@ def test_refusals():
         binned(helpers.standard(), EDGES)
 
 
-@pytest.mark.parametrize(("noise", "ok"), [(0.05, True), (0.002, False)])
-def test_float32_rounding_in_the_head_is_small_or_flagged(noise, ok):
+@pytest.mark.parametrize(("noise", "ok"), [(0.05, [True, True]), (0.002, [False, True])])
+def test_float32_rounding_in_the_head_is_flagged_near_the_context_at_small_noise(noise, ok):
     model, prompt = gp(RBF(0.8), noise, 1, 32, 3), icl.Prompt([0, 0.5, 1.5], [1, 2, -1], [2.2, 4])
     out, limit = (icl.predict(binned(model, EDGES, width), prompt) for width in (1024, None))
-    assert out.ok.all() == ok
-    assert (icl.analysis.bin_total_variation(limit, out)[out.ok] < 0.02).all()
+    assert out.ok.tolist() == ok
+    assert (icl.analysis.bin_total_variation(limit, out)[np.array(ok)] < 0.02).all()
 
 
 def test_the_error_bound_covers_the_truncation():

@@ -119,22 +119,20 @@ def test_the_depth_meets_the_tolerance(x64):
 
 
 def test_the_bounds_hold_and_lost_digits_are_flagged():
-    flagged = {}
-    for noise, depth in itertools.product(np.geomspace(1e-4, 0.3, 9), (10, 34)):
+    for noise, depth in itertools.product([1e-4, 7e-4, 0.015, 0.04, 0.3], (10, 34)):
         x, _, query = oracles.arrays(helpers.prompt(64))
         y = np.sin(2 * x).sum(1) + noise * np.random.default_rng(1).normal(size=64)
         prompt, noises = icl.Prompt(x, np.float32(y), query), [noise, 1.1 * noise]
         out = icl.predict(construct.gp_mixture([RBF(), RBF()], noises, 2, 64, depth=depth), prompt)
         _, *exact = oracles.gp_mixture([oracles.rbf()] * 2, noises, [1, 1], *oracles.arrays(prompt))
-        error, ok = abs(moments(out) - np.array(exact)), np.asarray(out.ok)
+        error = abs(moments(out) - np.array(exact))
         bounds = np.stack([out.diagnostics.error_bound, out.diagnostics.variance_bound])
-        assert not (error > bounds).any()
+        assert (error <= bounds).all()
         if depth == 34:
-            assert (error < 0.1 * np.array([exact[1] ** 0.5, exact[1]]))[:, ok].all()
-            flagged[noise] = 1 - ok.mean()
+            assert (out.ok == (noise > 0.01)).all()
+            if noise > 0.01:
+                assert (error < 0.1 * np.array([exact[1] ** 0.5, exact[1]])).all()
     assert (bounds < 1e-3).all()
-    assert list(flagged.values())[:2] == [1, 1]
-    assert list(flagged.values())[-3:] == [0, 0, 0]
 
 
 def test_an_evidence_without_digits_is_flagged():
@@ -240,8 +238,8 @@ def test_bad_arguments(build, message):
         build()
 
 
-@pytest.mark.parametrize(("noise", "least_ok"), [(0.003, 0), (0.01, 40)])
-def test_ok_covers_the_weights_in_float32(noise, least_ok):
+@pytest.mark.parametrize("noise", [0.003, 0.01])
+def test_ok_covers_the_weights_in_float32(noise):
     scales = 0.7, 0.8, 0.9
     kernels, exact = [RBF(s) for s in scales], [oracles.rbf(s) for s in scales]
     model, prior = construct.gp_mixture(kernels, noise, 1, 32), priors.GP(kernels[1], noise, 1)
@@ -252,9 +250,12 @@ def test_ok_covers_the_weights_in_float32(noise, least_ok):
         out = icl.predict(model, prompt)
         found.append((abs(out.weights[0] - jax.nn.softmax(logits - logits.max())).max(), out.ok[0]))
     errors, ok = np.array(found).T
-    assert (errors > 0.02).any() == (least_ok == 0)
-    assert not ok[errors > 0.02].any()
-    assert ok.sum() >= least_ok
+    if noise == 0.01:
+        assert ok.all()
+        assert errors.max() <= 0.02
+    else:
+        assert errors.max() > 0.02
+        assert not ok[errors > 0.02].any()
 
 
 def test_the_exact_mixture_flags_weights_that_rounding_decides():

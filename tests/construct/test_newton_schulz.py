@@ -98,20 +98,23 @@ def test_the_bound_is_tight(x64):
     assert 1e-12 < error.max() < bound.max() < 3 * error.max()
 
 
-def test_float32_is_right_or_flagged():
-    """Over noise levels that cross the point where its digits run out, and at any offset."""
-    flagged = []
-    for noise, depth, offset in itertools.product(np.geomspace(1e-4, 0.1, 10), (19, 26), (0, 1e3)):
+def test_float32_is_flagged_at_small_noise_and_right_above_it():
+    """Its digits run out between noises of 0.001 and 0.02, at any offset."""
+    noises = np.geomspace(1e-4, 0.1, 10)
+    for noise, depth, offset in itertools.product(noises, (19, 26), (0, 1e3)):
         prompt = drawn(128, 2, noise, dtype=np.float32)
         prompt = prompt.replace(y=prompt.y + np.float32(offset))
         out = icl.predict(build(RBF(0.8), noise, 2, depth, 128), prompt)
         (mean, variance), ok = errors(out, noise, prompt), np.asarray(out.ok)
+        if noise < 9e-4:
+            assert not ok.any()
+        elif noise > 0.02:
+            assert ok.all()
+        elif noise > 0.004:
+            assert ok.mean() > 0.5
         assert (mean <= out.diagnostics.error_bound)[ok].all()
         assert (mean < 0.05 * (np.ptp(prompt.y) + out.variance**0.5))[ok].all()
         assert (variance < 0.05 * out.variance)[ok].all()
-        flagged.append(1 - ok.mean())
-    assert flagged[:4] == [1] * 4
-    assert flagged[-4:] == [0] * 4
 
 
 @pytest.mark.parametrize("depth", [3, 5])

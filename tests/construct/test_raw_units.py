@@ -98,6 +98,9 @@ def test_every_local_bound_holds(solver, x64):
         out = icl.predict(model, prompt)
         exact = oracles.local_polynomial(2, bandwidth, *oracles.arrays(prompt))
         error = np.abs(out.mean - np.clip(exact, -100 * width, 100 * width))
-        assert (np.isnan(out.mean) | (error <= out.diagnostics.error_bound)).all()
+        # Chebyshev's steps overflow on a window that is denser than they were built for.
+        overflowed = np.isnan(out.mean) & (solver == "chebyshev")
+        assert out.diagnostics.diverged[overflowed].all()
+        assert (error <= out.diagnostics.error_bound)[~overflowed].all()
         checked += np.sum(out.diagnostics.error_bound < width)
-    assert checked > 40
+    assert checked > (120 if solver == "whitening" else 40)

@@ -14,7 +14,7 @@ import pytest
 from jax.scipy.linalg import solve_triangular
 
 import icljax as icl
-from icljax._core import linalg
+from icljax._core import linalg, numerics
 from icljax.kernels import RBF, Linear, Matern
 
 SIDE_BY_SIDE = """
@@ -124,3 +124,12 @@ def test_values_and_two_orders_of_derivatives_are_those_of_jax(ours, theirs, x64
         return jax.jit(jax.vmap(jax.vmap(each, (None, 0)), (0, None)))(a, b)
 
     helpers.close(derivatives(ours), derivatives(theirs), 1e-9)
+
+
+@pytest.mark.parametrize("units", [[1, 1, 1], [1e20, 1, 1e-20]])
+def test_gram_schmidt_is_the_qr_factorisation(units):
+    rows = (np.random.default_rng(0).normal(size=(50, 3)) + 3).T
+    q, r = np.linalg.qr(rows.T)
+    signs, units = np.sign(r.diagonal())[:, None], np.array(units)[:, None]
+    unit, triangle = numerics.gram_schmidt(jnp.asarray(units * rows, "float32"))
+    helpers.close((unit, triangle / units), (signs * q.T, (signs * r).T), 1e-5)

@@ -32,19 +32,19 @@ def test_an_intercept_and_a_timestamp(x64):
 
 
 @pytest.mark.parametrize("kind", DESIGNS)
-def test_ridge_is_right_or_flagged_and_within_its_bound(kind, dtype):
-    flagged = []
+def test_ridge_is_within_its_bound_and_flags_only_nearly_dependent_columns(kind, dtype):
+    relative, ok = [], []
     for seed in range(25):
         prompt, penalty = design(kind, seed, dtype), dtype.type([0, 0, 1e-12, 1e-4, 1][seed % 5])
         out, (x, y, query) = icl.reference.ridge(penalty, prompt), unpadded(prompt)
         exact = oracles.exact_ridge(penalty, x, y, query)
         error = np.abs(out.mean - exact)
         assert (error <= out.diagnostics.error_bound).all()
+        relative += list(error / (np.abs(y).max() + np.abs(exact)))
         # Where columns are dependent to rounding, the shortest solution is not the exact one.
-        stands = out.ok & (np.isfinite(out.diagnostics.error_bound) | (kind != "near"))
-        assert (~stands | (error <= 2e-3 * (np.abs(y).max() + np.abs(exact)))).all()
-        flagged += list(~out.ok)
-    assert np.mean(flagged) <= (0.35 if kind in ("offset", "near", "powers") else 0)
+        ok += list(out.ok & (np.isfinite(out.diagnostics.error_bound) | (kind != "near")))
+    assert np.mean(ok) >= (0.75 if kind in ("offset", "near", "powers") else 1)
+    assert np.max(np.array(relative)[ok]) <= 2e-3
 
 
 def test_digits_that_run_out_are_flagged(x64):
@@ -56,11 +56,11 @@ def test_digits_that_run_out_are_flagged(x64):
 
 
 @pytest.mark.parametrize(("start", "step"), [(20240102, 2), (1e7, 1), (1.7e9, 128)])
-def test_a_column_that_varies_in_its_last_digits_is_not_dropped_in_silence(start, step):
+def test_a_column_that_varies_in_its_last_digits_is_flagged(start, step):
     x = np.c_[np.ones(4), start + step * np.arange(4)]
     out = least_squares(icl.Prompt(x, [2, 4, 6, 8], x[:1]))
-    assert abs(out.mean[0] - 2) <= out.diagnostics.error_bound[0]
-    assert not out.ok[0] or abs(out.mean[0] - 2) < 0.05
+    assert out.diagnostics.diverged[0]
+    assert np.isinf(out.diagnostics.error_bound[0])
 
 
 def test_dummies_beside_an_intercept_and_a_year_are_not_flagged():
@@ -106,6 +106,15 @@ def test_ridge_has_derivatives_at_any_rank(n, penalty, zeros, x64):
     check_grads(mean, (prompt.x.at[:, :zeros].set(0), prompt.y), 1, eps=1e-6)
 
 
+def test_the_lasso_flags_a_column_whose_offset_swamps_it():
+    def fit(offset):
+        x = np.c_[np.ones(20), offset + np.arange(20)]
+        return icl.reference.lasso(1e-12, icl.Prompt(x, 5 + 2 * np.arange(20), x[:1]))
+
+    assert [fit(offset).ok[0] for offset in (20, 2001, 2e6)] == [True, False, False]
+    assert abs(fit(20).mean[0] - 5) < 0.01
+
+
 def test_the_lasso_and_the_nearest_neighbours_in_awkward_units():
     x, y, query = oracles.arrays(helpers.prompt(30))
     units = np.array([1e3, 1e-2])
@@ -114,10 +123,6 @@ def test_the_lasso_and_the_nearest_neighbours_in_awkward_units():
     w = np.linalg.solve(x.T @ x / 30, y @ x / 30 - 0.5e-4 * signs / units)
     helpers.close(out.mean, query @ w, 1e-5)
     assert out.ok.all()
-    for offset in (2001, 2e6):
-        x = np.c_[np.ones(20), offset + np.arange(20)]
-        out = icl.reference.lasso(1e-12, icl.Prompt(x, 5 + 2 * np.arange(20), x[:1]))
-        assert not out.ok[0] or abs(out.mean[0] - 5) < 0.1
     for unit in (1e-25, 1e25):
         prompt = icl.Prompt(unit * np.array([0, 1, 5]), [2, 4, 9], [4 * unit])
         assert icl.reference.nearest_neighbors(1, prompt).mean == 9
@@ -146,17 +151,20 @@ def test_a_float32_gp_on_labels_with_an_offset_is_flagged():
     ]
 
 
-def test_a_float32_gp_is_right_or_flagged():
+def test_a_float32_linear_gp_on_one_far_point():
     x, y, query = np.array([[1000.0, 3]]), np.array([5.0]), np.array([[1000.0, 3]])
     out = icl.reference.gp(Linear(), 0.1, icl.Prompt(x, y, query))
     np.testing.assert_allclose(
         helpers.moments(out), oracles.gp(oracles.linear(), 0.1, x, y, query), 1e-3
     )
-    flagged = []
-    for seed, noise in enumerate(np.geomspace(1e-3, 3e-2, 40)):
+
+
+def test_a_float32_gp_is_flagged_at_small_noise_and_right_above_it():
+    # The flag comes on between these two ranges.
+    for seed, noise in enumerate(np.r_[np.geomspace(1e-3, 3e-3, 12), np.geomspace(6e-3, 3e-2, 20)]):
         prompt = trend(0, 1, 6 * seed, "float32")
         out = icl.reference.gp(RBF(), noise, prompt)
-        variance = oracles.gp(oracles.rbf(), noise, *oracles.arrays(prompt))[1]
-        assert (~out.ok | (np.abs(out.variance / variance - 1) < 0.02)).all()
-        flagged += list(~out.ok)
-    assert 0.2 < np.mean(flagged) < 0.7
+        assert (out.ok == (noise > 5e-3)).all()
+        if noise > 5e-3:
+            variance = oracles.gp(oracles.rbf(), noise, *oracles.arrays(prompt))[1]
+            np.testing.assert_allclose(out.variance, variance, rtol=0.02)
