@@ -50,15 +50,19 @@ def test_a_mixture_of_gps_is_a_ratio_of_joint_densities(x64):
     assert not jax.jit(icl.priors.Mixture.posterior)(unlike, prompt).ok.any()
 
 
-def test_repeated_points_as_the_noise_shrinks():
-    prompt = icl.Prompt([0, 0], [1, 3], [0])
-    out = icl.reference.gp(RBF(), 0.1, prompt)
-    helpers.close((out.mean, out.variance), (1.990050, 0.014975), 1e-5)
-    for noise in (1e-2, 1e-4, 1e-8, 0):
-        out = icl.reference.gp(RBF(), noise, prompt)
-        assert out.variance[0] >= 0
-        assert not out.ok[0] or abs(out.mean[0] - 2) < 0.01
+@pytest.mark.parametrize(("noise", "tolerance"), [(0.1, 1e-5), (0.01, 0.005)])
+def test_repeated_points_are_averaged(noise, tolerance):
+    out = icl.reference.gp(RBF(), noise, icl.Prompt([0, 0], [1, 3], [0]))
+    assert out.ok[0]
+    helpers.close(out.mean, 4 / (2 + noise**2), tolerance)
+    helpers.close(out.variance, noise**2 + noise**2 / (2 + noise**2), 1e-5)
+
+
+@pytest.mark.parametrize("noise", [1e-4, 1e-8, 0])
+def test_repeated_points_are_flagged_when_the_noise_is_below_the_rounding(noise):
+    out = icl.reference.gp(RBF(), noise, icl.Prompt([0, 0], [1, 3], [0]))
     assert not out.ok[0]
+    assert out.variance[0] >= 0
 
 
 def test_no_noise_is_fine_when_the_matrix_is_regular():
