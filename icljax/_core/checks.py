@@ -72,6 +72,7 @@ def nonnegative(name: str, value: object, ndim: int = 0) -> Array:
 
 
 def weights(value: object, count: int) -> Array:
+    value = [1.0] * count if value is None else value
     array, concrete = nonnegative("weights", value, ndim=1), known(value)
     if array.shape != (count,) or (concrete is not None and not concrete.any()):
         raise ValueError(f"weights must be {count} numbers, not all 0; got {value}.")

@@ -40,7 +40,7 @@ def static(*, default: object = dataclasses.MISSING, kw_only: bool = False) -> A
 
 def field(
     *,
-    converter: Callable[..., object],
+    converter: Callable[..., object] | None = None,
     default: object = dataclasses.MISSING,
     static: bool = False,
     kw_only: bool = False,
@@ -48,7 +48,8 @@ def field(
     """Declares a field that holds `converter(name, value)` of what the constructor is given.
 
     The name is for error messages. Where the default is None, None is not converted. `replace`
-    converts again, so a converter must accept its own result.
+    converts again, so a converter must accept its own result. A `Converted` field whose conversion
+    needs the other fields has no converter, and is set in `__post_init__`.
     """
     metadata = {"static": static, "converter": converter}
     return dataclasses.field(default=default, kw_only=kw_only, metadata=metadata)

@@ -32,7 +32,10 @@ class Kernel(Pytree):
     __array_ufunc__ = None  # so that a NumPy number leaves `*` to `__rmul__`
 
     def __init_subclass__(cls, tag: str | None = None) -> None:
-        """A new formula inherits none of the shortcuts and properties of an old one."""
+        """Resets the shortcuts and properties of a subclass that overrides its parent's formula.
+
+        They were true of the parent's formula, and need not be true of the new one.
+        """
         own = vars(cls).keys() & {"evaluate", "matrix"}
         parents = cls.__mro__[1 : cls.__mro__.index(Kernel)]
         if own and any(vars(parent).keys() & {"evaluate", "matrix"} for parent in parents):
@@ -42,6 +45,7 @@ class Kernel(Pytree):
         super().__init_subclass__(tag)
 
     def __post_init__(self) -> None:
+        """Turns each list of numbers into an array, so that a subclass need not."""
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
             value = None if is_static(field) else getattr(self, field.name, None)
             if isinstance(value, list) and all(isinstance(v, int | float) for v in value):
@@ -55,7 +59,7 @@ class Kernel(Pytree):
         raise ValueError(f"{type(self).__name__} must define evaluate(self, a, b).")
 
     def matrix(self, a: Float[Array, "m d"], b: Float[Array, "n d"]) -> Float[Array, "m n"]:
-        """`evaluate` for every pair. Define this in its place if you have a quicker way."""
+        """`evaluate` for every pair. If you have a quicker way, define this instead."""
         rows = jax.vmap(lambda point: jax.vmap(self._number, (None, 0))(point, b))
         return map_blocks(jax.checkpoint(rows), (a,), max(1, MAX_SCORES // max(1, b.size)))
 
@@ -218,7 +222,10 @@ def _points(points: Numbers) -> Array:
 
 
 def _near_zero(given: tuple[Numbers, Numbers], a: Array, b: Array) -> tuple[Array, Array]:
-    """The points less a common origin, taken off before float32 can round their differences."""
+    """Moves both sets of points towards 0, before they are rounded to float32.
+
+    A stationary kernel sees only differences, which float32 would lose in points far from 0.
+    """
     rounded = all(isinstance(points, jax.Array) for points in given)
     if rounded or not a.size or any(checks.known(points) is None for points in given):
         return a, b

@@ -1,9 +1,12 @@
 """The kernel of linear regression."""
 
+import functools
+
 from jax import Array
 
 from icljax._core import checks
 from icljax._core.numerics import matmul
+from icljax._core.pytree import field
 from icljax._core.types import Numbers
 from icljax.kernels._base import Kernel
 
@@ -15,10 +18,7 @@ class Linear(Kernel, tag="kernel.linear"):
         variance: The weights' prior variance: one number, or one per dimension.
     """
 
-    variance: Numbers = 1.0
-
-    def __post_init__(self) -> None:
-        self._set(variance=checks.nonnegative("variance", self.variance, ndim=1))
+    variance: Numbers = field(converter=functools.partial(checks.nonnegative, ndim=1), default=1.0)
 
     def matrix(self, a: Array, b: Array) -> Array:
         return matmul(a * checks.per_dimension("variance", self.variance, a.shape[1])[None], b.T)

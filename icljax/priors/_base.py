@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ Drawn: TypeAlias = Task | PyTree
 Posterior: TypeAlias = Gaussian | GaussianMixture
 # A function of (key, n, m).
 TaskSampler: TypeAlias = Callable[[PRNGKeyArray, int, int], Drawn]
+_Part = TypeVar("_Part", bound="Prior")
 
 
 @runtime_checkable
@@ -46,7 +47,7 @@ class Prior(Pytree):
     def sampled_posterior(
         self, key: PRNGKeyArray, prompt: Prompt, samples: int = 1024
     ) -> GaussianMixture:
-        """The posterior by importance sampling from the prior, of whatever has no closed form.
+        """Estimates a posterior that has no closed form, by importance sampling from the prior.
 
         `diagnostics.sample_size` is 1/Σw² over the draws. Below 50 the prediction is flagged
         `collapsed`, which soon happens as the context grows or the noise shrinks.
@@ -59,7 +60,7 @@ class Prior(Pytree):
     def _components(
         self, prompt: Prompt, key: PRNGKeyArray | None, samples: int
     ) -> hypotheses.Components:
-        """The hypotheses of the posterior. Without a key, they must be exact."""
+        """The posterior, as a mixture of normal components. With a key, they may be sampled."""
         raise ValueError(
             f"The prior {type(self).__name__} has no {'exact' if key is None else 'sampled'} "
             "posterior. GP, Linear, Meyer wavelets, pools and their mixtures have an exact one, "
@@ -86,7 +87,7 @@ class Prior(Pytree):
                 raise ValueError(f"The prior has dim={leaf.dim}, but x has shape {prompt.x.shape}.")
 
     def _leaves(self) -> list:
-        """The priors that this one is made of, and that are made of no others."""
+        """The priors inside any mixtures and pools, or this prior itself if it is neither."""
         return [self]
 
     def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Drawn:
@@ -97,8 +98,9 @@ class Prior(Pytree):
         """Draws data from `key`, for a function that depends on `function_key` alone."""
         raise NotImplementedError
 
-    def _has_reusable_functions(self) -> bool:
-        """Whether `_observe` can show the same function at new inputs."""
+    @property
+    def _reusable(self) -> bool:
+        """Whether `_observe` can evaluate the same function at new inputs, as a `Pool` needs."""
         return False
 
 
@@ -111,7 +113,10 @@ def _draw(prior: Prior, key: PRNGKeyArray, n: int, m: int) -> Drawn:
 
 
 def is_built_in(prior: Prior) -> bool:
-    """Whether a trace can be reused. A user's function may read variables that have changed."""
+    """Whether the prior holds none of a user's code, so that its compiled draws can be cached.
+
+    A user's function may read variables that have changed since it was compiled.
+    """
 
     def foreign(node: object) -> bool:
         ours = type(node).__module__.startswith("icljax.") or not isinstance(node, Pytree)
@@ -120,7 +125,18 @@ def is_built_in(prior: Prior) -> bool:
     return not any(map(foreign, jax.tree.leaves(prior, is_leaf=foreign)))
 
 
+def map_parts(change: Callable[[_Part], Prior], prior: Prior, kind: type[_Part]) -> Prior:
+    """The prior with `change` applied to each outermost part of this kind."""
+    return jax.tree.map(
+        lambda node: change(node) if isinstance(node, kind) else node,
+        prior,
+        is_leaf=lambda node: isinstance(node, kind),
+    )
+
+
 class Sampler(Prior):
+    """A user's function, as `from_function` wraps it."""
+
     function: TaskSampler = static()
     exact: Callable[[Prompt], Posterior] | None = static(default=None)
 
@@ -153,7 +169,10 @@ class Sampler(Prior):
         return task
 
     def _refuse_other_randomness(self, key: PRNGKeyArray, n: int, m: int) -> None:
-        """Tracing would freeze the draws of NumPy's generator into one task."""
+        """Refuses a sampler that draws from NumPy, which under jit would repeat one draw for ever.
+
+        Such draws become constants of the traced program, so two traces of it differ.
+        """
 
         def constants() -> list[bytes]:
             traced = jax.make_jaxpr(lambda key: self.function(key, n, m))(key)

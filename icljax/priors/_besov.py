@@ -1,6 +1,5 @@
 """Random wavelet series, as in Ma, Wang and Samworth (arXiv 2510.23254)."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -15,19 +14,19 @@ from icljax import kernels
 from icljax._core import checks
 from icljax._core.limits import check_memory
 from icljax._core.numerics import einsum, matmul
-from icljax._core.pytree import Pytree, static
+from icljax._core.pytree import Converted, Pytree, field, static
 from icljax._core.types import Numbers, Scalar
 from icljax.priors import _wavelets
-from icljax.priors._functions import FunctionPrior
+from icljax.priors._functions import Parametric
 from icljax.priors._inputs import Inputs, Uniform
-from icljax.priors._processes import Mean, Processes
+from icljax.priors._processes import Mean
 from icljax.prompt import Prompt
-from icljax.reference import Components, gaussian_process
+from icljax.reference import Components
 
 _MOST_COEFFICIENTS, _MOST_LEVELS = 2**24, 13
 
 
-class Besov(FunctionPrior):
+class Besov(Parametric):
     """f = Σ sₑ·ξₑ·ψₑ on [0, 1]^dim, where sₑ is in proportion to 2^(−level·(smoothness + dim/2)).
 
     The ψ are products of one wavelet in each dimension, and a product's level is the largest of
@@ -46,32 +45,30 @@ class Besov(FunctionPrior):
     (3,)
     """
 
-    dim: int = static()
-    noise: Scalar = 0.0
-    smoothness: Scalar = 2.0
-    levels: int = static(default=6)
+    smoothness: Scalar = field(converter=checks.positive, default=2.0)
+    levels: int = field(converter=checks.integer, default=6, static=True)
     wavelet: str = static(default="meyer")
-    shift: Numbers | None = dataclasses.field(default=None, kw_only=True)
-    spread: Numbers | None = dataclasses.field(default=None, kw_only=True)
+    shift: Converted[Numbers | None, Array | None] = field(
+        converter=functools.partial(checks.finite, ndim=1), default=None, kw_only=True
+    )
+    spread: Converted[Numbers | None, Array | None] = field(
+        converter=functools.partial(checks.nonnegative, ndim=1), default=None, kw_only=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.one_of("wavelet", self.wavelet, _wavelets.BASES)
-        self._set(levels=checks.integer("levels", self.levels))
-        self._set(smoothness=checks.positive("smoothness", self.smoothness))
         if self.levels > _MOST_LEVELS or self._size(min(self.dim, 25)) > _MOST_COEFFICIENTS:
             raise ValueError(
                 f"levels={self.levels} is too many in {self.dim} dimension(s): the limits are "
                 f"{_MOST_LEVELS} levels and {_MOST_COEFFICIENTS:,} coefficients."
             )
-        for name, check in (("shift", checks.finite), ("spread", checks.nonnegative)):
-            if (given := getattr(self, name)) is not None:
-                self._set(**{name: (values := check(name, given, ndim=1))})
-                if values.ndim != 1 or len(values) > self._size():
-                    raise ValueError(
-                        f"{name} must list one number for each of the first coefficients, of "
-                        f"which there are {self._size()}; got shape {values.shape}."
-                    )
+        for name, values in (("shift", self.shift), ("spread", self.spread)):
+            if values is not None and (values.ndim != 1 or len(values) > self._size()):
+                raise ValueError(
+                    f"{name} must list one number for each of the first coefficients, of "
+                    f"which there are {self._size()}; got shape {values.shape}."
+                )
 
     def _default_inputs(self) -> Inputs:
         return Uniform(0.0, 1.0)
@@ -98,20 +95,18 @@ class Besov(FunctionPrior):
     def _moved(self, count: int, dtype: DTypeLike) -> tuple[Array, Array]:
         """The shift and the spread of the first `count` coefficients."""
 
-        def padded(values: Numbers | None, rest: float) -> Array:
+        def padded(values: Array | None, rest: float) -> Array:
             full = jnp.full(count, rest, dtype)
-            return (
-                full
-                if values is None
-                else full.at[: _length(values)].set(jnp.asarray(values, dtype))
-            )
+            return full if values is None else full.at[: values.size].set(values.astype(dtype))
 
         return padded(self.shift, 0), padded(self.spread, 1)
 
     def _moved_count(self) -> int:
-        return max(_length(self.shift), _length(self.spread))
+        """How many coefficients `shift` or `spread` applies to."""
+        return max(0 if values is None else values.size for values in (self.shift, self.spread))
 
     def _blocks(self, x: Array) -> list[list[Array]]:
+        """The wavelets' values at `x`, for each dimension and each level."""
         return [_wavelets.BASES[self.wavelet].blocks(t, self.levels) for t in x.T]
 
     def _function(self, key: PRNGKeyArray, x: Array) -> Array:
@@ -124,13 +119,12 @@ class Besov(FunctionPrior):
         side = first.shape[1]
         values = matmul(first, ranked[np.argsort(order)].reshape(side, -1))
         for factor in rest:
-            values = einsum(
-                "ne,nef->nf", factor, values.reshape(len(x), side, values.shape[1] // side)
-            )
+            values = values.reshape(len(x), side, values.shape[1] // side)
+            values = einsum("ne,nef->nf", factor, values)
         return values[:, 0]
 
     def _moved_terms(self, x: Array) -> Float[Array, "n moved"]:
-        """sₑ·ψₑ(x) for the coefficients that `shift` or `spread` reaches."""
+        """sₑ·ψₑ(x) for the coefficients that `shift` or `spread` applies to."""
         order, levels = (a[: self._moved_count()] for a in self._layout())
         factors = [jnp.hstack(blocks) for blocks in self._blocks(x)]
         indices = np.unravel_index(order, [factor.shape[1] for factor in factors])
@@ -138,23 +132,18 @@ class Besov(FunctionPrior):
         return terms * self._level_scales(x.dtype)[levels][None]
 
     def _components(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
-        if self.wavelet != "meyer":
-            return super()._components(prompt, key, samples)
-        n, points = len(prompt.x), len(prompt.x) + len(prompt.query)
-        numbers = points * (3 * n + 2 * self._size(1) * self.dim + self._moved_count())
-        job = f"A Besov posterior at {points:,} points"
-        check_memory(job, numbers * prompt.y.dtype.itemsize, "Use fewer points.")
-        kernel, mean = self._moments()
-        return gaussian_process(kernel, jnp.asarray(self.noise), prompt, mean and mean.at)
+        if self.wavelet == "meyer":
+            n, points = len(prompt.x), len(prompt.x) + len(prompt.query)
+            numbers = points * (3 * n + 2 * self._size(1) * self.dim + self._moved_count())
+            job = f"A Besov posterior at {points:,} points"
+            check_memory(job, numbers * prompt.y.dtype.itemsize, "Use fewer points.")
+        return super()._components(prompt, key, samples)
 
-    def _processes(self) -> list[Processes]:
-        if self.wavelet != "meyer":
-            return super()._processes()
-        kernel, mean = self._moments()
-        return [Processes.of(kernel, self.noise, mean=mean)]
+    def _moments(self) -> tuple[kernels.Kernel, Mean | None] | None:
+        return self._meyer_moments(None) if self.wavelet == "meyer" else None
 
-    def _moments(self, frame: Array | None = None) -> tuple[kernels.Kernel, Mean | None]:
-        """The covariance and the mean of Meyer wavelets, of x or of its projection on a frame."""
+    def _meyer_moments(self, frame: Array | None) -> tuple[kernels.Kernel, Mean | None]:
+        """The covariance and the mean, as functions of x or of its projection on a frame."""
         series = _Series(self.smoothness, self.levels, self.shift, self.spread, frame)
         return _Covariance(series), None if self.shift is None else _Shift(series)
 
@@ -164,7 +153,7 @@ def project(x: Float[Array, "n d"], frame: Float[Array, "d r"]) -> Float[Array, 
 
 
 class _Series(Pytree, tag="wavelet.series"):
-    """What a model's file holds of a prior."""
+    """The fields of a Meyer prior that its covariance and mean need. A model's file holds them."""
 
     smoothness: Scalar
     levels: int = static()
@@ -181,6 +170,8 @@ class _Series(Pytree, tag="wavelet.series"):
 
 
 class _Shift(Mean, tag="wavelet.mean"):
+    """The mean of a prior whose coefficients are shifted."""
+
     series: _Series
 
     def at(self, x: Array) -> Array:
@@ -202,9 +193,9 @@ class _Covariance(kernels.Kernel, tag="wavelet.covariance"):
         return self._sum(a, a, lambda left, right: jnp.sum(left * right, axis=1))
 
     def peak(self, dim: int) -> Scalar:
-        """A level's squares never sum to more than twice their mean, in each dimension."""
+        """In each dimension, a level's Σ ψ(x)² is at most twice its average over x."""
         prior = self.series.prior(dim)
-        spread = 1 if prior.spread is None else jnp.max(jnp.asarray(prior.spread) ** 2, initial=1)
+        spread = 1 if prior.spread is None else jnp.max(prior.spread**2, initial=1)
         return 2**prior.dim * spread
 
     def _sum(self, a: Array, b: Array, inner: Callable[[Array, Array], Array]) -> Array:
@@ -226,15 +217,11 @@ class _Covariance(kernels.Kernel, tag="wavelet.covariance"):
         return jnp.asarray(total)
 
 
-def _length(values: Numbers | None) -> int:
-    return 0 if values is None else jnp.asarray(values).size
-
-
 @functools.cache
 def _layout(wavelet: str, levels: int, dim: int) -> tuple[np.ndarray, np.ndarray]:
-    """In order of level: each coefficient's place among the products, and its level."""
+    """Sorts the products of wavelets by level. Returns the index and the level of each."""
     line = np.repeat(np.arange(levels), _wavelets.BASES[wavelet].sizes(levels))
     grid = functools.reduce(np.maximum.outer, [line] * dim).ravel()
     order = np.argsort(grid, kind="stable")
-    # JAX remembers how it converted an array, so a cached one must suit both of its modes.
+    # JAX caches its conversion of an array, so this one must suit both 32-bit and 64-bit mode.
     return order.astype(np.int32), grid[order].astype(np.int32)

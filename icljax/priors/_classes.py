@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from icljax._core import checks
-from icljax._core.pytree import static
+from icljax._core.numerics import float_type
+from icljax._core.pytree import Converted, field, static
 from icljax._core.types import Count, Numbers, Scalar
 from icljax.priors._base import Prior, PriorLike, as_prior
-from icljax.priors._functions import FunctionPrior, Linear
-from icljax.priors._inputs import InputSampler
+from icljax.priors._functions import FunctionPrior, Linear, variances
+from icljax.priors._inputs import InputSampler, as_inputs
 from icljax.prompt import Prompt, Task
 
 _LINKS = {"logit": jax.random.gumbel, "probit": jax.random.normal}
@@ -21,7 +22,7 @@ _SPARE = 64  # points from which a task's cuts are estimated
 
 
 class ClassPrior(Prior):
-    """Subclasses have the field `classes`, and this keyword.
+    """The base of priors of classes. Each has the field `classes`, and this keyword.
 
     Attributes:
         active_classes: Only this many of the classes occur. It may be traced.
@@ -29,7 +30,7 @@ class ClassPrior(Prior):
 
     active_classes: Count | None = dataclasses.field(default=None, kw_only=True)
 
-    if TYPE_CHECKING:
+    if TYPE_CHECKING:  # it is a field of each subclass, in a place of its own
 
         @property
         def classes(self) -> int: ...
@@ -68,8 +69,9 @@ class Linked(ClassPrior):
         checks.one_of("link", self.link, _LINKS)
         super().__post_init__()
 
-    def _has_reusable_functions(self) -> bool:
-        return self.prior._has_reusable_functions()
+    @property
+    def _reusable(self) -> bool:
+        return self.prior._reusable
 
     def _observe(self, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Task:
         (x_key, noise_key), two = jax.random.split(key), self.classes == 2
@@ -97,28 +99,23 @@ class Logistic(ClassPrior):
     is `reference.logistic(kernels.Linear(variance), 1/n, prompt, classes)`.
     """
 
-    dim: int = static()
+    dim: int = field(converter=checks.integer, static=True)
     classes: int = static(default=2)
-    variance: Numbers = 1.0
-    inputs: InputSampler | None = dataclasses.field(default=None, kw_only=True)
+    variance: Numbers = field(converter=variances, default=1.0)
+    inputs: InputSampler | None = field(converter=as_inputs, default=None, kw_only=True)
     active_dim: Count | None = dataclasses.field(default=None, kw_only=True)
     dtype: DTypeLike = static(default=None, kw_only=True)
+    _reusable = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checked = vars(self._linked().prior)
-        self._set(**{name: checked[name] for name in ("dim", "variance", "inputs", "dtype")})
-
-    def _linked(self) -> Linked:
-        options = {name: getattr(self, name) for name in ("inputs", "active_dim", "dtype")}
-        linear = Linear(self.dim, 0.0, self.variance, **options)
-        return Linked(linear, self.classes, active_classes=self.active_classes)
-
-    def _has_reusable_functions(self) -> bool:
-        return True
+        self._set(dtype=float_type(self.dtype))
 
     def _observe(self, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Task:
-        return self._linked()._observe(function_key, key, n, m)
+        options = {name: getattr(self, name) for name in ("inputs", "active_dim", "dtype")}
+        linear = Linear(self.dim, 0.0, self.variance, **options)
+        linked = Linked(linear, self.classes, active_classes=self.active_classes)
+        return linked._observe(function_key, key, n, m)
 
 
 class Cut(ClassPrior):
@@ -126,7 +123,7 @@ class Cut(ClassPrior):
 
     Attributes:
         prior: The prior, or a function of (key, n, m).
-        classes: How many.
+        classes: The number of classes.
         edges: The classes − 1 increasing cuts, in the labels' units. By default each task has its
             own, at the quantiles of 64 more of its labels, so its classes are about equally common.
 
@@ -135,24 +132,12 @@ class Cut(ClassPrior):
     [0. 1. 2. 3.]
     """
 
-    prior: Prior
+    prior: Converted[PriorLike, Prior] = field(converter=lambda _, prior: as_prior(prior))
     classes: int = static(default=2)
-    edges: Float[Array, " cuts"] | None = None
-
-    if TYPE_CHECKING:
-
-        def __init__(
-            self,
-            prior: PriorLike,
-            classes: int = 2,
-            edges: Numbers | None = None,
-            *,
-            active_classes: Count | None = None,
-        ): ...
+    edges: Converted[Numbers | None, Array | None] = field(default=None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(prior=as_prior(self.prior))
         if self.edges is not None:
             values, edges = checks.known(self.edges), checks.finite("edges", self.edges, ndim=1)
             rising = values is None or (values.ravel()[1:] > values.ravel()[:-1]).all()
@@ -166,18 +151,15 @@ class Cut(ClassPrior):
     def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Task:
         task = self.prior.sample(key, n, m + _SPARE * (self.edges is None))
         checks.instance("What the prior draws", task, Task, "an icljax.Task")
-        edges, ranks = self.edges, jnp.arange(1, self.classes)
+        edges, ranks, dtype = self.edges, jnp.arange(1, self.classes), task.target.dtype
         if edges is None:
-            levels = jnp.minimum(
-                ranks.astype(task.target.dtype) / self._count.astype(task.target.dtype), 1
-            )
+            levels = jnp.minimum(ranks.astype(dtype) / self._count.astype(dtype), 1)
             edges = jnp.quantile(task.target[m:], levels)
-        edges = jnp.where(ranks < self._count, edges.astype(task.target.dtype), jnp.inf)
+        edges = jnp.where(ranks < self._count, edges.astype(dtype), jnp.inf)
 
         def cut(y: Array) -> Scalar:
             return jnp.where(jnp.isfinite(y), jnp.searchsorted(edges, y).astype(y.dtype), jnp.nan)
 
         prompt = task.prompt.replace(y=cut(task.prompt.y), query=task.prompt.query[:m])
-        return Task(
-            prompt, cut(task.target[:m]), None if task.truth is None else cut(task.truth[:m])
-        )
+        truth = None if task.truth is None else cut(task.truth[:m])
+        return Task(prompt, cut(task.target[:m]), truth)

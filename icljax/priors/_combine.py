@@ -4,20 +4,19 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from icljax._core import checks
 from icljax._core.keys import threefry
 from icljax._core.limits import check_count
-from icljax._core.pytree import static
+from icljax._core.pytree import Converted, field
 from icljax._core.types import Count, Numbers
-from icljax.priors._base import Drawn, Prior, PriorLike, as_prior
-from icljax.priors._functions import FunctionPrior
+from icljax.priors._base import Drawn, Prior, PriorLike, as_prior, map_parts
+from icljax.priors._functions import FunctionPrior, Parametric
 from icljax.priors._processes import Processes
 from icljax.prompt import Prompt
 from icljax.reference import Components, hypotheses
@@ -35,26 +34,21 @@ class Mixture(Prior):
     (8, 3)
     """
 
-    priors: tuple[Prior, ...]
-    weights: Float[Array, " priors"] = None  # type: ignore[assignment]  # filled in below
-
-    if TYPE_CHECKING:
-
-        def __init__(self, priors: Sequence[PriorLike], weights: Numbers | None = None): ...
+    priors: Converted[Sequence[PriorLike], tuple[Prior, ...]] = field()
+    weights: Converted[Numbers | None, Array] = field(default=None)
 
     def __post_init__(self) -> None:
         if not isinstance(self.priors, list | tuple) or not self.priors:
             raise ValueError("priors must be a list of at least one prior.")
         self._set(priors=tuple(map(as_prior, self.priors)))
-        given = [1.0] * len(self.priors) if self.weights is None else self.weights
-        self._set(weights=checks.weights(given, len(self.priors)))
+        self._set(weights=checks.weights(self.weights, len(self.priors)))
 
     def posterior_weights(
         self, prompt: Prompt, key: PRNGKeyArray | None = None, samples: int = 1024
     ) -> Array:
         """The posterior probability of each of `priors`.
 
-        With a key it is that of `sampled_posterior`, and NaN where that is `collapsed`.
+        With a key, it is estimated as `sampled_posterior` is, and is NaN if that is `collapsed`.
         """
         prompt, weights = self._sanitize(prompt)[0], self.weights
         prompt = prompt.replace(query=prompt.x[:1])
@@ -98,8 +92,9 @@ class Mixture(Prior):
     def _leaves(self) -> list:
         return [leaf for prior in self.priors for leaf in prior._leaves()]
 
-    def _has_reusable_functions(self) -> bool:
-        return all(prior._has_reusable_functions() for prior in self.priors)
+    @property
+    def _reusable(self) -> bool:
+        return all(prior._reusable for prior in self.priors)
 
     def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Drawn:
         return self._choose(key, lambda prior, key: prior.sample(key, n, m))
@@ -122,19 +117,18 @@ class Mixture(Prior):
 
 
 class _Finite(Prior):
+    """`size` members of `prior`. Each is redrawn when needed, from `key` and its own number."""
+
     key: PRNGKeyArray
     prior: Prior
     size: Count
 
     def __post_init__(self) -> None:
         checks.key(self.key)
-        if checks.known(self.size) is not None:
-            size, advice = (
-                checks.integer("size", self.size),
-                "Lower size, or use the prior itself.",
-            )
-            check_count(f"This {type(self).__name__}", size, "members", _MOST_MEMBERS, advice)
         self._set(prior=as_prior(self.prior))
+        if checks.known(self.size) is not None:
+            size, job = checks.integer("size", self.size), f"This {type(self).__name__}"
+            check_count(job, size, "members", _MOST_MEMBERS, "Lower size, or use the prior itself.")
 
     def _leaves(self) -> list:
         return self.prior._leaves()
@@ -151,32 +145,26 @@ class Pool(_Finite):
 
     `key` decides the functions. A larger pool with the same key contains the smaller one. The
     `posterior` weighs every function by its likelihood, so it needs some noise, and a `prior`
-    that is not a mixture. For one that is, mix pools.
+    that is not a mixture. Make a `Mixture` of pools in the place of a pool of a mixture.
     """
 
-    size: int = static()
-
-    if TYPE_CHECKING:
-
-        def __init__(self, key: PRNGKeyArray, prior: PriorLike, size: int): ...
+    prior: Converted[PriorLike, Prior] = field()
+    size: int = field(converter=checks.integer, static=True)
+    _reusable = True
 
     def __post_init__(self) -> None:
-        self._set(size=checks.integer("size", self.size))
         super().__post_init__()
-        if not self.prior._has_reusable_functions():
+        if not self.prior._reusable:
             raise ValueError(
                 "A pool shows one function at new inputs, but a GP or a sampler draws the "
                 "function and its inputs together. Use FixedPrompts."
             )
 
-    def _has_reusable_functions(self) -> bool:
-        return True
-
     def _observe(self, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Drawn:
         return self.prior._observe(self._member(function_key), key, n, m)
 
     def _components(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
-        if not isinstance(prior := self.prior, FunctionPrior):
+        if not isinstance(prior := self.prior, Parametric):
             raise ValueError(
                 "A pool has a posterior only if it is drawn from one kind of function."
             )
@@ -194,21 +182,20 @@ class FixedPrompts(_Finite):
     `key`, n and m decide the tasks. They are redrawn, not stored, so `size` costs no memory.
     """
 
-    if TYPE_CHECKING:
-
-        def __init__(self, key: PRNGKeyArray, prior: PriorLike, size: Count): ...
+    prior: Converted[PriorLike, Prior] = field()
 
     def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Drawn:
         return self.prior.sample(self._member(key), n, m)
 
 
 def _stackable(priors: Sequence) -> bool:
+    """Whether the priors differ only in their leaves' values, so that `vmap` can run them."""
     forms = {(jax.tree.structure(p), *map(jnp.shape, jax.tree.leaves(p))) for p in priors}
     return len(forms) == 1 and isinstance(priors[0], FunctionPrior)
 
 
 def alike(values: Sequence) -> Array | np.bool_:
-    """Whether they are all equal. The answer is known while tracing if they are."""
+    """Whether the values are all equal. Even under jit, the answer is traced only if one is."""
     xp: ModuleType = jnp if any(checks.known(value) is None for value in values) else np
     stacked = xp.stack(xp.broadcast_arrays(*(xp.asarray(value, "float32") for value in values)))
     return (stacked == stacked[:1]).all()
@@ -224,8 +211,4 @@ def same_inputs(priors: Sequence) -> Array | np.bool_ | bool:
 
 def population(prior: Prior) -> Prior:
     """The prior with each finite training set replaced by what it was drawn from."""
-    return jax.tree.map(
-        lambda node: population(node.prior) if isinstance(node, _Finite) else node,
-        prior,
-        is_leaf=lambda node: isinstance(node, _Finite),
-    )
+    return map_parts(lambda finite: population(finite.prior), prior, _Finite)

@@ -44,13 +44,13 @@ def draw(
     limit = longest if limit is None else limit
     length = jax.random.randint(length_key, (), jnp.minimum(shortest, limit), limit + 1)
     mask = keep(task.prompt) & (jnp.arange(longest) < length)
-    # Cleared, or a function that ignored the mask would see the whole context.
+    # The padding is zeroed, or a function that ignored the mask would see the whole context.
     x, y = jnp.where(mask[:, None], task.prompt.x, 0), jnp.where(mask, task.prompt.y, 0)
     return task.replace(prompt=task.prompt.replace(x=x, y=y, mask=mask))
 
 
 def examples(prior: Prior, context: tuple[int, int], queries: int, count: int) -> Drawn:
-    """Some tasks to look at, stacked in NumPy arrays. See `probes.run_now`."""
+    """A fixed sample of tasks for checking a prior or a model, as NumPy arrays even under jit."""
 
     def tasks(prior: Prior) -> Drawn:
         keys = jax.random.split(jax.random.key(0), count)
@@ -60,7 +60,7 @@ def examples(prior: Prior, context: tuple[int, int], queries: int, count: int) -
 
 
 def padded_example(prior: Prior, context: tuple[int, int], queries: int) -> Task | None:
-    """A task that is as near to half padding as can be found, or None if none is padded."""
+    """Of a few tasks, the one whose context is nearest to half padding. None if none is padded."""
     like = jax.eval_shape(lambda: draw(jax.random.key(0), prior, context, queries))
     if not isinstance(like, Task) or like.prompt.mask is None:
         return None

@@ -15,20 +15,23 @@ from icljax._core import checks
 from icljax._core.limits import check_count, check_memory
 from icljax._core.linalg import cholesky
 from icljax._core.numerics import float_type, matmul
-from icljax._core.pytree import static
+from icljax._core.pytree import field, static
 from icljax._core.types import Count, Numbers, Scalar
 from icljax.distributions import Gaussian
 from icljax.priors._base import Prior
-from icljax.priors._inputs import Custom, Inputs, InputSampler, Normal
-from icljax.priors._processes import Processes
+from icljax.priors._inputs import Inputs, InputSampler, Normal, as_inputs
+from icljax.priors._processes import Mean, Processes
 from icljax.prompt import Prompt, Task
 from icljax.reference import Components, hypotheses, rounding_floor
 
 _MOST_VALUES = 10**11
+variances = functools.partial(checks.nonnegative, ndim=1)
 
 
 class FunctionPrior(Prior):
-    """Subclasses have the fields `dim` and `noise` (a standard deviation), and these keywords.
+    """The base of priors that draw a function, and observe it with noise at random inputs.
+
+    Each has the fields `dim` and `noise` (a standard deviation), and these keywords.
 
     Attributes:
         inputs: The distribution of x. The default is standard normal, unless the prior says so.
@@ -36,11 +39,11 @@ class FunctionPrior(Prior):
         dtype: Of the tasks.
     """
 
-    inputs: InputSampler | None = dataclasses.field(default=None, kw_only=True)
+    inputs: InputSampler | None = field(converter=as_inputs, default=None, kw_only=True)
     active_dim: Count | None = dataclasses.field(default=None, kw_only=True)
     dtype: DTypeLike = static(default=None, kw_only=True)
 
-    if TYPE_CHECKING:  # each subclass declares these as fields, in its own order
+    if TYPE_CHECKING:  # these are fields of `GP` and `Parametric`, which order them differently
 
         @property
         def dim(self) -> int: ...
@@ -48,27 +51,16 @@ class FunctionPrior(Prior):
         def noise(self) -> Scalar: ...
 
     def __post_init__(self) -> None:
-        self._set(dim=checks.integer("dim", self.dim), dtype=float_type(self.dtype))
-        self._set(noise=checks.nonnegative("noise", self.noise))
-        if self.inputs is not None and not isinstance(self.inputs, Inputs):
-            if not callable(self.inputs):
-                raise ValueError(
-                    "inputs must be priors.Normal(), priors.Uniform() or a function of "
-                    f"(key, shape, dtype); got {self.inputs!r}."
-                )
-            self._set(inputs=Custom(self.inputs))
+        self._set(dtype=float_type(self.dtype))
 
     @property
     def _inputs(self) -> InputSampler:
-        """The default is found on use, so that it follows a replaced `dim`."""
+        """The default is not stored, since it may depend on `dim`, which `replace` can change."""
         with jax.ensure_compile_time_eval():
             return self._default_inputs() if self.inputs is None else self.inputs
 
     def _default_inputs(self) -> Inputs:
         return Normal()
-
-    def _has_reusable_functions(self) -> bool:
-        return True
 
     def _observe(self, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Task:
         self._check_points(n + m)
@@ -85,21 +77,52 @@ class FunctionPrior(Prior):
         check_memory(job, size, "Use fewer points, or a smaller prior.")
 
     def _numbers(self, points: int) -> int:
-        """About how many it takes to evaluate a function there."""
+        """About how many numbers are held in memory to evaluate a function at so many points."""
         return 0
 
-    def _check_hypotheses(self, count: int, prompt: Prompt, advice: str) -> None:
-        n, m, job = len(prompt.x), len(prompt.query), f"A posterior over {count:,} hypotheses"
-        self._check_points(n + m)
-        check_memory(job, count * (4 * m + 4) * prompt.y.dtype.itemsize, advice)
-        check_count(job, count * (n + m), "values of f", _MOST_VALUES, advice)
+    def _active(self) -> Array:
+        return jnp.arange(self.dim) < (self.dim if self.active_dim is None else self.active_dim)
 
     def _with_noise(self, key: PRNGKeyArray, x: Array, noise: Array) -> tuple[Array, Array]:
-        """The function's values, and the standard deviation of what to add to them."""
+        """The function's values, and the standard deviation of the noise to add to them."""
+        raise NotImplementedError
+
+    def _moments(self) -> tuple[kernels.Kernel, Mean | None] | None:
+        """The covariance and the mean, if the prior is a Gaussian process."""
+        return None
+
+    def _components(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
+        if (moments := self._moments()) is None:
+            return super()._components(prompt, key, samples)
+        kernel, mean = moments
+        return hypotheses.gaussian_process(kernel, self.noise, prompt, mean and mean.at)
+
+    def _processes(self) -> list[Processes]:
+        if (moments := self._moments()) is None:
+            return super()._processes()
+        kernel, mean = moments
+        return [Processes.of(kernel, self.noise, mean=mean)]
+
+
+class Parametric(FunctionPrior):
+    """A prior that draws a function's parameters, and so can evaluate it anywhere.
+
+    A subclass defines `_function`. That is enough for a `Pool` and for a `sampled_posterior`.
+    """
+
+    dim: int = field(converter=checks.integer, static=True)
+    noise: Scalar = field(converter=checks.nonnegative, default=0.0)
+    _reusable = True
+
+    def _function(self, key: PRNGKeyArray, x: Float[Array, "n d"]) -> Float[Array, " n"]:
+        """The values at `x` of the function that this key draws."""
+        raise NotImplementedError
+
+    def _with_noise(self, key: PRNGKeyArray, x: Array, noise: Array) -> tuple[Array, Array]:
         return self._function(key, x), noise
 
     def _components(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
-        if key is None:
+        if key is None or self._moments():
             return super()._components(prompt, key, samples)
         self._check_hypotheses(samples, prompt, "Lower samples.")
         keys = jax.random.split(key, samples)
@@ -112,18 +135,19 @@ class FunctionPrior(Prior):
         function = functools.partial(self._function, function_key)
         return hypotheses.one_function(function, jnp.asarray(self.noise), prompt)
 
-    def _active(self) -> Array:
-        return jnp.arange(self.dim) < (self.dim if self.active_dim is None else self.active_dim)
-
-    def _function(self, key: PRNGKeyArray, x: Float[Array, "n d"]) -> Float[Array, " n"]:
-        raise NotImplementedError
+    def _check_hypotheses(self, count: int, prompt: Prompt, advice: str) -> None:
+        n, m, job = len(prompt.x), len(prompt.query), f"A posterior over {count:,} hypotheses"
+        self._check_points(n + m)
+        check_memory(job, count * (4 * m + 4) * prompt.y.dtype.itemsize, advice)
+        check_count(job, count * (n + m), "values of f", _MOST_VALUES, advice)
 
 
 class GP(FunctionPrior):
     """A zero-mean Gaussian process, by default at x ~ N(0, I/dim).
 
-    Rounding forces white noise of variance up to 4·eps·(n + m)·amplitude² into `truth`. It counts
-    towards `noise`, so the labels are exact unless noise² is smaller. If it is, use float64.
+    To factorise the kernel matrix, it adds a jitter of up to 4·eps·(n + m)·amplitude² to the
+    diagonal, which shows as white noise in `truth`. The labels get that much less noise, so their
+    distribution is exact unless noise² is below the jitter. If it is, use float64.
 
     >>> prior = icl.priors.GP(icl.kernels.RBF(0.8), noise=0.2, dim=2)
     >>> task = prior.sample(jax.random.key(0), n=128, m=16)
@@ -132,8 +156,8 @@ class GP(FunctionPrior):
     """
 
     kernel: kernels.Kernel
-    noise: Scalar
-    dim: int = static()
+    noise: Scalar = field(converter=checks.nonnegative)
+    dim: int = field(converter=checks.integer, static=True)
 
     def __post_init__(self) -> None:
         checks.instance("kernel", self.kernel, kernels.Kernel, "a kernel from icljax.kernels")
@@ -143,17 +167,11 @@ class GP(FunctionPrior):
         self._check_dim(prompt)
         return reference.gp(self.kernel, self.noise, prompt)
 
-    def _components(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
-        return hypotheses.gaussian_process(self.kernel, jnp.asarray(self.noise), prompt)
-
-    def _processes(self) -> list[Processes]:
-        return [Processes.of(self.kernel, self.noise)]
+    def _moments(self) -> tuple[kernels.Kernel, None]:
+        return self.kernel, None
 
     def _default_inputs(self) -> Inputs:
         return Normal(scale=1 / math.sqrt(self.dim))
-
-    def _has_reusable_functions(self) -> bool:
-        return False
 
     def _numbers(self, points: int) -> int:
         return 3 * points**2
@@ -166,44 +184,31 @@ class GP(FunctionPrior):
         return matmul(factor, jax.random.normal(key, (len(x),), x.dtype)), left
 
 
-class Linear(FunctionPrior):
+class Linear(Parametric):
     """f(x) = w·x, with independent normal weights of the given `variance` (or one each)."""
 
-    dim: int = static()
-    noise: Scalar = 0.0
-    variance: Numbers = 1.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._set(variance=checks.nonnegative("variance", self.variance, ndim=1))
+    variance: Numbers = field(converter=variances, default=1.0)
 
     def posterior(self, prompt: Prompt) -> Gaussian:
         self._check_dim(prompt)
         return reference.gp(kernels.Linear(self.variance), self.noise, prompt)
 
-    def _components(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
-        return hypotheses.gaussian_process(
-            kernels.Linear(self.variance), jnp.asarray(self.noise), prompt
-        )
-
-    def _processes(self) -> list[Processes]:
-        return [Processes.of(kernels.Linear(self.variance), self.noise)]
+    def _moments(self) -> tuple[kernels.Kernel, None]:
+        return kernels.Linear(self.variance), None
 
     def _function(self, key: PRNGKeyArray, x: Array) -> Array:
         variance = checks.per_dimension("variance", self.variance, self.dim).astype(x.dtype)
         return matmul(x, jnp.sqrt(variance) * jax.random.normal(key, (self.dim,), x.dtype))
 
 
-class SparseLinear(FunctionPrior):
+class SparseLinear(Parametric):
     """f(x) = w·x, where `nonzero` weights are standard normal (Garg et al., arXiv 2208.01066)."""
 
-    dim: int = static()
-    noise: Scalar = 0.0
-    nonzero: int = static(default=3)
+    nonzero: int = field(converter=checks.integer, default=3, static=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if checks.integer("nonzero", self.nonzero) > self.dim:
+        if self.nonzero > self.dim:
             raise ValueError(f"nonzero={self.nonzero} exceeds dim={self.dim}.")
 
     def _function(self, key: PRNGKeyArray, x: Array) -> Array:
@@ -213,19 +218,13 @@ class SparseLinear(FunctionPrior):
         return matmul(x[:, support], jax.random.normal(weight_key, (self.nonzero,), x.dtype))
 
 
-class ReLUNetwork(FunctionPrior):
+class ReLUNetwork(Parametric):
     """f(x) = Σ aᵢ·relu(wᵢ·x), with wᵢ ~ N(0, I) and aᵢ ~ N(0, 2/hidden) (Garg et al.)."""
 
-    dim: int = static()
-    noise: Scalar = 0.0
-    hidden: int = static(default=100)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.integer("hidden", self.hidden)
+    hidden: int = field(converter=checks.integer, default=100, static=True)
 
     def _numbers(self, points: int) -> int:
-        return (points + self.dim) * int(self.hidden)
+        return (points + self.dim) * self.hidden
 
     def _function(self, key: PRNGKeyArray, x: Array) -> Array:
         weights = jax.random.normal(key, (self.dim + 1, self.hidden), x.dtype)
@@ -233,19 +232,17 @@ class ReLUNetwork(FunctionPrior):
         return matmul(units, weights[0]) * math.sqrt(2 / self.hidden)
 
 
-class DecisionTree(FunctionPrior):
+class DecisionTree(Parametric):
     """A full binary tree with standard normal leaves (Garg et al.).
 
     Each node tests the sign of a coordinate chosen at random.
     """
 
-    dim: int = static()
-    noise: Scalar = 0.0
-    depth: int = static(default=4)
+    depth: int = field(converter=checks.integer, default=4, static=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if checks.integer("depth", self.depth) > 20:
+        if self.depth > 20:
             raise ValueError(f"A tree has 2^depth leaves, so depth={self.depth} is too deep.")
 
     def _function(self, key: PRNGKeyArray, x: Array) -> Array:

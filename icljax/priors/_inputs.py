@@ -1,5 +1,6 @@
 """Distributions of x. A prior's `inputs` may also be any function of (key, shape, dtype)."""
 
+import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -9,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
 from icljax._core import checks
-from icljax._core.pytree import Pytree, static
+from icljax._core.pytree import Pytree, field, static
 from icljax._core.types import Numbers
 
 # A function of (key, shape, dtype).
@@ -21,22 +22,15 @@ class Inputs(Pytree):
         raise NotImplementedError
 
     def _row(self, name: str, shape: tuple[int, int], dtype: DTypeLike) -> Array:
-        return checks.per_dimension(name, jnp.asarray(getattr(self, name)), shape[1])[None].astype(
-            dtype
-        )
+        """A field as one row, with a number for each dimension."""
+        return checks.per_dimension(name, getattr(self, name), shape[1])[None].astype(dtype)
 
 
 class Normal(Inputs):
     """Independent normal coordinates. Each argument is one number, or one per dimension."""
 
-    mean: Numbers = 0.0
-    scale: Numbers = 1.0
-
-    def __post_init__(self) -> None:
-        self._set(
-            mean=checks.finite("mean", self.mean, ndim=1),
-            scale=checks.nonnegative("scale", self.scale, ndim=1),
-        )
+    mean: Numbers = field(converter=functools.partial(checks.finite, ndim=1), default=0.0)
+    scale: Numbers = field(converter=functools.partial(checks.nonnegative, ndim=1), default=1.0)
 
     def __call__(self, key: PRNGKeyArray, shape: tuple[int, int], dtype: DTypeLike) -> Array:
         z = jax.random.normal(key, shape, dtype)
@@ -64,7 +58,8 @@ class Ball(Inputs):
     """Uniform in the unit ball."""
 
     def __call__(self, key: PRNGKeyArray, shape: tuple[int, int], dtype: DTypeLike) -> Array:
-        z = jax.random.normal(key, (shape[0], shape[1] + 2), dtype)  # a sphere, seen from the side
+        # A uniform point on a sphere, without two of its coordinates, is uniform in a ball.
+        z = jax.random.normal(key, (shape[0], shape[1] + 2), dtype)
         return z[:, :-2] / jnp.linalg.norm(z, axis=1, keepdims=True)
 
 
@@ -76,3 +71,12 @@ class Custom(Inputs):
         if jnp.shape(x) != shape:
             raise ValueError(f"inputs was asked for shape {shape}, but returned {jnp.shape(x)}.")
         return jnp.asarray(x, dtype)
+
+
+def as_inputs(name: str, value: object) -> Inputs:
+    if not callable(value):
+        raise ValueError(
+            f"{name} must be priors.Normal(), priors.Uniform() or a function of "
+            f"(key, shape, dtype); got {value!r}."
+        )
+    return value if isinstance(value, Inputs) else Custom(value)

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +12,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from icljax._core import checks
 from icljax._core.limits import check_count, check_memory
 from icljax._core.numerics import random_frame
-from icljax._core.pytree import static
-from icljax._core.types import Count, Numbers, Scalar
+from icljax._core.pytree import Converted, field
+from icljax._core.types import Numbers, Scalar
 from icljax.priors._besov import Besov, project
-from icljax.priors._functions import FunctionPrior
-from icljax.priors._inputs import Ball, Inputs, InputSampler
+from icljax.priors._functions import Parametric
+from icljax.priors._inputs import Ball, Inputs
 from icljax.priors._processes import Processes
 from icljax.prompt import Prompt
 from icljax.reference import Components, hypotheses
@@ -25,7 +24,7 @@ from icljax.reference import Components, hypotheses
 _MOST_FRAMES = 10**6
 
 
-class MultiIndex(FunctionPrior):
+class MultiIndex(Parametric):
     """f(x) = g((Uᵀx + 1)/2), by default at x uniform in the unit ball.
 
     For a random smoothness or effective dimension, make a `Mixture` of these.
@@ -44,26 +43,10 @@ class MultiIndex(FunctionPrior):
     (1, 3) True
     """
 
-    dim: int = static()
-    noise: Scalar
+    noise: Scalar = field(converter=checks.nonnegative)
     link: Besov
-    frames: Float[Array, "frames d r"] | None = None
-    weights: Float[Array, " frames"] | None = None
-
-    if TYPE_CHECKING:
-
-        def __init__(
-            self,
-            dim: int,
-            noise: Scalar,
-            link: Besov,
-            frames: str | Numbers | None = None,
-            weights: Numbers | None = None,
-            *,
-            inputs: InputSampler | None = None,
-            active_dim: Count | None = None,
-            dtype: DTypeLike | None = None,
-        ): ...
+    frames: Converted[str | Numbers | None, Array | None] = field(default=None)
+    weights: Converted[Numbers | None, Array | None] = field(default=None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,8 +55,7 @@ class MultiIndex(FunctionPrior):
             raise ValueError(f"The link has dim={self.link.dim}, which exceeds dim={self.dim}.")
         if self.frames is not None:
             self._set(frames=_frames(self.frames, self.dim, self.link.dim))
-            given = [1.0] * len(self.frames) if self.weights is None else self.weights
-            self._set(weights=checks.weights(given, len(self.frames)))
+            self._set(weights=checks.weights(self.weights, len(self.frames)))
         elif self.weights is not None:
             raise ValueError("weights need a list of frames.")
 
@@ -120,7 +102,7 @@ class MultiIndex(FunctionPrior):
             return super()._processes()
 
         def given(frame: Array, share: Array) -> Processes:
-            kernel, mean = self.link._moments(frame)
+            kernel, mean = self.link._meyer_moments(frame)
             return Processes(kernel, jnp.asarray(self.noise), share, mean)
 
         return [jax.vmap(given)(self.frames, self._shares())]

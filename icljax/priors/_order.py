@@ -16,7 +16,7 @@ _SIGNIFICANT = 6.0  # standard errors
 
 
 def check_order(prior: Prior, context: tuple[int, int], queries: int) -> None:
-    """For a range of lengths, looks at tasks from each part of the prior that is a user's code."""
+    """Refuses a range of lengths if a user's sampler draws its context points in an order."""
     shortest, longest = context
     for part in prior._leaves() if shortest < longest else ():
         tasks = None if is_built_in(part) else examples(part, (longest, longest), queries, _TASKS)
@@ -38,7 +38,7 @@ def _is_ordered(prompts: Prompt) -> bool:
 
 
 def _has_a_sorted_column(contexts: list[np.ndarray]) -> bool:
-    """Such as the time, or the classes in blocks."""
+    """Whether a column only ever rises or falls, as a time does, or labels sorted by class."""
     steps = np.vstack([np.diff(context, axis=0) for context in contexts])
     rises, falls = (steps > 0).sum(axis=0), (steps < 0).sum(axis=0)
     return bool(((np.minimum(rises, falls) == 0) & (rises + falls >= _TASKS // 4)).any())
@@ -53,10 +53,10 @@ def _neighbours_are_related(contexts: list[np.ndarray]) -> bool:
         z = centred / np.where(centred.any(axis=0), centred.std(axis=0), 1)
         orders = np.stack([z, *(rng.permutation(z) for _ in range(_SHUFFLES))])
         lagged = orders[:, :-1].swapaxes(1, 2) @ orders[:, 1:]
-        labels = lagged[:, -1, -1]  # apart, so that many unrelated columns of x cannot drown them
-        # Squares show a relation whose sign changes from task to task, and sums a faint one.
+        labels = lagged[:, -1, -1]  # tested alone too, or many columns of x could hide them
+        # Squares detect a relation whose sign varies between tasks, and plain sums a faint one.
         sizes = np.stack([(lagged**2).sum((1, 2)), labels**2, lagged.trace(0, 1, 2), labels])
-        # Tasks that share their inputs share the accidents of their order, so they count once.
+        # Tasks with the same inputs have the same chance correlations, so they count once.
         inputs = z[:, :-1] if z[:, :-1].any() else z
         excess = sizes[:, 0] - sizes.mean(axis=1)
         scores[inputs.tobytes()] = excess / (sizes.std(axis=1) + 1e-6)

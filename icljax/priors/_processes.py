@@ -1,4 +1,4 @@
-"""A prior's Gaussian processes, for a construction to run."""
+"""A prior as a list of Gaussian processes, from which `construct` builds a model of it."""
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,11 @@ _NEVER = -1e30  # the log of a weight of 0. An infinity would spoil a dense matr
 
 
 class Mean(Pytree):
-    """A prior's mean function. As a head's score, it is the mean at the token that attends."""
+    """A prior's mean function.
+
+    It can also be called like a kernel, to serve as an attention head's score. The score is then
+    the mean at the attending token, whatever the key.
+    """
 
     def at(self, x: Float[Array, "n d"]) -> Float[Array, " n"]:
         raise NotImplementedError
@@ -22,7 +26,7 @@ class Mean(Pytree):
 
 
 class Processes(Pytree, tag="processes"):
-    """GPs of one kind. Every leaf has an axis in front, with an entry for each."""
+    """GPs with the same structure, stacked: every leaf has a first axis with an entry for each."""
 
     kernel: Kernel
     noise: Array

@@ -17,10 +17,10 @@ _MOST_COMPARISONS = 10**12
 
 
 def shifted(prior: Prior, chi_square: Scalar, coefficients: int = 4) -> Prior:
-    """A prior whose χ² divergence from this one is `chi_square`, shared by the first coefficients.
+    """Changes a wavelet prior's first coefficients, so that its χ² from `prior` is `chi_square`.
 
-    Normal coefficients move up. Uniform ones keep to the top of their range, so the shift of Ma
-    et al. is `chi_square=2**11 - 1` on 11 coefficients.
+    Each coefficient changes by the same amount. A normal one's mean rises, and a uniform one is
+    confined to the top of its range. The shift of Ma et al. is `chi_square=2**11 - 1` on 11.
 
     >>> prior = icl.priors.Besov(dim=1, noise=1.0)
     >>> print(f"{icl.priors.chi_square(icl.priors.shifted(prior, 10), prior):.3f}")
@@ -83,13 +83,14 @@ def _log_moment(test: Prior, train: Prior) -> Array:
 
 
 def _choice(test: Array, train: Array, given: Scalar = 0.0) -> Array:
-    """For a choice among options, where `given` is the log moment of what follows each."""
+    """log(1 + χ²) for a choice among weighted options, where `given` is that of each option."""
     q, p = test / test.sum(), train / train.sum()
     terms = 2 * jnp.log(jnp.where(q > 0, q, 1)) - jnp.log(p) + given
     return jnp.maximum(jax.nn.logsumexp(jnp.where(q > 0, terms, -jnp.inf)), 0)
 
 
 def _frames(test: MultiIndex, train: MultiIndex) -> Scalar:
+    """log(1 + χ²) for the choice of a frame."""
     if test.frames is None and train.frames is None:
         return 0.0
     if test.frames is None or train.frames is None or test.link.dim != train.link.dim:
@@ -98,7 +99,9 @@ def _frames(test: MultiIndex, train: MultiIndex) -> Scalar:
     count = len(test.frames) * (test.frames.size + train.frames.size)
     check_count("Matching these frames", count, "comparisons", _MOST_COMPARISONS, "List fewer.")
 
-    def mass(frames: Array, weights: Array) -> Array:  # on each test frame, which may repeat
+    def mass(frames: Array, weights: Array) -> Array:
+        """The probability of each test frame under a list, in which it may appear many times."""
+
         def on(frame: Array) -> Array:
             equal = (jnp.abs(frame[None] - frames) < 1e-6).all(axis=(1, 2))
             return jnp.where(equal, weights, 0).sum() / weights.sum()
@@ -111,12 +114,14 @@ def _frames(test: MultiIndex, train: MultiIndex) -> Scalar:
 
 
 def _coefficients(test: Besov, train: Besov) -> Scalar:
+    """log(1 + χ²) for the wavelets' coefficients."""
     if (test.dim, test.levels, test.wavelet) != (train.dim, train.levels, train.wavelet):
         return jnp.inf
     dtype, levels = train.dtype, train._layout()[1]
     ratio = (test._level_scales(dtype) / train._level_scales(dtype))[levels]
     (shift, spread), (center, unit) = (p._moved(len(levels), dtype) for p in (test, train))
-    # In the units of the pretraining coefficient. One that is constant must stay so.
+    # The test coefficient's centre and width, in units of the pretraining one's width. Where that
+    # is 0, any change makes the divergence infinite.
     gap, width, fixed = ratio * shift - center, ratio * spread, unit == 0
     delta = jnp.where(fixed, jnp.where(gap == 0, 0, jnp.inf), gap / jnp.where(fixed, 1, unit))
     tau = jnp.where(fixed, jnp.where(width == 0, 1, jnp.inf), width / jnp.where(fixed, 1, unit))

@@ -8,13 +8,13 @@ from jaxtyping import Array, PRNGKeyArray
 
 from icljax._core import checks
 from icljax._core.numerics import matmul
-from icljax._core.pytree import static
+from icljax._core.pytree import field
 from icljax._core.types import Scalar
-from icljax.priors._functions import FunctionPrior
+from icljax.priors._functions import Parametric
 from icljax.priors._inputs import Inputs, Uniform
 
 
-class Fourier(FunctionPrior):
+class Fourier(Parametric):
     """f(x) = Σ aᵣ·cos(wᵣ·x + φᵣ)/√terms, by default at x uniform on [0, 1]^dim.
 
     The frequencies are w ~ N(0, frequency²·I), the phases are uniform, and a is normal with
@@ -22,19 +22,14 @@ class Fourier(FunctionPrior):
     (arXiv 2601.15014).
     """
 
-    dim: int = static(default=3)
-    noise: Scalar = 0.01
-    smoothness: Scalar = 3.0
-    frequency: Scalar = 3.14
-    terms: int = static(default=256)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.integer("terms", self.terms)
-        self._set(**{n: checks.positive(n, getattr(self, n)) for n in ("smoothness", "frequency")})
+    dim: int = field(converter=checks.integer, default=3, static=True)
+    noise: Scalar = field(converter=checks.nonnegative, default=0.01)
+    smoothness: Scalar = field(converter=checks.positive, default=3.0)
+    frequency: Scalar = field(converter=checks.positive, default=3.14)
+    terms: int = field(converter=checks.integer, default=256, static=True)
 
     def _numbers(self, points: int) -> int:
-        return (points + self.dim) * int(self.terms)
+        return (points + self.dim) * self.terms
 
     def _default_inputs(self) -> Inputs:
         return Uniform(0.0, 1.0)
@@ -48,30 +43,28 @@ class Fourier(FunctionPrior):
         return _waves(phase_key, x, w, amplitudes) / math.sqrt(self.terms)
 
 
-class Holder(FunctionPrior):
+class Holder(Parametric):
     """f(x) = Σⱼ (ωⱼ/4)^−smoothness·cos(ωⱼ·θⱼ·x + φⱼ), by default at x uniform on [−1, 1]^dim.
 
     There is one wave in each of `octaves` octaves, ωⱼ = 4·2^(j + v), with v, the directions θ and
-    the phases uniform. Every draw is exactly as rough as `smoothness` says at every scale, which
-    makes rates visible. The draws lie in one Hölder ball, or for a whole number a Zygmund ball.
+    the phases uniform. Every draw is exactly as rough as `smoothness` says at every scale, so an
+    estimator's error falls at the rate that theory predicts. The draws lie in one Hölder ball, or
+    in a Zygmund ball if `smoothness` is a whole number.
     """
 
-    dim: int = static()
-    noise: Scalar = 0.0
-    smoothness: Scalar = 2.0
-    octaves: int = static(default=10)
+    smoothness: Scalar = field(converter=checks.positive, default=2.0)
+    octaves: int = field(converter=checks.integer, default=10, static=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if checks.integer("octaves", self.octaves) > (most := jnp.finfo(self.dtype).maxexp - 28):
+        if self.octaves > (most := jnp.finfo(self.dtype).maxexp - 28):
             raise ValueError(
                 f"octaves={self.octaves} is too many: above {most}, the frequencies overflow "
                 f"{self.dtype}."
             )
-        self._set(smoothness=checks.positive("smoothness", self.smoothness))
 
     def _numbers(self, points: int) -> int:
-        return (points + self.dim) * int(self.octaves)
+        return (points + self.dim) * self.octaves
 
     def _default_inputs(self) -> Inputs:
         return Uniform(-1.0, 1.0)

@@ -1,7 +1,5 @@
 """The out-of-distribution prompts of Garg et al. (arXiv 2208.01066)."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -11,13 +9,13 @@ from icljax._core import checks
 from icljax._core.numerics import matmul, random_frame
 from icljax._core.pytree import static
 from icljax._core.types import Scalar
-from icljax.priors._base import Drawn, Posterior, Prior
+from icljax.priors._base import Drawn, Posterior, Prior, map_parts
 from icljax.priors._functions import FunctionPrior
 from icljax.prompt import Prompt
 
 
 def stress_tests(prior: Prior, scale: Scalar = 2.0, noise: Scalar = 1.0) -> dict[str, Prior]:
-    """The prior, then four that differ from it, by name, as `evaluate` takes them.
+    """The prior and four altered copies of it, in a dictionary that `evaluate` can take.
 
     "scaled inputs" multiplies x by `scale`. "skewed covariance" shrinks the i-th axis of a random
     frame by 1/i, and keeps the total variance. "orthants" puts the context in one random orthant
@@ -31,12 +29,14 @@ def stress_tests(prior: Prior, scale: Scalar = 2.0, noise: Scalar = 1.0) -> dict
         raise ValueError("A sampler draws its own inputs, so they cannot be changed from outside.")
     scale, noise = checks.positive("scale", scale), checks.nonnegative("noise", noise)
     kinds = ("scaled inputs", "skewed covariance", "orthants")
-    noisy = _each(prior, lambda part: part.replace(noise=jnp.hypot(part.noise, noise)))
+    noisy = map_parts(lambda p: p.replace(noise=jnp.hypot(p.noise, noise)), prior, FunctionPrior)
     moved = {kind: _Moved(prior, scale, kind) for kind in kinds}
     return {"unchanged": prior} | moved | {"label noise": noisy}
 
 
 class _Moved(Prior):
+    """A prior whose inputs are changed in the way that `kind` names."""
+
     prior: Prior
     scale: Array
     kind: str = static()
@@ -51,7 +51,7 @@ class _Moved(Prior):
 
             return part.replace(inputs=inputs)
 
-        return _each(self.prior, moved)._sample(key, n, m)
+        return map_parts(moved, self.prior, FunctionPrior)._sample(key, n, m)
 
     def _move(self, key: PRNGKeyArray, x: Array, n: int) -> Array:
         dim = x.shape[1]
@@ -64,12 +64,3 @@ class _Moved(Prior):
         lengths = 1 / jnp.arange(1, dim + 1, dtype=x.dtype)
         lengths /= jnp.sqrt(jnp.mean(lengths**2))
         return matmul(matmul(x, frame * lengths[None]), frame.T)
-
-
-def _each(prior: Prior, change: Callable[[FunctionPrior], FunctionPrior]) -> Prior:
-    def is_part(node: object) -> bool:
-        return isinstance(node, FunctionPrior)
-
-    return jax.tree.map(
-        lambda node: change(node) if is_part(node) else node, prior, is_leaf=is_part
-    )

@@ -15,7 +15,7 @@ from jaxtyping import Array, PRNGKeyArray
 from icljax._core import checks
 from icljax._core.limits import check_memory
 from icljax._core.numerics import float_type, matmul
-from icljax._core.pytree import static
+from icljax._core.pytree import field, static
 from icljax._core.types import Count
 from icljax.priors._classes import ClassPrior
 from icljax.prompt import Prompt, Task
@@ -44,14 +44,14 @@ class Tabular(ClassPrior):
     [ True  True False False]
     """
 
-    dim: int = static(default=16)
+    dim: int = field(converter=checks.integer, default=16, static=True)
     classes: int = static(default=10)
     active_dim: Count | None = dataclasses.field(default=None, kw_only=True)
     dtype: DTypeLike = static(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(dim=checks.integer("dim", self.dim), dtype=float_type(self.dtype))
+        self._set(dtype=float_type(self.dtype))
 
     def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Task:
         rows, nodes, draw = n + m + _SPARE, max(self.dim, 8), _Draws(key, self.dtype)
@@ -83,7 +83,10 @@ def squashed(z: _Numbers) -> _Numbers:
 
 
 class _Draws:
-    """Independent numbers. Small draws share a block, since each generator is slow to compile."""
+    """Independent random numbers from one key.
+
+    Each call of a JAX generator is slow to compile, so small draws are cut from a shared block.
+    """
 
     def __init__(self, key: PRNGKeyArray, dtype: DTypeLike):
         self._keys: Iterator[PRNGKeyArray] = (jax.random.fold_in(key, i) for i in itertools.count())
@@ -123,20 +126,20 @@ def _standardized(z: Array) -> Array:
 
 
 def _relevance(draw: _Draws, *shape: int) -> Array:
-    """Weights along the first axis, from all alike to one that rules. Their mean square is 1."""
+    """Random weights with a mean square of 1. They may be nearly equal, or one may dominate."""
     weights = jnp.exp(1.5 * draw.uniform() * draw.normal(*shape))
     return weights / jnp.sqrt(jnp.mean(weights**2, axis=0, keepdims=True))
 
 
 def _bent(draw: _Draws, z: Array) -> Array:
-    """One of four activations for each column."""
+    """Applies one of four activations, chosen at random, to each column."""
     z = z + draw.normal(1, z.shape[1]) / 2
     choice = jnp.broadcast_to((4 * draw.uniform(1, z.shape[1])).astype("int32"), z.shape)
     return jax.lax.select_n(choice, jnp.tanh(2 * z), jnp.maximum(z, 0), jnp.abs(z), z * z / 2)
 
 
 def _observed(draw: _Draws, roots: Array, dim: int) -> Array:
-    """`dim` of the nodes of a layered graph, in which each has few parents or many."""
+    """Runs a random layered network on `roots`, and returns `dim` of its nodes as the columns."""
     rows, nodes = roots.shape
     layers, bend = [_standardized(roots)], jnp.where(draw.chance(0.5), 0, draw.uniform() ** 2)
     for _ in range(_LAYERS - 1):

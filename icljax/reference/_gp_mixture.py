@@ -46,5 +46,4 @@ def checked_components(
     noises = checks.nonnegative("noises", noises, ndim=1)
     if noises.shape not in ((), (count := len(kernels),)):
         raise ValueError(f"noises must be one number, or {count}; got shape {noises.shape}.")
-    weights = checks.weights([1] * count if weights is None else weights, count)
-    return jnp.broadcast_to(noises, count), weights
+    return jnp.broadcast_to(noises, count), checks.weights(weights, count)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from icljax._core.numerics import epsilon, norm
+from icljax._core.types import Scalar
 from icljax.distributions import Diagnostics, Gaussian, GaussianMixture
 from icljax.kernels import Kernel
 from icljax.prompt import Prompt, keep
@@ -33,7 +34,7 @@ class Components(NamedTuple):
 
 
 def gaussian_process(
-    kernel: Kernel, noise: Array, prompt: Prompt, mean: Callable | None = None
+    kernel: Kernel, noise: Scalar, prompt: Prompt, mean: Callable | None = None
 ) -> Components:
     if mean is not None:
         prompt = prompt.replace(y=prompt.y - mean(prompt.x))
