@@ -38,7 +38,21 @@ plugins:
             show_source: false
 nav:
   - Home: README.md
-  - Tutorials:
+  - Manual:
+      - docs/first-prediction.md
+      - docs/accuracy.md
+      - docs/kernels.md
+      - docs/constructions.md
+      - docs/evaluation.md
+      - docs/training.md
+      - docs/long-runs.md
+      - docs/classification.md
+      - docs/transformer.md
+      - docs/probing.md
+      - docs/interventions.md
+      - docs/own-construction.md
+      - docs/layers.md
+  - Notebooks:
       - notebooks/1-tour.ipynb
       - notebooks/2-your-own-construction.ipynb
       - notebooks/3-pretrain-and-probe.ipynb
@@ -48,26 +62,31 @@ nav:
       - notebooks/7-fresh-symbols.ipynb
       - notebooks/8-classification.ipynb
       - notebooks/9-interventions.ipynb
-  - Manual:
-      - docs/architecture.md
-      - docs/kernels.md
-      - docs/constructions.md
-      - docs/classification.md
-      - docs/training.md
-      - docs/devices.md
-      - docs/probing.md
-      - docs/interventions.md
-      - docs/ecosystem.md
-  - Results:
-      - docs/experiments.md
-      - docs/posterior-predictive.md
-      - docs/local-polynomial.md
-      - docs/adaptivity.md
-      - docs/symbols.md
-      - docs/speed.md
   - Reference:
-      - docs/api.md
-      - docs/troubleshooting.md
-      - docs/limits.md
-      - docs/contributing.md
+      - docs/reference/api.md
+      - docs/reference/troubleshooting.md
+      - docs/reference/limits.md
+      - docs/reference/predictions.md
+      - docs/reference/priors.md
+      - docs/reference/solvers.md
+      - docs/reference/estimators.md
+      - docs/reference/scikit-learn.md
+      - docs/reference/networks.md
+      - docs/reference/extending.md
+      - docs/reference/export.md
+      - docs/reference/command-line.md
+      - docs/reference/files.md
+      - docs/reference/devices.md
+      - docs/reference/speed.md
+  - Reports on papers:
+      - docs/papers/experiments.md
+      - docs/papers/posterior-predictive.md
+      - docs/papers/local-polynomial.md
+      - docs/papers/adaptivity.md
+      - docs/papers/symbols.md
+      - docs/papers/classification.md
+      - docs/papers/linear-regression.md
+  - The project:
       - CHANGELOG.md
+      - docs/contributing.md
+      - docs/internals.md

@@ -78,5 +78,5 @@ def test_the_reference_lists_every_public_module():
     # Users reach the names of these four through the package itself, or through the command.
     names -= {f"icljax.{name}" for name in ("cli", "distributions", "prompt", "storage")}
     public = {n for n in names if "._" not in n and importlib.import_module(n).__all__}
-    page = (TESTS.parent / "docs/api.md").read_text("utf-8").splitlines()
+    page = (TESTS.parent / "docs/reference/api.md").read_text("utf-8").splitlines()
     assert {line.removeprefix("::: ") for line in page if line.startswith("::: ")} == public

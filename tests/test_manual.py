@@ -14,7 +14,7 @@ import pytest
 from icljax import cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TEXT = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
 
 
@@ -37,11 +37,27 @@ def test_a_notebook_runs_and_draws(path, monkeypatch):
     names["plt"].close("all")
 
 
-def test_the_other_python_blocks_run():
-    blocks = re.findall(r"```python\n(?!>>>)(.*?)```", TEXT, re.DOTALL)
-    assert blocks
-    for block in blocks:
-        subprocess.run([sys.executable, "-c", block], check=True)
+def test_the_readme_shows_the_quickstart_and_it_draws():
+    script = ROOT / "examples/quickstart.py"
+    others = re.findall(r"```python\n(?!>>>)(.*?)```", TEXT, re.DOTALL)
+    assert others == [script.read_text(encoding="utf-8")]  # every other block is a doctest
+    matplotlib.use("agg")
+    names = runpy.run_path(str(script))
+    names["plt"].close("all")
+    assert abs(names["out"].mean - names["exact"].mean).max() < 0.01
+    assert Path("quickstart.png").exists()
+
+
+def test_the_readme_and_the_site_list_every_page():
+    pages = {page.relative_to(ROOT).as_posix() for page in PAGES[1:]}
+    for index in ("README.md", "mkdocs.yml"):
+        text = (ROOT / index).read_text(encoding="utf-8")
+        assert not {page for page in pages if page not in text}, index
+
+
+def test_the_config_example_is_from_the_examples():
+    (config,) = re.findall(r"```toml\n(.*?)```", TEXT, re.DOTALL)
+    assert config in (ROOT / "examples/binned-gp.toml").read_text(encoding="utf-8")
 
 
 def test_the_commands_parse():
@@ -53,9 +69,10 @@ def test_the_commands_parse():
     assert set(re.findall(r"(?:^    |`)make ([\w-]+)", TEXT, re.MULTILINE)) <= set(targets)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+    links = re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+    for file, anchor in links:
         target = page.parent / file if file else page
         assert target.exists()
         if anchor:

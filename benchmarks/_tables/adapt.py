@@ -1,4 +1,4 @@
-"""Of docs/adaptivity.md."""
+"""Of docs/papers/adaptivity.md."""
 
 from icljax.experiments._rows import where
 

@@ -1,4 +1,4 @@
-"""Of docs/classification.md."""
+"""Of docs/papers/classification.md."""
 
 from .common import listing, markdown, rows
 

@@ -1,4 +1,4 @@
-"""Of docs/probing.md and docs/experiments.md."""
+"""Of docs/papers/linear-regression.md and docs/papers/experiments.md."""
 
 from icljax.experiments._run import NAMES
 

@@ -1,4 +1,4 @@
-"""Of docs/local-polynomial.md."""
+"""Of docs/papers/local-polynomial.md."""
 
 from icljax.experiments._rows import where
 

@@ -1,4 +1,4 @@
-"""Of docs/posterior-predictive.md."""
+"""Of docs/papers/posterior-predictive.md."""
 
 from icljax.experiments._ppd import _published as published
 from icljax.experiments._rows import where

@@ -1,4 +1,4 @@
-"""Of docs/symbols.md."""
+"""Of docs/papers/symbols.md."""
 
 from .common import among, cell, listing, pivot, rows
 

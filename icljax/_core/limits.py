@@ -1,4 +1,4 @@
-"""Refusing a job that cannot finish, before any of it runs. docs/limits.md states the limits."""
+"""Refusing a job that cannot finish, before any of it runs. See docs/reference/limits.md."""
 
 import functools
 import math

@@ -1,6 +1,6 @@
 """How far collisions move the score, from the mean and the variance of their total weight.
 
-docs/symbols.md has the proof.
+docs/papers/symbols.md has the proof.
 """
 
 import itertools
