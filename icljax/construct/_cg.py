@@ -44,12 +44,12 @@ from icljax.model import (
 class GPConjugateGradients(GPSolver):
     """Conjugate gradients on a ≈ A⁻¹t, with a second-order read-out. It needs no spectrum.
 
-    A step is three blocks, and three more take none. Any that are left over are empty.
+    A step takes three layers, and three more start and read out. Any left over are empty.
 
     Attributes:
-        implicit: Once the steps have converged, or rounding has begun to steer them, take the
-            derivative of the solution, by running them again. False always takes the steps' own,
-            which by then can be wrong by any factor.
+        implicit: Once the steps have converged, or rounding dominates them, differentiate the
+            solution that they tend to, by running them again. False always differentiates the
+            steps themselves, whose derivative can by then be wrong by any factor.
     """
 
     implicit: bool = static(default=True)
@@ -80,7 +80,7 @@ class GPConjugateGradients(GPSolver):
         return problem.model(r, blocks, concat(r.mean, r.variance), unit=jax.lax.rsqrt(size))
 
     def depth(self, problem: GPProblem, tolerance: float) -> int:
-        """It is never slower than Chebyshev's steps on A, and is usually far quicker."""
+        """Counts Chebyshev's steps on A. These never need more, and usually need far fewer."""
         if not (problem.spectrum or problem.kernel.bounded):
             raise ValueError("A depth for a kernel that is not `bounded` needs spectrum=(lo, hi).")
         lo, hi = depths.interval(problem.spectrum or problem.bounds(preconditioned=False))
@@ -91,14 +91,14 @@ class GPConjugateGradients(GPSolver):
 class LinearConjugateGradients(LinearSolver):
     """Conjugate gradients on w, which every token carries. It needs no spectrum.
 
-    A step is three blocks, and three more take none. Any that are left over are empty. It divides
-    H by its trace and Xᵀy by its size, so that the products stay in range in any units: w is the
-    register `a` times `gain`.
+    A step takes three layers, and three more start and read out. Any left over are empty. So that
+    the products stay in range in any units, it divides H by its trace and Xᵀy by its size. Then w
+    is the register `a` times the register `gain`.
 
     Attributes:
-        implicit: Once the steps have converged, or rounding has begun to steer them, take the
-            derivative of the exact w. False always takes the steps' own, which by then can be far
-            from it.
+        implicit: Once the steps have converged, or rounding dominates them, differentiate the exact
+            w. False always differentiates the steps themselves, whose derivative can by then be far
+            from that.
     """
 
     implicit: bool = static(default=True)
@@ -138,7 +138,7 @@ class LinearConjugateGradients(LinearSolver):
         return Transformer(r, Embedding(problem.dim), blocks, r.fit, tied={"ridge": problem.ridge})
 
     def depth(self, lo: float, hi: float, tolerance: float) -> int:
-        """It is never slower than Chebyshev's steps, in H's norm."""
+        """Counts Chebyshev's steps, since these never need more, for the error in H's norm."""
         return 3 + 3 * depths.chebyshev(lo, hi, tolerance * math.sqrt(lo / hi))
 
 
@@ -167,7 +167,10 @@ def _step(
     scaled: Callable[[Map | int, Map, Map, Map], Attention],
     floor: float,
 ) -> list[Block]:
-    """`multiply` writes A·p, and the head `scaled(vector, u, v, output)` writes (u·v)·vector."""
+    """The three blocks of a step, for each system.
+
+    `multiply` writes A·p, and the head `scaled(vector, u, v, output)` writes (u·v)·vector.
+    """
 
     def clear(*names: str) -> list[Skip]:
         stale = concat(*(getattr(s, name) for s in systems for name in names))
@@ -194,13 +197,12 @@ def _step(
 
 
 def _divide(*ratios: tuple[Map, Map, Map]) -> FeedForward:
-    """Adds each (dividend, divisor, output). A divisor has one column."""
+    """For each (a, b, output), adds a/b to the output. Each b has one column."""
     gate, divisors, output = zip(*ratios, strict=True)
     hidden = (h[[0] * width(g)] for g, h in zip(gate, divisors, strict=True))
     return FeedForward(concat(*hidden), concat(*output), "reciprocal", concat(*gate))
 
 
-def _repeated(
-    loop: Callable[..., Loop], step: list[Block], layers: int
-) -> tuple[Loop | Block, ...]:
-    return loop(step, layers // len(step)), *[Block()] * (layers % len(step))
+def _repeated(loop: Callable[..., Loop], step: list[Block], layers: int) -> list[Loop | Block]:
+    """As many whole steps as fit in `layers`, then empty blocks."""
+    return [loop(step, layers // len(step)), *[Block()] * (layers % len(step))]

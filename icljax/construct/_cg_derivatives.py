@@ -1,10 +1,11 @@
 """Derivatives through conjugate gradients.
 
-The steps' own derivative fails in two ways. When eigenvalues repeat, the steps reach the solution
-early, though they would not on any problem nearby. And once rounding has spoilt the residuals'
-orthogonality, the values recover but the derivative grows without limit. In both cases these loops
-take the derivative of the solution. Until then they keep their own, which is right and may be what
-a shallow model is trained by.
+Differentiating the steps one by one goes wrong in two cases. When eigenvalues repeat, the steps
+reach the solution early, though they would not on any problem nearby. And once rounding has spoilt
+the orthogonality of the residuals, the values recover but the derivative grows without limit.
+
+In both cases these loops differentiate the exact solution instead. Before that point they
+differentiate the steps as usual, which is correct, and is what training a shallow model needs.
 """
 
 import math
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from icljax._core.numerics import divide, epsilon, matmul, norm, power_of_two, with_derivative_of
-from icljax.model import ImplicitLoop, Loop, Rows, Run
+from icljax.model import ImplicitLoop, Loop, Rows, Run, State
 from icljax.prompt import Prompt
 from icljax.reference import solve
 
@@ -88,16 +89,14 @@ class LinearSteps(ImplicitLoop, tag="loop.linear_conjugate_gradients"):
         settled = _settled(first["residual"][:1], last["a"][:1], last["residual"][:1])
         w = solve(self.ridge, Prompt(x, rows["context"]["y"][:, 0], x[:0], kept)).weights
         change = (w - jax.lax.stop_gradient(w))[:, None]
-        # The last layer adds x·a·gain to `fit`. A gain of 0 would pass on no change in `a`.
-        return {
-            kind: state
-            | {
-                n: _switched(settled, state[n], jax.lax.stop_gradient(state[n]))
-                for n in ("a", "gain")
-            }
-            | {"fit": _switched(settled, state["fit"], state["fit"] + matmul(state["x"], change))}
-            for kind, state in after.items()
-        }
+
+        def redirected(state: State) -> State:
+            """Moves the derivative to `fit`, since a `gain` of 0 would pass on none from `a`."""
+            wanted = {name: jax.lax.stop_gradient(state[name]) for name in ("a", "gain")}
+            wanted["fit"] = state["fit"] + matmul(state["x"], change)
+            return state | {name: _switched(settled, state[name], wanted[name]) for name in wanted}
+
+        return {kind: redirected(state) for kind, state in after.items()}
 
 
 def _settled(t: Array, a: Array, residual: Array) -> Bool[Array, ""]:
@@ -109,4 +108,5 @@ def _settled(t: Array, a: Array, residual: Array) -> Bool[Array, ""]:
 
 
 def _switched(settled: Array, value: Array, solution: Array) -> Array:
+    """`value`, which has the derivative of `solution` if the steps have settled."""
     return with_derivative_of(value, jnp.where(settled, solution, value))

@@ -8,17 +8,19 @@ from icljax.model import Transformer
 
 
 class Solver(Pytree):
-    """The base of `GPSolver`, `LinearSolver` and `LocalSolver`. Fields are a solver's own options.
+    """The base of `GPSolver`, `LinearSolver` and `LocalSolver`.
+
+    A subclass declares its own settings as fields, and may set these without an annotation.
 
     Attributes:
-        name: If a class sets one, `solver=` takes that string for it, with its default fields.
-        options: Those of the constructor's optional arguments that it reads from the problem. The
-            constructor refuses the others.
+        name: A string that `solver=` then accepts, for this class with its default fields.
+        options: The constructor's optional arguments that this solver uses, such as "spectrum". The
+            constructor refuses the others, so that none is ignored in silence.
     """
 
     name: ClassVar[str | None] = None
     options: ClassVar[tuple[str, ...]] = ()
-    _named: ClassVar[dict[str, type["Solver"]]]  # each problem's base class has its own
+    _named: ClassVar[dict[str, type["Solver"]]]  # all the solvers for one problem, by name
 
     @property
     def least_depth(self) -> int:
@@ -27,6 +29,8 @@ class Solver(Pytree):
 
     def __init_subclass__(cls, tag: str | None = None) -> None:
         super().__init_subclass__(tag)
+        if Solver in cls.__bases__:
+            cls._named = {}
         if (name := vars(cls).get("name")) is not None:
             if name in cls._named and registry.is_ours(cls._named[name]):
                 raise ValueError(f"icljax has a solver named {name!r}. Give yours another name.")
@@ -55,7 +59,7 @@ class Solver(Pytree):
         return vars(type(self)).get("name") or type(self).__name__
 
     def _built(self, problem: object, depth: int) -> Transformer:
-        """`build`, for a solver that is given its depth."""
+        """Calls `build`, and checks both the depth and the result."""
         depth = checks.integer(f"The depth of a {self._label()} model", depth, self.least_depth)
         limits.check_count("The solver", depth, "layers", 10**8, "Lower depth.")
         model = self.build(problem, depth)  # type: ignore[attr-defined]

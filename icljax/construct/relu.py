@@ -22,7 +22,7 @@ from icljax._core import checks
 from icljax._core.numerics import float_type
 from icljax.model import FeedForward, Map, Registers, concat, width
 
-__all__ = ["Units", "absolute", "clip", "gated_product", "linear", "product", "sigmoid"]
+__all__ = ["Units", "clip", "linear", "product"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,33 +52,31 @@ class Units:
 
         leaves = jax.tree.leaves((self.hidden, self.output, self.gate))
         dtype = leaves[0].dtype if leaves else None
-        return FeedForward(
-            dense(self.hidden), dense(self.output), gate=self.gate and dense(self.gate)
-        )
+        gate = None if self.gate is None else dense(self.gate)
+        return FeedForward(dense(self.hidden), dense(self.output), gate=gate)
 
 
 def linear(a: Map, out: Map) -> Units:
-    """a, as relu(a) − relu(−a)."""
+    """Adds a to `out`, as relu(a) − relu(−a)."""
     return Units(concat(a, -a), concat(out, -out))
 
 
 def absolute(a: Map, out: Map) -> Units:
-    """|a|."""
+    """Adds |a| to `out`."""
     return Units(concat(a, -a), concat(out, out))
 
 
 def clip(a: Map, out: Map, one: Map) -> Units:
-    """a, clipped to [−1, 1]. It errs by eps·|a|, so a huge input can give 0."""
-    return linear(a, out) + Units(
-        concat(a - _repeat(one, a), -a - _repeat(one, a)), concat(-out, out)
-    )
+    """Adds a, clipped to [−1, 1], to `out`. It errs by eps·|a|, so a huge input can give 0."""
+    ones = _repeat(one, a)
+    return linear(a, out) + Units(concat(a - ones, -a - ones), concat(-out, out))
 
 
 def sigmoid(a: Map, out: Map, one: Map, units: int, dtype: DTypeLike | None = None) -> Units:
-    """1/(1 + exp(−a)) to within 1.1/units², by straight lines. Each column takes `units`."""
+    """Adds the sigmoid of a to `out`, to within 1.1/units², with `units` for each column."""
     count, columns = checks.integer("units", units, 3), width(a)
     levels = np.arange(1, count + 1) / (count + 1)
-    knots = 2 * np.log(levels / (1 - levels))  # as dense as the root of the curvature, far out
+    knots = 2 * np.log(levels / (1 - levels))  # closest together where the sigmoid bends most
     values = np.r_[0, 1 / (1 + np.exp(-knots[1:-1])), 1]
     bends = np.diff(np.r_[0, np.diff(values) / np.diff(knots), 0])
     bias, gain = (jnp.asarray(np.tile(w, columns), float_type(dtype)) for w in (knots, bends))
@@ -86,14 +84,14 @@ def sigmoid(a: Map, out: Map, one: Map, units: int, dtype: DTypeLike | None = No
 
 
 def gated_product(a: Map, b: Map, out: Map) -> Units:
-    """a·b, exactly, in one gated layer."""
+    """Adds a·b to `out`, exactly, in one gated layer."""
     return dataclasses.replace(linear(a, out), gate=concat(b, b))
 
 
 def product(
     a: Map, b: Map, out: Map, scratch: Map, one: Map, levels: int, pieces: int = 4
 ) -> list[Units]:
-    """a·b in `levels` + 1 layers, for |a| and |b| of at most 1.
+    """Adds a·b to `out` in `levels` + 1 layers, for |a| and |b| of at most 1.
 
     With e = pieces^−levels, the value errs by at most e²/4, and a slope by e. It uses
     a·b = t₊² − t₋², with t = |a ± b|/2. Each level adds the next correction to a piecewise-linear

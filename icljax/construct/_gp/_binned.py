@@ -56,9 +56,7 @@ def binned(
         return model.replace(head=head)
     if max_variance is None:
         if not target.kernel.bounded:
-            raise ValueError(
-                "The kernel is not `bounded`, so nor is the variance. Pass max_variance."
-            )
+            raise ValueError("The kernel is not `bounded`, nor is its variance. Pass max_variance.")
         max_variance = 1.01 * (target.kernel.peak(model.dim) + floor)
     top = checks.positive("max_variance", max_variance).astype(floor.dtype)
     if (gap := checks.known(top - floor)) is not None and gap <= 0:

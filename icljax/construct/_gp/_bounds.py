@@ -1,4 +1,4 @@
-"""What a guess at A⁻¹t and its residual say of kᵀA⁻¹t, rounding included."""
+"""Error bounds for a GP's moments, from the residuals of approximate solutions and rounding."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from icljax._core.numerics import epsilon, matmul
 from icljax.kernels import Kernel
 from icljax.prompt import Prompt, keep
 
-LOST = 0.05  # the share of a moment that rounding may decide
+LOST = 0.05  # a moment is flagged if rounding could move it by more than this share
 
 
 class Guess(NamedTuple):
@@ -21,7 +21,7 @@ class Guess(NamedTuple):
 
 
 class Precision(NamedTuple):
-    """The rounding of Aᵢⱼ, and of sums of such entries, is within eps·scaleᵢ·scaleⱼ."""
+    """A model of rounding: an entry Aᵢⱼ, alone or in a sum, errs by at most eps·scaleᵢ·scaleⱼ."""
 
     eps: Float[Array, ""]
     scale: Float[Array, " n"]

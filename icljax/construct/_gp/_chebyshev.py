@@ -15,7 +15,7 @@ class GPChebyshev(GPSolver):
 
         vⱼ ← β·vⱼ + η·(tⱼ − σ²·aⱼ − Σᵢ κᵢⱼ·aᵢ) / Dⱼ,    aⱼ ← aⱼ + vⱼ.
 
-    Three layers take no step.
+    The first layer writes k and the last two read out, so there are depth − 3 steps.
     """
 
     name, options, least_depth = "chebyshev", ("spectrum", "step_size", "momentum"), 4
@@ -46,6 +46,7 @@ def schedule(problem: GPProblem, steps: int) -> dict[str, Array]:
 
 
 def steps(problem: GPProblem, shrink: float) -> int:
+    """How many steps of `schedule` multiply the error by at most `shrink`."""
     if problem.spectrum:
         return depths.chebyshev(*depths.interval(problem.spectrum), shrink)
     lo, hi = depths.interval(problem.bounds())

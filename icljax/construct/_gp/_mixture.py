@@ -13,7 +13,7 @@ from icljax import heads
 from icljax._core import checks, depths, limits
 from icljax._core.numerics import cast, epsilon, float_type
 from icljax._core.types import Numbers
-from icljax.construct._gp._mixture_layers import columns, layers
+from icljax.construct._gp._mixture_layers import layers
 from icljax.construct._gp._mixture_target import EvidenceTarget, MixtureTarget
 from icljax.kernels import Kernel
 from icljax.model import Embedding, Transformer, concat
@@ -61,9 +61,7 @@ def gp_mixture(
     17 0.99
     """
     noises, weights = checked_components(kernels, noises, weights)
-    parts = [
-        Processes.of(*one) for one in zip(kernels, noises, weights / weights.sum(), strict=True)
-    ]
+    parts = list(map(Processes.of, kernels, noises, weights / weights.sum()))
     return _mixture(parts, dim, max_context, tolerance, depth, max_variance, dtype)
 
 
@@ -137,7 +135,8 @@ def _mixture(
     depth = checks.integer("depth", depth, 3)
     limits.check_count("The solver", depth, "layers", 10**4, "Sixty are enough for any context.")
     r, blocks, tied = layers(kinds, tops, dim, size, depth - 2)
-    moments = (columns(r, name, len(kinds)) for name in ("mean", "variance", "logit"))
+    names = ("mean", "variance", "logit")
+    moments = (concat(*(r[f"{name}_{i}"] for i in range(len(kinds)))) for name in names)
     return Transformer(
         r,
         Embedding(dim, position="one_hot"),
@@ -151,7 +150,7 @@ def _mixture(
 
 
 def _by_kind(parts: Sequence[Processes], dtype: np.dtype) -> tuple[list[Processes], list[int]]:
-    """Joins the parts that differ only in their numbers. Also gives each GP's new place."""
+    """Stacks the GPs that differ only in their numbers, and says where each one went."""
     kinds: dict[tuple, list[Processes]] = {}
     places: dict[tuple, list[int]] = {}
     count = 0
@@ -177,9 +176,7 @@ def _top(kind: Processes, dim: int, size: int, max_variance: Numbers | None) -> 
 
 
 def _steps(kinds: Sequence[Processes], tops: Sequence[Array], shrink: float) -> int:
-    """Until (1 − λ)^(2^t) is `shrink`, at the least eigenvalue λ of any GP's M."""
-    ratios = checks.known(
-        jnp.concatenate([k.noise**2 / t for k, t in zip(kinds, tops, strict=True)])
-    )
+    """The t at which the error (1 − λ)^(2^t) is `shrink`, for the least eigenvalue λ of any M."""
+    ratios = checks.known(jnp.concatenate([k.noise**2 for k in kinds]) / jnp.concatenate(tops))
     least = max(epsilon(tops[0]), 0 if ratios is None else float(ratios.min())) / 2
     return math.ceil(math.log2(max(1, -math.log(shrink)) / least))

@@ -1,5 +1,6 @@
 """The layers that run GPs side by side, and find the evidence for each."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -10,14 +11,17 @@ from icljax._core.numerics import cast
 from icljax._core.types import PyTree
 from icljax.construct._gp import _logarithm
 from icljax.construct._gp._newton_schulz import Products, System, dot_products
-from icljax.model import Attention, Block, Loop, Map, Part, PerLayer, Registers, Skip, Tied, concat
+from icljax.model import Attention, Block, Loop, Map, Part, PerLayer, Registers, Skip, Tied
 from icljax.priors import Processes
 
 _WIDE, _NARROW = ("row", "z", "past"), ("labels", "a_y", "k", "trace", "mean", "variance", "logit")
 
 
 class _Kind:
-    """The GPs whose kernels differ only in their numbers. Their names end in the kind's index."""
+    """The layers for GPs whose kernels differ only in their numbers, with a head for each GP.
+
+    The names of their registers and weights end in `index`.
+    """
 
     def __init__(self, r: Registers, index: int, processes: Processes):
         self.r, self.index, self.processes, self.count = r, index, processes, len(processes.noise)
@@ -34,33 +38,23 @@ class _Kind:
         return map_.tile(self.count)
 
     def start(self) -> tuple[list[Attention], list[Skip]]:
+        """Writes the rows of each A, κ(x, x), and the labels less the prior's mean."""
         s, x, scale = self.system, self.each(self.r.x), self.tied("scale")
         one, labels = self.each(self.r.one), s.labels + scale * s.a_y
-
-        def head(kernel: str, value: Map, output: Map, keys: str, own: Map | None) -> Attention:
-            return Attention(
-                x,
-                x,
-                value,
-                output,
-                "kernel",
-                keys,
-                self.count,
-                self.tied(kernel),
-                own,
-                stacked=True,
-            )
-
+        head = functools.partial(Attention, x, x, kind="kernel", heads=self.count, stacked=True)
+        kernel, noise = self.tied("kernel"), self.tied("noise_variance")
         heads = [
-            head("kernel", s.e, s.row + scale * s.z, "context", self.tied("noise_variance") * s.e),
-            head("kernel", one, self["k"], "self", None),
+            head(s.e, s.row + scale * s.z, kernel=kernel, self_value=noise * s.e),
+            head(one, self["k"], keys="self", kernel=kernel),
         ]
         if self.processes.mean is not None:
-            heads += [head("prior_mean", one, s.mean - labels, "self", None)]
+            heads += [head(one, s.mean - labels, keys="self", kernel=self.tied("prior_mean"))]
         return heads, [Skip(self.each(self.r.y), labels)]
 
     def step(self) -> tuple[list[Attention], list[Skip]]:
-        (heads, skips), past, s = self.system.step(), self["past"], self.system
+        """A Newton–Schulz step, which also keeps the Pₜ of `_logarithm` in `past`."""
+        s, past = self.system, self["past"]
+        heads, skips = s.step()
         return heads, [*skips, Skip(past.times(_logarithm.DECAY - 1) + s.e - s.z, past)]
 
     def traces(self, weights: Map) -> Products:
@@ -116,8 +110,3 @@ def layers(
         tied |= {f"{name}_{i}": a[:, None] for name, a in numbers.items()}
         tied |= {f"kernel_{i}": kind.kernel} | ({f"prior_mean_{i}": kind.mean} if kind.mean else {})
     return r, blocks, tied
-
-
-def columns(r: Registers, name: str, kinds: int) -> Map:
-    """One narrow register of every kind, side by side."""
-    return concat(*(r[f"{name}_{i}"] for i in range(kinds)))

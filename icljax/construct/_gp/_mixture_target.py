@@ -1,7 +1,7 @@
 """Diagnostics for the constructions that find a GP's evidence.
 
-No residual vouches for a determinant. So these factorise each GP's matrix themselves, and bound
-that solution's own error from its residuals.
+The error of a determinant cannot be bounded from a residual. So these targets find the exact answer
+by a Cholesky factorisation, measure the distance from it, and add that answer's own rounding.
 """
 
 import math
@@ -20,7 +20,7 @@ from icljax.priors import Processes
 from icljax.prompt import Prompt, keep
 from icljax.reference import evidence_blur, hypotheses, irregular
 
-_LOST_NATS = 0.5  # what rounding may decide of an evidence
+_LOST_NATS = 0.5  # an evidence is flagged if rounding could move it by more
 
 
 class _Exact(NamedTuple):
@@ -32,10 +32,10 @@ class _Exact(NamedTuple):
 
 
 class MixtureTarget(Target, tag="target.gp_mixture"):
-    """The distance from the exact mixture, plus that mixture's own rounding.
+    """Bounds the error by the distance from the exact mixture, plus that mixture's own rounding.
 
-    A moment has lost its digits if both of those are large. The weights share the rounding of the
-    kernel matrices with the exact ones, so they are judged by the size of that alone.
+    A moment is flagged if both are large. The mixture's weights are flagged by rounding alone,
+    since the model and the exact answer round the kernel matrices alike, and may agree in error.
 
     Attributes:
         kinds: The GPs.
@@ -47,9 +47,8 @@ class MixtureTarget(Target, tag="target.gp_mixture"):
 
     def compare(self, prompt: Prompt, prediction: Prediction) -> Diagnostics:
         values, errors, blur, beyond = self._solved(prompt)
-        exact = GaussianMixture(
-            jnp.broadcast_to(values.logits[None], values.means.shape), *values[1:]
-        )
+        logits = jnp.broadcast_to(values.logits[None], values.means.shape)
+        exact = GaussianMixture(logits, values.means, values.variances)
         own, own_variance = _mixed_errors(exact, errors)
         distance = jnp.abs(prediction.mean - exact.mean)
         kept = jnp.minimum(distance, own) <= LOST * jnp.sqrt(exact.variance)
@@ -64,7 +63,7 @@ class MixtureTarget(Target, tag="target.gp_mixture"):
         return found.replace(diverged=~kept)
 
     def _solved(self, prompt: Prompt) -> tuple[_Exact, _Exact, Array, Array]:
-        """As `_solve`. The last says whether the context is beyond what the layers cover."""
+        """`_solve` for every GP, with whether any trace is too large as the last result."""
         parts = [jax.lax.map(lambda gp: _solve(gp, prompt), kind) for kind in self.kinds]
         values, errors, blur, traces = jax.tree.map(lambda *a: jnp.concatenate(a).T, *parts)
         return values, errors, blur, (traces > 1.001 * jnp.concatenate(self.tops)).any()
@@ -114,7 +113,7 @@ def _solve(gp: Processes, prompt: Prompt) -> tuple[_Exact, _Exact, Array, Array]
 
 
 def _components_kept(found: GaussianMixture, exact: _Exact, errors: _Exact, spread: Array) -> Array:
-    """The target holds the GPs in an order of its own, so each moment is compared by rank."""
+    """Whether every component keeps its digits. The GPs were reordered, so they pair by rank."""
     kept = jnp.array(True)
     for name, size in (
         ("means", spread + jnp.sqrt(exact.variances)),

@@ -39,7 +39,9 @@ from icljax.prompt import Prompt, keep
 class GPNewtonSchulz(GPSolver):
     """Inverts A in about log₄(n·amplitude²/noise²) layers, of width 3·max_context.
 
-    Each layer is one linear head and a skip, and two more take no step. Queries share a sequence.
+    Each step is a layer of linear attention and skips. The first layer writes A and the last reads
+    out, so there are depth − 2 steps. All the queries share one sequence.
+
     For a kernel that is not `bounded`, the default `spectrum` is the widest that the depth covers.
     """
 
@@ -109,7 +111,7 @@ class System(NamedTuple):
         return Attention(self.z, self.e, value, output, heads=width(self.mean))
 
     def step(self, gain: PerLayer | None = None) -> tuple[list[Attention], list[Skip]]:
-        """With no gain, a is 1."""
+        """The heads and skips of one Newton–Schulz step, whose gain a is 1 by default."""
         heads, skips = [], []
         for v in (self.z, self.a_y):
             heads += [self.looked_up(v, -v if gain is None else -(gain * (gain * v)))]

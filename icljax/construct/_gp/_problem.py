@@ -10,9 +10,10 @@ from jaxtyping import Array, Float
 
 from icljax import heads
 from icljax._core import checks, depths
-from icljax._core.scores import KINDS, Rule, attend
+from icljax._core.scores import KINDS
 from icljax._core.types import Numbers, PyTree
 from icljax.attention import check_normalizable
+from icljax.construct._diagnosis import kernel_times
 from icljax.kernels import RBF, Kernel, Linear
 from icljax.model import (
     Attention,
@@ -28,8 +29,8 @@ from icljax.model import (
 )
 from icljax.prompt import Prompt, keep
 
-# A softmax whose self weight is this many times the largest score divides by a constant, to
-# within float64's rounding for each key.
+# A softmax head can give a plain sum. If its self weight is this many times the largest score, the
+# scores are lost to rounding in its denominator, which is then a constant.
 _DOMINANT = 2.0**54
 
 
@@ -80,7 +81,7 @@ class GPProblem:
         return tolerance / (deviation * max(deviation, math.sqrt(self.max_context or 1)))
 
     def registers(self, *names: str, **widths: int) -> Registers:
-        """The embedding's registers and `k`, then the solver's, of one column unless it says."""
+        """The embedding's registers, `k`, one column for each name, and the wider ones."""
         embedded = ("y", "one", *(["square"] if self.attention == "softmax" else []), "k")
         return Registers(x=self.dim, **dict.fromkeys((*embedded, *names), 1), **widths)
 
@@ -111,7 +112,7 @@ class GPProblem:
 
     def prior_variance(self, r: Registers) -> Map:
         """κ(x₀, x₀) + noise², on the query's row."""
-        # A far query's dot product with itself has no digits left.
+        # Under softmax, k on the query's own row is a difference of squares, which cancel far away.
         own = Tied("peak") * r.one if self.attention == "softmax" else r.k
         return own + Tied("noise_variance") * r.one
 
@@ -137,11 +138,11 @@ class GPProblem:
     def model(
         self, r: Registers, blocks: Iterable[Part], moments: Map, **tied: PyTree
     ) -> Transformer:
-        """The transformer that reads out a mean and a variance. It adds the heads' weights."""
+        """The transformer that predicts `moments`, with the kernel and noise added to `tied`."""
         embedding = Embedding(self.dim)
         weights: dict[str, PyTree] = {"kernel": self.kernel}
-        if self.attention == "linear":
-            weights = {"variance": self._variance()}
+        if isinstance(self.kernel, Linear) and self.attention == "linear":
+            weights = {"variance": checks.per_dimension("variance", self.kernel.variance, self.dim)}
         elif isinstance(self.kernel, RBF) and self.attention == "softmax":
             # Logits err by eps·|x|², so keep x small.
             embedding = Embedding(self.dim, center=True, x_scale=Tied("lengthscale"))
@@ -158,15 +159,8 @@ class GPProblem:
 
     def multiply(self, prompt: Prompt, *vectors: Float[Array, " n"]) -> list[Float[Array, " n"]]:
         """K times each vector, and 0 on the padding. It is for diagnostics, not for layers."""
-        q, rule = prompt.x, Rule("kernel", self.kernel)
-        if type(self.kernel) is Linear:
-            q, rule = q * self._variance()[None], Rule("linear")
-        products = attend(rule, q, prompt.x, tuple(v[:, None] for v in vectors), mask=prompt.mask)
+        products = kernel_times(self.kernel, prompt, *(v[:, None] for v in vectors))
         return [jnp.where(keep(prompt), p[:, 0], 0) for p in products]
-
-    def _variance(self) -> Array:
-        assert isinstance(self.kernel, Linear)
-        return checks.per_dimension("variance", self.kernel.variance, self.dim)
 
     def _head(
         self,
@@ -192,7 +186,11 @@ class GPProblem:
 
 
 def choose_attention(kernel: Kernel, attention: str | None) -> str:
-    """The softmax and linear forms hold the built-in formula, which a subclass may have changed."""
+    """Checks the `attention=` argument against the kernel, or gives its default.
+
+    Softmax and linear attention have the formulas of `RBF` and `Linear` built in. A subclass may
+    have another formula, so it cannot use them.
+    """
     if attention is None:
         simplest = "linear" if type(kernel) is Linear else "kernel"
         return "normalized" if kernel.nonnegative and kernel.bounded else simplest

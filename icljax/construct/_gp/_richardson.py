@@ -9,7 +9,8 @@ from jax import Array
 
 from icljax._core import depths, schedules
 from icljax._core.numerics import divide, epsilon
-from icljax.construct._divergence import grew
+from icljax.construct._diagnosis import grew
+from icljax.construct._gp import _chebyshev
 from icljax.construct._gp._bounds import rounding_decides
 from icljax.construct._gp._problem import GPProblem
 from icljax.construct._gp._solver import GPSolver
@@ -34,7 +35,7 @@ class GPRichardson(GPSolver):
 
         uⱼ ← uⱼ + η·(Σᵢ κᵢⱼ·(tᵢ − uᵢ) − σ²·uⱼ) / Dⱼ,
 
-    and the query's u tends to kᵀA⁻¹t. One layer takes no step.
+    and the query's u tends to kᵀA⁻¹t. The first layer writes k, so there are depth − 1 steps.
     """
 
     name, least_depth = "richardson", 2
@@ -44,7 +45,7 @@ class GPRichardson(GPSolver):
         r = problem.registers("u_y", "u_k")
         step_size = _step_size(problem) if problem.step_size is None else problem.step_size
         weights = schedules.given(depth - 1, problem.noise.dtype, step_size=step_size)
-        return iteration(problem, depth, r, concat(r.u_y, r.u_k), [], weights)
+        return _model(problem, depth, r, concat(r.u_y, r.u_k), [], weights)
 
     def depth(self, problem: GPProblem, tolerance: float) -> int:
         lo, hi = depths.interval(problem.spectrum or problem.bounds())
@@ -61,7 +62,7 @@ class GPRichardson(GPSolver):
     def diverged(
         self, problem: GPProblem, prompt: Prompt, context: State, query: State, moments: Array
     ) -> Array:
-        # Its `solution` is far too large before it converges, so rounding is judged by the noise.
+        # Its `solution` is far too large until it converges, so the test of rounding gets zeros.
         norm, zero = jnp.linalg.norm, jnp.zeros_like(prompt.y)
         stable = ~rounding_decides(problem.kernel, problem.noise, prompt, (zero, zero), zero[0])
         for t in ("y", "k"):
@@ -73,14 +74,14 @@ class GPRichardson(GPSolver):
         return ~stable
 
     def unstable(self, problem: GPProblem, prompt: Prompt, run: Callable[[Array], State]) -> Array:
-        """Runs on the top eigenvector, where a step that is too large shows at once."""
+        """Runs with the top eigenvector as the labels, where too large a step shows at once."""
         kept = keep(prompt)
 
         def power_step(_: int, vector: Array) -> Array:
             (vector,) = problem.multiply(prompt, vector)
             return divide(vector, jnp.linalg.norm(vector))
 
-        labels = kept.astype(prompt.dtype)  # for a row-stochastic matrix
+        labels = kept.astype(prompt.dtype)  # the top eigenvector, if each row sums to 1
         if not problem.normalized:
             start = jnp.where(kept, 2 + jnp.cos(jnp.cumsum(labels) ** 2), 0)
             steps = 64 if type(problem.kernel) is Linear else 8  # a linear kernel's are cheap
@@ -88,7 +89,28 @@ class GPRichardson(GPSolver):
         return grew(prompt.replace(y=labels), run(labels)["u_y"], 1.01)
 
 
-def iteration(
+class GPMomentum(GPRichardson):
+    """Richardson's iteration with a velocity. Every token updates
+
+        vⱼ ← β·vⱼ + η·(Σᵢ κᵢⱼ·(tᵢ − uᵢ) − σ²·uⱼ) / Dⱼ,    uⱼ ← uⱼ + vⱼ.
+
+    The steps are Chebyshev's. The error is of first order, where the "chebyshev" solver's is of
+    second order, but no layers go to a read-out, which helps a very shallow model.
+    """
+
+    name, options = "momentum", ("spectrum", "step_size", "momentum")
+
+    def build(self, problem: GPProblem, depth: int) -> Transformer:
+        r = problem.registers("u_y", "u_k", "v_y", "v_k")
+        u, v = concat(r.u_y, r.u_k), concat(r.v_y, r.v_k)
+        skips = [Skip(v, -v), Skip(PerLayer("momentum") * v, u + v)]
+        return _model(problem, depth, r, u + v, skips, _chebyshev.schedule(problem, depth - 1))
+
+    def depth(self, problem: GPProblem, tolerance: float) -> int:
+        return 1 + _chebyshev.steps(problem, problem.shrinkage(tolerance))
+
+
+def _model(
     problem: GPProblem,
     depth: int,
     r: Registers,
@@ -96,7 +118,7 @@ def iteration(
     skips: list[Skip],
     weights: dict[str, Array],
 ) -> Transformer:
-    """Each step is written to `moves`, beside the `skips`."""
+    """The layers of both solvers. Each adds its step to `moves`, and applies the `skips`."""
     t, u = concat(r.y, r.k), concat(r.u_y, r.u_k)
     own, output = -(Tied("noise_variance") * u), PerLayer("step_size") * moves
     step = Block(problem.preconditioned(r, t - u, own, output), skips)

@@ -1,7 +1,6 @@
-"""What a solver for a GP must say."""
+"""The base class of the solvers for a GP."""
 
 from collections.abc import Callable
-from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -17,25 +16,24 @@ from icljax.prompt import Prompt
 class GPSolver(Solver):
     """The base of the solvers for `construct.gp`. A subclass defines `build`.
 
-    If it keeps its iterates in `a_y` and `a_k` and ends with `problem.read_out`, that is all that
-    its diagnostics need. `solution` and `diverged` get a prompt of one query, and the last layer's
-    registers as `model.Target.diagnose` does, with 0 on the padding.
+    The diagnostics work with no more code if the model keeps its iterates in the registers `a_y`
+    and `a_k`, and ends with `problem.read_out`. Otherwise define `solution` too. It and `diverged`
+    are given a prompt of one query and the last layer's registers, as `model.Target.diagnose` is,
+    with 0 on the padding.
     """
-
-    _named: ClassVar[dict[str, type[Solver]]] = {}
 
     def build(self, problem: GPProblem, depth: int) -> Transformer:
         """A model of `depth` layers, from `problem.model`. The constructor adds its target."""
         raise self._lacks("build(self, problem, depth)")
 
     def depth(self, problem: GPProblem, tolerance: float) -> int:
-        """For `construct.gp_depth`."""
+        """The layers needed for an error of `tolerance`. `construct.gp_depth` calls it."""
         raise self._lacks("depth(self, problem, tolerance)")
 
     def solution(
         self, problem: GPProblem, prompt: Prompt, context: State, query: State
     ) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
-        """Its estimates of A⁻¹y and A⁻¹k. The bound holds for any, and is tight for good ones."""
+        """Estimates of A⁻¹y and A⁻¹k. Poor ones make the error bound loose, but never wrong."""
         if not {"a_y", "a_k"} <= context.keys():
             raise self._lacks("solution, and has no registers a_y and a_k to take it from")
         return context["a_y"][:, 0], context["a_k"][:, 0]
@@ -51,8 +49,8 @@ class GPSolver(Solver):
         """By default, whether the solution is further from the true one than 0 is, in A's norm.
 
         It is also true if rounding could move a moment by a few percent. The residuals are the
-        model's own, in `r_y` and `r_k`, if it has those. A model whose kernel has been trained away
-        from its target is then inexact, but not flagged.
+        model's own if it has the registers `r_y` and `r_k`, so that a model whose kernel was
+        changed by training counts as inexact and not as diverged.
         """
         solution = self.solution(problem, prompt, context, query)
         stable = ~rounding_decides(problem.kernel, problem.noise, prompt, solution, moments[1])

@@ -24,8 +24,8 @@ class GPTarget(Target, tag="target.gp"):
     """Bounds the error with residuals recomputed from this kernel and noise.
 
     Attributes:
-        solver: Its name, by which one of icljax's own is looked up.
-        instance: The solver itself, if it is the user's.
+        solver: The solver's name, which is enough to find a built-in one.
+        instance: The solver itself, if a user wrote it.
     """
 
     kernel: Kernel
@@ -36,7 +36,7 @@ class GPTarget(Target, tag="target.gp"):
     instance: GPSolver | None = None
 
     def compare(self, prompt: Prompt, prediction: Prediction) -> Diagnostics:
-        """An empty context gives the prior, and is not flagged."""
+        """Flags points too far apart for softmax. An empty context is ok: it gives the prior."""
         if self.attention != "softmax" or not isinstance(self.kernel, RBF):
             return Diagnostics(out_of_range=jnp.array(False))
         kept = keep(prompt)[:, None]
@@ -47,8 +47,8 @@ class GPTarget(Target, tag="target.gp"):
         return Diagnostics(out_of_range=jnp.linalg.norm(offsets, axis=1).max() > limit)
 
     def diagnose(self, prompt: Prompt, context: State, query: State, readout: Array) -> Diagnostics:
-        (solver, problem), norm = self._parts(prompt), jnp.linalg.norm
-        kept, s2 = keep(prompt), self.noise**2
+        solver, problem = self._parts(prompt)
+        kept, s2, norm = keep(prompt), self.noise**2, jnp.linalg.norm
         context = {name: jnp.where(kept[:, None], value, 0) for name, value in context.items()}
         y = jnp.where(kept, prompt.y, 0)
         k = jnp.where(kept, self.kernel(prompt.x, prompt.query)[:, 0], 0)

@@ -71,9 +71,7 @@ def least_squares(
         spectrum=None if spectrum is None else schedules.interval(spectrum, dtype),
         step_size=step_size,
         momentum=momentum,
-        preconditioner=None
-        if preconditioner is None
-        else _matrix(preconditioner, dim).astype(dtype),
+        preconditioner=None if preconditioner is None else _matrix(preconditioner, dim, dtype),
     )
     model = solver._built(problem, depth)
     if "fit" not in model.registers.names:
@@ -101,8 +99,8 @@ def least_squares_depth(
     return depths.for_tolerance(depth, tolerance, derivatives)
 
 
-def _matrix(preconditioner: Numbers, dim: int) -> Array:
-    matrix = checks.finite("preconditioner", preconditioner, ndim=2)
+def _matrix(preconditioner: Numbers, dim: int, dtype: np.dtype) -> Array:
+    matrix = checks.finite("preconditioner", preconditioner, ndim=2).astype(dtype)
     if matrix.shape not in ((dim,), (dim, dim)):
         raise ValueError(
             f"preconditioner must have shape ({dim}, {dim}) or ({dim},); got {matrix.shape}."

@@ -7,6 +7,7 @@ Each token holds its own prediction fitⱼ = xⱼ·w. A step of w by −η·P·�
 Without a preconditioner the last term is ridge·fitⱼ. With one, every token also carries w.
 """
 
+import functools
 from typing import ClassVar
 
 from jax import Array
@@ -29,17 +30,18 @@ from icljax.model import (
 
 
 class LinearDescent(LinearSolver):
-    """Gradient descent, w ← w − step_size·P·(H·w − Xᵀy/n), at one step a layer."""
+    """Gradient descent, w ← w − step_size·P·(H·w − Xᵀy/n), at one step a layer.
+
+    Subclass it and define `schedule` to try other step sizes and momenta.
+    """
 
     name = "gd"
     options: ClassVar[tuple[str, ...]] = ("spectrum", "step_size", "preconditioner")
 
     def build(self, problem: LinearProblem, depth: int) -> Transformer:
-        dtype = problem.ridge.dtype
-        weights = schedules.given(depth, dtype, **self.schedule(problem, depth))
-        weights |= schedules.given(
-            depth, dtype, step_size=problem.step_size, momentum=problem.momentum
-        )
+        per_layer = functools.partial(schedules.given, depth, problem.ridge.dtype)
+        weights = per_layer(**self.schedule(problem, depth))
+        weights |= per_layer(step_size=problem.step_size, momentum=problem.momentum)
         if problem.preconditioner is not None:
             weights["preconditioner"] = problem.preconditioner
         if problem.penalized or problem.preconditioner is None:
@@ -52,6 +54,37 @@ class LinearDescent(LinearSolver):
 
     def depth(self, lo: float, hi: float, tolerance: float) -> int:
         return depths.descent(lo, hi, tolerance)
+
+
+class LinearMomentum(LinearDescent):
+    """Polyak's heavy ball."""
+
+    name, options = "momentum", ("spectrum", "step_size", "momentum", "preconditioner")
+
+    def schedule(self, problem: LinearProblem, steps: int) -> dict[str, Numbers]:
+        eta, beta = schedules.heavy_ball(*problem.spectrum) if problem.spectrum else (0.5, 0.5)
+        return {"step_size": eta, "momentum": beta}
+
+    def depth(self, lo: float, hi: float, tolerance: float) -> int:
+        return depths.heavy_ball(lo, hi, tolerance)
+
+
+class LinearChebyshev(LinearDescent):
+    """The step sizes and momenta whose error is the least over the whole `spectrum`."""
+
+    name, options = "chebyshev", ("spectrum", "preconditioner")
+
+    def schedule(self, problem: LinearProblem, steps: int) -> dict[str, Numbers]:
+        if problem.spectrum is None:
+            raise ValueError(
+                "Chebyshev steps need spectrum=(lo, hi), bounds on the eigenvalues of "
+                "XᵀX/n + ridge·I."
+            )
+        eta, beta = schedules.chebyshev(*problem.spectrum, steps)
+        return {"step_size": eta, "momentum": beta}
+
+    def depth(self, lo: float, hi: float, tolerance: float) -> int:
+        return depths.chebyshev(lo, hi, tolerance)
 
 
 def _layers(dim: int, steps: int, weights: dict[str, Array]) -> Transformer:

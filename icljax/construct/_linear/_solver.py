@@ -1,7 +1,6 @@
-"""The least-squares problem, and what a solver for it must say."""
+"""The least-squares problem, and the base class of its solvers."""
 
 import dataclasses
-from typing import ClassVar
 
 from jaxtyping import Array, Float
 
@@ -30,16 +29,14 @@ class LinearProblem:
 class LinearSolver(Solver):
     """The base of the solvers for `construct.least_squares`. A subclass defines `build`."""
 
-    _named: ClassVar[dict[str, type[Solver]]] = {}
-
     def build(self, problem: LinearProblem, depth: int) -> Transformer:
         """A model of `depth` layers that leaves x·w on every token, in a register named `fit`."""
         raise self._lacks("build(self, problem, depth)")
 
     def depth(self, lo: float, hi: float, tolerance: float) -> int:
-        """For `construct.least_squares_depth`."""
+        """The layers that shrink the error by `tolerance`, for `construct.least_squares_depth`."""
         raise self._lacks("depth(self, lo, hi, tolerance)")
 
     def limit(self, problem: LinearProblem) -> Float[Array, ""] | None:
-        """The top eigenvalue of H that it can take, if it knows. Otherwise that is tested for."""
+        """The largest eigenvalue of H that it can take. With None, each prompt is tested."""
         return None

@@ -7,7 +7,7 @@ from jax import Array
 
 from icljax._core.linalg import one_at_a_time
 from icljax._core.numerics import divide, matmul, norm
-from icljax.construct._divergence import grew
+from icljax.construct._diagnosis import grew
 from icljax.distributions import Diagnostics
 from icljax.model import State, Target
 from icljax.prompt import Prompt

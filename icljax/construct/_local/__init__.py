@@ -1,1 +1,3 @@
-"""Local polynomial regression as weights."""
+"""Local polynomial regression as weights. Importing a solver registers its name."""
+
+from icljax.construct._local import _descent, _whitening

@@ -23,10 +23,11 @@ class Rectified(Kernel, tag="kernel.rectified"):
 
 @dataclasses.dataclass(frozen=True)
 class LinearHeads:
-    """Two ReLU heads equal a linear one, as relu(s) − relu(−s) = s.
+    """Makes heads of the given kind that do the work of one linear head.
 
-    Two softmax heads give (exp(δs) − exp(−δs))/2δ, once a large self weight has made their
-    denominators constant. That errs by (δs)²/6 and by eps/δ, so it needs float64.
+    Two ReLU heads equal a linear one, since relu(s) − relu(−s) = s. Two softmax heads give
+    (exp(δs) − exp(−δs))/2δ, once a large self weight has made their denominators constant. That
+    errs by (δs)²/6 and by eps/δ, so it needs float64.
     """
 
     kind: str

@@ -73,7 +73,8 @@ def local_polynomial(
         raise ValueError(f"tolerance must lie between 1e-15 and 1; got {tolerance}.")
     if attention == "softmax" and dtype != np.float64:
         raise ValueError("Softmax heads take a small difference of large sums. Use dtype=float64.")
-    _check_fits(Features(dim, degree, None), n, dtype)
+    bandwidth = checks.positive("bandwidth", bandwidth, ndim=1)
+    Features(dim, degree, None).check_fits(n, dtype)  # before anything of that size is computed
     problem = LocalProblem(
         dim=dim,
         degree=degree,
@@ -84,26 +85,12 @@ def local_polynomial(
         attention=attention,
         spectrum=None if spectrum is None else depths.interval(spectrum),
         interior=monomials.interior_spectrum(dim, degree),
-        bandwidth=checks.per_dimension(
-            "bandwidth", checks.positive("bandwidth", bandwidth, 1), dim
-        ),
+        bandwidth=checks.per_dimension("bandwidth", bandwidth, dim),
         bound=checks.positive("bound", bound),
         density=checks.positive("density", 2.0**-dim if density is None else density),
     )
-    _check_fits(problem._features(), n, dtype)
+    problem._features().check_fits(n, dtype)
     return _build(solver, cast(problem, dtype))
-
-
-def _check_fits(features: Features, n: int, dtype: np.dtype) -> None:
-    columns = (
-        3 * features.count + 3 * features.pieces * features.products
-    )  # in the stream and the hidden units
-    layers = max(features.degree, 1) * ((features.levels or 0) + 1)
-    numbers = (
-        columns * (2 * (n + 1) + 2 * (features.pieces + 1) * layers * features.products)
-        + 8 * features.count**2
-    )
-    monomials.check_fits(features.dim, features.degree, numbers * dtype.itemsize)
 
 
 @jax.jit

@@ -5,16 +5,17 @@ import functools
 import jax.numpy as jnp
 from jax import Array
 
-from icljax._core import depths
+from icljax._core import depths, limits, schedules
 from icljax.construct import relu
 from icljax.construct._local._solver import LocalProblem, LocalSolver
 from icljax.model import Block, FeedForward, Loop, PerLayer, Tied, Transformer, concat
 
 
 class LocalDescent(LocalSolver):
-    """Every token carries the coefficients w. The head adds η·Σᵢ (rᵢ − w·fᵢ)·fᵢ to the velocity.
+    """Gradient descent. Subclass it and define `steps` and `schedule` to try other step sizes.
 
-    The feed-forward step moves that into w, and keeps the share that the next step wants.
+    Every token carries the coefficients w. The head adds η·Σᵢ (rᵢ − w·fᵢ)·fᵢ to the velocity. The
+    feed-forward step adds the velocity to w, and multiplies it by the next step's momentum.
     """
 
     name, options = "gd", ("density", "spectrum")
@@ -43,9 +44,23 @@ class LocalDescent(LocalSolver):
         return problem.model(r, [Loop(step, steps), last], (floor, ceiling), False, **tied)
 
     def steps(self, lo: float, hi: float, tolerance: float) -> int:
-        """How many it takes, for eigenvalues in [lo, hi]."""
+        """How many steps shrink the error by `tolerance`, for eigenvalues in [lo, hi]."""
         return depths.descent(lo, hi, tolerance)
 
     def schedule(self, lo: Array, hi: Array, steps: int) -> tuple[Array, Array | None]:
         """The step size, or one for each step; and each step's momentum, if there is any."""
         return 2 / (lo + hi), None
+
+
+class LocalChebyshev(LocalDescent):
+    """The step sizes and momenta whose error is the least over the window's spectrum."""
+
+    name = "chebyshev"
+
+    def steps(self, lo: float, hi: float, tolerance: float) -> int:
+        return depths.chebyshev(lo, hi, tolerance)
+
+    def schedule(self, lo: Array, hi: Array, steps: int) -> tuple[Array, Array]:
+        job = f"A schedule of {steps:,} steps"
+        limits.check_memory(job, 8 * steps * lo.dtype.itemsize, "Use solver='whitening'.")
+        return schedules.chebyshev(lo, hi, steps)

@@ -6,7 +6,6 @@ With u = (x − x₀)/h and s = (1 − ‖u‖₁)₊, they leave s·u^ν in the
 
 import dataclasses
 import math
-from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +15,12 @@ from jax import Array
 from icljax._core import monomials
 from icljax.construct import relu
 from icljax.construct._local._attention import LinearHeads
-from icljax.model import Block, Loop, Map, PerLayer, Registers, concat, width
+from icljax.model import Block, Loop, PerLayer, Registers, concat, width
 
 
 @dataclasses.dataclass(frozen=True)
 class Features:
-    """`levels` and `pieces` are those of a ReLU product. With no levels, products are gated."""
+    """Builds them. `levels` and `pieces` go to `relu.product`; None means gated products."""
 
     dim: int
     degree: int
@@ -34,8 +33,16 @@ class Features:
 
     @property
     def products(self) -> int:
-        """The most in any round."""
+        """The most products that any round makes."""
         return max(self.dim + 1, math.comb(self.degree + self.dim - 1, self.dim - 1))
+
+    def check_fits(self, max_context: int, dtype: np.dtype) -> None:
+        """Refuses a size whose stream, hidden units and weights would not fit in memory."""
+        columns = 3 * self.count + 3 * self.pieces * self.products
+        layers = max(self.degree, 1) * ((self.levels or 0) + 1)
+        rows = 2 * (max_context + 1) + 2 * (self.pieces + 1) * layers * self.products
+        needed = (columns * rows + 8 * self.count**2) * dtype.itemsize
+        monomials.check_fits(self.dim, self.degree, needed)
 
     def registers(self, **solver: int) -> Registers:
         scratch = {} if self.levels is None else {"scratch": 2 * self.products}
@@ -47,11 +54,7 @@ class Features:
         self, r: Registers, heads: LinearHeads, bandwidth: Array, bound: Array, marker: float | None
     ) -> tuple[list, dict]:
         """The blocks and their tied weights. The last adds `marker` to the query's first f."""
-
-        def columns(register: Map, chosen: Iterable[int]) -> Map:
-            return register @ np.eye(width(register), dtype=bandwidth.dtype)[:, list(chosen)]
-
-        u, window = r.x * (1 / bandwidth), columns(r.f, [0])
+        u, window = r.x * (1 / bandwidth), r.f[0]
         distance = relu.absolute(u, concat(*[r.distance] * self.dim))
         clipped = relu.clip(concat(u, r.y * (1 / bound)), concat(r.u, r.label), r.one)
         weight = relu.Units(r.one - r.is_query - r.distance, window)
@@ -67,14 +70,12 @@ class Features:
             triples = [(window, r.label, r.r)] if degree == 1 else []
             if new:
                 lower, axes = [index[p] for p, _ in parents], [axis for _, axis in parents]
-                triples.append(
-                    (columns(r.f, lower), columns(r.u, axes), columns(r.f, (index[e] for e in new)))
-                )
+                triples.append((r.f[lower], r.u[axes], r.f[[index[exponent] for exponent in new]]))
             a, b, out = (concat(*maps) for maps in zip(*triples, strict=True))
             if self.levels is None:
                 units = [relu.gated_product(a, b, out)]
             else:
-                scratch = columns(r.scratch, range(2 * width(a)))
+                scratch = r.scratch[: 2 * width(a)]
                 units = relu.product(a, b, out, scratch, r.one, self.levels, self.pieces)
             if degree == rounds and marker is not None:
                 mark = relu.Units(r.is_query, window.times(marker))

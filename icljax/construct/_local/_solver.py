@@ -1,8 +1,7 @@
-"""A window's least-squares problem, and what a solver for it must say."""
+"""A window's least-squares problem, and the base class of its solvers."""
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -19,9 +18,10 @@ from icljax.model import Attention, Embedding, Map, Part, Registers, Transformer
 class LocalProblem(Pytree):
     """Regress the register `r` on `f`, the window's weighted labels and monomials.
 
-    Both are 0 on the query. The constant's coefficient goes to the query's `out`, clipped to
-    [−1, 1]. The fields are the checked arguments of `construct.local_polynomial`, where `interior`
-    holds the ends of a well-filled window's spectrum.
+    Both are 0 on the query's row. A solver must leave the coefficient of the constant in the
+    query's register `out`, clipped to [−1, 1] as `relu.clip` does. The fields are the checked
+    arguments of `construct.local_polynomial`, and `interior`, which holds the least and greatest
+    eigenvalues for a window that is evenly filled with points.
     """
 
     dim: int = static()
@@ -48,7 +48,7 @@ class LocalProblem(Pytree):
         return LinearHeads(self.attention).marker
 
     def registers(self, **widths: int) -> Registers:
-        """Those of the features, and the solver's."""
+        """The registers that the features need, followed by the solver's own."""
         return self._features().registers(**widths)
 
     def heads(self, query: Map, key: Map, value: Map, output: Map) -> list[Attention]:
@@ -63,13 +63,13 @@ class LocalProblem(Pytree):
         marked: bool = False,
         **tied: PyTree,
     ) -> Transformer:
-        """The layers that make the features, then these.
+        """The transformer that makes the features, and then runs the solver's blocks.
 
         Args:
             r: From `registers`.
-            blocks: The solver's.
-            resolves: The singular values of f/√max_context that they can take. A window with any
-                outside is flagged.
+            blocks: The solver's layers.
+            resolves: The least and greatest singular values of f/√max_context that those layers
+                can take. A window with any outside that range is flagged.
             marked: Put `marker` in the first column of the query's `f`.
             **tied: The solver's weights.
         """
@@ -85,10 +85,9 @@ class LocalProblem(Pytree):
             max_context=self.max_context,
             softmax=self.attention == "softmax",
         )
-        readout, tied = self.bound * r.out, weights | tied
-        return Transformer(
-            r, Embedding(self.dim), (*first, *blocks), readout, tied=tied, target=target
-        )
+        blocks, tied = (*first, *blocks), weights | tied
+        readout = self.bound * r.out
+        return Transformer(r, Embedding(self.dim), blocks, readout, tied=tied, target=target)
 
     def _features(self) -> Features:
         # An error in the features reaches the fit times the root of the condition number.
@@ -100,8 +99,6 @@ class LocalProblem(Pytree):
 
 class LocalSolver(Solver):
     """The base of the solvers for `construct.local_polynomial`. A subclass defines `build`."""
-
-    _named: ClassVar[dict[str, type[Solver]]] = {}
 
     def build(self, problem: LocalProblem) -> Transformer:
         """A model from `problem.model`, deep enough for its tolerance. This runs under `jit`."""

@@ -39,7 +39,7 @@ class LocalWhitening(LocalSolver):
 
 
 def _gains(floor: float, tolerance: float) -> list[float]:
-    """Of the steps that take every singular value above `floor` to about 1."""
+    """The gains of the steps that take every singular value above `floor` to about 1."""
     gains = []
     while 1 - floor > max(tolerance / 100, 1e-15):
         gain, floor = schedules.whitening_step(floor, np)

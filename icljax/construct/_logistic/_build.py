@@ -60,7 +60,7 @@ def logistic(
             peak of a bounded kernel. For another it is κ(x, x) at x = (1, ..., 1), which suits
             standardised inputs.
         relus: For two classes, build the sigmoid from this many ReLUs, as Bai et al. do (arXiv
-            2306.04637). See `relu.sigmoid` for its error, which the diagnostics count.
+            2306.04637). It errs by up to 1.1/relus², which the diagnostics count.
         dtype: Of the weights.
 
     >>> model = icl.construct.logistic(icl.kernels.RBF(), ridge=0.01, dim=1, depth=80, classes=3)
@@ -136,14 +136,14 @@ def logistic_depth(
 
 
 def _curvature(classes: int) -> float:
-    """The most that the cross-entropy has."""
+    """A bound on the second derivative of the cross-entropy in the scores."""
     return 0.25 if classes == 2 else 0.5
 
 
 def _checked(
     kernel: Kernel, ridge: Scalar, dim: int, classes: int, largest: Scalar | None, dtype: DTypeLike
 ) -> tuple[Kernel, Array, Array]:
-    """The kernel, the ridge and L."""
+    """Checks the arguments, and gives the kernel, the ridge and the smoothness L."""
     checks.instance("kernel", kernel, Kernel, "a kernel from icljax.kernels")
     ones = jnp.ones((1, checks.integer("dim", dim)), dtype)
     kernel, ridge = cast((kernel, checks.positive("ridge", ridge)), dtype)

@@ -8,19 +8,20 @@ from jax import Array
 
 from icljax._core.numerics import epsilon, matmul
 from icljax._core.pytree import static
-from icljax._core.scores import Rule, attend
+from icljax.construct._diagnosis import kernel_times
 from icljax.distributions import Diagnostics
-from icljax.kernels import Kernel, Linear
+from icljax.kernels import Kernel
 from icljax.model import State, Target
 from icljax.prompt import Prompt, keep
 from icljax.reference import classification
 
 
 class LogisticTarget(Target, tag="target.logistic"):
-    """The register `a` names a function h = Σ aᵢ·κ(xᵢ, ·)/n, whatever the weights did.
+    """Bounds the error from the gradient of the objective, without solving the problem.
 
-    The objective is strongly convex, so h is within ‖gradient‖/ridge of the solution. The
-    read-out's distance from h is added. The model has `diverged` if h is a worse fit than 0.
+    Whatever is in the register `a` defines a function h = Σ aᵢ·κ(xᵢ, ·)/n. The objective is
+    strongly convex, so h is within ‖gradient‖/ridge of the solution. The bound adds the read-out's
+    distance from h. The model has `diverged` if h is a worse fit than 0.
     """
 
     kernel: Kernel
@@ -30,14 +31,12 @@ class LogisticTarget(Target, tag="target.logistic"):
     def diagnose(self, prompt: Prompt, context: State, query: State, readout: Array) -> Diagnostics:
         kept = keep(prompt)[:, None]
         share = kept.astype(prompt.dtype) / jnp.maximum(kept.sum(), 1).astype(prompt.dtype)
-        c, y = (
-            share * jnp.where(kept, context["a"], 0),
-            classification.columns(prompt.y, self.classes),
-        )
-        h = self._multiply(prompt, c)
+        c = share * jnp.where(kept, context["a"], 0)
+        y = classification.columns(prompt.y, self.classes)
+        (h,) = kernel_times(self.kernel, prompt, c)
         pull = self.ridge * c - share * classification.errors(y, h)
         lengths, eps = jnp.sqrt(self.kernel.diagonal(prompt.x))[:, None], epsilon(h)
-        squares = jnp.sum(pull * self._multiply(prompt, pull))
+        squares = jnp.sum(pull * kernel_times(self.kernel, prompt, pull)[0])
         gradient = jnp.sqrt(jnp.abs(squares) + 4 * eps * jnp.sum(lengths * jnp.abs(pull)) ** 2)
         distance = gradient / self.ridge + 4 * eps * jnp.sum(lengths * jnp.abs(c))
 
@@ -51,12 +50,6 @@ class LogisticTarget(Target, tag="target.logistic"):
             error_bound=jnp.minimum(gap + reach * distance + 4 * eps, 1),
             diverged=~(objective <= math.log(self.classes) * (1 + math.sqrt(eps))),
         )
-
-    def _multiply(self, prompt: Prompt, columns: Array) -> Array:
-        q, rule = prompt.x, Rule("kernel", self.kernel)
-        if type(self.kernel) is Linear:
-            q, rule = q * jnp.reshape(jnp.asarray(self.kernel.variance), (1, -1)), Rule("linear")
-        return attend(rule, q, prompt.x, (columns,))[0]
 
 
 def slope(classes: int) -> float:

@@ -1,0 +1,107 @@
+"""Least squares by Newton–Schulz steps, in a depth that is logarithmic in the condition number."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from icljax._core import checks, depths, schedules
+from icljax.construct._linear._solver import LinearProblem, LinearSolver
+from icljax.model import Attention, Block, Embedding, Loop, PerLayer, Registers, Skip, Transformer
+
+
+class _Newton(LinearSolver):
+    """A solver that takes one step a layer, and predicts in its last layer.
+
+    Its embedding scales x so that H has eigenvalues of at most 1, which the steps need.
+    """
+
+    options, least_depth = ("spectrum",), 2
+
+    def limit(self, problem: LinearProblem) -> Array:
+        return problem.spectrum[1] if problem.spectrum else 16 * problem.dim + problem.ridge
+
+    def _spectrum(self, problem: LinearProblem, ratio: float) -> tuple[Array, Array]:
+        """The user's (lo, hi), or by default the limit and `ratio` times the limit."""
+        return problem.spectrum or (self.limit(problem) * ratio, self.limit(problem))
+
+    def _model(
+        self, problem: LinearProblem, r: Registers, blocks: tuple, needed: Array, **gains: Array
+    ) -> Transformer:
+        """The layers whose steps are not `needed` get gains of 0, so they change nothing."""
+        embedding = Embedding(problem.dim, x_scale=jnp.sqrt(self.limit(problem)))
+        tied = {name: jnp.where(needed, gain, 0) for name, gain in gains.items()}
+        return Transformer(r, embedding, blocks, r.fit, tied=tied)
+
+
+class LinearWhitening(_Newton):
+    """Whitens the inputs, then takes one gradient step. It takes no ridge.
+
+        xⱼ ← 1.5a·xⱼ − 0.5a³·meanᵢ (xⱼ·xᵢ)·xᵢ
+
+    drives every singular value of X/√n in [√(lo/hi), 1] to 1. The least-squares prediction does not
+    change under a linear map of x, and for white inputs it is one step of gradient descent.
+    """
+
+    name = "whitening"
+
+    def build(self, problem: LinearProblem, depth: int) -> Transformer:
+        if problem.penalized and checks.known(problem.ridge) != 0:
+            raise ValueError(
+                "Whitening makes the inputs' covariance the identity, which leaves no way to "
+                "add a ridge. Use solver='newton_schulz', whose depth is also logarithmic."
+            )
+        rule, steps = schedules.whitening_step, depth - 1
+        lo, hi = self._spectrum(problem, schedules.reachable(rule, steps, least=1e-7**0.5) ** 2)
+        a, needed = schedules.gains(rule, jnp.sqrt(lo / hi), steps)
+        r = Registers(x=problem.dim, y=1, fit=1)
+        whiten = Block(
+            Attention(r.x, r.x, -r.x, PerLayer("cubic_gain") * r.x, mean=True),
+            Skip(r.x, PerLayer("linear_gain") * r.x),
+        )
+        blocks = Loop(whiten, steps), Block(Attention(r.x, r.x, r.y, r.fit, mean=True))
+        gains = {"linear_gain": 1.5 * a - 1, "cubic_gain": 0.5 * a**3}
+        return self._model(problem, r, blocks, needed, **gains)
+
+    def depth(self, lo: float, hi: float, tolerance: float) -> int:
+        return 1 + depths.newton(schedules.whitening_step, 2, lo / hi, tolerance)
+
+
+class LinearNewtonSchulz(_Newton):
+    """Newton's iteration for the inverse of H, P ← a·P·(2 − a·H·P).
+
+    Write H = C + λ, where C = XᵀX/n. Every P is a polynomial in C, so H·P = α + C·B for a number α
+    and another polynomial B. Tokens hold zⱼ = P·xⱼ and bⱼ = B·xⱼ, and since
+    meanᵢ (v·xᵢ)·bᵢ = B·C·v, a step is
+
+        zⱼ ← a(2 − aα)·zⱼ − a²·meanᵢ (zⱼ·xᵢ)·bᵢ
+        bⱼ ← a(2 − 2aα)·bⱼ − a²·meanᵢ (bⱼ·xᵢ)·bᵢ,    α ← aα·(2 − aα).
+
+    The registers store z − x and b − x, so that both start at zero with P = B = I and α = λ.
+    """
+
+    name = "newton_schulz"
+
+    def build(self, problem: LinearProblem, depth: int) -> Transformer:
+        rule, steps = schedules.newton_step, depth - 1
+        lo, hi = self._spectrum(problem, schedules.reachable(rule, steps, least=1e-5))
+        a, needed = schedules.gains(rule, jnp.maximum(lo, problem.ridge) / hi, steps)
+
+        def advance(alpha: Array, a: Array) -> tuple[Array, Array]:
+            return a * alpha * (2 - a * alpha), alpha
+
+        _, alpha = jax.lax.scan(advance, problem.ridge / hi, a)
+        r = Registers(x=problem.dim, y=1, z=problem.dim, b=problem.dim, fit=1)
+        z, b, quadratic = r.x + r.z, r.x + r.b, PerLayer("quadratic_gain")
+        step = Block(
+            attention=[
+                Attention(z, r.x, -b, quadratic * r.z, mean=True),
+                Attention(b, r.x, -b, quadratic * r.b, mean=True),
+            ],
+            skips=[Skip(z, PerLayer("z_gain") * r.z), Skip(b, PerLayer("b_gain") * r.b)],
+        )
+        blocks = Loop(step, steps), Block(Attention(z, r.x, r.y, r.fit, mean=True))
+        gains = {"z_gain": a * (2 - a * alpha) - 1, "b_gain": a * (2 - 2 * a * alpha) - 1}
+        return self._model(problem, r, blocks, needed, **gains, quadratic_gain=a**2)
+
+    def depth(self, lo: float, hi: float, tolerance: float) -> int:
+        return 1 + depths.newton(schedules.newton_step, 1, lo / hi, tolerance)
