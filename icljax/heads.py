@@ -1,5 +1,6 @@
 """Heads turn the numbers read from each query's row into a prediction."""
 
+import functools
 from collections.abc import Callable
 from typing import ClassVar, Protocol, runtime_checkable
 
@@ -11,7 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from icljax import distributions
 from icljax._core import checks, limits
 from icljax._core.numerics import cast, divide, epsilon, matmul, with_derivative_of
-from icljax._core.pytree import Pytree, static
+from icljax._core.pytree import Pytree, field, static
 from icljax._core.types import Scalar
 from icljax.distributions import checked_edges
 from icljax.prompt import Task
@@ -43,10 +44,8 @@ class Head(Pytree):
 
     def __init_subclass__(cls, tag: str | None = None) -> None:
         super().__init_subclass__(tag)
-        if (
-            isinstance(cls.constants, str)
-            or not {*cls.constants} <= vars(cls)["__dataclass_fields__"].keys()
-        ):
+        fields = vars(cls)["__dataclass_fields__"]
+        if isinstance(cls.constants, str) or not set(cls.constants) <= fields.keys():
             raise ValueError(
                 f"{cls.__name__}.constants must be a tuple of its fields; got {cls.constants!r}."
             )
@@ -118,12 +117,9 @@ class Categorical(Head, tag="head.categorical"):
     Any other label is refused. Under `jit`, the prediction is NaN and `out_of_range`.
     """
 
-    classes: int = static()
+    classes: int = field(converter=functools.partial(checks.integer, minimum=2), static=True)
 
     default_loss = "log_loss"
-
-    def __post_init__(self) -> None:
-        self._set(classes=checks.integer("classes", self.classes, 2))
 
     @property
     def width(self) -> int:
@@ -168,9 +164,7 @@ class Bins(Head, tag="head.bins"):
         """
         checks.key(key)
         bins, tasks = checks.integer("bins", bins, 2), checks.integer("tasks", tasks)
-        limits.check_count(
-            "Bins.from_prior", max(bins, tasks), "bins or tasks", 10**7, "Use fewer."
-        )
+        limits.check_count("from_prior", max(bins, tasks), "bins or tasks", 10**7, "Use fewer.")
         sample = prior if callable(prior) else prior.sample
         labels = jax.lax.map(
             lambda key: sample(key, 1, 16).target, jax.random.split(key, tasks), batch_size=256
@@ -214,30 +208,24 @@ class MomentBins(Head, tag="head.moment_bins"):
     """Reads a mean μ and a variance τ, and gives each bin the logit θ₁·ξ + θ₂·ξ² + log width.
 
     Here ξ is the bin's midpoint, and both ξ and μ are measured from the middle of the edges. A
-    mean far outside them, moments beyond the network's limits, and a network that has run out
-    of digits are flagged `out_of_range`.
+    mean far outside them, moments beyond the network's limits, and a mean that the network's
+    rounding could move are flagged `out_of_range`.
 
     Attributes:
-        edges: Of the bins, which have no tails.
+        edges: The edges of the bins, which have no tails.
         floor: The least variance to use.
         network: Gives θ. Without one, θ = (μ/τ, −1/(2τ)) exactly.
     """
 
-    edges: Array
+    edges: Array = field(converter=lambda _, edges: checked_edges(edges, tails=False))
     floor: Scalar
     network: ReLUNetwork | None = None
-    constants = ("edges", "network")
 
-    def __post_init__(self) -> None:
-        self._set(edges=checked_edges(self.edges, tails=False))
-
-    width, default_loss = 2, "log_loss"
+    width, default_loss, constants = 2, "log_loss", ("edges", "network")
 
     def predict(self, outputs: Array, shift: Scalar, scale: Scalar) -> distributions.Binned:
-        moments, middle = (
-            Moments(self.floor).predict(outputs, shift, scale),
-            self.edges[jnp.array([0, -1])].mean(),
-        )
+        moments = Moments(self.floor).predict(outputs, shift, scale)
+        middle = self.edges[jnp.array([0, -1])].mean()
         mean, variance = moments.mean - middle, moments.variance
         beyond = jnp.abs(mean) > self.edges[-1] - middle + 4 * jnp.sqrt(variance)
         if (net := self.network) is None:
@@ -247,12 +235,11 @@ class MomentBins(Head, tag="head.moment_bins"):
             natural = matmul(jnp.maximum(units, 0), net.output) + net.offset[None]
             beyond |= (jnp.abs(mean) > net.limits[0]) | (variance > net.limits[1])
             rounding = epsilon(units) * matmul(jnp.maximum(units, 0), jnp.abs(net.output[:, 0]))
-            beyond |= rounding * jnp.sqrt(variance) > 0.02  # the mean's, in standard deviations
+            beyond |= rounding * jnp.sqrt(variance) > 0.02  # in standard deviations of the label
         xi = (self.edges[1:] + self.edges[:-1]) / 2 - middle
         logits = matmul(natural, jnp.stack([xi, xi**2])) + jnp.log(jnp.diff(self.edges))[None]
-        return distributions.Binned(
-            self.edges, logits, False, distributions.Diagnostics(out_of_range=beyond)
-        )
+        flags = distributions.Diagnostics(out_of_range=beyond)
+        return distributions.Binned(self.edges, logits, tails=False, diagnostics=flags)
 
 
 class MomentMixture(Head, tag="head.moment_mixture"):
@@ -279,10 +266,10 @@ class MomentMixture(Head, tag="head.moment_mixture"):
 
 
 def _at_least(variance: Array, floor: Scalar) -> Array:
-    """The greater of the two. Below the floor, the variance's own derivative fades but never ends.
+    """max(variance, floor), with a derivative that lets training lift a variance off the floor.
 
-    Just below, as after rounding, it is whole. Far below, it would mislead the training of a
-    shallow solver, which does well to rely on the floor there.
+    Just below the floor, as after rounding, the variance keeps its whole derivative. Further below
+    it keeps less and less, since a shallow solver trains better if it can rely on the floor there.
     """
     floor = jnp.asarray(floor, variance.dtype)
     shortfall = jnp.where(floor > 0, divide(jnp.maximum(floor - variance, 0), floor), 0)

@@ -1,7 +1,6 @@
 """What a model is asked: labelled context points and unlabelled queries."""
 
 import warnings
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from icljax._core import checks
 from icljax._core.numerics import common_float
-from icljax._core.pytree import Pytree
+from icljax._core.pytree import Converted, Pytree, field
 from icljax._core.types import Numbers
 
 __all__ = ["Prompt", "Task"]
@@ -34,14 +33,13 @@ class Prompt(Pytree):
     ((3, 1), (2, 1))
     """
 
-    x: Float[Array, "*batch n d"]
-    y: Float[Array, "*batch n"]
-    query: Float[Array, "*batch m d"]
-    mask: Bool[Array, "*batch n"] | None = None
-
-    if TYPE_CHECKING:
-
-        def __init__(self, x: Numbers, y: Numbers, query: Numbers, mask: Numbers | None = None): ...
+    # These are converted together, so that a warning can compare them with what was given.
+    x: Converted[Numbers, Float[Array, "*batch n d"]]
+    y: Converted[Numbers, Float[Array, "*batch n"]]
+    query: Converted[Numbers, Float[Array, "*batch m d"]]
+    mask: Converted[Numbers | None, Bool[Array, "*batch n"] | None] = field(
+        converter=checks.boolean, default=None
+    )
 
     def __post_init__(self) -> None:
         x, query = checks.real("x", self.x), checks.real("query", self.query)
@@ -62,7 +60,7 @@ class Prompt(Pytree):
         given = self.x, self.y, self.query
         self._set(x=x.astype(dtype), y=y.astype(dtype), query=query.astype(dtype))
         if self.mask is not None:
-            self._set(mask=checks.column("mask", checks.boolean("mask", self.mask), y.shape, x_is))
+            self._set(mask=checks.column("mask", self.mask, y.shape, x_is))
         _warn_if_blurred(self, *given)
 
     @property
@@ -89,12 +87,10 @@ class Task(Pytree):
     """
 
     prompt: Prompt
-    target: Float[Array, "*batch m"]
-    truth: Float[Array, "*batch m"] | None = None
-
-    if TYPE_CHECKING:
-
-        def __init__(self, prompt: Prompt, target: Numbers, truth: Numbers | None = None): ...
+    target: Converted[Numbers, Float[Array, "*batch m"]]
+    truth: Converted[Numbers | None, Float[Array, "*batch m"] | None] = field(
+        converter=checks.real, default=None
+    )
 
     def __post_init__(self) -> None:
         checks.instance("prompt", self.prompt, Prompt, "an icljax.Prompt")
@@ -105,7 +101,7 @@ class Task(Pytree):
 
 
 def _warn_if_blurred(prompt: Prompt, *given: Numbers) -> None:
-    """Data with a large offset, such as timestamps, lose their differences in rounding."""
+    """Warns if converting `given` lost the differences between values, as with timestamps."""
     mask = checks.known(True if prompt.mask is None else prompt.mask)
     changed = [not isinstance(a, jax.Array | np.ndarray) or a.dtype != prompt.dtype for a in given]
     if mask is None or not any(changed) or not mask.any() or not prompt.y.size:
@@ -124,11 +120,14 @@ def _warn_if_blurred(prompt: Prompt, *given: Numbers) -> None:
         if blurred:
             cure = ", or use float64" if prompt.dtype == np.float32 else ""
             text = f"{prompt.dtype} blurs the values of {name}. Subtract their offset{cure}."
-            return warnings.warn(text, RuntimeWarning, stacklevel=4)
+            return warnings.warn(text, RuntimeWarning, stacklevel=5)
 
 
 def _is_blurred(values: np.ndarray, context: np.ndarray, dtype: np.dtype, gaps: bool) -> bool:
-    """Whether rounding is large beside a column's spread, or its usual gap, if it varies at all."""
+    """Whether rounding to `dtype` is large beside the spread of any column that varies.
+
+    With `gaps`, it is also true if rounding would merge most neighbouring values.
+    """
     wide = np.longdouble if dtype == np.float64 else np.float64
     values, context = values.astype(wide), context.astype(wide)
     with np.errstate(all="ignore"):

@@ -46,8 +46,9 @@ def test_a_task_checks_its_answers():
 
 def test_float32_warns_when_it_merges_points():
     times = 1.7e9 + 5 * np.arange(20)
-    with pytest.warns(RuntimeWarning, match="blurs the values of x"):
+    with pytest.warns(RuntimeWarning, match="blurs the values of x") as caught:
         icl.Prompt([*times, np.nan], np.ones(21), [0], mask=np.arange(21) < 20)
+    assert caught[0].filename == __file__
     assert icl.Prompt(np.c_[times - times[0], 0 * times + 0.1], np.ones(20), [0, 0]).dim == 2
 
 

@@ -12,17 +12,20 @@ from jax import Array
 from icljax._core.types import Numbers
 
 
+def is_traced(tree: object) -> bool:
+    """Whether JAX is tracing any leaf, so that it has no value yet."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def known(value: object) -> np.ndarray | None:
     """The value as a NumPy array, or None while JAX is tracing it."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
-        return None
-    return np.asarray(value)
+    return None if is_traced(value) else np.asarray(value)
 
 
 def real(name: str, value: object) -> Array:
     """Converts numbers, lists and arrays of real numbers to an array."""
     try:
-        plain = isinstance(value, jax.Array | float) or known(value) is None
+        plain = isinstance(value, jax.Array | float) or is_traced(value)
         array = jnp.asarray(value if plain else _without_overflow(np.asarray(value)))
     except (TypeError, ValueError) as error:
         raise ValueError(
@@ -35,7 +38,7 @@ def real(name: str, value: object) -> Array:
 
 
 def _without_overflow(array: np.ndarray) -> np.ndarray:
-    """Outside its 64-bit mode JAX would wrap a large integer, such as a time in milliseconds."""
+    """Turns integers into floats if JAX's 32 bits would wrap them, as with times in ms."""
     narrow = jax.dtypes.canonicalize_dtype(array.dtype) if array.dtype.kind in "iu" else None
     return array.astype(float) if narrow and (array.astype(narrow) != array).any() else array
 

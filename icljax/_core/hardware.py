@@ -1,6 +1,7 @@
-"""What the code being traced will run on, and how it may compute there.
+"""Tells code that is being traced which devices it will run on, and at what precision.
 
-Like JAX's own settings, this one holds inside a `with` block, and is part of every cache's key.
+`with using(...)` changes the setting for a block. As with JAX's own settings, `jit` compiles a
+function again for each new value.
 """
 
 from collections.abc import Callable
@@ -10,19 +11,20 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
+from icljax._core.checks import is_traced
 from icljax._core.types import PyTree
 
 T = TypeVar("T")
 
 
 class Setting(NamedTuple):
-    """Outside any block: unknown devices, one task, full precision and no kernels.
+    """The present setting. The defaults hold outside any `using` block.
 
     Attributes:
         devices: Those that the program is compiled for, if they are known.
-        shard: Whether they split the weights.
-        tasks: How many a `vmap` of ours runs side by side.
-        precision: Of matrix products.
+        shard: Whether the weights are split over those devices.
+        tasks: How many tasks the library's own `vmap` runs side by side.
+        precision: The precision of matrix products.
         kernel: The fused attention that may be used: "cudnn", "splash" or None.
     """
 
@@ -45,18 +47,18 @@ def using(**changes: object) -> AbstractContextManager:
 
 
 def device() -> jax.Device:
-    """One of those compiled for, or else the default."""
+    """The first device that the program is compiled for, or else the default device."""
     return setting().devices[0] if setting().devices else default_device()
 
 
 def default_device() -> jax.Device:
-    """JAX's first, unless `jax.default_device` names a device or a platform."""
+    """JAX's first device, unless `jax.default_device` names a device or a platform."""
     chosen = jax.default_device.value
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
 def by_platform(cpu: Callable[[], T], accelerator: Callable[[], T]) -> T:
-    """If the devices are not known, both are traced, and the compiler keeps one."""
+    """Calls the one that suits the devices. If those are not known, the compiler chooses."""
     if not setting().devices:
         return jax.lax.platform_dependent(cpu=cpu, default=accelerator)
     return cpu() if device().platform == "cpu" else accelerator()
@@ -76,7 +78,7 @@ def kernel() -> str | None:
 
 
 def _may_be_split() -> bool:
-    """Whether `jit` may have to spread this code over devices, which it cannot do to splash."""
+    """Whether `jit` may spread this code over devices. It cannot spread the splash kernel."""
     if (mesh := jax.sharding.get_abstract_mesh()).empty:
         return len(setting().devices or jax.devices()) > 1
     return mesh.size > 1 and not mesh.are_all_axes_manual
@@ -84,8 +86,7 @@ def _may_be_split() -> bool:
 
 def any_traced(*trees: PyTree) -> bool:
     """Whether a transformation is under way, or is tracing any of these."""
-    leaves = [jnp.zeros(()) + 1, *jax.tree.leaves(trees)]
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+    return is_traced((jnp.zeros(()) + 1, trees))
 
 
 def devices_of(*trees: PyTree) -> tuple[jax.Device, ...]:

@@ -1,4 +1,4 @@
-"""Running a user's function on the spot, to find out how it behaves before it is trusted."""
+"""Runs a user's function at once, even under `jit`, so that its behaviour can be checked."""
 
 import math
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from icljax._core import hardware, spread
+from icljax._core.checks import is_traced
 from icljax._core.types import PyTree
 
 
@@ -34,10 +35,6 @@ def run_now(function: Callable, *arguments: PyTree) -> PyTree:
         # A compiled program runs when it is called, where a jitted one would join the trace.
         results = jax.jit(run).lower(known).compile()(known)
     return jax.tree.unflatten(jax.tree.structure(like), map(spread.whole, results))
-
-
-def is_traced(tree: PyTree) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def made_up(like: Array) -> Array:

@@ -8,8 +8,7 @@ from icljax.distributions._gaussian import Gaussian, check_comparable
 from icljax.distributions._joint import JointGaussian
 from icljax.distributions._mixture import GaussianMixture
 from icljax.distributions._normal import normal_cdf
-from icljax.distributions._point import Point
-from icljax.distributions._prediction import Prediction
+from icljax.distributions._prediction import Point, Prediction
 
 __all__ = [
     "Binned",

@@ -16,10 +16,24 @@ from icljax._core.types import Numbers
 Method = TypeVar("Method", bound=Callable)
 
 
+def broadcasting(method: Method) -> Method:
+    """Lets a method broadcast labels against queries, even if the user has turned that off."""
+
+    @functools.wraps(method)
+    def wrapped(*args: object, **kwargs: object) -> object:
+        with jax.numpy_rank_promotion("allow"):
+            return method(*args, **kwargs)
+
+    return cast(Method, wrapped)
+
+
 def compiled(method: Method) -> Method:
-    """Checks a method's numbers, then runs it as one program and not as dozens of small ones."""
+    """As `broadcasting`, and jitted, so that a call compiles one program and not dozens.
+
+    Lists are converted and probabilities are checked first, while their values are known.
+    """
     signature = inspect.signature(method)
-    jitted = jax.jit(method, static_argnames=[n for n in signature.parameters if n == "clamp"])
+    jitted = jax.jit(broadcasting(method), static_argnames=signature.parameters.keys() & {"clamp"})
 
     @functools.wraps(method)
     def wrapped(*args: object, **kwargs: object) -> object:
@@ -46,11 +60,6 @@ def labels(y: Numbers, like: Array, name: str = "y") -> Array:
 
 def probabilities(p: Numbers, like: Array) -> Array:
     return _broadcast("p", checks.real("p", p), like)
-
-
-def spread(like: Array, *arrays: Array) -> list[Array]:
-    """Repeats per-query arrays along the leading axes of `like`."""
-    return [jnp.broadcast_to(array, like.shape) for array in arrays]
 
 
 def _broadcast(name: str, value: Array, like: Array) -> Array:

@@ -1,38 +1,25 @@
 """Piecewise-constant predictive distributions, with optional tails."""
 
 import copy
-import functools
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtri
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from icljax._core import checks
-from icljax._core.numerics import common_float, divide
+from icljax._core.numerics import divide
 from icljax._core.pytree import static
 from icljax._core.types import Numbers, Scalar
 from icljax.distributions._arguments import compiled, labels, probabilities
-from icljax.distributions._diagnostics import Diagnostics, unflagged
+from icljax.distributions._diagnostics import Diagnostics
 from icljax.distributions._normal import normal_cdf, normal_excess, normal_pdf
 from icljax.distributions._prediction import Prediction
 
 _MEDIAN = 0.6744897501960817  # of a unit half-normal
 _MEAN = math.sqrt(2 / math.pi)
-
-
-def _broadcasts(method: Callable) -> Callable:
-    """The bins lie along a last axis, against which labels and queries broadcast."""
-
-    @functools.wraps(method)
-    def wrapped(*args: object, **kwargs: object) -> object:
-        with jax.numpy_rank_promotion("allow"):
-            return method(*args, **kwargs)
-
-    return compiled(wrapped)
 
 
 class Binned(Prediction):
@@ -58,14 +45,13 @@ class Binned(Prediction):
     diagnostics: Diagnostics = Diagnostics()
 
     def __post_init__(self) -> None:
-        edges, logits = checked_edges(self.edges, self.tails), checks.floats("logits", self.logits)
-        if logits.shape[-1:] != (len(edges) - 1,):
+        self._set(edges=checked_edges(self.edges, self.tails))
+        self._convert("edges", "logits")
+        if self.logits.shape[-1:] != (bins := len(self.edges) - 1,):
             raise ValueError(
-                f"{len(edges)} edges make {len(edges) - 1} bins, but logits has shape "
-                f"{logits.shape}. The bins go on its last axis."
+                f"{bins + 1} edges make {bins} bins, but logits has shape {self.logits.shape}. "
+                "The bins go on its last axis."
             )
-        dtype = common_float(edges, logits)
-        self._set(edges=edges.astype(dtype), logits=logits.astype(dtype))
 
     @property
     def masses(self) -> Float[Array, "m bins"]:
@@ -73,23 +59,18 @@ class Binned(Prediction):
         return jax.nn.softmax(self.logits)
 
     @property
-    def ok(self) -> Bool[Array, " m"]:
-        """False where a prediction is not finite or its diagnostics raise a flag."""
-        return unflagged(jnp.isfinite(self.mean), self.diagnostics)
-
-    @property
-    @_broadcasts
+    @compiled
     def mean(self) -> Float[Array, " m"]:
         origin = self._origin()
         return origin[..., 0] + self._average(self._centers(origin))
 
     @property
-    @_broadcasts
+    @compiled
     def variance(self) -> Float[Array, " m"]:
         within = self._by_bin(self._widths() ** 2 / 12, self._scales() ** 2 * (1 - _MEAN**2))
         return self._average(within + self._deviations() ** 2)
 
-    @_broadcasts
+    @compiled
     def log_prob(self, y: Numbers, *, clamp: bool = False) -> Array:
         """The log density at `y`.
 
@@ -105,7 +86,7 @@ class Binned(Prediction):
         outside = ((y < low[..., :1]) | (y > high[..., -1:]))[..., 0]
         return jnp.where(jnp.isnan(y[..., 0]), jnp.nan, jnp.where(outside, -jnp.inf, log_density))
 
-    @_broadcasts
+    @compiled
     def cdf(self, y: Numbers) -> Array:
         """The probability of a label of at most `y`."""
         y = self._labels(y)
@@ -113,7 +94,7 @@ class Binned(Prediction):
         beyond = 2 * normal_cdf(-jnp.maximum(self._depths(y), 0))
         return jnp.minimum(self._average(self._with_tails(inside, beyond, 1 - beyond)), 1)
 
-    @_broadcasts
+    @compiled
     def quantile(self, p: Numbers) -> Array:
         """The least label at which `cdf` reaches `p`."""
         p, masses = probabilities(p, self.mean)[..., None], self.masses
@@ -138,19 +119,19 @@ class Binned(Prediction):
         uniform = jax.random.uniform(key, (*shape, *self.logits.shape[:-1]), dtype)
         return self.quantile(jnp.maximum(uniform, least))
 
-    @_broadcasts
+    @compiled
     def entropy(self) -> Array:
         """The differential entropy, in nats."""
         log_masses = jnp.where(self.masses > 0, jax.nn.log_softmax(self.logits), 0)
         tail_term = self._by_bin(jnp.zeros_like(self._widths()), 0.5)
         return self._average(tail_term - log_masses - self._log_peaks())
 
-    @_broadcasts
+    @compiled
     def expected_improvement(self, best: Numbers) -> Array:
         """The mean of max(y − best, 0)."""
         return self._average(self._excess(self._labels(best, "best")))
 
-    @_broadcasts
+    @compiled
     def crps(self, y: Numbers) -> Array:
         """The continuous ranked probability score, ∫(cdf(t) − 1{y ≤ t})² dt. Lower is better."""
         y, masses = self._labels(y), self.masses
@@ -160,7 +141,7 @@ class Binned(Prediction):
         gap = self._by_bin(self._widths() / 6, self._scales() * (2 - 2**0.5) / math.sqrt(math.pi))
         return distance - self._average(lead * self._deviations() + masses * gap)
 
-    @_broadcasts
+    @compiled
     def _cross_entropy(self, mean: Array, sd: Array) -> Array:
         """−E log_prob(y) for y ~ N(mean, sd²)."""
         if not self.tails:
@@ -177,9 +158,8 @@ class Binned(Prediction):
     def _excess(self, y: Array) -> Array:
         """The mean of max(Y − y, 0) within each bin."""
         (low, high), depths = self._ends(), self._depths(y)
-        inside = (high - jnp.clip(y, low, high)) ** 2 / (2 * self._widths()) + jnp.maximum(
-            low - y, 0
-        )
+        inside = (high - jnp.clip(y, low, high)) ** 2 / (2 * self._widths())
+        inside += jnp.maximum(low - y, 0)
         into, scales = jnp.maximum(depths, 0), self._scales()[..., (0, -1)]
         beyond = 2 * normal_excess(into)
         left, right = beyond + into - _MEAN, beyond + jnp.maximum(-depths, 0)
@@ -192,7 +172,7 @@ class Binned(Prediction):
         return labels(y, self.logits[..., 0], name)[..., None]
 
     def _batch(self) -> tuple[int, ...]:
-        """A shape for one number per set of edges. The results of `vmap` have several sets."""
+        """The edges' batch shape, padded to the logits' rank. Only `vmap` gives them a batch."""
         return self.edges.shape[:-1] + (1,) * (self.logits.ndim - self.edges.ndim)
 
     def _ends(self) -> tuple[Array, Array]:
@@ -204,6 +184,7 @@ class Binned(Prediction):
         return high - low
 
     def _scales(self) -> Array:
+        """The scale of each bin's half-normal, were that bin a tail."""
         return self._widths() / _MEDIAN
 
     def _centers(self, origin: Scalar) -> Array:

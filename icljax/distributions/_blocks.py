@@ -1,4 +1,4 @@
-"""Work that is quadratic in the bins or components, in memory that is not."""
+"""Sums over all pairs of bins or components, taken in blocks so that they fit in memory."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ _AT_ONCE, _MOST_TERMS = 2**22, 10**12
 
 
 def by_blocks(job: str, function: Callable, rows: PyTree, terms: int) -> PyTree:
-    """Maps a function that takes `terms` terms for each row, over as many at once as is cheap."""
+    """Maps `function` over the rows in batches. It computes `terms` numbers for each row."""
     advice = "Use fewer bins, components or queries."
     check_count(job, len(jax.tree.leaves(rows)[0]) * terms, "terms", _MOST_TERMS, advice)
     return jax.lax.map(jax.checkpoint(function), rows, batch_size=max(1, _AT_ONCE // max(1, terms)))

@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from icljax._core import checks
 from icljax._core.types import Numbers
-from icljax.distributions._arguments import labels
+from icljax.distributions._arguments import broadcasting, labels
 from icljax.distributions._diagnostics import Diagnostics
 from icljax.distributions._gaussian import check_comparable
 from icljax.distributions._prediction import Prediction
@@ -53,29 +53,29 @@ class Categorical(Prediction):
         return self._if_finite(jnp.argmax(self.logits, axis=-1))
 
     @property
+    @broadcasting
     def mean(self) -> Float[Array, "*m"]:
         """The expected number of the class. For two classes, it is the probability of class 1."""
         numbers = jnp.arange(self.classes, dtype=self.logits.dtype)
-        return jnp.sum(self.probabilities * jnp.broadcast_to(numbers, self.logits.shape), axis=-1)
+        return jnp.sum(self.probabilities * numbers, axis=-1)
 
+    @broadcasting
     def log_prob(self, y: Numbers) -> Array:
         """The log probability of class `y`."""
-        chosen = self._one_hot(y)
-        logs = jnp.broadcast_to(jax.nn.log_softmax(self.logits), chosen.shape)
+        chosen, logs = self._one_hot(y), jax.nn.log_softmax(self.logits)
         return jnp.sum(jnp.where(chosen == 0, 0, logs) * chosen, axis=-1)
 
+    @broadcasting
     def brier(self, y: Numbers) -> Array:
         """Σ (probability − 1{class = y})² over the classes, from 0 to 2. Lower is better."""
-        chosen = self._one_hot(y)
-        return jnp.sum((jnp.broadcast_to(self.probabilities, chosen.shape) - chosen) ** 2, axis=-1)
+        return jnp.sum((self.probabilities - self._one_hot(y)) ** 2, axis=-1)
 
     def correct(self, y: Numbers) -> Array:
-        """1 where `y` is the `mode` and 0 where it is not, or NaN if that has no answer."""
+        """1 where `y` is the `mode` and 0 where it is not, or NaN if either is undefined."""
         chosen = self._one_hot(y)
         mode = jnp.broadcast_to(self.mode, chosen.shape[:-1])
-        return jnp.where(
-            mode < 0, jnp.nan, jnp.take_along_axis(chosen, mode[..., None], -1)[..., 0]
-        )
+        hits = jnp.take_along_axis(chosen, mode[..., None], axis=-1)[..., 0]
+        return jnp.where(mode < 0, jnp.nan, hits)
 
     def sample(self, key: PRNGKeyArray, shape: tuple[int, ...] = ()) -> Int[Array, "..."]:
         """Classes of shape `(*shape, m)`, independent across queries. −1 is as in `mode`."""
@@ -83,7 +83,7 @@ class Categorical(Prediction):
         return self._if_finite(jax.random.categorical(key, logits))
 
     def entropy(self) -> Array:
-        """In nats."""
+        """The entropy, in nats."""
         return -self._expected(jax.nn.log_softmax(self.logits))
 
     def kl(self, other: "Categorical") -> Array:
@@ -106,9 +106,8 @@ class Categorical(Prediction):
 
 def one_hot(y: Array, classes: int) -> Array:
     """A column for each class. The row of a label that is none of them is NaN."""
-    return jnp.where(
-        is_class(y, classes)[..., None], jax.nn.one_hot(y.astype(int), classes), jnp.nan
-    ).astype(y.dtype)
+    columns = jax.nn.one_hot(y.astype(int), classes, dtype=y.dtype)
+    return jnp.where(is_class(y, classes)[..., None], columns, jnp.nan)
 
 
 def is_class(y: Array, classes: int) -> Bool[Array, "..."]:

@@ -2,7 +2,6 @@
 
 from dataclasses import KW_ONLY
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -60,23 +59,16 @@ def only_flags(diagnostics: Diagnostics) -> Diagnostics:
     return Diagnostics(**{name: getattr(diagnostics, name) for name in ADVICE})
 
 
-def unflagged(ok: Array, diagnostics: Diagnostics) -> Array:
-    """Clears `ok` wherever a flag is set."""
-    for flag in jax.tree.leaves(only_flags(diagnostics)):
-        ok = ok & ~flag
-    return ok
-
-
 def gathered(*found: Diagnostics, shape: tuple[int, ...]) -> Diagnostics:
-    """Of several judges of one result, each field as the worst that any of them gives."""
+    """Merges several diagnostics of one result, taking the worst value of each field."""
     fields: dict[str, Array] = {}
     for diagnostics in found:
         checks.instance("What a target returns", diagnostics, Diagnostics, "icljax.Diagnostics")
         for name, value in vars(diagnostics).items():
-            if value is not None:
-                if jnp.shape(value) not in ((), shape):
-                    got = jnp.shape(value)
-                    raise ValueError(f"The diagnostics' {name} must have shape {shape}; got {got}.")
-                value = jnp.broadcast_to(value, shape)
-                fields[name] = jnp.maximum(fields[name], value) if name in fields else value
+            if value is None:
+                continue
+            if (got := jnp.shape(value)) not in ((), shape):
+                raise ValueError(f"The diagnostics' {name} must have shape {shape}; got {got}.")
+            value = jnp.broadcast_to(value, shape)
+            fields[name] = jnp.maximum(fields[name], value) if name in fields else value
     return Diagnostics(**fields)

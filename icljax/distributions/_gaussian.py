@@ -5,14 +5,13 @@ from types import UnionType
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jax.scipy.special import ndtri
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from icljax._core import checks
-from icljax._core.numerics import common_float
 from icljax._core.types import Numbers
-from icljax.distributions._arguments import compiled, labels, probabilities, spread
+from icljax.distributions._arguments import broadcasting, compiled, labels, probabilities
 from icljax.distributions._binned import Binned
-from icljax.distributions._diagnostics import Diagnostics, unflagged
+from icljax.distributions._diagnostics import Diagnostics
 from icljax.distributions._normal import normal_cdf, normal_excess
 from icljax.distributions._prediction import Prediction
 
@@ -37,19 +36,10 @@ class Gaussian(Prediction):
     diagnostics: Diagnostics = Diagnostics()
 
     def __post_init__(self) -> None:
-        mean, variance = checks.real("mean", self.mean), checks.real("variance", self.variance)
-        if variance.shape not in ((), mean.shape):
-            raise ValueError(f"mean has shape {mean.shape}, but variance has {variance.shape}.")
-        dtype = common_float(mean, variance)
-        variance = jnp.broadcast_to(variance, mean.shape)
-        self._set(mean=mean.astype(dtype), variance=variance.astype(dtype))
-
-    @property
-    @compiled
-    def ok(self) -> Bool[Array, "*m"]:
-        """False where a prediction is not finite or its diagnostics raise a flag."""
-        finite = jnp.isfinite(self.mean) & jnp.isfinite(self.variance) & (self.variance >= 0)
-        return unflagged(finite, self.diagnostics)
+        self._convert("mean", "variance")
+        if (shape := self.variance.shape) not in ((), self.mean.shape):
+            raise ValueError(f"mean has shape {self.mean.shape}, but variance has {shape}.")
+        self._set(variance=jnp.broadcast_to(self.variance, self.mean.shape))
 
     @compiled
     def log_prob(self, y: Numbers) -> Array:
@@ -65,9 +55,7 @@ class Gaussian(Prediction):
     @compiled
     def quantile(self, p: Numbers) -> Array:
         """The label at which `cdf` reaches `p`."""
-        p = probabilities(p, self.mean)
-        mean, variance = spread(p, self.mean, self.variance)
-        return mean + jnp.sqrt(variance) * jax.scipy.special.ndtri(p)
+        return self.mean + jnp.sqrt(self.variance) * ndtri(probabilities(p, self.mean))
 
     @compiled
     def crps(self, y: Numbers) -> Array:
@@ -75,11 +63,11 @@ class Gaussian(Prediction):
         z, sd = self._standardize(y)
         return sd * (normal_excess(z) + normal_excess(-z) - 1 / math.sqrt(math.pi))
 
+    @broadcasting
     def sample(self, key: PRNGKeyArray, shape: tuple[int, ...] = ()) -> Array:
         """Draws of shape `(*shape, m)`, independent across queries."""
         z = jax.random.normal(key, (*shape, *self.mean.shape), self.mean.dtype)
-        mean, variance = spread(z, self.mean, self.variance)
-        return mean + jnp.sqrt(variance) * z
+        return self.mean + jnp.sqrt(self.variance) * z
 
     def entropy(self) -> Array:
         """The differential entropy, in nats."""
@@ -99,14 +87,16 @@ class Gaussian(Prediction):
         ratio = self.variance / other.variance
         return (ratio - 1 - jnp.log(ratio) + (self.mean - other.mean) ** 2 / other.variance) / 2
 
+    def _is_finite(self) -> Array:
+        return jnp.isfinite(self.mean) & jnp.isfinite(self.variance) & (self.variance >= 0)
+
     def _less(self, origin: Array) -> "Gaussian":
         """The distribution of y − origin."""
         return Gaussian(self.mean - origin, self.variance)
 
     def _standardize(self, y: Numbers) -> tuple[Array, Array]:
-        y = labels(y, self.mean)
-        mean, sd = spread(y, self.mean, jnp.sqrt(self.variance))
-        return (y - mean) / sd, sd
+        sd = jnp.sqrt(self.variance)
+        return (labels(y, self.mean) - self.mean) / sd, sd
 
 
 def check_comparable(

@@ -5,18 +5,19 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from icljax._core import checks
 from icljax._core.linalg import cholesky, solve_lower
-from icljax._core.numerics import common_float, einsum, epsilon
+from icljax._core.numerics import einsum, epsilon
 from icljax._core.types import Numbers
 from icljax.distributions._arguments import compiled, labels
 from icljax.distributions._diagnostics import Diagnostics
 from icljax.distributions._gaussian import Gaussian
 from icljax.distributions._prediction import Prediction
 
-_TOLERANCE = 0.02  # on the rounding of a query's variance given all the others, as a share of it
+# The density is NaN if rounding could move a query's variance, given the others, by this share.
+_TOLERANCE = 0.02
 
 
 class JointGaussian(Prediction):
@@ -41,27 +42,21 @@ class JointGaussian(Prediction):
     rounding: Float[Array, " m"] | None = None
 
     def __post_init__(self) -> None:
-        mean, matrix = checks.real("mean", self.mean), checks.real("covariance", self.covariance)
-        if mean.ndim == 0 or matrix.shape != (*mean.shape, mean.shape[-1]):
+        self._convert("mean", "covariance")
+        shape = self.mean.shape
+        if not shape or self.covariance.shape != (*shape, shape[-1]):
             raise ValueError(
-                f"mean has shape {mean.shape} and covariance {matrix.shape}, but they must be "
+                f"mean has shape {shape} and covariance {self.covariance.shape}, but they must be "
                 "(m,) and (m, m)."
             )
-        dtype = common_float(mean, matrix)
-        self._set(mean=mean.astype(dtype), covariance=matrix.astype(dtype))
         if self.rounding is not None:
-            rounding = checks.column("rounding", self.rounding, mean.shape, "mean has another")
-            self._set(rounding=rounding.astype(dtype))
+            rounding = checks.column("rounding", self.rounding, shape, f"mean has shape {shape}")
+            self._set(rounding=rounding.astype(self.mean.dtype))
 
     @property
     def variance(self) -> Float[Array, " m"]:
         """The covariance's diagonal."""
         return jnp.diagonal(self.covariance, axis1=-2, axis2=-1)
-
-    @property
-    def ok(self) -> Bool[Array, " m"]:
-        """False where a prediction is not finite or its diagnostics raise a flag."""
-        return Gaussian(self.mean, self.variance, self.diagnostics).ok
 
     def sample(self, key: PRNGKeyArray, shape: tuple[int, ...] = ()) -> Array:
         """Joint draws of shape `(*shape, m)`, with NaN at a query that is not finite.
@@ -78,19 +73,19 @@ class JointGaussian(Prediction):
 
         It is NaN if a query is not finite, or if the covariance is singular to rounding.
         """
-        y = labels(y, self.mean)
-        with jax.numpy_rank_promotion("allow"):
-            whiten, log_volume = _whitening(self.covariance, self._rounding())
-            z = einsum("...ij,...j->...i", whiten, y - self.mean)
-            return -jnp.sum(z**2 + math.log(2 * math.pi), axis=-1) / 2 - log_volume
+        whiten, log_volume = _whitening(self.covariance, self._rounding())
+        z = einsum("...ij,...j->...i", whiten, labels(y, self.mean) - self.mean)
+        return -jnp.sum(z**2 + math.log(2 * math.pi), axis=-1) / 2 - log_volume
 
-    @jax.jit
+    @compiled
     def _draws(self, z: Array) -> Array:
         finite = jnp.isfinite(self.mean) & jnp.isfinite(self.variance)
         matrix = jnp.where(finite[..., None] & finite[..., None, :], self.covariance, 0)
         factor = _factor(matrix, jnp.where(finite, self._rounding(), 1))
-        with jax.numpy_rank_promotion("allow"):
-            return jnp.where(finite, self.mean + einsum("...ij,...j->...i", factor, z), jnp.nan)
+        return jnp.where(finite, self.mean + einsum("...ij,...j->...i", factor, z), jnp.nan)
+
+    def _is_finite(self) -> Array:
+        return Gaussian(self.mean, self.variance)._is_finite()
 
     def _rounding(self) -> Array:
         rounding = epsilon(self.mean) * self.variance if self.rounding is None else self.rounding
@@ -99,7 +94,7 @@ class JointGaussian(Prediction):
 
 @functools.partial(jnp.vectorize, signature="(m,m),(m)->(m,m)")
 def _factor(matrix: Array, rounding: Array) -> Array:
-    """Cholesky's, with twice the least multiple of `rounding` that makes the matrix definite."""
+    """The Cholesky factor, after adding twice the multiple of `rounding` that makes it exist."""
 
     def factor(matrix: Array, multiple: Array) -> Array:
         return cholesky(matrix + jnp.diag(multiple * rounding))

@@ -3,15 +3,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from icljax._core import checks
-from icljax._core.numerics import common_float
 from icljax._core.types import Numbers
 from icljax.distributions._arguments import compiled, labels, probabilities
 from icljax.distributions._binned import Binned
 from icljax.distributions._blocks import by_blocks
-from icljax.distributions._diagnostics import Diagnostics, unflagged
+from icljax.distributions._diagnostics import Diagnostics
 from icljax.distributions._gaussian import Gaussian, check_comparable
 from icljax.distributions._normal import normal_excess
 from icljax.distributions._prediction import Prediction
@@ -38,25 +36,18 @@ class GaussianMixture(Prediction):
     diagnostics: Diagnostics = Diagnostics()
 
     def __post_init__(self) -> None:
-        arrays = {n: checks.real(n, getattr(self, n)) for n in ("logits", "means", "variances")}
-        shapes = [array.shape for array in arrays.values()]
+        self._convert("logits", "means", "variances")
+        shapes = [self.logits.shape, self.means.shape, self.variances.shape]
         if len(set(shapes)) > 1 or not shapes[0]:
             raise ValueError(
                 f"logits, means and variances must have one shape, with the components on its "
                 f"last axis; got {shapes}."
             )
-        self._set(**{n: a.astype(common_float(*arrays.values())) for n, a in arrays.items()})
 
     @property
     def weights(self) -> Float[Array, "m components"]:
         """The probability of each component."""
         return jax.nn.softmax(self.logits)
-
-    @property
-    @compiled
-    def ok(self) -> Bool[Array, " m"]:
-        """False where a prediction is not finite or its diagnostics raise a flag."""
-        return unflagged(jnp.isfinite(self.mean) & self._parts().ok.all(-1), self.diagnostics)
 
     @property
     @compiled
@@ -74,9 +65,7 @@ class GaussianMixture(Prediction):
     def log_prob(self, y: Numbers) -> Array:
         """The log density at `y`."""
         logs = self._parts().log_prob(self._labels(y))
-        return jax.nn.logsumexp(
-            logs + jnp.broadcast_to(jax.nn.log_softmax(self.logits), logs.shape), -1
-        )
+        return jax.nn.logsumexp(logs + jax.nn.log_softmax(self.logits), axis=-1)
 
     @compiled
     def cdf(self, y: Numbers) -> Array:
@@ -95,10 +84,9 @@ class GaussianMixture(Prediction):
             below = fixed.cdf(middle) < level
             return jnp.where(below, middle, bracket[0]), jnp.where(below, bracket[1], middle)
 
-        y = jax.lax.fori_loop(0, jnp.finfo(p.dtype).nmant + 8, halve, (ends.min(-1), ends.max(-1)))[
-            1
-        ]
-        # This is 0, and carries the derivative that the implicit function theorem gives.
+        halvings = jnp.finfo(p.dtype).nmant + 8
+        _, y = jax.lax.fori_loop(0, halvings, halve, (ends.min(-1), ends.max(-1)))
+        # The last term is 0, but its derivative is that of the implicit function theorem.
         miss, density = self.cdf(y) - p, jnp.exp(fixed.log_prob(y))
         return y - (miss - jax.lax.stop_gradient(miss)) / jnp.where(density > 0, density, 1)
 
@@ -118,7 +106,8 @@ class GaussianMixture(Prediction):
     def crps(self, y: Numbers) -> Array:
         """The continuous ranked probability score, ∫(cdf(t) − 1{y ≤ t})² dt. Lower is better."""
 
-        def excess(part: tuple[Array, Array]) -> Array:  # of a draw, over one from this component
+        def excess(part: tuple[Array, Array]) -> Array:
+            """The mean of max(Y − Y′, 0), for Y from the mixture and Y′ from one component."""
             sd = jnp.sqrt(part[1][..., None] + self.variances)
             return self._average(sd * normal_excess((part[0][..., None] - self.means) / sd))
 
@@ -126,7 +115,7 @@ class GaussianMixture(Prediction):
         each = by_blocks("A mixture's CRPS", excess, parts, self.means.size)
         z, sd = self._parts()._standardize(self._labels(y))
         distance = self._average(sd * (normal_excess(z) + normal_excess(-z)))
-        return distance - jnp.broadcast_to(self._average(jnp.moveaxis(each, 0, -1)), distance.shape)
+        return distance - self._average(jnp.moveaxis(each, 0, -1))
 
     def entropy(self) -> Array:
         """The differential entropy, in nats, by quadrature. NaN if rounding blurs a component."""
@@ -163,6 +152,9 @@ class GaussianMixture(Prediction):
         resolved = jnp.abs(masses.sum(axis=0) - 1) < 1e-3
         return jnp.where(resolved, -jnp.sum(masses * logs, axis=0), jnp.nan)
 
+    def _is_finite(self) -> Array:
+        return jnp.isfinite(self.mean) & self._parts()._is_finite().all(axis=-1)
+
     def _origin(self) -> Array:
         """A point near the mean. Subtracting it first keeps the digits far from 0."""
         return jax.lax.stop_gradient(self._average(self.means))
@@ -179,4 +171,4 @@ class GaussianMixture(Prediction):
         return jnp.broadcast_to(y[..., None], (*y.shape, self.means.shape[-1]))
 
     def _average(self, values: Array) -> Array:
-        return jnp.sum(jnp.broadcast_to(self.weights, values.shape) * values, axis=-1)
+        return jnp.sum(self.weights * values, axis=-1)

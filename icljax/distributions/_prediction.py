@@ -1,6 +1,6 @@
-"""What every prediction has."""
+"""The base class of predictions, and the one that is only a mean."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +8,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from icljax._core import checks, text
+from icljax._core.numerics import common_float
 from icljax._core.pytree import Pytree
-from icljax.distributions._diagnostics import ADVICE, Diagnostics, unflagged
+from icljax.distributions._arguments import compiled
+from icljax.distributions._diagnostics import ADVICE, Diagnostics, only_flags
 
 _NOT_FINITE = (
     "are not finite: a query or a context point is NaN or infinite, or the numbers overflowed. "
@@ -35,9 +37,13 @@ class Prediction(Pytree):
         def diagnostics(self) -> Diagnostics: ...
 
     @property
+    @compiled
     def ok(self) -> Bool[Array, "*m"]:
         """False where a prediction is not finite or its diagnostics raise a flag."""
-        return unflagged(jnp.isfinite(self.mean), self.diagnostics)
+        ok = self._is_finite()
+        for flag in jax.tree.leaves(only_flags(self.diagnostics)):
+            ok &= ~flag
+        return ok
 
     def explain(self) -> str:
         """Says in words why any query is not `ok`, and what to try. Call it outside `jit`.
@@ -54,17 +60,49 @@ class Prediction(Pytree):
             if flag is not None and (flag := np.broadcast_to(flag, ok.shape)).any():
                 lines.append(f"{flag.sum()} of {ok.size} predictions {advice}")
                 left = left & ~flag
-        lines += [f"{left.sum()} of {ok.size} predictions {_NOT_FINITE}"] * bool(left.any())
+        if left.any():
+            lines.append(f"{left.sum()} of {ok.size} predictions {_NOT_FINITE}")
         if not lines and (bound := self.diagnostics.error_bound) is not None and ok.size:
             return f"All {ok.size} predictions are ok, and within {np.max(bound):.2g} of the exact."
         return "\n".join(lines) or f"All {ok.size} predictions are ok. They have no error bound."
 
     def __repr__(self) -> str:
         leaves = jax.tree.leaves(self)
-        if not leaves or not all(isinstance(leaf, jax.Array | np.ndarray) for leaf in leaves):
-            return super().__repr__()
-        if any(checks.known(leaf) is None for leaf in leaves):
+        arrays = leaves and all(isinstance(leaf, jax.Array | np.ndarray) for leaf in leaves)
+        if not arrays or checks.is_traced(leaves):
             return super().__repr__()
         shown = {n: text.brief(getattr(self, n)) for n in self._shown if hasattr(self, n)}
         shown["ok"] = f"{np.sum(self.ok)} of {np.size(self.ok)}"
         return f"{type(self).__name__}({', '.join(f'{n}={v}' for n, v in shown.items())})"
+
+    def _is_finite(self) -> Bool[Array, "*m"]:
+        return jnp.isfinite(self.mean)
+
+    def _convert(self, *names: str) -> None:
+        """Turns these fields into arrays of one floating-point type."""
+        arrays = {name: checks.real(name, getattr(self, name)) for name in names}
+        dtype = common_float(*arrays.values())
+        self._set(**{name: array.astype(dtype) for name, array in arrays.items()})
+
+
+class Point(Prediction):
+    """One number per query.
+
+    Attributes:
+        mean: The predictions.
+        diagnostics: Why a prediction is or is not to be trusted.
+    """
+
+    mean: Float[Array, " m"]
+    diagnostics: Diagnostics = Diagnostics()
+
+    def __post_init__(self) -> None:
+        self._set(mean=checks.floats("mean", self.mean))
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            hint = ""
+            if name in ("variance", "log_prob", "cdf", "quantile", "crps", "sample"):
+                hint = ": it is only a mean. Use a model that predicts a distribution"
+            raise AttributeError(f"A Point prediction has no {name!r}{hint}.")
