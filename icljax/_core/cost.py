@@ -1,4 +1,7 @@
-"""What a traced program will cost, from the shapes in it. XLA's own count takes each loop once."""
+"""Estimates what a traced program will cost, from the shapes in it.
+
+XLA's own estimate would not do, because it counts the body of a loop only once.
+"""
 
 import math
 from collections.abc import Iterable
@@ -6,8 +9,8 @@ from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
-# The unit is one operation of a large matrix product. A CPU does about this many in the time that
-# it takes over one number of any other step, and over fetching one number for a product.
+# Costs are in operations of a large matrix product. On a CPU, an elementwise step on one number
+# takes as long as about 8 of those, and fetching one number for a product as long as about 64.
 _ELEMENT, _FETCH = 8, 64
 # Operations for each entry of the matrix and each of its columns.
 _FACTORISATIONS = {"cholesky": 1 / 3, "lu": 2 / 3, "qr": 4, "eigh": 9, "svd": 20}
@@ -19,7 +22,7 @@ class Cost(NamedTuple):
     """An estimate of the work, and a lower bound on the memory.
 
     Attributes:
-        operations: Over all the turns of every loop. One that ends when it converges counts once.
+        operations: Summed over every turn of a scan. The body of a while loop counts once.
         bytes: The largest result of a product, a factorisation or a loop. The compiler must hold
             those whole, and may fuse the others away.
     """

@@ -1,4 +1,4 @@
-"""The steps that shrink an iteration's error by a factor, for eigenvalues in [lo, hi]."""
+"""How many steps multiply an iteration's error by `shrink`, for eigenvalues in [lo, hi]."""
 
 import math
 from collections.abc import Callable
@@ -25,7 +25,7 @@ def chebyshev(lo: float, hi: float, shrink: float) -> int:
 
 
 def heavy_ball(lo: float, hi: float, shrink: float) -> int:
-    """A double root at the interval's ends adds a linear factor."""
+    """At the ends of the interval the error is about k·rateᵏ, so this iterates to find k."""
     rate, steps = _accelerated_rate(lo, hi), 1
     while (more := geometric(rate, shrink / (1 + steps * (1 + rate)))) > steps:
         steps = more
@@ -41,7 +41,7 @@ def newton(step: Callable, power: int, ratio: float, shrink: float) -> int:
 
 
 def for_tolerance(depth: Callable[[float], int], tolerance: float, derivatives: bool) -> int:
-    """`depth(tolerance)` bounds an error's value. Its `derivatives` need more.
+    """`depth(tolerance)`, or with `derivatives` a depth at which those are as accurate.
 
     After k steps the error is a polynomial of degree k in the eigenvalues, whose slope is at most
     2k² times its size (Markov's inequality). Newton's steps reach a far higher degree, but one more
@@ -52,6 +52,7 @@ def for_tolerance(depth: Callable[[float], int], tolerance: float, derivatives: 
 
 
 def interval(spectrum: Numbers) -> tuple[float, float]:
+    """Reads a `spectrum=(lo, hi)` argument that sets a depth, and so cannot be traced."""
     with jax.ensure_compile_time_eval():  # so that plain numbers stay known under jit
         lo, hi = schedules.interval(spectrum, np.dtype(np.float32))
     return number("spectrum", lo), number("spectrum", hi)

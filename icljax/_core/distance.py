@@ -17,7 +17,7 @@ _EXPANDS_WITHIN = 30  # lengthscales
 def squared_distance(
     a: Float[Array, "m d"], b: Float[Array, "n d"], scale: Float[Array, " d"]
 ) -> Float[Array, "m n"]:
-    """Σ ((aᵢ − bⱼ)·scale)², subtracting first: |a|² + |b|² − 2a·b would cancel."""
+    """Σ ((aᵢ − bⱼ)·scale)². It subtracts first, since |a|² + |b|² − 2a·b would lose digits."""
     if (dim := len(scale)) <= _UNROLL_UP_TO:
         return _unrolled(a, b, scale)
 
@@ -33,7 +33,7 @@ def squared_distance(
 
 
 def _unrolled(a: Array, b: Array, scale: Array) -> Array:
-    """A sum of matrices vectorises along the points; a reduction over a short axis does not."""
+    """Adds one matrix for each column, which vectorises better than a sum over a short axis."""
     differences = ((a[:, i, None] - b[None, :, i]) * scale[i] for i in range(len(scale)))
     first, *rest = (jnp.clip(difference, -_FAR, _FAR) ** 2 for difference in differences)
     return sum(rest, first)
@@ -73,7 +73,7 @@ def _by_products_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 @custom_vmap
 def _in_any_task(flag: Array) -> Array:
-    """One flag for a whole batch. With one for each task, `vmap` would run both branches."""
+    """Under `vmap`, whether any task's flag is set. A batched `cond` would run both branches."""
     return flag
 
 

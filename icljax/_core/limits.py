@@ -66,9 +66,10 @@ def call_often(
     arrays: tuple,
     *options: Hashable,
 ) -> PyTree:
-    """`call`, which adds no time to a small job whose shapes it has seen before.
+    """As `call`, for a function that is called so often that the checks would slow it down.
 
-    `describe` gives the job and the advice. The function takes the arrays, then static options.
+    A small job skips them, and `jit` remembers by its shapes that it is small. `describe` gives the
+    job and the advice. The function takes the arrays, and then the static options.
     """
     if jax.config.values["jax_disable_jit"]:
         return function(*arrays, *options)
@@ -84,7 +85,7 @@ def _call_if_small(function: jax.stages.Wrapped, arrays: tuple, options: tuple) 
 
 @functools.lru_cache(32)
 def _live_cost(program: Jaxpr) -> cost.Cost:
-    """Without the steps that no result depends on, which the compiler drops too."""
+    """The cost without the steps that no result depends on, which the compiler drops too."""
     return cost.of(dce_jaxpr(program, [True] * len(program.outvars))[0])
 
 

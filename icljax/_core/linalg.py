@@ -1,8 +1,8 @@
 """Factorisations that cannot deadlock under `vmap`. Everything in icljax factorises through these.
 
-On a CPU, a batched LAPACK call hands its matrices to XLA's threads and then waits for them, on one
-of those same threads. As many such calls as there are cores, side by side, wait for ever. A call on
-one matrix waits for nothing, so a CPU goes through a batch in a loop. Other devices take it whole.
+On a CPU, a batched LAPACK call hands its matrices to XLA's pool of threads, and blocks one thread
+of that pool while it waits. If every thread is blocked in this way, none is left to do the work. A
+call on one matrix does not wait, so here a CPU loops over a batch. Other devices take it whole.
 
 JAX cannot transpose a function with its own `vmap` rule, so the derivatives are stated here too.
 """

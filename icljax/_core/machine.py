@@ -8,7 +8,7 @@ import jax
 
 
 def machine() -> dict:
-    """On a CPU, `count` is the number of cores only after `use_all_cores`."""
+    """The kind and count of JAX's devices. A CPU counts as one, unless `use_all_cores` ran."""
     device, cpus = jax.devices()[0], Path("/proc/cpuinfo")
     kind = device.device_kind
     if device.platform == "cpu" and cpus.exists() and "model name" in (text := cpus.read_text()):

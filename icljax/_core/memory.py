@@ -32,9 +32,9 @@ def _group_caps(root: Path) -> list[int]:
 
 
 def _cap_files(root: Path) -> Iterator[Path]:
-    """Those of the process's control group and of every group above it, in either version.
+    """The files that cap the memory of this process's cgroup (v1 or v2) and those above it.
 
-    A container often has its own group mounted at the top, whatever that group's name.
+    The top level matters because a container often mounts its own group there.
     """
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():

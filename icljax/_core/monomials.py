@@ -11,7 +11,7 @@ Exponent = tuple[int, ...]
 
 
 def exponents(dim: int, degree: int) -> list[Exponent]:
-    """Of every monomial up to a degree, by degree, with the constant first."""
+    """The exponents of every monomial up to a degree, in order of degree."""
     return [
         tuple(map(factors.count, range(dim)))
         for order in range(degree + 1)
@@ -34,9 +34,8 @@ def interior_spectrum(dim: int, degree: int) -> tuple[float, float]:
         total = column[:, None] + column
         logs, even = logs + log_factorial[total], even & (total % 2 == 0)
     orders = powers.sum(axis=1)
-    values = np.linalg.eigvalsh(
-        even * np.exp(logs - log_factorial[orders[:, None] + orders + dim + 2])
-    )
+    moments = even * np.exp(logs - log_factorial[orders[:, None] + orders + dim + 2])
+    values = np.linalg.eigvalsh(moments)
     return float(max(values[0], 1e-16 * values[-1])), float(values[-1])
 
 
@@ -44,6 +43,5 @@ def check_fits(dim: int, degree: int, needed: int) -> None:
     """Refuses a size that needs more bytes than the device has."""
     count = math.comb(degree + dim, dim)
     job = f"Degree {degree} in {dim} dimensions has {count:,} monomials. At this size that"
-    limits.check_memory(
-        job, needed, "Lower the degree, the dimension, the context or the accuracy."
-    )
+    advice = "Lower the degree, the dimension, the context or the accuracy."
+    limits.check_memory(job, needed, advice)

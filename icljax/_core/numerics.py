@@ -37,7 +37,7 @@ def float_type(dtype: DTypeLike | None) -> np.dtype:
 
 
 def common_float(*arrays: Array) -> np.dtype:
-    """The widest float type among the arrays, and at least float32. Integers have no say."""
+    """The widest float type among the arrays, and at least float32. Integers are ignored."""
     floats = [a.dtype for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]
     if not floats:
         return float_type(None)
@@ -60,7 +60,7 @@ def divide(a: Array, b: Array) -> Array:
 
 @jax.custom_jvp
 def with_derivative_of(value: Array, other: Array) -> Array:
-    """`value`, which changes as `other` does. Outside a derivative, `other` is never computed."""
+    """`value`, with the derivative of `other`. Unless it is differentiated, XLA drops `other`."""
     return jnp.where(False, other, value)  # `vmap` must batch the result if it batches `other`
 
 
@@ -68,13 +68,13 @@ with_derivative_of.defjvp(lambda primals, tangents: (with_derivative_of(*primals
 
 
 def norm(vector: Array) -> Array:
-    """The Euclidean length, in units in which its squares neither overflow nor vanish."""
+    """The Euclidean length. It rescales first, so that the squares cannot overflow or vanish."""
     largest = jax.lax.stop_gradient(jnp.abs(vector).max(initial=0))
     return largest * jnp.linalg.norm(divide(vector, largest))
 
 
 def power_of_two(size: Array) -> Array:
-    """A unit near each size, which keeps squares in range and divides without rounding."""
+    """The power of two at or below each size. Dividing by it rescales with no rounding."""
     return jnp.ldexp(jnp.ones_like(size), jnp.frexp(jax.lax.stop_gradient(size))[1] - 1)
 
 

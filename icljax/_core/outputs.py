@@ -1,4 +1,4 @@
-"""Keeping a command from writing over a file that it did not write.
+"""Stops a command from overwriting a file that it did not write.
 
 A hidden list in the output folder holds the SHA-256 of each file as the command left it. While
 files are being written their entries are null, so that a command that was killed can run again.

@@ -29,7 +29,7 @@ def absolute(location: str | os.PathLike) -> Path:
 
 
 def content(path: Path) -> bytes | None:
-    """None if no file is there. Unlike `exists`, it never takes a failed request for absence."""
+    """A file's bytes, or None if there is no file. A failed request to a bucket still raises."""
     try:
         return path.read_bytes()
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):

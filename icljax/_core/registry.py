@@ -15,7 +15,7 @@ _SCRIPTS = ("__main__", "__mp_main__")  # the second is the script in a worker p
 
 
 def register(kind: type, tag: str | None) -> None:
-    """A class that a notebook defines again replaces the old one."""
+    """Enters a class under its tag. A class that a notebook defines again replaces the old one."""
     if not is_ours(kind):
         TYPES[place := f"{kind.__module__}:{kind.__qualname__}"] = kind
         tag = tag or place
@@ -33,7 +33,7 @@ def tag_of(kind: type) -> str | None:
 
 
 def find(tag: str) -> type:
-    """The class that a file names. One of the same name in another module is another class."""
+    """The class that a file names. A class of the same name in another module does not count."""
     if tag in TYPES:
         return TYPES[tag]
     if ":" not in tag:
@@ -53,10 +53,10 @@ def find(tag: str) -> type:
 
 
 def is_module(stored: str, present: str) -> bool:
-    """Whether a module that a file names may be this one, given that a script has no name.
+    """Whether the module that a file names could be the one that is present.
 
-    What a script saved may be anywhere now. What a module saved is in the running script only if
-    the script is that module's file.
+    A script's module is always called `__main__`, so what was saved from a script matches any
+    module. What was saved from a named module matches the running script if that is its file.
     """
     if stored == present or stored in _SCRIPTS:
         return True

@@ -1,4 +1,4 @@
-"""Step sizes for an iteration whose matrix has its eigenvalues in [lo, hi]. None looks at data."""
+"""Step sizes for an iteration whose matrix has its eigenvalues in [lo, hi]."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from icljax._core import checks
 from icljax._core.types import Numbers
 
 Floor = TypeVar("Floor", Array, np.ndarray, float)
-MARGIN = 1.01  # a normalised matrix attains the eigenvalue 1, where rounding would build up
+MARGIN = 1.01  # on hi, since rounding builds up in an eigenvalue that is exactly at the end
 _BOLDEST = 0.1  # Newton steps aimed lower would send the top of the spectrum too near zero
 
 
@@ -61,12 +61,12 @@ def heavy_ball(lo: Array, hi: Array) -> tuple[Array, Array]:
 
 
 def resolvable(steps: int) -> float:
-    """The least lo/hi worth aiming at with so few Chebyshev steps."""
+    """The least lo/hi to tune this many Chebyshev steps for. They could not cover more."""
     return min(0.5, (0.6 * math.log(steps + 1) / steps) ** 2)
 
 
 def within_reach(lo: Array, hi: Array, steps: int) -> tuple[Array, Array]:
-    """What Chebyshev's steps should aim at. Lower eigenvalues converge slowly, but never grow."""
+    """The interval to tune Chebyshev's steps for. Lower eigenvalues still converge, slowly."""
     return jnp.maximum(lo, resolvable(steps) * hi), MARGIN * hi
 
 

@@ -94,7 +94,10 @@ def outside_any_mesh(function: Callable[_P, _T]) -> Callable[_P, _T]:
 
 
 def split_axis(array: jax.Array | jax.ShapeDtypeStruct, devices: int) -> int | None:
-    """Counted from the end. A matrix's own axes come first, so a stack keeps its layers apart."""
+    """The axis to split over the devices, as a negative index, or None to keep the array whole.
+
+    It prefers the last two, so that a stack of layers splits each matrix and not the stack.
+    """
     axes = [axis for axis in range(-array.ndim, 0) if array.shape[axis] % devices == 0]
     if devices == 1 or array.size < LEAST_TO_SHARD:
         return None
@@ -102,7 +105,7 @@ def split_axis(array: jax.Array | jax.ShapeDtypeStruct, devices: int) -> int | N
 
 
 def specs(tree: PyTree, devices: Sequence[jax.Device], shard: bool) -> PyTree:
-    """A copy of each array on every device, or with `shard` a slice of each large one."""
+    """Partition specs that copy each array to every device, or with `shard` split large ones."""
 
     def one(array: jax.Array | jax.ShapeDtypeStruct) -> PartitionSpec:
         axis = split_axis(array, len(devices)) if shard and hasattr(array, "shape") else None
@@ -114,9 +117,8 @@ def specs(tree: PyTree, devices: Sequence[jax.Device], shard: bool) -> PyTree:
 
 
 def layout(tree: PyTree, devices: Sequence[jax.Device], shard: bool) -> PyTree:
-    return jax.tree.map(
-        functools.partial(NamedSharding, mesh(devices)), specs(tree, devices, shard)
-    )
+    sharding = functools.partial(NamedSharding, mesh(devices))
+    return jax.tree.map(sharding, specs(tree, devices, shard))
 
 
 def is_split(tree: PyTree) -> bool:
@@ -130,16 +132,16 @@ def sharing(tree: PyTree) -> tuple[jax.Device, ...]:
 
 
 def send(tree: PyTree, layout: PyTree) -> PyTree:
-    """Ready for a program with that layout. A device gets only its own slice of a split array."""
+    """Sends arrays to the devices in this layout. Each gets only its slice of a split array."""
 
     def one(array: jax.Array | np.ndarray, where: NamedSharding) -> jax.Array | np.ndarray:
         if where.is_fully_replicated or not getattr(array, "is_fully_addressable", True):
             return array
         return jax.make_array_from_callback(array.shape, where, np.asarray(array).__getitem__)
 
-    return (
-        jax.tree.map(one, tree, layout) if jax.process_count() > 1 else jax.device_put(tree, layout)
-    )
+    if jax.process_count() == 1:
+        return jax.device_put(tree, layout)
+    return jax.tree.map(one, tree, layout)
 
 
 def place(tree: PyTree, layout: PyTree) -> PyTree:
@@ -162,7 +164,7 @@ def to_host(tree: PyTree) -> PyTree:
 
 
 def snapshot(tree: PyTree) -> PyTree:
-    """Copies that outlive a donation, and never pass through the host unless hosts share them."""
+    """Copies that survive the arrays' donation. They stay on the devices if one host has all."""
     if not is_split(tree):
         return _copy(jax.tree.map(lambda array: array.addressable_data(0), tree))
     return _copy(tree) if jax.process_count() == 1 else to_host(tree)
@@ -179,7 +181,7 @@ def whole(array: jax.Array | np.ndarray) -> np.ndarray:
 
 
 def flat_index(shape: tuple[int, ...]) -> jax.Array:
-    """Each entry's place in `ravel`, which itself would move a split array between devices."""
+    """Each entry's index in the flattened array. Flattening would move a split array's slices."""
     index = jnp.zeros(shape, jnp.uint32)
     for axis, size in enumerate(shape):
         index = index * jnp.uint32(size) + jax.lax.broadcasted_iota(jnp.uint32, shape, axis)

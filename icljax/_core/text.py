@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 import jax
 import numpy as np
 
+from icljax._core.checks import is_traced
+
 _SHOWN = 6  # numbers of an array
 
 
@@ -18,14 +20,9 @@ def brief(value: object) -> str:
         return "{" + ", ".join(f"{name!r}: {brief(each)}" for name, each in value.items()) + "}"
     if not isinstance(value, jax.Array | np.ndarray):
         return repr(value)
-    concrete = not isinstance(value, jax.core.Tracer) and getattr(
-        value, "is_fully_addressable", True
-    )
-    if (
-        value.size > _SHOWN
-        or not concrete
-        or jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-    ):
+    readable = not is_traced(value) and getattr(value, "is_fully_addressable", True)
+    is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    if value.size > _SHOWN or is_key or not readable:
         return f"{value.dtype}[{','.join(map(str, value.shape))}]"
     text = np.array2string(np.asarray(value), formatter={"float_kind": "{:.4g}".format})
     return " ".join(text.split())
