@@ -1,4 +1,8 @@
-"""Muon, with like matrices taken together, and whole ones dealt out to the devices."""
+"""The two halves of Muon, which give the state and the updates of `optax.contrib.muon`.
+
+Optax runs the Newton–Schulz iteration on every device for every matrix. Its halves are taken
+apart here so that each device iterates on only its own share of the matrices.
+"""
 
 import collections
 import math
@@ -14,17 +18,12 @@ from icljax._core import hardware, spread
 if TYPE_CHECKING:
     import optax
 
-# As in optax.contrib.muon, whose state and updates these are.
-_BETA, _EPSILON, _STEPS, _COEFFICIENTS = 0.95, 1e-8, 5, (3.4445, -4.7750, 2.0315)
+_BETA = 0.95
 
 
 def momentum() -> "optax.GradientTransformation":
-    """Nesterov's, with its bias corrected."""
+    """Nesterov's momentum, with its bias corrected."""
     import optax
-
-    def start(params: optax.Params) -> optax.OptState:
-        zeros = optax.tree.zeros_like(params)
-        return optax.contrib.MuonState(jnp.zeros((), jnp.int32), zeros, jnp.asarray(_COEFFICIENTS))
 
     def update(gradient: optax.Updates, state: optax.OptState, params: object = None) -> tuple:
         mu = optax.tree.update_moment(gradient, state.mu, _BETA, 1)
@@ -36,11 +35,11 @@ def momentum() -> "optax.GradientTransformation":
         )
         return ahead, state._replace(count=count, mu=mu)
 
-    return optax.GradientTransformation(start, update)
+    return optax.GradientTransformation(optax.contrib.scale_by_muon().init, update)
 
 
 def orthogonalised(updates: "optax.Updates", params: object = None) -> "optax.Updates":
-    """Each leaf is a matrix, or a stack of them."""
+    """Orthogonalises each leaf, a matrix or a stack of them. Matrices of one shape go together."""
     leaves, structure = jax.tree.flatten(updates)
     groups = collections.defaultdict(list)
     for index, leaf in enumerate(leaves):
@@ -54,28 +53,22 @@ def orthogonalised(updates: "optax.Updates", params: object = None) -> "optax.Up
 
 
 def _shared_out(stack: Array) -> Array:
-    """The devices exchange matrices before the iteration and after it, and never during it."""
+    """Gives each device whole matrices, so that none has to communicate during the iteration."""
     devices, shard = hardware.setting().devices, hardware.setting().shard
     if len(devices) < 2:
-        return _iterate(stack)
+        return _newton_schulz(stack)
     mesh, dealt = spread.mesh(devices), PartitionSpec(spread.AXIS)
     at_rest = NamedSharding(mesh, PartitionSpec(None, *spread.specs(stack[0], devices, shard)))
     padded = jnp.pad(stack, ((0, -len(stack) % len(devices)), (0, 0), (0, 0)))
     padded = jax.lax.with_sharding_constraint(padded, at_rest)
-    done = jax.shard_map(_iterate, mesh=mesh, in_specs=dealt, out_specs=dealt)(padded)
+    done = jax.shard_map(_newton_schulz, mesh=mesh, in_specs=dealt, out_specs=dealt)(padded)
     return jax.lax.with_sharding_constraint(done, at_rest)[: len(stack)]
 
 
-def _iterate(stack: Array) -> Array:
-    """Newton–Schulz steps take each singular value near 1. A wide matrix's are then raised."""
-    (a, b, c), (rows, columns) = _COEFFICIENTS, stack.shape[1:]
+def _newton_schulz(stack: Array) -> Array:
+    """Optax's Muon with its momentum turned off, and its scaling of wide matrices."""
+    from optax.contrib import MuonDimensionNumbers, scale_by_muon
 
-    def step(_: int, x: Array) -> Array:
-        gram = x @ x.mT
-        return a * x + (b * gram + c * gram @ gram) @ x
-
-    x = stack.mT if rows > columns else stack
-    x = jax.lax.fori_loop(
-        0, _STEPS, step, x / (jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + _EPSILON)
-    )
-    return x.mT if rows > columns else math.sqrt(columns / rows) * x
+    axes, (rows, columns) = MuonDimensionNumbers(1, 2), stack.shape[1:]
+    muon = scale_by_muon(beta=0.0, nesterov=False, weight_dimension_numbers=axes)
+    return math.sqrt(max(1, columns / rows)) * muon.update(stack, muon.init(stack))[0]
