@@ -18,7 +18,8 @@ __all__ = ["Module"]
 class Module(nnx.Module):
     """Holds the weights as NNX variables. `.model` gives them back as an icljax model.
 
-    A model fresh from `init` keeps its unit scales for x and y, even in a later `pretrain`.
+    A model fresh from `init` has not measured the scales of x and y. Here they are fixed at 1, and
+    a later `pretrain` leaves them so.
 
     Args:
         model: A `Transformer`, or a callable pytree such as a `symbols.TokenModel`.

@@ -27,7 +27,7 @@ def check(
     scores: Mapping[str, Loss | None],
     trainable: tuple[bool, ...] = (),
 ) -> None:
-    """Refuses what would otherwise give wrong numbers in silence. It works under jit and vmap too.
+    """Refuses a model, prior or score that would silently give wrong numbers, even under jit.
 
     Args:
         build, params: The model is `build(params)`.
@@ -57,12 +57,12 @@ def check(
 
 
 def _check_labels(model: PyTree, prior: Prior, context: tuple[int, int], queries: int) -> None:
-    """In the compiled program, a label that is not one of the head's classes only gives NaN."""
+    """Names a label that is not one of the head's classes. Once compiled, it would just be NaN."""
     head = model.head if isinstance(model, Transformer) else None
     if not isinstance(head, heads.Categorical):
         return
     drawing = jax.make_jaxpr(lambda: draw(jax.random.key(0), prior, context, queries))()
-    if probes.is_traced(drawing.consts):  # made-up numbers in their place need not be classes
+    if probes.is_traced(drawing.consts):  # the trial would use stand-ins, whose labels mean nothing
         return
     if isinstance(tasks := examples(prior, context, queries, _CLASS_TASKS), Task):
         check_classes(tasks.prompt.y, head.classes, tasks.prompt.mask)

@@ -12,17 +12,17 @@ from icljax._core.scores import map_blocks
 from icljax._core.types import PyTree
 from icljax.model import fusing, gather
 
-_TOKENS, _MOST_TASKS = 2**13, 64  # that an accelerator takes at once
+_TOKENS, _MOST_TASKS = 2**13, 64  # the most that an accelerator takes at once
 
 
 class Plan(NamedTuple):
     """Where tasks are scored.
 
     Attributes:
-        devices: Those that share the tasks. There are none if a transformation decides.
+        devices: Those that share the tasks. It is empty under the caller's `jit` or `vmap`.
         shard: Whether they split the weights too.
-        together: The most tasks that one takes at once.
-        direct: Whether the model goes straight to the forward pass, unseen by the user's code.
+        together: The most tasks that a device takes at once.
+        direct: Whether only icljax's code sees the model, which may then be rewritten for speed.
     """
 
     devices: tuple[jax.Device, ...]

@@ -1,9 +1,11 @@
 """Many estimators, on many priors and context lengths, as rows."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from icljax._core import checks, text
 from icljax._core.types import Context, PyTree
+from icljax.analysis import Estimate
 from icljax.model import Transformer
 from icljax.priors import PriorLike
 
@@ -37,7 +39,7 @@ def table(
     contexts: Sequence[Context],
     baseline: str | None,
 ) -> Table:
-    """`score(model, prior, context, where)` gives estimates, on tasks that ignore the model."""
+    """Calls `score(model, prior, context, where)` for each case. `where` names it in messages."""
     models = model if are_estimators(model) else {"model": model}
     priors = prior if isinstance(prior, Mapping) else {"prior": prior}
     contexts = contexts.tolist() if hasattr(contexts, "tolist") else contexts
@@ -49,28 +51,26 @@ def table(
     baseline = next(iter(models)) if baseline is None else baseline
     checks.one_of("baseline", baseline, models)
     rows = Table()
-    for prior_name, prior in priors.items():
-        for context in contexts:
-            found = {}
-            for name, model in models.items():
-                where = f" of {name!r} on {prior_name!r} at context {context}"
-                try:
-                    found[name] = score(model, prior, context, where)
-                except ValueError as error:
-                    raise ValueError(f"In the scores{where}: {error}") from error
-            for name, estimates in found.items():
-                for metric, estimate in estimates.items():
-                    base = found[baseline].get(metric)
-                    gap = None if base is None else estimate - base
-                    rows.append(
-                        {
-                            "prior": prior_name,
-                            "context": context,
-                            "model": name,
-                            "metric": metric,
-                        }
-                        | {"mean": float(estimate.mean), "stderr": float(estimate.stderr)}
-                        | {"difference": gap and float(gap.mean)}
-                        | {"difference_stderr": gap and float(gap.stderr)}
-                    )
+    for (prior_name, prior), context in itertools.product(priors.items(), contexts):
+        found = {}
+        for name, model in models.items():
+            where = f" of {name!r} on {prior_name!r} at context {context}"
+            try:
+                found[name] = score(model, prior, context, where)
+            except ValueError as error:
+                raise ValueError(f"In the scores{where}: {error}") from error
+        for name, estimates in found.items():
+            for metric, estimate in estimates.items():
+                row = {"prior": prior_name, "context": context, "model": name, "metric": metric}
+                rows.append(row | _numbers(estimate, found[baseline].get(metric)))
     return rows
+
+
+def _numbers(estimate: Estimate, baseline: Estimate | None) -> dict[str, float | None]:
+    gap = None if baseline is None else estimate - baseline
+    return {
+        "mean": float(estimate.mean),
+        "stderr": float(estimate.stderr),
+        "difference": None if gap is None else float(gap.mean),
+        "difference_stderr": None if gap is None else float(gap.stderr),
+    }

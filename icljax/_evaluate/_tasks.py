@@ -66,11 +66,11 @@ def evaluate(
         shard: Split the weights over those devices too. A model that is split already stays so.
 
     Returns:
-        An `Estimate` for each metric. Unless all are functions of yours, "ok" holds the share of
-        predictions that were, and outside jit a warning says if any was not. For a model from
-        `init`, which flags a few of its own prior's prompts, it takes over 1% and one task. None is
-        left out of a score. A score against a posterior that is not ok is NaN. Given a dict of
-        models or of priors, or `contexts`, it returns a `train.Table` of them all.
+        An `Estimate` for each metric, or a `train.Table` of them if there is a dict of models or
+        of priors, or `contexts`. Unless every metric is a function of yours, "ok" holds the share
+        of predictions that were ok. The others stay in the scores, and outside jit a warning counts
+        them. A model from `init` flags a few of its own prior's prompts, so it warns only above 1%
+        plus one task. A score against a posterior that is not ok is NaN.
 
     >>> prior, key = icl.priors.Linear(dim=2, noise=0.1), jax.random.key(0)
     >>> shallow = icl.evaluate(key, icl.construct.least_squares(dim=2, depth=2), prior)
@@ -89,83 +89,73 @@ def evaluate(
         raise ValueError("shard=True needs devices, such as devices=jax.devices().")
     if contexts is not None and context != 64:
         raise ValueError("Give context or contexts, not both. Each of contexts may be a range.")
-    if (
-        _table.are_estimators(model)
-        or isinstance(prior, Mapping)
-        or contexts is not None
-        or baseline
-    ):
-
-        def score(
-            model: Estimator | PyTree, prior: PriorLike, context: Context, where: str
-        ) -> dict[str, Estimate]:
-            return _evaluate(
-                key, model, prior, tasks, context, queries, metrics, chosen, shard, where
-            )
-
-        return _table.table(
-            score, model, prior, [context] if contexts is None else contexts, baseline
-        )
-    return _evaluate(key, model, prior, tasks, context, queries, metrics, chosen, shard)
-
-
-def _evaluate(
-    key: PRNGKeyArray,
-    model: Estimator | PyTree,
-    prior: PriorLike,
-    tasks: int,
-    context: Context,
-    queries: int,
-    metrics: _Metrics | None,
-    devices: tuple[jax.Device, ...],
-    shard: bool,
-    where: str = "",
-) -> dict[str, Estimate]:
-    if isinstance(metrics, str):
-        metrics = [metrics]
+    tasks, queries = sizes.count("tasks", tasks, 2), sizes.count("queries", queries)
+    metrics = [metrics] if isinstance(metrics, str) else metrics
     named = metrics if isinstance(metrics, Mapping) else {name: name for name in metrics or ()}
     for metric in named.values():
         if not callable(metric):
             checks.one_of("A metric", metric, (*losses.NAMES, *losses.ONLY_METRICS))
-    prior = as_prior(prior)
+
+    def score(model: PyTree, prior: PriorLike, context: Context, where: str = "") -> dict:
+        drawn = as_prior(prior), tasks, sizes.context(context), queries
+        found = _checked_scores(
+            key, model, drawn, None if metrics is None else named, chosen, shard
+        )
+        ok = checks.known(found["ok"].values) if "ok" in found else None
+        if ok is not None and np.mean(1 - ok) > _flagged_by_chance(model, tasks):
+            warnings.warn(
+                f"{1 - ok.mean():.2%} of the predictions{where} were not ok, and are included in "
+                "the scores. Their diagnostics say why.",
+                RuntimeWarning,
+                stacklevel=5 if where else 4,
+            )
+        return found
+
+    compared = _table.are_estimators(model) or contexts is not None or baseline
+    if compared or isinstance(prior, Mapping):
+        contexts = [context] if contexts is None else contexts
+        return _table.table(score, model, prior, contexts, baseline)
+    return score(model, prior, context)
+
+
+def _checked_scores(
+    key: PRNGKeyArray,
+    model: Estimator | PyTree,
+    drawn: tuple[Prior, int, tuple[int, int], int],
+    metrics: Mapping[str, Loss] | None,
+    devices: tuple[jax.Device, ...],
+    shard: bool,
+) -> dict[str, Estimate]:
+    """Places the model on its devices, checks that the job is sound and will fit, and runs it."""
+    (prior, tasks, context, queries), named = drawn, metrics or {}
     direct = isinstance(model, Transformer) and not any(map(callable, named.values()))
     scores = _cached_scores if direct and is_built_in(prior) else scorer()
-    tasks, queries = sizes.count("tasks", tasks, 2), sizes.count("queries", queries)
-    model, context = as_pytree(model), sizes.context(context)
+    model = as_pytree(model)
     if not (traced := hardware.any_traced(key, model, prior)):
         shard |= spread.is_split(model)
         devices = devices or spread.sharing(model) or hardware.devices_of(model, key, prior)[:1]
         if len(devices) > 1 or devices != hardware.devices_of(model, key, prior):
             model = spread.send(model, spread.layout(model, devices, shard))
     plan = Plan(devices, shard, together(context[1] + queries), direct and not traced)
-    arguments = key, model, prior, tasks, context, queries, tuple(named.items()), metrics is None
-    program = scores.trace(*arguments, plan)
+    arguments = key, model, *drawn, tuple(named.items()), metrics is None, plan
+    program = scores.trace(*arguments)
     if not (traced := traced or hardware.any_traced(program.jaxpr.consts)):
         job = f"Scoring tasks={tasks} with context={context[1]} and queries={queries}"
         sizes.check_program(job, program, devices, "Lower one of them.")
     asked = {f"The metric {name!r}": metric for name, metric in named.items()}
     check(lambda model: model, model, prior, context, queries, asked or {"": None})
-    results = scores(*arguments, plan)
-    results = results if traced or len(devices) == 1 else spread.to_host(results)
-    ok = checks.known(results["ok"].values) if "ok" in results else None
-    if ok is not None and np.mean(1 - ok) > _flagged_by_chance(model, tasks):
-        warnings.warn(
-            f"{1 - ok.mean():.2%} of the predictions{where} were not ok, and are included in the "
-            "scores. Their diagnostics say why.",
-            RuntimeWarning,
-            stacklevel=6 if where else 4,
-        )
-    return results
+    results = scores(*arguments)
+    return results if traced or len(devices) == 1 else spread.to_host(results)
 
 
 def _flagged_by_chance(model: PyTree, tasks: int) -> float:
-    """A range that was measured on some of a prior's prompts leaves out a few of the others."""
+    """The share of flags to expect: a range measured on a sample leaves out a few new prompts."""
     measured = isinstance(model, Transformer) and model.embedding.ranges is not None
     return 0.01 + 1 / tasks if measured else 0.0
 
 
 def scorer() -> jax.stages.Wrapped:
-    """`_scores` with a cache of its own, since a user's function may read changing variables."""
+    """Jits `_scores` anew, since a user's function may read variables that have since changed."""
     return jax.jit(functools.partial(_scores), static_argnums=(3, 4, 5, 6, 7, 8))
 
 

@@ -54,7 +54,7 @@ def applicable(out: Prediction, task: Task) -> list[str]:
 
 
 def of_task(name: str, out: Prediction, task: Task, prior: Prior) -> Array:
-    """What one task gives to `estimate`."""
+    """One task's mean score, or for the calibration error its gap in each bin of confidence."""
     if name == "calibration_error":
         _check_kind(name, out, prior)
         return analysis.calibration_gaps(cast(Categorical, out), task.target)
@@ -62,7 +62,11 @@ def of_task(name: str, out: Prediction, task: Task, prior: Prior) -> Array:
 
 
 def estimate(metric: Loss, values: Array) -> analysis.Estimate:
-    """The calibration error pools the tasks first. Each then has its share of the pooled gaps."""
+    """The mean of `of_task` over tasks, with its standard error.
+
+    The calibration error is the size of the gaps after all the tasks are pooled. Each task
+    contributes its own gaps, with the signs of the pooled ones.
+    """
     if metric == "calibration_error":
         values = jnp.sum(values * jnp.sign(values.mean(axis=0, keepdims=True)), axis=1)
     return analysis.Estimate(values)
@@ -118,7 +122,7 @@ def _check_kind(name: str, out: Prediction, prior: Prior) -> None:
 
 
 def _marginal(out: Prediction) -> Prediction:
-    """A joint density is one number for all the queries, and a score has one for each."""
+    """Drops the covariance between queries, because each query is scored on its own."""
     if isinstance(out, JointGaussian):
         return Gaussian(out.mean, out.variance, out.diagnostics)
     return out

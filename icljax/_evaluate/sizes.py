@@ -9,23 +9,23 @@ from icljax._core.types import Context, PyTree
 from icljax.priors import context_range
 
 _PROMPTS = 8  # an evaluation or one step of training may be as much work as this many prompts
-_STEPS, _POINTS = (10**9, "steps"), (10**7, "points")
+# The largest value of each size that a run names, and what it counts.
 _LIMITS = {
-    "steps": _STEPS,
-    "steps_per_dispatch": _STEPS,
+    "steps": (10**9, "steps"),
+    "steps_per_dispatch": (10**9, "steps"),
     "batch_size": (10**7, "tasks a step"),
     "tasks": (10**8, "tasks"),
     "evaluate_tasks": (10**8, "tasks"),
-    "context": _POINTS,
-    "queries": _POINTS,
+    "context": (10**7, "points"),
+    "queries": (10**7, "points"),
     "dim": (10**6, "dimensions"),
 }
 
 
-def count(name: str, value: object, minimum: int = 1, owner: str = "") -> int:
-    """Checks an integer against the limit for its name."""
-    number, (most, unit) = checks.integer(owner + name, value, minimum), _LIMITS[name]
-    limits.check_count(f"{owner}{name}={number}", number, unit, most, "Lower it.")
+def count(name: str, value: object, minimum: int = 1) -> int:
+    """Checks an integer against the limit for the last word of its name."""
+    number, (most, unit) = checks.integer(name, value, minimum), _LIMITS[name.split()[-1]]
+    limits.check_count(f"{name}={number}", number, unit, most, "Lower it.")
     return number
 
 
@@ -45,9 +45,9 @@ def check_program(
     advice: str,
     besides: int = 0,
 ) -> None:
-    """Refuses a program that is too much work for each device, or would not fit beside `besides`.
+    """Refuses a program that is too much work for a device, or would not fit in its memory.
 
-    A run's steps are in a loop of no fixed length, so only one of them is counted.
+    `besides` is the bytes that are in use already. Of a training run, only one step is counted.
     """
     if jax.config.values["jax_disable_jit"]:
         return

@@ -13,7 +13,7 @@ import jax
 import icljax as icl
 from icljax import experiments
 from icljax._core.paths import as_path
-from icljax.cli import _demo, _errors, _train
+from icljax.cli import _demo, _errors
 
 __all__ = ["main"]
 
@@ -59,6 +59,8 @@ def _command(options: argparse.Namespace) -> None:
         _keep_compilations(cache)
         _reproduce(options)
     else:
+        from icljax.cli import _train  # pydantic and optax are slow to import
+
         out = as_path(options.out or Path("runs", options.config.stem))
         if options.distributed:
             jax.distributed.initialize()
@@ -68,7 +70,7 @@ def _command(options: argparse.Namespace) -> None:
 
 
 def _keep_compilations(folder: Path) -> None:
-    """So that a resumed job does not compile again. JAX's own settings come first."""
+    """Turns on JAX's compilation cache, unless the user has chosen a folder for it already."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(folder))
 

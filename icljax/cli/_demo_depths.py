@@ -55,6 +55,6 @@ def distance(model: icl.Transformer, prompt: icl.Prompt, exact: icl.Gaussian) ->
 
 @jax.jit
 def _moments(model: icl.Transformer, prompt: icl.Prompt) -> tuple[jax.Array, jax.Array]:
-    """Leaves the diagnostics uncompiled, since the error itself is measured."""
+    """Returns no diagnostics, so that they are not compiled. The demo measures the true error."""
     out = icl.predict(model, prompt)
     return out.mean, out.variance

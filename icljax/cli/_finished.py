@@ -1,6 +1,7 @@
 """Keeping `icljax train` from overwriting a different job's results, or a user's own files.
 
-Checkpoints say whose a folder is. Without them, its record of the job does.
+A folder's checkpoints show which job it belongs to. If the user has deleted them, the record in
+`icljax-job.json` does.
 """
 
 import contextlib
@@ -15,9 +16,10 @@ import numpy as np
 from icljax._core import outputs
 from icljax._core.paths import absolute, content, in_bucket, write_atomically
 from icljax._core.pytree import leaf_name
+from icljax.cli._parts import model_file
 from icljax.model import Transformer
 from icljax.storage import load, save
-from icljax.train import listed, load_checkpoint, saved
+from icljax.train import changed_settings, load_checkpoint, saved
 
 FORMAT, VERSION = "icljax-job", 1
 MODEL, LOG, CHECKPOINTS = "model.safetensors", "metrics.jsonl", "checkpoints"
@@ -35,12 +37,13 @@ _FREE = {  # settings that may change between attempts at one job
 }
 
 
-def describe(config: dict, source: Path | None, out: Path) -> dict:
-    """The record of a job. `source` is the model file that the job starts from, if any."""
+def describe(config: dict, folder: Path, out: Path) -> dict:
+    """The record of the job that a config describes. `folder` is where the config lies."""
     steps = config["train"]["steps"]
     tables = config | {"train": {k: v for k, v in config["train"].items() if k not in _FREE}}
     tables["optimizer"] = {"type": "default", "steps": steps} | config.get("optimizer", {})
-    if source is not None:
+    if config["model"]["type"] == "load":
+        source = model_file(folder, config["model"]["path"])
         if (out / MODEL).exists() and _same_file(source, out / MODEL):
             raise ValueError(f"This job would overwrite {source}, which it loads. Choose --out.")
         tables["model"] = {"type": "load", "file": hashlib.sha256(source.read_bytes()).hexdigest()}
@@ -67,24 +70,21 @@ def protect(out: Path, job: dict) -> bool:
     elif old["steps"] > job["steps"]:
         raise _refusal(out, f"it ran {old['steps']} steps, beyond steps={job['steps']}")
     elif not resumable and (changes := _changes(old["settings"], job["settings"])):
-        raise _refusal(out, listed(changes))  # with checkpoints, pretrain compares the two
+        raise _refusal(out, changes)  # with checkpoints, pretrain compares the two
     return True
 
 
 def finish(out: Path, job: dict, model: Transformer, replacing: bool) -> None:
-    """Writes the model and its record. It looks again, since files may have come meanwhile."""
+    """Writes the model and its record. It checks again for files that appeared during training."""
     _read_record(out / RECORD)
     with outputs.writing(out, [MODEL], trusted=replacing):
         write_atomically(out / RECORD, (json.dumps(job, indent=1) + "\n").encode())
         save(out / MODEL, model)
 
 
-def _changes(before: dict, now: dict) -> list[str]:
-    return [
-        f"{name} was {before.get(name, 'not given')} and is now {now.get(name, 'not given')}"
-        for name in before | now
-        if before.get(name) != now.get(name)
-    ]
+def _changes(before: dict, now: dict) -> str:
+    absent = dict.fromkeys(before | now, "not given")
+    return changed_settings(absent | before, absent | now)
 
 
 def _same_file(a: Path, b: Path) -> bool:

@@ -3,24 +3,15 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
 
 import jax
-from jaxtyping import PRNGKeyArray
 
 import icljax as icl
-from icljax._core import checks
 from icljax._core.limits import check_count
-from icljax._core.paths import as_path
 from icljax._core.pytree import leaf_name
 from icljax._evaluate import sizes
-from icljax.cli import _finished, _schema
+from icljax.cli import _finished, _parts, _schema
 from icljax.priors import context_range, population
-from icljax.train import layerwise, schedule
-
-if TYPE_CHECKING:
-    import optax
 
 # The largest value of each size under [prior] and [model]. `pretrain` checks its own.
 _LIMITS = {name: (10**6, name) for name in ("heads", "bins", "terms", "octaves", "levels")} | {
@@ -45,19 +36,26 @@ def run(path: Path, out: Path) -> None:
     settings = config["train"]
     shard = settings.get("shard", False)
     model_key, train_key, test_key = jax.random.split(jax.random.key(seed), 3)
-    with _section("prior", config):
-        prior = _prior(config["prior"])
-    with _section("model", config):
-        model = _model(model_key, config["model"], prior, path.parent, shard)
-        model = jax.block_until_ready(model)
+    model_key, head_key = jax.random.split(model_key)
     steps = sizes.count("steps", settings["steps"], 0)
-    with _section("optimizer", config):
-        optimizer = _optimizer(config.get("optimizer"), steps)
-    with _section("curriculum", config):
-        curriculum = (
-            icl.train.Curriculum(**config["curriculum"]) if "curriculum" in config else None
+    with _section("prior", config):
+        prior = _parts.build("prior", config["prior"])
+    with _section("model", config):
+        model = _parts.build(
+            "model",
+            config["model"],
+            key=model_key,
+            head_key=head_key,
+            run_prior=prior,
+            folder=path.parent,
+            devices=jax.devices() if shard else None,
         )
-    job = _finished.describe(config, _source(config["model"], path.parent), out)
+        jax.block_until_ready(model)
+    with _section("optimizer", config):
+        optimizer = _parts.build("optimizer", config.get("optimizer"), run_steps=steps)
+    with _section("curriculum", config):
+        curriculum = config.get("curriculum") and icl.train.Curriculum(**config["curriculum"])
+    job = _finished.describe(config, path.parent, out)
     replacing = _finished.protect(out, job)
     trained = icl.pretrain(
         train_key,
@@ -83,7 +81,7 @@ def run(path: Path, out: Path) -> None:
 
 @contextlib.contextmanager
 def _section(name: str, config: dict) -> Iterator[None]:
-    """Checks a table's sizes, and says of any error that it arose there."""
+    """Checks the sizes in a table, and adds the table's name to any error in the block."""
     leaves = jax.tree.leaves_with_path(config.get(name))
     counts = {leaf_name(path): v for path, v in leaves if leaf_name(path[-1:]) in _LIMITS}
     try:
@@ -96,75 +94,3 @@ def _section(name: str, config: dict) -> Iterator[None]:
     except Exception as error:
         error.add_note(f"In [{name}]{''.join(f', {k}={v}' for k, v in counts.items())}:")
         raise
-
-
-def _call(module: ModuleType, table: dict) -> Any:  # noqa: ANN401
-    """Calls what the table's type names, after building the tables inside it."""
-    arguments = {name: value for name, value in table.items() if name != "type"}
-    for name in arguments.keys() & {"kernel", "first", "second", "inputs"}:
-        arguments[name] = _call(icl.priors if name == "inputs" else icl.kernels, arguments[name])
-    return getattr(module, table["type"])(**arguments)
-
-
-def _prior(table: dict) -> icl.priors.Prior:
-    table = dict(table)
-    if "priors" in table:
-        table["priors"] = [_prior(part) for part in table["priors"]]
-    if isinstance(table.get("link"), dict):
-        table["link"] = _prior(table["link"])
-    if "prior" in table:
-        table["prior"] = _prior(table["prior"])
-    if "size" in table:
-        table["key"] = jax.random.key(table.pop("seed", 0))
-    return _call(icl.priors, table)
-
-
-def _source(table: dict, folder: Path) -> Path | None:
-    """The file that a [model] table loads."""
-    if table["type"] != "load":
-        return None
-    if "://" in table["path"]:
-        return as_path(table["path"])
-    return folder / Path(table["path"].replace("\\", "/")).expanduser()
-
-
-def _model(
-    key: PRNGKeyArray, table: dict, prior: icl.priors.Prior, folder: Path, shard: bool
-) -> icl.Transformer:
-    if source := _source(table, folder):
-        return icl.load(source)
-    if table["type"] != "init":
-        return _call(icl.construct, table)
-    key, head_key = jax.random.split(key)
-    head = table.get("head", {"type": "Point"})
-    if head["type"] == "Bins" and ("bins" in head) == ("edges" in head):
-        raise ValueError("A Bins head takes either bins or edges.")
-    if "bins" in head:
-        head = icl.heads.Bins.from_prior(
-            head_key, prior, head["bins"], tails=head.get("tails", True)
-        )
-    else:
-        head = _call(icl.heads, head)
-    return _call(
-        icl, table | {"key": key, "head": head, "devices": jax.devices() if shard else None}
-    )
-
-
-def _optimizer(table: dict | None, steps: int) -> "optax.GradientTransformation | None":
-    import optax
-
-    if table is None:
-        return None
-    if table.get("steps", steps) < steps:
-        raise ValueError(f"The schedule would reach 0 before the run's {steps} steps end.")
-    decay, steps = table.get("weight_decay", 0.0), table.get("steps", steps)
-    checks.nonnegative("weight_decay", decay)
-    if table["type"] == "muon":
-        rate = {name: table[name] for name in table.keys() & {"learning_rate"}}
-        optimizer = icl.train.muon(steps, weight_decay=decay, **rate)
-    else:
-        optimizer = optax.adamw(schedule(steps, table["learning_rate"]), weight_decay=decay)
-    if "clip" not in table:
-        return layerwise(optimizer)
-    checks.positive("clip", table["clip"])
-    return layerwise(optax.chain(optax.clip_by_global_norm(table["clip"]), optimizer))

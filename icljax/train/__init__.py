@@ -2,8 +2,9 @@
 
 from icljax._core.spread import use_all_cores
 from icljax._evaluate import Table
+from icljax.train._batches import Stream
 from icljax.train._checkpoint._files import saved
-from icljax.train._checkpoint._fingerprint import listed
+from icljax.train._checkpoint._fingerprint import changed_settings
 from icljax.train._checkpoint._folder import load_checkpoint
 from icljax.train._checkpoint._stored import Damaged
 from icljax.train._curriculum import Curriculum
@@ -23,6 +24,7 @@ __all__ = [
     "Recipe",
     "Run",
     "State",
+    "Stream",
     "Table",
     "load_checkpoint",
     "muon",

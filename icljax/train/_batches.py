@@ -10,12 +10,24 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import PRNGKeyArray
 
 from icljax._core import checks, spread
+from icljax._core.pytree import Pytree
 from icljax._core.types import PyTree
 from icljax.priors import Drawn, Prior
 from icljax.prompt import Prompt, Task
 
 _FIELDS, _OPTIONAL = ("x", "y", "query", "target"), ("mask", "truth")
 _AHEAD = 2  # batches on the devices, beyond the one in use
+IF_FRESH = "if the source never repeats itself, wrap it in train.Stream"
+
+
+class Stream(Pytree):
+    """Marks batches that never repeat, such as live data or a loader that shuffles with no seed.
+
+    A run on a stream resumes on whatever batch comes next. Any other run reads past the batches
+    that it has already taken, and is refused if they have changed.
+    """
+
+    batches: Iterable
 
 
 class Batch(Prior):
@@ -33,26 +45,26 @@ class Batch(Prior):
 
 
 def are_batches(source: object) -> bool:
-    return isinstance(source, Iterable) and not (callable(source) or hasattr(source, "sample"))
+    is_prior = callable(source) or hasattr(source, "sample")
+    return isinstance(source, Iterable | Stream) and not is_prior
 
 
 class Feed:
     """Reads batches, and sends each to the devices before it is needed.
 
     Attributes:
-        first, placed: The first batch, whole and as the devices share it.
-        fresh: Whether the user has said that the source never repeats itself.
+        first: The first batch, whole and on the host.
+        placed: The first batch, spread over the devices.
+        fresh: Whether the source is a `Stream`.
     """
 
-    def __init__(
-        self, source: Iterable, devices: Sequence[jax.Device], as_tasks: bool, fresh: bool
-    ):
+    def __init__(self, source: PyTree, devices: Sequence[jax.Device], as_tasks: bool):
         """Without `as_tasks`, a batch may be any pytree of arrays, and keeps its form."""
-        if isinstance(source, str | Mapping):
-            raise ValueError(
-                f"Expected a prior or an iterable of batches; got {type(source).__name__}."
-            )
-        self._devices, self._as_tasks, self.fresh = devices, as_tasks, fresh
+        self._devices, self._as_tasks, self.fresh = devices, as_tasks, isinstance(source, Stream)
+        source = source.batches if self.fresh else source
+        if isinstance(source, str | Mapping) or not are_batches(source):
+            wanted = "an iterable of batches" if self.fresh else "a prior or an iterable of batches"
+            raise ValueError(f"Expected {wanted}; got {type(source).__name__}.")
         items = enumerate(_epochs(source), start=1)
         if (first := next(items, None)) is None:
             raise ValueError("There are no batches. If they are an iterator, it has been used up.")
@@ -100,7 +112,7 @@ class Feed:
 
 
 def _epochs(source: Iterable) -> Iterator:
-    """An iterator is read once, and anything else over and over."""
+    """Reads an iterator once, and starts any other iterable again each time that it ends."""
     while True:
         empty = True
         for item in source:

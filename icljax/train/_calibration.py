@@ -1,20 +1,22 @@
-"""What a model from `init` learns of its prior without a gradient: its units and its range."""
+"""Measuring the scales and the range of a prior's data, which a model from `init` stores."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from icljax._core import checks
+from icljax._core.limits import check_memory
 from icljax._core.types import PyTree
+from icljax._evaluate import sizes
 from icljax.heads import Head
 from icljax.model import Embedding, Transformer
-from icljax.priors import population
+from icljax.priors import Drawn, population
 from icljax.prompt import Prompt, Task, keep
 from icljax.train._batches import Batch
 from icljax.train._recipe import Recipe
 
-CALIBRATION_TASKS = 256
-# A new task passes each of the eight limits that apply to it with a chance of at most 1 in this.
+_SCALE_TASKS = 256
+# A range has eight limits. A new task exceeds each with a chance of at most 1 in this number.
 _RANGE_TASKS = 2048
 
 
@@ -50,6 +52,14 @@ def calibrated(key: PRNGKeyArray, model: PyTree, recipe: Recipe) -> PyTree:
     return model.replace(embedding=widened(key, embedding))
 
 
+def check_room_to_calibrate(model: PyTree, task: Drawn, recipe: Recipe) -> None:
+    """A fresh model's scales are measured on many tasks, which are all in memory twice."""
+    if _is_standard(model) and not model.embedding.calibrated > 0:
+        shapes = f"context={recipe.context[1]} and queries={recipe.queries}"
+        needed = 2 * _SCALE_TASKS * sizes.nbytes(task)
+        check_memory(f"Measuring the prior's scales with {shapes}", needed, "Lower one of them.")
+
+
 def having_seen(model: PyTree, tasks: PyTree) -> PyTree:
     """Widens a model's range to hold a batch. Unlike a prior, batches cannot be measured ahead."""
     if not _is_standard(model) or not isinstance(tasks, Task):
@@ -63,7 +73,7 @@ def _holding(embedding: Embedding, head: Head, prompts: Prompt) -> Embedding:
 
 
 def without_ranges(params: PyTree) -> PyTree:
-    """The ranges are no weights, and an optimiser that decays or clips must not count them."""
+    """Drops the stored ranges, which an optimiser would otherwise decay or count in a norm."""
 
     def bare(node: PyTree) -> PyTree:
         return node.replace(ranges=None) if isinstance(node, Embedding) else node
@@ -83,7 +93,7 @@ def _measure(key: PRNGKeyArray, recipe: Recipe) -> dict[str, Array]:
         kept = jnp.append(keep(task.prompt), jnp.ones(len(task.target), bool))
         return jnp.column_stack([x, y]), kept
 
-    values, kept = jax.lax.map(points, jax.random.split(key, CALIBRATION_TASKS))
+    values, kept = jax.lax.map(points, jax.random.split(key, _SCALE_TASKS))
     kept = kept[..., None]
     values = jnp.where(kept, values, 0)
     origin = values[:1, -1:]  # measured from a real point, a constant column is exactly constant

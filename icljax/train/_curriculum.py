@@ -1,7 +1,7 @@
 """How training tasks grow harder."""
 
 import copy
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from icljax._core import checks
-from icljax._core.pytree import Pytree
+from icljax._core.pytree import Converted, Pytree, field
 from icljax._core.types import Count, Numbers
 from icljax._evaluate import sizes
 from icljax.priors import FunctionPrior, Logistic, Mixture, Prior, Tabular
@@ -31,25 +31,15 @@ class Curriculum(Pytree):
     steps: Count
     context: Count | None = None
     dim: Count | None = None
-    weights: Float[Array, " priors"] | None = None
-
-    if TYPE_CHECKING:
-
-        def __init__(
-            self,
-            steps: Count,
-            context: Count | None = None,
-            dim: Count | None = None,
-            weights: Numbers | None = None,
-        ): ...
+    weights: Converted[Numbers | None, Float[Array, " priors"] | None] = field(
+        converter=lambda _, weights: checks.weights(weights, len(weights)), default=None
+    )
 
     def __post_init__(self) -> None:
         for name in ("steps", "context", "dim"):
             value = getattr(self, name)
             if (value is not None or name == "steps") and checks.known(value) is not None:
-                sizes.count(name, value, owner="The curriculum's ")
-        if self.weights is not None:
-            self._set(weights=checks.weights(self.weights, len(self.weights)))
+                sizes.count(f"The curriculum's {name}", value)
 
     def _at(self, step: Count, prior: Prior, longest: int) -> tuple[Prior, Array | None]:
         """The prior and the longest context at a step."""
@@ -85,6 +75,7 @@ class Curriculum(Pytree):
 
 
 def _with(node: _Prior, **fields: Array) -> _Prior:
+    """Like `replace`, but skips the constructor, whose checks need known values."""
     node = copy.copy(node)
     node._set(**fields)
     return node

@@ -13,7 +13,7 @@ from icljax.train._step import Info, State, step
 def compiled_steps(most: int, layout: PyTree, everywhere: NamedSharding) -> jax.stages.Wrapped:
     """Compiles `(key, state, recipe, count) -> (state, infos)`, for any count up to `most`.
 
-    It takes over the state's memory, and ends early at a step that is not ok.
+    It reuses the memory of the state that it is given, and ends early at a step that is not ok.
     """
 
     def run(key: PRNGKeyArray, state: State, recipe: Recipe, count: Array) -> tuple[State, Info]:

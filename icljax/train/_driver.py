@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TypeAlias
 
 import jax
@@ -19,10 +18,9 @@ from icljax.model import Transformer, module_of, rolling
 from icljax.priors import population
 from icljax.prompt import Task
 from icljax.train import _dispatch
-from icljax.train._batches import Batch, Feed
-from icljax.train._checkpoint._fingerprint import IF_FRESH
-from icljax.train._checkpoint._folder import Checkpoints, different_run
-from icljax.train._checkpoint._stored import tree_checksum
+from icljax.train._batches import IF_FRESH, Batch, Feed
+from icljax.train._checkpoint import _checksum
+from icljax.train._checkpoint._folder import Checkpoints, History, different_run
 from icljax.train._recipe import Recipe
 from icljax.train._step import Info, State
 from icljax.train._trainable import select
@@ -58,6 +56,12 @@ class NonFiniteLoss(FloatingPointError):
 
 
 class Driver:
+    """Holds a run's state on the devices, and takes its steps there.
+
+    On the devices, the given `runs` of like layers are rolled into loops, which compile faster.
+    Checkpoints, callbacks and the result get the model with its layers apart again.
+    """
+
     def __init__(
         self,
         key: PRNGKeyArray,
@@ -67,45 +71,37 @@ class Driver:
         feed: Feed | None,
         runs: tuple[rolling.Run, ...],
     ):
-        """Compiles the step for a state with the shapes of `like`, if it will fit in memory.
-
-        On the devices, those `runs` of layers are rolled. Nothing outside sees them so.
-        """
-        self._runs = runs
-        self.losses: list[float] = []
-        self._batches: list[int] = []  # the checksum of each that a step has taken
-        self._evaluations: list[dict] = []
+        """Compiles up to `most` steps for a state with the shapes of `like`, if they will fit."""
+        self.history, self._began, self._norm = History(), time.monotonic(), 0.0
         self._checkpoints: Checkpoints | None = None
-        self._most, self._began, self._norm = most, time.monotonic(), 0.0
+        self._most, self._feed, self._runs = most, feed, runs
         self._layout = spread.layout(like, recipe.devices, recipe.shard)
         everywhere = spread.layout(jnp.zeros(()), recipe.devices, False)
         self._run = _dispatch.compiled_steps(most, self._layout, everywhere)
-        self._constants = key, placed = spread.place((key, recipe), everywhere)
-        self._feed, self._one = feed, spread.place(np.int32(1), everywhere)
+        self._key, self._recipe, self._one = spread.place((key, recipe, np.int32(1)), everywhere)
         like = jax.tree.map(lambda a, where: a.update(sharding=where), like, self._layout)
+        placed = self._recipe.replace(prior=feed.placed) if feed else self._recipe
         weights = sum(leaf.size for leaf in jax.tree.leaves(like.params))
         sizes.check_program(
             f"Training {weights:,} weights with batch_size={recipe.batch_size}, "
             f"context={recipe.context[1]} and queries={recipe.queries}",
-            self._run.trace(
-                key, like, placed.replace(prior=feed.placed) if feed else placed, self._one
-            ),
+            self._run.trace(self._key, like, placed, self._one),
             recipe.devices,
             "Lower one of them, or the model's width or depth; or try remat or micro_batch.",
             besides=sizes.nbytes(like.params) // (len(recipe.devices) if recipe.shard else 1),
         )
-        # Traced, a constructor checks no values, so it takes whatever it took during training.
+        # Under jit a constructor checks no values, so it accepts whatever training has reached.
         self._build = jax.jit(recipe._model) if recipe.build else recipe._model
         self._held_out = recipe.replace(prior=population(recipe.prior))
         self._metrics, self._score = (("loss", self._held_out._loss),), scorer()
 
     @property
     def done(self) -> int:
-        return len(self.losses)
+        return len(self.history.losses)
 
     def begin(self, start: Callable[[PyTree], State], params: PyTree) -> None:
         params = rolling.roll(params, self._runs)
-        if self._held_out.shard:  # so that the optimiser's state is never whole either
+        if self._recipe.shard:  # so that no device ever holds the optimiser's whole state
             self._state = jax.jit(start, out_shardings=self._layout)(params)
         else:
             self._state = spread.place(start(params), self._layout)
@@ -114,30 +110,29 @@ class Driver:
         return _changed(self._state, rolling.unroll, self._runs)
 
     def resume(self, checkpoints: Checkpoints, steps: int) -> None:
+        """Continues from the latest checkpoint if there is one, and saves there from now on."""
         self._checkpoints = checkpoints
         if found := checkpoints.resume(self.unrolled(), steps):
-            state, history, self._evaluations = found
+            state, self.history = found
             self._state = jax.device_put(_changed(state, rolling.roll, self._runs), self._layout)
-            self.losses = history["losses"].tolist()
-            if self._feed is not None:
-                self._catch_up(self._feed, history.get("batches"), checkpoints.latest)
+            if self._feed and (reason := self._skip_batches(self._feed)):
+                raise different_run(checkpoints.latest, f"{reason} ({IF_FRESH})")
         checkpoints.begin()
 
-    def _catch_up(self, feed: Feed, before: np.ndarray | None, folder: Path | None) -> None:
-        """Reads past the batches that the run has taken, and checks that they are the same.
-
-        Checkpoints before version 4 have no checksums of them.
-        """
+    def _skip_batches(self, feed: Feed) -> str | None:
+        """Reads past the batches that the run has taken. If they have changed, it says how."""
+        before = self.history.batches  # an older checkpoint has no checksums
         if feed.fresh:
-            self._batches = [0] * self.done if before is None else before.tolist()
-            return
+            self.history.batches = before or [0] * self.done
+            return None
+        self.history.batches = sums = []
         for index, batch in enumerate(feed.take(self.done, self.done)):
-            self._batches.append(int(tree_checksum(batch)))
-            if before is not None and before[index] != self._batches[index]:
-                raise different_run(folder, f"batch {index + 1:,} differs ({IF_FRESH})")
-        if (count := len(self._batches)) < self.done:
-            reason = f"it took {self.done:,} batches, and these end after {count:,} ({IF_FRESH})"
-            raise different_run(folder, reason)
+            sums.append(int(_checksum.of_tree(batch)))
+            if before and before[index] != sums[index]:
+                return f"batch {index + 1:,} differs"
+        if len(sums) < self.done:
+            return f"it took {self.done:,} batches, and these end after {len(sums):,}"
+        return None
 
     def advance(self, count: int, left: int) -> None:
         """Takes up to `count` of the `left` steps, and waits only for the last."""
@@ -145,29 +140,29 @@ class Driver:
             self._checkpoints.check()
         if self._feed is not None:
             return self._advance_on(self._feed.take(count, left))
-        count, (key, recipe) = min(count, self._most), self._constants
-        self._state, infos = self._run(key, self._state, recipe, self._one * count)
+        count = min(count, self._most)
+        self._state, infos = self._run(self._key, self._state, self._recipe, self._one * count)
         self._note(*(np.asarray(array)[:count] for array in infos))
 
     def _advance_on(self, batches: Iterator[Batch]) -> None:
-        (key, recipe), infos, sums = self._constants, list[Info](), list[Array]()
+        infos, sums = list[Info](), list[Array]()
         with self._saving_on_error():
             try:
                 for batch in batches:
                     if self._checkpoints is not None:
-                        sums.append(tree_checksum(batch))
-                    steps = infos[-1].ok[0].astype(np.int32) if infos else self._one
-                    self._state, info = self._run(
-                        key, self._state, recipe.replace(prior=batch), steps
-                    )
+                        sums.append(_checksum.of_tree(batch))
+                    # After a step that failed, the device takes no more. The host need not wait.
+                    count = infos[-1].ok[0].astype(np.int32) if infos else self._one
+                    recipe = self._recipe.replace(prior=batch)
+                    self._state, info = self._run(self._key, self._state, recipe, count)
                     infos.append(info)
             finally:
-                self._batches += map(int, sums)
+                self.history.batches += map(int, sums)
                 if infos:
                     self._note(*map(np.concatenate, zip(*infos, strict=True)))
 
     def _note(self, losses: np.ndarray, norms: np.ndarray, ok: np.ndarray) -> None:
-        self.losses += losses[ok].tolist()
+        self.history.losses += losses[ok].tolist()
         self._norm = float(norms[-1])
         if not ok.all():
             raise self._failure(losses[ok.argmin()], norms[ok.argmin()])
@@ -175,7 +170,7 @@ class Driver:
     def record(self, window: int) -> dict:
         return {
             "step": self.done,
-            "loss": float(np.mean(self.losses[-((self.done - 1) % window + 1) :])),
+            "loss": float(np.mean(self.history.losses[-((self.done - 1) % window + 1) :])),
             "gradient_norm": self._norm,
             "seconds": round(time.monotonic() - self._began, 3),
         }
@@ -198,7 +193,7 @@ class Driver:
             name: {"mean": float(estimate.mean), "stderr": float(estimate.stderr)}
             for name, estimate in found.items()
         }
-        self._evaluations.append({"step": self.done} | record["evaluation"])
+        self.history.evaluations.append({"step": self.done} | record["evaluation"])
 
     def call(self, callback: Callback, record: dict) -> None:
         with self._saving_on_error():
@@ -216,10 +211,7 @@ class Driver:
 
     def save(self) -> None:
         if self._checkpoints is not None:
-            history = {"losses": np.array(self.losses)}
-            if self._feed is not None:
-                history["batches"] = np.array(self._batches[: self.done], np.uint32)
-            self._checkpoints.save(self.unrolled(), history, self._evaluations)
+            self._checkpoints.save(self.unrolled(), self.history)
 
     def end(self) -> None:
         if self._checkpoints is not None:
@@ -227,8 +219,8 @@ class Driver:
 
     def result(self) -> Run:
         params = spread.to_host(rolling.unroll(self._state.params, self._runs))
-        losses = jnp.asarray(np.array(self.losses))
-        return Run(module_of(self._build(params)), params, losses, tuple(self._evaluations))
+        losses = jnp.asarray(np.array(self.history.losses))
+        return Run(module_of(self._build(params)), params, losses, tuple(self.history.evaluations))
 
     def _failure(self, loss: float, norm: float) -> NonFiniteLoss:
         what = "loss" if not np.isfinite(loss) else "update" if np.isfinite(norm) else "gradient"
@@ -245,6 +237,7 @@ class Driver:
 
 
 def _changed(state: State, change: Callable, runs: tuple[rolling.Run, ...]) -> State:
+    """Rolls or unrolls a state. Layers are rolled only in a run where every weight trains."""
     if not runs:
         return state
     state = change(state, runs)

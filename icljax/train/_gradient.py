@@ -52,9 +52,10 @@ def of_slices(
     devices: Sequence[jax.Device],
     specs: tuple[PyTree, PyTree],
 ) -> tuple[Array, PyTree]:
-    """The same, where `specs` say how `params` and `fixed` are split.
+    """`value_and_grad` for weights that may be split: `specs` say how `params` and `fixed` are.
 
-    The loss gathers what is split, so its derivative has summed those parts over the devices.
+    The loss must gather each split array. The derivative of a gather sums over the devices, so
+    only the gradients of whole arrays are summed here.
     """
     sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(batch)}
     if len(sizes) != 1 or sizes & {(), (0,)}:

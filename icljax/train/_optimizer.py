@@ -68,7 +68,7 @@ def relative_adam(steps: int, learning_rate: Scalar = 3e-3) -> "optax.GradientTr
         return tuple(range(rolling.is_rolled(path), weight.ndim))
 
     def least_sizes(params: optax.Params) -> optax.OptState:
-        """An array that starts at zero must be able to leave it."""
+        """An array that starts at zero counts as having size 1, or it could never move."""
         return jax.tree.map_with_path(lambda p, w: (w == 0).all(axes(p, w)).astype(w.dtype), params)
 
     def scaled(path: tuple, update: Array, weight: Array, least: Array) -> Array:
@@ -90,7 +90,7 @@ def relative_adam(steps: int, learning_rate: Scalar = 3e-3) -> "optax.GradientTr
 
 
 def layerwise(optimizer: "optax.GradientTransformation") -> "optax.GradientTransformation":
-    """Notes that it takes the same steps when a model's like layers are stacked."""
+    """Marks an optimiser whose steps do not change when a model's layers are stacked in a loop."""
     _LAYERWISE.add(optimizer.update)
     return optimizer
 

@@ -4,29 +4,27 @@ import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Unpack
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from icljax._core import checks, hardware, spread
-from icljax._core.limits import check_memory
 from icljax._core.types import Context, PyTree
 from icljax._evaluate import sizes
 from icljax._evaluate.losses import Loss
-from icljax.model import Network, Transformer, as_network, is_plain, module_of, rolling
+from icljax.model import Network, as_network, is_plain, module_of, rolling
 from icljax.priors import Drawn, PriorLike
 from icljax.train import _dispatch, _optimizer, _report, _signals
-from icljax.train._batches import Feed, are_batches
-from icljax.train._calibration import CALIBRATION_TASKS
-from icljax.train._checkpoint._fingerprint import fingerprint, name_of
+from icljax.train._batches import Feed, Stream, are_batches
+from icljax.train._calibration import check_room_to_calibrate
+from icljax.train._checkpoint._fingerprint import fingerprint
 from icljax.train._checkpoint._folder import checkpoints
-from icljax.train._checks import check
 from icljax.train._curriculum import Curriculum
 from icljax.train._driver import Callback, Driver, Run
-from icljax.train._recipe import Recipe
+from icljax.train._recipe import Hardware, Recipe
 from icljax.train._step import State, floats, unchecked_start
 from icljax.train._trainable import Trainable, select
 
@@ -38,7 +36,7 @@ if TYPE_CHECKING:
 def pretrain(
     key: PRNGKeyArray,
     model: PyTree,
-    prior: PriorLike | Iterable,
+    prior: PriorLike | Iterable | Stream,
     steps: int = 1000,
     batch_size: int = 32,
     context: Context = 64,
@@ -49,22 +47,16 @@ def pretrain(
     trainable: Trainable = None,
     build: Callable | None = None,
     curriculum: Curriculum | None = None,
-    bfloat16: bool = False,
-    precision: str | None = None,
-    remat: bool = False,
-    micro_batch: int | None = None,
-    devices: Sequence[jax.Device] | None = None,
-    shard: bool = False,
     steps_per_dispatch: int = 10,
     checkpoint_dir: str | os.PathLike | None = None,
     checkpoint_every: int = 500,
-    fresh_batches: bool = False,
     evaluate_every: int | None = None,
     evaluate_tasks: int = 256,
     log: str | os.PathLike | None = None,
     log_every: int = 10,
     callback: Callback | None = None,
     progress: bool | None = None,
+    **options: Unpack[Hardware],
 ) -> Run:
     """Trains on tasks that are drawn on the device inside the compiled step, or on your batches.
 
@@ -72,15 +64,16 @@ def pretrain(
     or raise: a run that meets a non-finite number keeps its last weights, and its losses say so.
 
     Args:
-        key: Decides the tasks, whatever the devices.
+        key: Decides the tasks, which are the same on any devices.
         model: A `Transformer`; a Flax NNX, linen or Equinox module, or any pytree that is a
             function of a prompt; or with `build` or a loss of your own, any pytree of arrays.
         prior: A prior, or a function of (key, n, m). Or an iterable of batches, one for each step:
             a `Task` with the tasks on its first axis, (x, y, query, target), or a dict of those.
-        steps: Of the optimiser.
+            Wrap batches that never repeat in a `train.Stream`, so that the run can resume.
+        steps: How many steps the optimiser takes.
         batch_size: Tasks in each step, over all devices.
         context: A length, or (shortest, longest) to draw each task's uniformly.
-        queries: In each task.
+        queries: How many queries each task has.
         optimizer: Any optax optimiser. The default is `train.muon(steps)` for a model from
             `init`, `train.relative_adam(steps)` for a construction, and Adam otherwise. Its
             update is given the loss as `value`; a line search is not supported.
@@ -94,29 +87,19 @@ def pretrain(
         build: Makes the model from the pytree given as `model`, so that a constructor's own
             arguments train.
         curriculum: A `train.Curriculum`.
-        bfloat16: Run a standard model's blocks, or a module's matrix products, in bfloat16. The
-            weights and the optimiser keep their dtype.
-        precision: Of a standard model's or a module's float32 products during training: "highest",
-            "high" or "default". On a GPU, the last two are TF32. The default is the model's own.
-        remat: Recompute each block in the backward pass, to save memory.
-        micro_batch: How many tasks a device takes at once.
-        devices: Those that share each batch. The default is all of them.
-        shard: Split the weights, their gradients and the optimiser's state over the devices too.
-            `init(devices=)` makes a model that is split from the start.
-        steps_per_dispatch: Steps in each call to the device. Signals wait for its end.
+        steps_per_dispatch: Steps in each call to the device. Ctrl-C waits for the call to end.
         checkpoint_dir: A folder or a `gs://` URL to save in, in the background, and to resume from.
             SIGTERM and Ctrl-C save first.
         checkpoint_every: Steps between checkpoints. The last step is always saved.
-        fresh_batches: Say that your batches never repeat, as from a stream or a loader that
-            shuffles with no seed. The run then resumes on whatever comes next. Otherwise it reads
-            past the batches that it has taken, and is refused if they have changed.
         evaluate_every: Steps between evaluations, always on the same held-out tasks. For a `Pool`
             or `FixedPrompts`, they come from the prior behind it.
-        evaluate_tasks: How many of those.
+        evaluate_tasks: How many held-out tasks there are.
         log: A file or a `gs://` URL to which each record is appended as a line of JSON.
         log_every: Steps between records.
         callback: Called with each record and the model at that step.
         progress: Show a progress bar. The default is to show it on a terminal.
+        **options: How a step runs on the hardware: `devices`, `shard`, `micro_batch`, `remat`,
+            `bfloat16` and `precision`. They are described in `train.Recipe`.
 
     Raises:
         train.NonFiniteLoss: Names the step and the last checkpoint.
@@ -130,27 +113,23 @@ def pretrain(
     """
     checks.key(key)
     steps = sizes.count("steps", steps, 0)
-    periods = {"log_every": log_every, "checkpoint_every": checkpoint_every}
-    periods |= {} if evaluate_every is None else {"evaluate_every": evaluate_every}
-    for name, value in periods.items():
-        checks.integer(name, value)
+    periods = [
+        checks.integer("log_every", log_every),
+        checks.integer("checkpoint_every", checkpoint_every),
+    ]
+    if evaluate_every is not None:
+        periods.append(checks.integer("evaluate_every", evaluate_every))
     most = min(sizes.count("steps_per_dispatch", steps_per_dispatch), max(steps, 10))
     sizes.count("evaluate_tasks", evaluate_tasks, 2)
-    if devices is None and spread.in_a_mesh():  # under jit or vmap, so that mesh spreads the work
-        devices = jax.local_devices()[:1]
+    if options.get("devices") is None and spread.in_a_mesh():
+        options["devices"] = jax.local_devices()[:1]  # the caller's mesh spreads the work
     feed = None
     if are_batches(prior):
-        unused = {
-            "batch_size": batch_size != 32,
-            "context": context != 64,
-            "queries": queries != 16,
-        }
-        _refuse(unused | {"curriculum": curriculum}, "is up to the batches, so leave it out.")
+        given = {"batch_size": batch_size != 32, "context": context != 64, "queries": queries != 16}
+        _refuse(given | {"curriculum": curriculum}, "is up to the batches, so leave it out.")
         _refuse({"evaluate_every": evaluate_every}, "needs a prior. Score yours in a callback.")
-        feed = Feed(prior, spread.as_devices(devices), not callable(loss), fresh_batches)  # type: ignore[arg-type]
+        feed = Feed(prior, spread.as_devices(options.get("devices")), not callable(loss))
         prior, batch_size, most = feed.first, feed.first.size, 1
-    else:
-        _refuse({"fresh_batches": fresh_batches}, "is for an iterable of batches, not a prior.")
     recipe = Recipe(
         prior,  # type: ignore[arg-type]
         _optimizer.default(model, steps) if optimizer is None else optimizer,
@@ -160,86 +139,83 @@ def pretrain(
         loss=loss,
         build=build,
         curriculum=curriculum,
-        micro_batch=micro_batch,
-        remat=remat,
-        bfloat16=bfloat16,
-        devices=devices,
-        shard=shard,
-        precision=precision,
+        **options,
     )
     start_key, train_key = jax.random.split(key)
     model, recipe = _taken_apart(start_key, model, recipe)
-    begin = functools.partial(unchecked_start, start_key, recipe=recipe, trainable=trainable)
+    start = functools.partial(unchecked_start, start_key, recipe=recipe, trainable=trainable)
     runs = _runs(model, recipe, trainable)
-    if shard and not hardware.any_traced(key, model, recipe):
-        model = jax.tree.map(lambda a: a if hasattr(a, "shape") else jnp.asarray(a), model)
-        model = spread.send(model, spread.layout(model, recipe.devices, shard))
-        _warn_if_whole(model, len(recipe.devices))
-
-    def first_state() -> State:
-        return begin(rolling.roll(model, runs))
-
-    like, task, constants = _shapes(train_key, first_state, recipe)
+    if recipe.shard and not hardware.any_traced(key, model, recipe):
+        model = _sharded(model, recipe)
+    like, task, constants = _shapes(train_key, lambda: start(rolling.roll(model, runs)), recipe)
 
     if hardware.any_traced(key, model, recipe, constants):
-        host: dict[str, object] = {"checkpoint_dir": checkpoint_dir, "log": log}
-        host |= {"evaluate_every": evaluate_every}
-        host |= {"callback": callback, "shard": shard, "An iterable of batches": feed}
-        _refuse(host, "needs the host, so it cannot be used under vmap or jit.")
-        check(model, recipe, trainable)
-        state, infos = _dispatch.scanned_steps(train_key, first_state(), recipe, steps)
-        losses = jnp.where(infos.ok, infos.loss, jnp.nan)
-        params = rolling.unroll(state.params, runs)
+        on_the_host = {
+            "checkpoint_dir": checkpoint_dir,
+            "log": log,
+            "evaluate_every": evaluate_every,
+            "callback": callback,
+            "shard": recipe.shard,
+            "An iterable of batches": feed,
+        }
+        _refuse(on_the_host, "needs the host, so it cannot be used under vmap or jit.")
+        recipe._check(model, select(model, trainable))
+        state = start(rolling.roll(model, runs))
+        state, infos = _dispatch.scanned_steps(train_key, state, recipe, steps)
+        params, losses = (
+            rolling.unroll(state.params, runs),
+            jnp.where(infos.ok, infos.loss, jnp.nan),
+        )
         return Run(module_of(recipe._model(params)), params, losses)
 
-    _check_calibration(model, task, recipe)
+    check_room_to_calibrate(model, task, recipe)
     with contextlib.ExitStack() as stack:
-        should_stop: Callable[[], bool] = bool
-        if distributed := jax.distributed.is_initialized():  # the processes must stop together
-            should_stop = stack.enter_context(_signals.deferred())
-        with _report.compiling(progress):
-            driver = Driver(train_key, like, recipe, most, feed, runs)
-            check(model, recipe, trainable)  # only now is it known that the tasks fit in memory
-            driver.begin(begin, model)
-        run_name = None
+        # Several processes must stop together even while they compile, or if they save nothing.
+        distributed = jax.distributed.is_initialized()
+        should_stop = stack.enter_context(_signals.deferred()) if distributed else lambda: False
+        show = stack.enter_context(_report.progress_bar(progress, steps))
+        driver = Driver(train_key, like, recipe, most, feed, runs)
+        recipe._check(model, select(model, trainable))  # now the tasks are known to fit in memory
+        driver.begin(start, model)
+        name = None
         if checkpoint_dir is not None:
             state = driver.unrolled()
             if feed:  # a fresh model's scales come from the first batch, which may differ next time
-                given = jax.tree.map(jnp.asarray, model)
-                state = state.replace(params=given, trainable=select(given, trainable))
-            scheduled = steps if optimizer is None else None
-            config = fingerprint(key, state, recipe, scheduled, runs, fresh_batches)
+                params = jax.tree.map(jnp.asarray, model)
+                state = state.replace(params=params, trainable=select(params, trainable))
+            scheduled, fresh = steps if optimizer is None else None, bool(feed and feed.fresh)
+            identity = fingerprint(key, state, recipe, scheduled, runs, fresh)
             del state
-            run_name = name_of(checkpoint_dir, config)
             should_stop = should_stop if distributed else stack.enter_context(_signals.deferred())
-            driver.resume(stack.enter_context(checkpoints(checkpoint_dir, config)), steps)
-        write = stack.enter_context(_report.json_lines(log, run_name, driver.done))
-        show = stack.enter_context(_report.progress_bar(progress, driver.done, steps))
+            folder = stack.enter_context(checkpoints(checkpoint_dir, identity))
+            driver.resume(folder, steps)
+            name = folder.name
+        write = stack.enter_context(_report.json_lines(log, name, driver.done))
+
+        def due(period: int | None) -> bool:
+            return period is not None and (driver.done % period == 0 or driver.done == steps)
+
         while driver.done < steps and not should_stop():
             before, left = driver.done, steps - driver.done
-            count = min(left, steps_per_dispatch, *(p - before % p for p in periods.values()))
-            driver.advance(count, left)
+            driver.advance(min(left, steps_per_dispatch, *(p - before % p for p in periods)), left)
             if driver.done == before:
                 text = f"The batches ran out after {before:,} of {steps:,} steps."
                 warnings.warn(text, RuntimeWarning, stacklevel=3)
                 break
-            due = {
-                name for name, p in periods.items() if driver.done % p == 0 or driver.done == steps
-            }
-            show(driver.done, driver.losses[-1])
-            record = driver.record(log_every) if due & {"log_every", "evaluate_every"} else None
-            if record and "evaluate_every" in due:
+            show(driver.done, driver.history.losses[-1])
+            record = driver.record(log_every)
+            if due(evaluate_every):
                 driver.evaluate(key, evaluate_tasks, record)
-            if record:
+            if logged := due(log_every) or due(evaluate_every):
                 write(record)
-            if "checkpoint_every" in due:
+            if due(checkpoint_every):
                 driver.save()
-            if record and callback is not None:
+            if logged and callback is not None:
                 driver.call(callback, record)
         driver.save()
         run = driver.result()
         driver.end()
-        should_stop()  # a signal in the last step reaches every process too
+        should_stop()  # so that a signal in the last step reaches every process too
         return run
 
 
@@ -250,7 +226,11 @@ def _refuse(arguments: Mapping[str, object], reason: str) -> None:
 
 
 def _taken_apart(key: PRNGKeyArray, model: PyTree, recipe: Recipe) -> tuple[PyTree, Recipe]:
-    """A module's weights, and a recipe that builds it. A tree of numbers may go to a loss whole."""
+    """Splits a Flax or Equinox module into its weights, and a recipe whose `build` restores it.
+
+    Any other model comes back unchanged. So does a module that holds only numbers if the loss is
+    the user's, which is then given the module itself.
+    """
 
     def example() -> tuple:
         task = recipe.task(key)
@@ -268,7 +248,10 @@ def _taken_apart(key: PRNGKeyArray, model: PyTree, recipe: Recipe) -> tuple[PyTr
     return model, recipe
 
 
-def _warn_if_whole(model: PyTree, devices: int) -> None:
+def _sharded(model: PyTree, recipe: Recipe) -> PyTree:
+    """Splits the weights over the devices, and warns if most of them cannot be split."""
+    model = jax.tree.map(lambda a: a if hasattr(a, "shape") else jnp.asarray(a), model)
+    devices = len(recipe.devices)
     large = [leaf for leaf in jax.tree.leaves(model) if leaf.size >= spread.LEAST_TO_SHARD]
     whole = [leaf for leaf in large if spread.split_axis(leaf, devices) not in (-1, -2)]
     if devices > 1 and 2 * sizes.nbytes(whole) > sizes.nbytes(large):
@@ -277,16 +260,23 @@ def _warn_if_whole(model: PyTree, devices: int) -> None:
             f"them whole. Make the width a multiple of {devices}."
         )
         warnings.warn(text, RuntimeWarning, stacklevel=4)
+    return spread.send(model, spread.layout(model, recipe.devices, True))
 
 
 def _runs(model: PyTree, recipe: Recipe, trainable: Trainable) -> tuple[rolling.Run, ...]:
-    """The layers that train as stacks. A user's loss, optimiser or names might tell them apart."""
+    """The runs of like layers to roll into loops.
+
+    There are none if the user's loss, optimiser or `trainable` might treat those layers unequally.
+    """
     alike = recipe._is_direct(model) and trainable is None
     return rolling.runs(model) if alike and _optimizer.is_layerwise(recipe.optimizer) else ()
 
 
 def _shapes(key: PRNGKeyArray, first_state: Callable, recipe: Recipe) -> tuple[State, Drawn, list]:
-    """The shapes of the state and of a task, and what a step closes over. Nothing is computed."""
+    """The shapes of the state and of a task, and the arrays that a step's functions close over.
+
+    Those arrays show whether the call is under `vmap`, as when only a learning rate is mapped.
+    """
 
     def closures() -> tuple:
         state = first_state()
@@ -297,12 +287,3 @@ def _shapes(key: PRNGKeyArray, first_state: Callable, recipe: Recipe) -> tuple[S
 
     program, (like, task, *_) = jax.make_jaxpr(closures, return_shape=True)()
     return like, task, program.consts
-
-
-def _check_calibration(model: PyTree, task: Drawn, recipe: Recipe) -> None:
-    """A fresh model's scales are measured on many tasks at once, which are then copied."""
-    flag = model.embedding.calibrated if isinstance(model, Transformer) else None
-    if flag is not None and not flag > 0:
-        shapes = f"context={recipe.context[1]} and queries={recipe.queries}"
-        needed = 2 * CALIBRATION_TASKS * sizes.nbytes(task)
-        check_memory(f"Measuring the prior's scales with {shapes}", needed, "Lower one of them.")

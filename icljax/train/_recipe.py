@@ -1,16 +1,16 @@
 """Everything about a training step except its weights and its key."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypedDict
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from icljax._core import checks, spread
-from icljax._core.pytree import Pytree, static
+from icljax._core.pytree import Converted, Pytree, field, static
 from icljax._core.types import Context, Count, PyTree
-from icljax._evaluate import losses, sizes
+from icljax._evaluate import check, losses, sizes
 from icljax._evaluate.losses import Loss
 from icljax.model import PRECISIONS, Transformer, function_of, fusing
 from icljax.priors import Drawn, Prior, PriorLike, as_prior, draw
@@ -20,52 +20,51 @@ if TYPE_CHECKING:
     import optax
 
 
-class Recipe(Pytree):
-    """What `step` does. The fields are the arguments of `icljax.pretrain` with the same names."""
+class Hardware(TypedDict, total=False):
+    """The fields of `Recipe` that say how a step runs on the devices."""
 
-    prior: Prior
+    devices: Sequence[jax.Device] | None
+    shard: bool
+    micro_batch: int | None
+    remat: bool
+    bfloat16: bool
+    precision: str | None
+
+
+class Recipe(Pytree):
+    """What `step` does. The fields are the arguments of `icljax.pretrain` with the same names.
+
+    Attributes:
+        devices: Those that share each batch. The default is all of them.
+        shard: Split the weights, their gradients and the optimiser's state over the devices too.
+            `init(devices=)` makes a model that is split from the start.
+        micro_batch: How many tasks a device takes at once.
+        remat: Recompute each block in the backward pass, to save memory.
+        bfloat16: Run a standard model's blocks, or a module's matrix products, in bfloat16. The
+            weights and the optimiser keep their dtype.
+        precision: That of a standard model's or a module's float32 products: "highest", "high" or
+            "default". On a GPU, the last two are TF32. The default is the model's own.
+    """
+
+    prior: Converted[PriorLike, Prior] = field(converter=lambda _, prior: as_prior(prior))
     optimizer: "optax.GradientTransformation" = static()
-    batch_size: int = static(default=32)
-    context: tuple[int, int] = static(default=64)
-    queries: int = static(default=16)
+    batch_size: int = field(converter=sizes.count, default=32, static=True)
+    context: Converted[Context, tuple[int, int]] = field(
+        converter=lambda _, context: sizes.context(context), default=64, static=True
+    )
+    queries: int = field(converter=sizes.count, default=16, static=True)
     loss: Loss | None = static(default=None)
     build: Callable | None = static(default=None)
     curriculum: Curriculum | None = None
-    micro_batch: int | None = static(default=None)
+    micro_batch: int | None = field(converter=checks.integer, default=None, static=True)
     remat: bool = static(default=False)
     bfloat16: bool = static(default=False)
-    devices: tuple[jax.Device, ...] = static(default=None)
+    devices: Converted[Sequence[jax.Device] | None, tuple[jax.Device, ...]] = static(default=None)
     shard: bool = static(default=False)
     precision: str | None = static(default=None)
 
-    if TYPE_CHECKING:
-
-        def __init__(
-            self,
-            prior: PriorLike,
-            optimizer: optax.GradientTransformation,
-            batch_size: int = 32,
-            context: Context = 64,
-            queries: int = 16,
-            loss: Loss | None = None,
-            build: Callable | None = None,
-            curriculum: Curriculum | None = None,
-            micro_batch: int | None = None,
-            remat: bool = False,
-            bfloat16: bool = False,
-            devices: Sequence[jax.Device] | None = None,
-            shard: bool = False,
-            precision: str | None = None,
-        ): ...
-
     def __post_init__(self) -> None:
-        self._set(
-            prior=as_prior(self.prior),
-            batch_size=sizes.count("batch_size", self.batch_size),
-            context=sizes.context(self.context),
-            queries=sizes.count("queries", self.queries),
-            devices=spread.as_devices(self.devices),
-        )
+        self._set(devices=spread.as_devices(self.devices))
         if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
             raise ValueError(
                 f"optimizer must be an optax optimiser, such as optax.adam(1e-3); got "
@@ -80,8 +79,6 @@ class Recipe(Pytree):
         if self.curriculum is not None:
             checks.instance("curriculum", self.curriculum, Curriculum, "a train.Curriculum")
         checks.one_of("precision", self.precision, (None, *PRECISIONS))
-        if self.micro_batch is not None:
-            checks.integer("micro_batch", self.micro_batch)
 
     def task(self, key: PRNGKeyArray, step: Count | None = None) -> Drawn:
         """One training task, as drawn at `step`, or after the curriculum has ended."""
@@ -90,11 +87,19 @@ class Recipe(Pytree):
             prior, limit = self.curriculum._at(step, prior, self.context[1])
         return draw(key, prior, self.context, self.queries, limit)
 
+    def _check(self, params: PyTree, trainable: tuple[bool, ...]) -> None:
+        """Tries a few tasks, and refuses a run that would silently learn the wrong thing."""
+        shortest, longest = self.context
+        if self.curriculum is not None and self.curriculum.context is not None:
+            shortest = min(shortest, 1)  # it pads contexts, as a range of lengths does
+        tasks = self.prior, (shortest, longest), self.queries
+        check(self._model, params, *tasks, {"The loss": self.loss}, trainable)
+
     def _model(self, params: PyTree) -> PyTree:
         return params if self.build is None else self.build(params)
 
     def _is_direct(self, params: PyTree) -> bool:
-        """Whether the weights go straight to the forward pass, unseen by the user's code."""
+        """Whether only icljax's code sees the model, which may then be rewritten for speed."""
         return isinstance(params, Transformer) and not self.build and not callable(self.loss)
 
     def _update(
@@ -110,7 +115,7 @@ class Recipe(Pytree):
         return optimizer.update(gradient, state, params, **extras)
 
     def _loss(self, model: PyTree, task: Drawn, key: PRNGKeyArray | None = None) -> Array:
-        """A key turns on a module's dropout."""
+        """The loss on one task. With a key, a module's dropout is on."""
         model = function_of(model, key)
         if callable(self.loss):
             return self.loss(model, task)
@@ -125,8 +130,8 @@ class Recipe(Pytree):
             return self._loss(model if callable(self.loss) else fusing(model), task)
         precision = self.precision or jax.default_matmul_precision.value
         if self.bfloat16:
-            # The prompt keeps its digits, which raw units need. Beside it, a layer would promote
-            # bfloat16 weights to float32 again, so the products are asked for by name.
+            # The prompt stays in float32, because data in raw units need its digits. A layer would
+            # then promote the weights back to float32, so bfloat16 products are asked for too.
             model, precision = jax.tree.map(_halve, model), "BF16_BF16_F32"
         with jax.default_matmul_precision(precision):
             loss = (jax.checkpoint(self._loss) if self.remat else self._loss)(model, task, key)

@@ -20,21 +20,10 @@ from icljax._core.types import Json
 _UPLOAD_SECONDS = 5
 
 
-def compiling(show: bool | None) -> contextlib.AbstractContextManager:
-    """A spinner for the wait before the progress bar."""
-    if not _shown(show):
-        return contextlib.nullcontext()
-    from rich.console import Console
-
-    return Console(stderr=True).status("compiling")
-
-
 @contextlib.contextmanager
-def progress_bar(
-    show: bool | None, done: int, total: int
-) -> Iterator[Callable[[int, float], None]]:
+def progress_bar(show: bool | None, total: int) -> Iterator[Callable[[int, float], None]]:
     """Yields a function of (step, loss). By default the bar appears only on a terminal."""
-    if not _shown(show):
+    if jax.process_index() > 0 or not (sys.stderr.isatty() if show is None else show):
         yield lambda step, loss: None
         return
     from rich import progress
@@ -47,15 +36,21 @@ def progress_bar(
         "{task.description}",
     )
     with progress.Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as bar:
-        task = bar.add_task("", total=total, completed=done)
-        yield lambda step, loss: bar.update(task, completed=step, description=f"loss {loss:.4g}")
+        task = bar.add_task("compiling", total=total, start=False)
+
+        def update(step: int, loss: float) -> None:
+            if not bar.tasks[0].started:  # neither compiling nor resumed steps count in the speed
+                bar.reset(task, completed=step)
+            bar.update(task, completed=step, description=f"loss {loss:.4g}")
+
+        yield update
 
 
 @contextlib.contextmanager
 def json_lines(
     path: str | os.PathLike | None, run: str | None, resumed: int
 ) -> Iterator[Callable[[dict], None]]:
-    """Yields a function that appends a record. A run that can resume signs them with its name."""
+    """Yields a function that appends a record. A run that can resume adds its name to each."""
     if path is None or jax.process_index() > 0:
         yield lambda record: None
         return
@@ -75,7 +70,7 @@ def _appending(path: Path) -> Iterator[Callable[[str], None]]:
 
 @contextlib.contextmanager
 def _uploading(path: Path) -> Iterator[Callable[[str], None]]:
-    """An object cannot grow, so a thread replaces it every few seconds, and at the end."""
+    """A file in a bucket cannot be appended to, so a thread rewrites it every few seconds."""
     lines, ended = list[bytes](), threading.Event()
 
     def add(text: bytes) -> None:  # it reads again each time, since others may have added to it
@@ -103,10 +98,6 @@ def _uploading(path: Path) -> Iterator[Callable[[str], None]]:
         finally:
             ended.set()
         uploads.result()
-
-
-def _shown(show: bool | None) -> bool:
-    return jax.process_index() == 0 and (sys.stderr.isatty() if show is None else show)
 
 
 def _drop_repeats(path: Path, run: str | None, resumed: int) -> None:
@@ -137,7 +128,7 @@ def _drop_repeats(path: Path, run: str | None, resumed: int) -> None:
 
 
 def with_nulls(value: Json) -> Json:
-    """JSON has no NaN or infinity."""
+    """Replaces NaN and infinity, which JSON lacks, by None."""
     if isinstance(value, list):
         return [with_nulls(item) for item in value]
     if isinstance(value, dict):

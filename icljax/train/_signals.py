@@ -9,6 +9,7 @@ from types import FrameType
 
 import jax
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather, reached_preemption_sync_point
 
 _POLLS = itertools.count()  # JAX's preemption service wants them numbered in a row
 
@@ -31,10 +32,6 @@ def deferred() -> Iterator[Callable[[], bool]]:
     def should_stop() -> bool:
         if _caught_by_jax():
             received.append(signal.SIGTERM)
-        if jax.process_count() == 1:
-            return bool(received)
-        from jax.experimental.multihost_utils import process_allgather
-
         number = int(process_allgather(np.int32(max(received, default=0))).max())
         if number and not received:
             received.append(number)
@@ -55,11 +52,6 @@ def deferred() -> Iterator[Callable[[], bool]]:
 
 
 def _caught_by_jax() -> bool:
-    """From `jax.distributed.initialize` until our handler is in, SIGTERM goes to JAX's service."""
-    if not (
-        jax.distributed.is_initialized() and jax.config.values["jax_enable_preemption_service"]
-    ):
-        return False
-    from jax.experimental.multihost_utils import reached_preemption_sync_point
-
-    return reached_preemption_sync_point(next(_POLLS))
+    """Whether JAX's preemption service caught a SIGTERM before our handler was installed."""
+    is_on = jax.distributed.is_initialized() and jax.config.values["jax_enable_preemption_service"]
+    return is_on and reached_preemption_sync_point(next(_POLLS))

@@ -16,7 +16,6 @@ from icljax.model import gather, hoisted, with_hoisted
 from icljax.train import _trainable
 from icljax.train._batches import Batch
 from icljax.train._calibration import calibrated, having_seen, without_ranges
-from icljax.train._checks import check
 from icljax.train._gradient import of_slices
 from icljax.train._recipe import Recipe
 from icljax.train._trainable import Trainable
@@ -24,7 +23,7 @@ from icljax.train._trainable import Trainable
 if TYPE_CHECKING:
     import optax
 
-_DROPOUT = 0x64726F70  # keeps its key apart from those that draw the task
+_DROPOUT = 0x64726F70  # folded into a task's key to make the key for its dropout
 
 
 class State(Pytree):
@@ -62,14 +61,14 @@ def start(key: PRNGKeyArray, params: PyTree, recipe: Recipe, trainable: Trainabl
             varies and the prior's points come in an order.
     """
     state = unchecked_start(key, params, recipe, trainable)
-    check(params, recipe, trainable)
+    recipe._check(params, _trainable.select(params, trainable))
     return state
 
 
 def unchecked_start(
     key: PRNGKeyArray, params: PyTree, recipe: Recipe, trainable: Trainable = None
 ) -> State:
-    """For a caller that needs the state's shapes first, and calls `check` itself."""
+    """`start` without its trial on a few tasks, which must wait until they are known to fit."""
     checks.key(key)
     chosen = dict(zip(_paths(params), _trainable.select(params, trainable), strict=True))
     params = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), params)
@@ -151,7 +150,7 @@ def step(key: PRNGKeyArray, state: State, recipe: Recipe) -> tuple[State, Info]:
 
 
 def floats(tree: PyTree) -> PyTree:
-    """What the optimiser sees of the weights."""
+    """The leaves that the optimiser sees, with None in the place of integers and ranges."""
     tree = without_ranges(tree)
     return jax.tree.map(lambda a: a if jnp.issubdtype(a.dtype, jnp.floating) else None, tree)
 
@@ -168,7 +167,7 @@ def _built(params: PyTree, recipe: Recipe) -> list:
 
 
 def _loss_unit(params: PyTree, recipe: Recipe) -> Scalar:
-    """Dividing by this keeps an optimiser's epsilon and thresholds free of the labels' units."""
+    """The loss's scale. The optimiser sees the loss over this, so the labels' units cancel."""
     if not recipe._is_direct(params):
         return 1.0
     name, scale = recipe.loss or losses.default(params), params.embedding._label_units()[1]

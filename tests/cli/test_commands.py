@@ -1,4 +1,3 @@
-import inspect
 import io
 import json
 import os
@@ -13,7 +12,7 @@ import pytest
 
 import icljax as icl
 from icljax import cli
-from icljax.cli import _demo_depths, _schema, _sunspots, _train
+from icljax.cli import _demo_depths, _parts, _schema, _sunspots, _train
 
 ROOT = Path(__file__).parents[2]
 CONFIG = (ROOT / "tests/samples/config-v1.toml").read_text()
@@ -42,9 +41,15 @@ def test_train_runs_a_windows_file_then_resumes_then_refuses_a_change(capsys):
     ("old", "new", "message"),
     [
         ("batch_size", "batchsize", r"train.batchsize is not a setting. Did you mean batch_size\?"),
-        ("width = 8", 'width = "8"', "model.width must be an integer; got '8'"),
-        ("width = 8", "width = true", "model.width must be an integer"),
-        ('"RBF"', '"rbg"', r"priors\[0\].kernel.type cannot be 'rbg'. Did you mean RBF"),
+        ("width = 8", 'width = "8"', "model.width must be a valid integer; got '8'"),
+        ("width = 8", "width = true", "model.width must be a valid integer"),
+        ('"RBF"', '"rbg"', r"priors\[0\].kernel cannot have the type 'rbg'. Did you mean RBF"),
+        ('type = "init"', "", "model has no type. The choices are init, gp"),
+        ("[0.8, 1]", '[0.8, "1"]', r"lengthscale must be a number or a list of numbers; got \[0.8"),
+        ('{ type = "Bins", bins = 8 }', '"Bins"', "model.head must be a table; got 'Bins'"),
+        ("bins = 8", "tails = false", "either bins or edges"),
+        ("noise = 0.2", "", r"prior.priors\[0\].noise is missing"),
+        ('"init"', '"load"\npath = "C:\\Users"', "in single quotes"),
         ("[train]", "[training]", "train is missing"),
         ("noise = 0.2", "noise = -1", r"In \[prior\]: noise must be"),
         ("queries = 2", "queries = 0", "queries must be an integer of at least 1"),
@@ -62,24 +67,27 @@ def test_mistakes_are_named_before_anything_is_written(old, new, message, capsys
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.toml")), ids=lambda path: path.stem)
 def test_the_examples_are_valid(path):
     config = _schema.read(path)
-    prior = _train._prior(config["prior"])
-    assert _train._model(helpers.KEY, config["model"], prior, path.parent, False).dim == prior.dim
+    prior = _parts.build("prior", config["prior"])
+    context = {"key": helpers.KEY, "head_key": helpers.KEY, "run_prior": prior}
+    assert _parts.build("model", config["model"], **context).dim == prior.dim
 
 
-@pytest.mark.parametrize(
-    ("module", "tables"),
-    [
-        (icl.kernels, _schema.KERNEL),
-        (icl.priors, _schema.PRIOR | _schema.INPUTS),
-        (icl.construct, {name: _schema.MODEL[name] for name in ("gp", "least_squares")}),
-        (icl, {"init": _schema.MODEL["init"], "pretrain": _schema.TRAIN}),
-        (icl.train, {"Curriculum": _schema.CURRICULUM}),
-    ],
-)
-def test_each_key_of_a_config_is_an_argument(module, tables):
-    for name, table in tables.items():
-        arguments = inspect.signature(getattr(module, name)).parameters
-        assert {*table.required, *table.optional} - {"seed"} <= arguments.keys()
+def test_every_released_key_is_still_read():
+    """A table's keys follow its function's signature, so renaming an argument would break them."""
+    released = json.loads((ROOT / "tests/samples/config-v1-keys.json").read_text())
+    for name, keys in released.items():
+        table, kind = name.split(".")
+        required, optional = _schema._arguments(_parts.TYPES[table][kind])
+        assert set(required) <= set(keys["required"].split()), name
+        assert {*required, *optional} >= {*keys["required"].split(), *keys["optional"].split()}, (
+            name
+        )
+
+
+def test_a_config_loads_a_model_from_its_own_folder():
+    icl.save("jobs/models/first", model := icl.construct.least_squares(2, 2))
+    table = {"type": "load", "path": r"models\first"}
+    helpers.close(_parts.build("model", table, folder=Path("jobs")), model, 0)
 
 
 @pytest.mark.parametrize("case", [str.lower, str.upper])
@@ -118,7 +126,7 @@ frames = "coordinates"
 link = { type = "Besov", dim = 1, levels = 2, shift = [0.5] }
 """
     Path("job.toml").write_text(prior + CONFIG[CONFIG.index("[model]") :])
-    built = _train._prior(_schema.read(Path("job.toml"))["prior"])
+    built = _parts.build("prior", _schema.read(Path("job.toml"))["prior"])
     assert (built.frames.shape, built.link.shift.tolist()) == ((2, 2, 1), [0.5])
 
 
@@ -136,7 +144,7 @@ first = { type = "RationalQuadratic", alpha = 2, lengthscale = 5 }
 second = { type = "Periodic", period = [1, 3] }
 """
     Path("job.toml").write_text(prior + CONFIG[CONFIG.index("[model]") :])
-    built = _train._prior(_schema.read(Path("job.toml"))["prior"]).kernel
+    built = _parts.build("prior", _schema.read(Path("job.toml"))["prior"]).kernel
     kernel = 4 + icl.kernels.RationalQuadratic(5, 2) * icl.kernels.Periodic([1, 3])
     helpers.close(built(helpers.prompt().x), kernel(helpers.prompt().x), 0)
 
@@ -190,7 +198,7 @@ import sys, jax
 before = dict(jax.config.values)
 import icljax, icljax.cli
 assert all(jax.config.values[name] == value for name, value in before.items())
-assert not {"optax", "orbax", "matplotlib", "rich"} & sys.modules.keys()
+assert not {"optax", "orbax", "matplotlib", "rich", "pydantic"} & sys.modules.keys()
 icljax.use_all_cores(3)  # only possible while no backend has started
 print(len(jax.devices("cpu")))
 """

@@ -17,7 +17,7 @@ import pytest
 import icljax as icl
 from icljax import cli
 from icljax._core import outputs
-from icljax.cli import _schema, _train
+from icljax.cli import _parts, _schema, _train
 from icljax.experiments import _run
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -194,10 +194,10 @@ def test_a_size_past_its_limit_is_named_before_anything_is_written(old, new, mes
     ],
 )
 def test_any_error_is_one_line_unless_a_traceback_is_wanted(error, message, capsys, monkeypatch):
-    def fail(*_):
+    def fail(dim, depth):
         raise error
 
-    monkeypatch.setattr(_train, "_model", fail)
+    monkeypatch.setitem(_parts.TYPES["model"], "least_squares", fail)
     assert train() == 1
     assert message in line(capsys)
     with pytest.raises(type(error)):

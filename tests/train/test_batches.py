@@ -84,8 +84,8 @@ def test_a_bad_batch_is_named_and_the_run_resumes_after_the_batches_it_took():
 
 def test_a_fresh_model_takes_its_scales_from_the_data_and_resumes_after_a_shuffle():
     def run(seed, steps):
-        source = batches([32] * 2, seed, unit=1e5)
-        options = {"optimizer": SGD, "checkpoint_dir": "run", "fresh_batches": True}
+        source = icl.train.Stream(batches([32] * 2, seed, unit=1e5))
+        options = {"optimizer": SGD, "checkpoint_dir": "run"}
         return icl.pretrain(KEY, helpers.standard(depth=1), source, steps, **options)
 
     scale = run(0, 2).model.embedding.y_scale
@@ -119,7 +119,7 @@ def test_other_batches_or_another_loss_are_refused_finished_or_not():
     fit(PRICES, 4)
     cent = [*PRICES[:2], PRICES[2] + [0, 0.02], PRICES[3]]
     for source, steps, delta, message in [
-        (cent, 4, 1e3, "batch 3 differs.*fresh_batches=True"),
+        (cent, 4, 1e3, "batch 3 differs.*train.Stream"),
         ([2 * prices for prices in PRICES], 8, 1e3, "batch 1 differs"),
         (iter(PRICES[:3]), 4, 1e3, "it took 4 batches, and these end after 3"),
         (PRICES, 4, 2e3, "run: loss"),
@@ -127,7 +127,7 @@ def test_other_batches_or_another_loss_are_refused_finished_or_not():
         with pytest.raises(ValueError, match=message):
             fit(source, steps, delta)
     with pytest.raises(ValueError, match="run: loss"):
-        fit(PRICES[::-1], 8, 0.1, fresh_batches=True)
+        fit(icl.train.Stream(PRICES[::-1]), 8, 0.1)
     close(fit(PRICES, 6).losses, fit(PRICES, 6, checkpoint_dir=None).losses, 0)
 
 
@@ -166,7 +166,7 @@ def test_a_loss_of_your_own_takes_any_pytree():
     ("source", "options", "message"),
     [
         ([], {}, "no batches"),
-        (icl.priors.Linear(2), {"fresh_batches": True}, "not a prior"),
+        (icl.train.Stream(icl.priors.Linear(2)), {}, "Expected an iterable of batches; got Linear"),
         ("data.csv", {}, "iterable of batches; got str"),
         ([(np.ones((2, 3)), np.ones(2))], {}, "Batch 1: Expected an icljax.Task"),
         ([icl.priors.Linear(2).sample(KEY, 3, 3)], {}, "tasks on its first axis"),

@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import icljax as icl
-from icljax.train._checkpoint import _stored
+from icljax.train._checkpoint import _checksum, _stored
 
 SAMPLE = Path(__file__).parents[1] / "samples/checkpoint-v3"
 
@@ -57,7 +57,7 @@ def test_a_checksum_is_the_same_in_any_layout_and_sees_two_entries_swapped(dtype
     array = np.asarray(jax.numpy.asarray(np.arange(48).reshape(6, 8) * 1.7, dtype))
     split = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "a"), jax.P(None, "a"))
     swapped = array[:, [1, 0, *range(2, 8)]]
-    sums = [_stored._array_checksum(a) for a in (array, jax.device_put(array, split), swapped)]
+    sums = [_checksum.of_array(a) for a in (array, jax.device_put(array, split), swapped)]
     assert sums[0] == sums[1] != sums[2]
 
 

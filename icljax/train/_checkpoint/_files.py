@@ -1,14 +1,18 @@
 """Telling a run's checkpoints from the user's own files, in a folder that may hold both.
 
-A name proves nothing. A folder is a checkpoint only if its contents say so, and even then only the
-files that Orbax writes are ever moved or deleted. Orbax's `CheckpointManager` is not used because
-it goes by names alone, and deletes whole folders.
+A folder counts as a checkpoint only if its contents say so, and even then only the files that Orbax
+writes are ever moved or deleted. Orbax's `CheckpointManager` is not used because it deletes whole
+folders, with any file that the user has put in them, and finds half-written ones by name alone.
 """
 
+import contextlib
 import itertools
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+
+import jax
 
 from icljax._core.paths import content, in_bucket, write_atomically
 
@@ -25,7 +29,7 @@ _CLAIM, _CLAIM_TEXT = ".icljax-saving", b"icljax is writing the checkpoint of th
 
 
 def step_of(folder: Path) -> int:
-    """0 if no checkpoint could have this name."""
+    """The step in a folder's name, or 0 if no checkpoint could have that name."""
     return int(match[1]) if (match := _NAME.fullmatch(folder.name)) else 0
 
 
@@ -47,14 +51,14 @@ def is_finished(folder: Path) -> bool:
 
 
 def spelling(path: Path, attempt: int) -> Path:
-    """The path itself at first, and then the names that go round whatever has taken it."""
+    """The path itself for attempt 0, and after that other names to use if it is taken."""
     return path.with_name(f"{path.name}.icljax-{attempt}") if attempt else path
 
 
 def claim(folder: Path) -> int:
-    """Finds the first free `spelling`, and leaves a note beside it that a save has begun.
+    """Returns the first attempt whose `spelling` is free, and leaves a note that a save has begun.
 
-    After a kill, the note is the proof that a half-written folder is icljax's to delete.
+    If the process is killed, the note proves that the half-written folder is ours to delete.
     """
     taken = _taken(folder.parent)
 
@@ -101,12 +105,33 @@ def set_aside(folder: Path) -> None:
     remove(folder, to=folder.with_name(next(name for name in names if name not in taken)))
 
 
+@contextlib.contextmanager
+def only_writer(path: Path) -> Iterator[None]:
+    """Keeps a second run from deleting this one's checkpoints. The lock dies with the process."""
+    if os.name != "posix" or in_bucket(path) or jax.process_index() > 0:
+        yield
+        return
+    import fcntl
+
+    path.mkdir(parents=True, exist_ok=True)
+    names = (spelling(path / ".lock", attempt) for attempt in itertools.count())
+    # Nothing is written to it, so a file of the user's with that name serves as well.
+    with next(name for name in names if not name.is_dir()).open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"Another run is training in {path}.") from None
+        except OSError:  # some network file systems have no locks
+            pass
+        yield
+
+
 def _taken(directory: Path) -> set[str]:
     return {path.name.lower() for path in directory.glob("*")}  # some disks ignore case
 
 
 def _is_ours(folder: Path) -> bool:
-    """By its record, or if that is damaged, by Orbax's lists of its parts and of its arrays."""
+    """Whether icljax wrote it. If its record is damaged, Orbax's own metadata can tell."""
 
     def holds(name: str, pattern: bytes) -> bool:
         return bool(re.search(pattern, content(folder / name) or b""))
@@ -118,7 +143,7 @@ def _is_ours(folder: Path) -> bool:
 
 
 def _written(path: Path, folder: Path) -> Iterator[Path]:
-    """What Orbax made under a path, with each folder after its contents. It makes no links."""
+    """The paths that Orbax wrote, each folder after its contents. A link is never Orbax's."""
     name = "/".join(path.parts[len(folder.parts) :])
     name = name.replace(_TEMPORARY, "").removesuffix(".__lock")  # as they are while being written
     ours = _LAYOUT.fullmatch(name) if name else path.is_dir()

@@ -2,8 +2,10 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import errno
-import itertools
+import hashlib
+import json
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,46 +14,78 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.multihost_utils import assert_equal, broadcast_one_to_all
 
 from icljax import _codec
 from icljax._core import spread
-from icljax._core.paths import absolute, in_bucket
+from icljax._core.paths import absolute
 from icljax._core.pytree import leaf_name
 from icljax._core.types import PyTree
 from icljax.train._checkpoint import _files, _stored
 from icljax.train._checkpoint._files import saved, step_of
-from icljax.train._checkpoint._fingerprint import RANGES, differences, listed
+from icljax.train._checkpoint._fingerprint import difference
 from icljax.train._step import State
 
 _KEPT = 2
 _WRITING: set[concurrent.futures.Future] = set()  # this process's saves in the background
 
 
+@dataclasses.dataclass
+class History:
+    """What a checkpoint holds besides the state.
+
+    Attributes:
+        losses: One for each step taken.
+        batches: The checksum of each step's batch. There are none for a prior, or before version 4.
+        evaluations: The held-out scores.
+    """
+
+    losses: list[float] = dataclasses.field(default_factory=list)
+    batches: list[int] = dataclasses.field(default_factory=list)
+    evaluations: list[dict] = dataclasses.field(default_factory=list)
+
+
 class Checkpoints:
     """The `step_N` folders of one run. One at a time is written while the run goes on."""
 
-    def __init__(self, directory: Path, config: dict):
-        self._directory, self._config = directory, config
+    def __init__(self, directory: Path, fingerprint: dict):
+        self._directory, self._fingerprint = directory, fingerprint
         self._thread = concurrent.futures.ThreadPoolExecutor(1)
         self._writing: concurrent.futures.Future | None = None
         self._damaged: dict[Path, ValueError] = {}
-        self._step = 0
         self.latest: Path | None = None
 
-    def save(self, state: State, history: dict[str, np.ndarray], evaluations: list[dict]) -> None:
-        """`history` holds the arrays that have an entry for each step taken."""
+    @property
+    def name(self) -> str:
+        """Marks this run's records in a log. It is the same on each attempt."""
+        text = json.dumps([os.fspath(self._directory), self._fingerprint["settings"]])
+        return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+    @property
+    def _step(self) -> int:
+        return step_of(self.latest) if self.latest else 0
+
+    def save(self, state: State, history: History) -> None:
         self.wait()
-        if (step := len(history["losses"])) == self._step:
+        if (step := len(history.losses)) == self._step:
             return
         try:
             structure = _codec.encode(state.params)[0]
         except ValueError:  # a user's own pytree, which only the user's code can rebuild
             structure = None
-        run = {"config": self._config, "structure": structure, "evaluations": evaluations}
+        run = {
+            "config": self._fingerprint,
+            "structure": structure,
+            "evaluations": history.evaluations,
+        }
+        arrays = _named(state) | {"losses": np.array(history.losses)}
+        if history.batches:
+            arrays["batches"] = np.array(history.batches[:step], np.uint32)
         with self._saving(step):
             folder = self._directory / f"step_{step}"
-            folder = _files.spelling(folder, _of_first_process(lambda: _files.claim(folder)))
-            finish = _stored.write(folder, run, _named(state) | history)
+            attempt = _files.claim(folder) if jax.process_index() == 0 else 0
+            folder = _files.spelling(folder, int(broadcast_one_to_all(np.int32(attempt))))
+            finish = _stored.write(folder, run, arrays)
         self._writing = self._thread.submit(self._finish, folder, finish)
         _WRITING.add(self._writing)
         self._writing.add_done_callback(_WRITING.discard)
@@ -66,8 +100,8 @@ class Checkpoints:
         if writing is not None:
             writing.result()
 
-    def resume(self, like: State, steps: int) -> tuple[State, dict, list[dict]] | None:
-        """What `save` was given for the latest sound checkpoint, if any. It changes no file."""
+    def resume(self, like: State, steps: int) -> tuple[State, History] | None:
+        """Reads the latest checkpoint that is not damaged, if there is one. No file changes."""
         for folder in reversed(saved(self._directory)):
             try:
                 run, arrays = _stored.read_twice(folder)
@@ -79,21 +113,17 @@ class Checkpoints:
                 return None
             reasons = " ".join(map(str, self._damaged.values()))
             raise _stored.Damaged(f"{reasons} No checkpoint is sound. Start again in a new folder.")
-        if changes := differences(run["config"], self._config):
-            raise different_run(folder, listed(changes))
+        if reason := difference(run["config"], self._fingerprint):
+            raise different_run(folder, reason)
         if step_of(folder) > steps:
             raise ValueError(f"{folder} is already beyond steps={steps}.")
-        history = {"batches": arrays.pop("batches")} if "batches" in arrays else {}
-        state = _restored(folder, arrays, like)
-        self.latest, self._step = folder, step_of(folder)
-        return state, history | {"losses": arrays["losses"]}, run["evaluations"]
+        batches = arrays.pop("batches", np.zeros(0))
+        state, self.latest = _restored(folder, arrays, like), folder
+        return state, History(arrays["losses"].tolist(), batches.tolist(), run["evaluations"])
 
     def begin(self) -> None:
         """Readies the folder for saving, once the run is known to be the one that it holds."""
-        if jax.process_count() > 1:
-            from jax.experimental.multihost_utils import assert_equal
-
-            assert_equal(np.int32(self._step), "The processes read different checkpoints.")
+        assert_equal(np.int32(self._step), "The processes read different checkpoints.")
         for problem in self._damaged.values():
             message = f"{problem} It is kept under another name. Resuming from step_{self._step}."
             warnings.warn(message, RuntimeWarning, stacklevel=5)
@@ -112,7 +142,7 @@ class Checkpoints:
     def _finish(self, folder: Path, finish: Callable) -> None:
         with self._saving(step_of(folder)):
             finish()
-        self.latest, self._step = folder, step_of(folder)
+        self.latest = folder
         self._tidy()
 
     @contextlib.contextmanager
@@ -140,9 +170,9 @@ class Checkpoints:
         return None
 
     def _is_own(self, folder: Path) -> bool:
-        """Not if it is another run's, which the user has put here, or if it cannot say."""
+        """False for another run's checkpoint that the user has put here, and for a damaged one."""
         try:
-            return not differences(_stored.record(folder)["config"], self._config)
+            return not difference(_stored.record(folder)["config"], self._fingerprint)
         except ValueError:
             return False
 
@@ -155,7 +185,7 @@ def different_run(folder: Path | None, reason: str) -> ValueError:
 
 
 @contextlib.contextmanager
-def checkpoints(directory: str | os.PathLike, config: dict) -> Iterator[Checkpoints]:
+def checkpoints(directory: str | os.PathLike, fingerprint: dict) -> Iterator[Checkpoints]:
     path = absolute(directory)
     try:
         os.fspath(path).encode()
@@ -164,8 +194,8 @@ def checkpoints(directory: str | os.PathLike, config: dict) -> Iterator[Checkpoi
             f"Checkpoints need a path that Python reads as UTF-8, and {path} is not one. Set "
             "PYTHONUTF8=1, or choose another folder."
         ) from None
-    with _only_writer(path):
-        found = Checkpoints(path, config)
+    with _files.only_writer(path):
+        found = Checkpoints(path, fingerprint)
         try:
             yield found
         finally:
@@ -175,10 +205,9 @@ def checkpoints(directory: str | os.PathLike, config: dict) -> Iterator[Checkpoi
 def load_checkpoint(directory: str | os.PathLike, *, functions: _codec.Functions = None) -> PyTree:
     """The weights in a run's latest checkpoint, or in one `step_N` folder.
 
-    They are the model, or the argument of `build`.
-    A pytree with types of your own comes back as a dict from names to arrays. `functions`
-    is as in `icljax.load`. A damaged checkpoint raises `ValueError`. It first waits
-    for any that this process is still writing, so a callback sees its own step's.
+    They are the model, or the argument of `build`. A pytree with types of your own comes back as a
+    dict from names to arrays. `functions` is as in `icljax.load`. A damaged checkpoint raises
+    `ValueError`. If this process is still writing a checkpoint, the call waits for it.
     """
     concurrent.futures.wait(_WRITING.copy())
     path = absolute(directory)
@@ -202,54 +231,27 @@ def load_checkpoint(directory: str | os.PathLike, *, functions: _codec.Functions
     return weights if structure is None else _codec.decode(structure, weights, functions)
 
 
-def _of_first_process(choose: Callable[[], int]) -> int:
-    """Process 0 makes the choice, and the others wait to be told it."""
-    from jax.experimental.multihost_utils import broadcast_one_to_all
-
-    choice = choose() if jax.process_index() == 0 else 0
-    return int(broadcast_one_to_all(np.int32(choice))) if jax.process_count() > 1 else choice
-
-
 def _cause(error: Exception) -> str:
-    """Orbax buries a full disk in a page of text."""
+    """The error's text, or just its cause for a full disk, about which Orbax writes a page."""
     text, full = str(error), map(os.strerror, (errno.ENOSPC, errno.EDQUOT))
     return next((f"{cause}." for cause in full if cause in text), text)
-
-
-@contextlib.contextmanager
-def _only_writer(path: Path) -> Iterator[None]:
-    """Keeps a second run from deleting this one's checkpoints. The lock dies with the process."""
-    if os.name != "posix" or in_bucket(path) or jax.process_index() > 0:
-        yield
-        return
-    import fcntl
-
-    path.mkdir(parents=True, exist_ok=True)
-    names = (_files.spelling(path / ".lock", attempt) for attempt in itertools.count())
-    # Nothing is written to it, so a file of the user's with that name serves as well.
-    with next(name for name in names if not name.is_dir()).open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"Another run is training in {path}.") from None
-        except OSError:  # some network file systems have no locks
-            pass
-        yield
 
 
 def _is_key(array: jax.Array) -> bool:
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
-def _named(state: State) -> dict[str, jax.Array]:
+def _named(state: State) -> dict[str, jax.Array | np.ndarray]:
     leaves = jax.tree.leaves_with_path(state)
     return {leaf_name(p): jax.random.key_data(a) if _is_key(a) else a for p, a in leaves if a.size}
 
 
 def _restored(folder: Path, arrays: dict, like: State) -> State:
+    """The state that the arrays hold, with the structure and the layout of `like`."""
     # Checkpoints before version 4 have no ranges, so those that this attempt has measured stay.
-    arrays = {name: a for name, a in _named(like).items() if name.endswith(RANGES)} | arrays
-    wanted = {name: a.shape for name, a in _named(like).items()} | {"losses": (step_of(folder),)}
+    fresh = _named(like)
+    arrays = {name: a for name, a in fresh.items() if name.endswith("embedding.ranges")} | arrays
+    wanted = {name: a.shape for name, a in fresh.items()} | {"losses": (step_of(folder),)}
     if wrong := wanted.items() ^ {name: a.shape for name, a in arrays.items()}.items():
         raise ValueError(
             f"{folder} does not hold this run's arrays: {min(wrong)[0]} differs. Was it renamed, "
