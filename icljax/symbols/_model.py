@@ -1,4 +1,4 @@
-"""A trainable one-layer transformer over tokens, with identity multipliers."""
+"""Strings as token numbers, and the weights of a one-layer transformer that reads them."""
 
 import math
 from collections.abc import Mapping
@@ -8,25 +8,38 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from icljax import attention
 from icljax._core import checks
 from icljax._core.limits import check_memory
-from icljax._core.numerics import float_type, matmul
+from icljax._core.numerics import einsum, float_type
 from icljax._core.pytree import Pytree, static
-from icljax._core.types import Numbers
-from icljax.model import Norm
+from icljax._core.types import Numbers, Scalar
+from icljax.heads import Categorical
+from icljax.model import (
+    Attention,
+    Block,
+    Embedding,
+    FeedForward,
+    Norm,
+    Registers,
+    Transformer,
+    predict,
+)
 from icljax.priors import Prior
+from icljax.prompt import Prompt
 from icljax.symbols._data import pairs
 from icljax.symbols._templates import Text, checked, is_sign, substitution, tokens
 
 
 class Strings(Prior):
-    """Numbered strings. As a prior, a task is n of them, drawn with replacement.
+    """Strings as token numbers, with their answers. Make them with `tokenize`.
+
+    They are also a prior for `pretrain`, whose task is n of the strings, drawn with replacement.
 
     Attributes:
-        tokens: One string to a row.
-        classes: The number of the symbol to copy; or 1 for a label of +1, and 0 for −1.
-        copy: Which of those it is.
+        tokens: One string in each row.
+        classes: The right answer for each string. In a copying task it is a token's number.
+            Otherwise it is 1 for a label of +1, and 0 for −1.
+        copy: Whether the task is to copy a token.
     """
 
     tokens: Int[Array, "n length"]
@@ -57,15 +70,31 @@ def tokenize(labels: Mapping, strings: Mapping, vocabulary: Text) -> Strings:
     return Strings(jnp.array(rows), jnp.array(classes), not signs)
 
 
+class _Unlabelled(Categorical, tag="head.unlabelled"):
+    """Reads one logit per class, from a context whose tokens hold no labels."""
+
+    def encode(self, y: Array, shift: Scalar, scale: Scalar) -> Array:
+        return jnp.zeros((len(y), 0), y.dtype)
+
+
 class TokenModel(Pytree, tag="token_model"):
-    """Pre-norm attention and a GELU step, read at the last token. Make one with `init`.
+    """The weights of a one-layer `Transformer` that reads a string. Make them with `init`.
 
-    With X the normalised input, head h adds key_query[h]·X·Xᵀ to its scores, and the layer adds
-    Σ value_output[h]·Aₕ·X to its output (Boix-Adserà et al., arXiv 2310.09753). A multiplier that
-    is None is absent. Without a `readout`, the logits are inner products with the embeddings.
+    The layer is pre-norm attention and a GELU step, and the answer is read at the last token.
+    It has the identity multipliers of Boix-Adserà et al. (arXiv 2310.09753): with X the normalised
+    tokens, head h adds key_query[h]·X·Xᵀ to its scores, and value_output[h]·Aₕ·X to its output. A
+    multiplier that is None is left out. Without a `readout`, the logits are inner products with
+    the embeddings.
 
-    Each matrix has entries of size 1, and is divided by the root of its fan-in where it is used.
-    Adam then moves the multipliers as fast as the rest, before the matrices can memorise.
+    Each matrix is stored with entries of size 1, and is divided by the root of its fan-in where it
+    is used. Adam then moves the multipliers as fast as the rest, before the matrices can memorise.
+
+    `model(string)` is `predict(model.transformer, model.prompt(string))`, so `trace` and the
+    interventions work on those two:
+
+    >>> model = icl.symbols.init(jax.random.key(0), vocabulary=5, length=3, width=8, heads=2)
+    >>> icl.trace(model.transformer, model.prompt([3, 1, 3])).attention[0][0, :, -1, :3].shape
+    (2, 3)
     """
 
     embedding: Float[Array, "vocabulary width"]
@@ -80,31 +109,51 @@ class TokenModel(Pytree, tag="token_model"):
     key_query: Float[Array, " heads"] | None
     value_output: Float[Array, " heads"] | None
 
-    def __call__(self, string: Numbers) -> Float[Array, " classes"]:
-        """The logits for one string of token numbers. They are NaN if one is out of range."""
+    @property
+    def transformer(self) -> Transformer:
+        """These weights as a model, for the prompts that `prompt` makes."""
+        heads, width, size = self.query.shape
+        r, root = Registers(x=width), math.sqrt(width)
+
+        def per_head(left: Array, right: Array, multiplier: Array | None) -> Array:
+            """Each head's left·rightᵀ + multiplier·I, side by side."""
+            matrices = einsum("his,hjs->ihj", left, right) / width
+            if multiplier is not None:
+                matrices += jnp.eye(width, dtype=left.dtype)[:, None] * multiplier[None, :, None]
+            return matrices.reshape(width, heads * width)
+
+        # The keys and values are the tokens themselves, so that only the query is projected.
+        attention = Attention(
+            query=r.x @ per_head(self.query / math.sqrt(size), self.key, self.key_query),
+            key=r.x.tile(heads),
+            value=r.x.tile(heads),
+            output=r.x @ per_head(self.output, self.value, self.value_output),
+            kind="softmax",
+            heads=heads,
+        )
+        output = self.hidden_output.T / math.sqrt(len(self.hidden_output))
+        step = FeedForward(r.x @ (self.hidden / root), r.x @ output, activation="gelu")
+        block = Block(attention, feed_forward=step, attention_norm=Norm(), feed_forward_norm=Norm())
+        classes = self.embedding if self.readout is None else self.readout
+        readout, head = r.x @ (classes.T / root), _Unlabelled(len(classes))
+        # The stream is x alone, without the embedding's features `one` and `is_query`.
+        embedding = Embedding(width, projection=jnp.eye(width + 2, width, dtype=classes.dtype))
+        return Transformer(r, embedding, (block,), readout, head, norm=Norm(), shared=True)
+
+    def prompt(self, string: Numbers) -> Prompt:
+        """The embedded tokens as a context without labels, and the last of them as the query."""
         string = checks.real("string", string)
         if string.shape != self.positions.shape[:1] or string.dtype.kind not in "iu":
             raise ValueError(
                 f"Expected {len(self.positions)} token numbers; got {string.dtype} of shape "
                 f"{string.shape}. Use jax.vmap for a batch."
             )
-        rows = self.embedding.at[string].get(mode="fill", wrap_negative_indices=False)
-        z, norm = rows + self.positions, Norm()._apply
-        x, width = norm(z), z.shape[1]
+        x = self.embedding.at[string].get(mode="fill", wrap_negative_indices=False) + self.positions
+        return Prompt(x, jnp.zeros(len(x), x.dtype), query=x[-1:])
 
-        def head(
-            query: Array, key: Array, value: Array, output: Array, a: Array | None, b: Array | None
-        ) -> Array:
-            # The key's matrix moves to the query's side, so that only one token is projected.
-            q = _dense(_dense(x[-1:], query), key.T) / math.sqrt(width)
-            seen = attention.softmax(q if a is None else q + a * x[-1:], x, x)
-            out = matmul(_dense(seen, value), output.T) / math.sqrt(width)
-            return out if b is None else out + b * seen
-
-        weights = (self.query, self.key, self.value, self.output)
-        z = z[-1:] + jax.vmap(head)(*weights, self.key_query, self.value_output).sum(axis=0)
-        z += _dense(jax.nn.gelu(_dense(norm(z), self.hidden)), self.hidden_output)
-        return _dense(norm(z), (self.embedding if self.readout is None else self.readout).T)[0]
+    def __call__(self, string: Numbers) -> Float[Array, " classes"]:
+        """The logits for one string of token numbers. They are NaN if one is out of range."""
+        return predict(self.transformer, self.prompt(string)).logits[0]
 
     def loss(self, strings: Strings) -> Float[Array, ""]:
         """The mean cross-entropy. Pass `loss=TokenModel.loss` to `pretrain`."""
@@ -141,12 +190,12 @@ def init(
     Args:
         key: Seeds the weights.
         vocabulary: The number of tokens, those that training never sees included.
-        length: Of the strings.
-        width: Of the embeddings.
-        heads: Of the attention.
-        copy: Output a token. Otherwise, one of two classes.
+        length: The number of tokens in a string.
+        width: The size of an embedding.
+        heads: The number of attention heads.
+        copy: If True the answer is a token, and otherwise it is one of two classes.
         key_query, value_output: Whether to have each multiplier.
-        dtype: Of the weights.
+        dtype: The weights' floating-point type.
     """
     checks.key(key)
     sizes = {"vocabulary": vocabulary, "length": length, "width": width, "heads": heads}
@@ -176,7 +225,3 @@ def init(
         key_query=jnp.zeros(heads, dtype) if key_query else None,
         value_output=jnp.zeros(heads, dtype) if value_output else None,
     )
-
-
-def _dense(x: Array, matrix: Array) -> Array:
-    return matmul(x, matrix) / math.sqrt(len(matrix))
