@@ -43,7 +43,7 @@ def test_imports_point_one_way():
     for module, path in FILES.items():
         own = ORDER.index(module.split(".")[1])
         for target in imports(path):
-            root, part, *_ = [*target.split("."), "cli"]  # only the command may take the whole
+            root, part, *_ = [*target.split("."), "experiments"]  # the first to take the whole
             if (root == "icljax" and ORDER.index(part) > own) or target.startswith("jax._src"):
                 wrong.append((module, target))
     assert not wrong

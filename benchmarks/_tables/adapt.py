@@ -1,6 +1,6 @@
 """Of docs/papers/adaptivity.md."""
 
-from icljax.experiments._rows import where
+from icljax.experiments._report import where
 
 from .common import among, cell, listing, markdown, pivot, rows
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from icljax.experiments._rows import where
+from icljax.experiments._report import where
 
 RESULTS = Path(__file__).parents[1] / "results"
 

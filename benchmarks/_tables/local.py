@@ -1,6 +1,6 @@
 """Of docs/papers/local-polynomial.md."""
 
-from icljax.experiments._rows import where
+from icljax.experiments._report import where
 
 from .common import cell, listing, markdown, pivot, rows
 

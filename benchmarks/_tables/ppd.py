@@ -1,7 +1,7 @@
 """Of docs/papers/posterior-predictive.md."""
 
 from icljax.experiments._ppd import _published as published
-from icljax.experiments._rows import where
+from icljax.experiments._report import where
 
 from .common import estimate, experiment, flops, log, markdown, rows
 

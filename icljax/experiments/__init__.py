@@ -1,7 +1,11 @@
 """The experiments behind `icljax reproduce`, one file for each claim. None is public.
 
-An experiment's module has a docstring whose first line describes it, `PRESETS`, a function
-`run(key, config, out)` that returns tables of rows, and `draw(tables, figure)`.
+An experiment's module holds:
+
+- a docstring, whose first line describes it;
+- `PRESETS`, a `Settings` for each of "smoke", "cpu" and "paper";
+- `run(key, config, report)`, which adds rows to the tables of a `Report`;
+- `draw(tables, figure)`, which plots those tables.
 """
 
 from icljax.experiments._run import NAMES, PRESETS, SEED, module, reproduce

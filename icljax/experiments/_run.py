@@ -14,6 +14,7 @@ from icljax import __version__
 from icljax._core import checks, outputs
 from icljax._core.machine import machine
 from icljax._core.paths import write_atomically
+from icljax.experiments._report import Report
 from icljax.train import with_nulls
 
 NAMES = (
@@ -78,8 +79,8 @@ def _run(name: str, preset: str, out: Path, seed: int) -> None:
     from matplotlib.figure import Figure
 
     experiment, start = module(name), time.monotonic()
-    config = experiment.PRESETS[preset]
-    tables = experiment.run(jax.random.key(seed), config, out)
+    config, report = experiment.PRESETS[preset], Report(out)
+    experiment.run(jax.random.key(seed), config, report)
     result = {
         "format": FORMAT,
         "version": VERSION,
@@ -90,11 +91,11 @@ def _run(name: str, preset: str, out: Path, seed: int) -> None:
         "versions": {"icljax": __version__} | {name: version(name) for name in ("jax", "optax")},
         "hardware": machine(),
         "seconds": round(time.monotonic() - start),
-        "tables": with_nulls(tables),
+        "tables": with_nulls(dict(report.tables)),
     }
     write_atomically(out / "result.json", (json.dumps(result, indent=1) + "\n").encode())
     figure = Figure(figsize=(13, 3.8), layout="constrained")
-    experiment.draw(tables, figure)
+    experiment.draw(report.tables, figure)
     figure.savefig(out / f"{name}.png", dpi=100)
 
 

@@ -151,7 +151,8 @@ def test_a_released_result_is_read_and_a_new_one_has_all_its_fields(capsys, monk
     command = f"reproduce linear-gd --cores 4 --out {OUT}".split()
     assert cli.main([*command, "--seed", "1"]) == 2
     assert "seed was 2026 and is now 1" in line(capsys)
-    monkeypatch.setattr(_run.module("linear-gd"), "run", lambda *_: released["tables"])
+    experiment, tables = _run.module("linear-gd"), released["tables"]
+    monkeypatch.setattr(experiment, "run", lambda key, config, report: report.tables.update(tables))
     assert cli.main(command) == 0
     new = json.loads((OUT / "result.json").read_text())
     assert {k: type(new[k]) for k in released} == {k: type(v) for k, v in released.items()}

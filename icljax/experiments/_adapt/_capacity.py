@@ -1,25 +1,24 @@
 """The distance from the posterior mean, against the model's size and its number of prompts."""
 
 import dataclasses
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import jax
-from jaxtyping import PRNGKeyArray
+from jax import Array
+from matplotlib.figure import Figure
 
 from icljax import priors
-from icljax.experiments import _models
-from icljax.experiments._adapt import _scores as scores
 from icljax.experiments._adapt import _shared
-from icljax.experiments._adapt._shared import Training
-from icljax.experiments._rows import plot, row
+from icljax.experiments._adapt._shared import NOISE, Training
+from icljax.experiments._figures import panels, plot
+from icljax.experiments._report import Report, Row, Settings, size
+from icljax.experiments._tasks import (
+    means,
+    posteriors,
+    sample,
+)
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
-
-@dataclasses.dataclass(frozen=True)
-class Config:
+class Config(Settings):
     """`shapes` are widths and depths. The pools train a model of the shape in `training`."""
 
     training: Training
@@ -42,37 +41,31 @@ PRESETS = {
 }
 
 
-def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
+def run(key: Array, config: Config, report: Report) -> None:
     """As in the theorem, these models see only noisy labels."""
     train_key, pool_key, test_key = jax.random.split(key, 3)
     prior, keys = _shared.besov_mixture(config.levels), jax.random.split(test_key, config.tasks)
-    prompts = scores.tasks(prior, keys, config.training.bands[0][1]).prompt
-    oracle = scores.oracles(prior, prompts)
-    least = (oracle.variance - _shared.NOISE**2).mean(axis=1)
+    prompts = sample(prior, keys, config.training.bands[0][1]).prompt
+    oracle = posteriors(prior, prompts)
+    least = (oracle.variance - NOISE**2).mean(axis=1)
 
-    def trained(name: str, labels: dict, source: priors.Prior, plan: Training) -> dict:
-        start = _shared.start(train_key, plan, prior, config.cycles)
-        model, seconds = _shared.train(train_key, start, source, plan, out / name)
-        distance = ((_models.predictions(model, prompts).mean - oracle.mean) ** 2).mean(axis=1)
-        labels = labels | {"parameters": _models.parameters(model), "seconds": seconds}
-        return row(labels, {"distance": distance, "posterior_risk": least})
+    def add(table: str, name: str, labels: Row, source: priors.Prior, plan: Training) -> None:
+        start, folder = _shared.start(train_key, plan, prior, config.cycles), f"{name}/checkpoints"
+        model, seconds = _shared.train(train_key, start, source, plan, report, folder=folder)
+        distance = ((means(model, prompts) - oracle.mean) ** 2).mean(axis=1)
+        scores = {"distance": distance, "posterior_risk": least}
+        report.add(table, labels | size(model, seconds), scores)
 
-    sizes = []
     for width, depth in config.shapes:
         plan = dataclasses.replace(config.training, width=width, depth=depth, hidden=2 * width)
-        sizes.append(trained(f"width-{width}", {"width": width, "depth": depth}, prior, plan))
-    pools = [
-        trained(
-            f"pool-{n}", {"prompts": n}, priors.FixedPrompts(pool_key, prior, n), config.training
-        )
-        for n in config.pools
-    ]
-    return {"size": sizes, "prompts": pools}
+        add("size", f"width-{width}", {"width": width, "depth": depth}, prior, plan)
+    for n in config.pools:
+        pool = priors.FixedPrompts(pool_key, prior, n)
+        add("prompts", f"pool-{n}", {"prompts": n}, pool, config.training)
 
 
-def draw(tables: dict, figure: "Figure") -> None:
-    size, prompts = figure.subplots(1, 2, sharey=True)
-    for axes, rows, x in ((size, "size", "parameters"), (prompts, "prompts", "prompts")):
-        for y in ("distance", "posterior_risk") if tables[rows] else ():
-            plot(axes, tables[rows], x, y)
+def draw(tables: dict, figure: Figure) -> None:
+    for axes, (table, x) in panels(figure, [("size", "parameters"), ("prompts", "prompts")]):
+        for y in ("distance", "posterior_risk"):
+            plot(axes, tables[table], x, y)
         axes.set_ylabel("mean square")

@@ -1,28 +1,21 @@
 """The constructed and the shipped wavelet model under shifts of growing size."""
 
-import dataclasses
-import functools
-import itertools
-from pathlib import Path
-from typing import TYPE_CHECKING
-
 import jax
-from jaxtyping import PRNGKeyArray
+from jax import Array
+from matplotlib.figure import Figure
 
-from icljax import analysis, construct, priors, storage
-from icljax.distributions import GaussianMixture
+import icljax as icl
+from icljax import analysis, construct, priors
 from icljax.experiments._adapt import _constructed, _shared
-from icljax.experiments._adapt import _scores as scores
-from icljax.experiments._rows import Row, plot, row, where
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from icljax.experiments._adapt._shared import SMOOTHNESS
+from icljax.experiments._figures import panels, plot
+from icljax.experiments._report import Report, Settings, where
+from icljax.experiments._tasks import posteriors, sample
 
 TERMS = ("risk_bound", "distance_bound", "risk", "posterior_risk", "bayes_risk", "distance")
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
+class Config(Settings):
     """Every κ is tried at the middle size, and `headline` at every size.
 
     Only the constructed model goes on to the `longer` sizes, with the first `long_tasks`.
@@ -32,7 +25,7 @@ class Config:
     shifts: tuple[float, ...] = (0, 1, 10, 100, 1000)
     headline: float = 10
     sizes: tuple[int, ...] = (16, 64, 256)
-    smoothness: tuple[float, ...] = _shared.SMOOTHNESS
+    smoothness: tuple[float, ...] = SMOOTHNESS
     levels: int = 9
     longer: tuple[int, ...] = (512,)
     long_tasks: int = 32
@@ -52,63 +45,40 @@ PRESETS = {
 }
 
 
-def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
-    return {"risk": _decomposed(key, config)} | score_constructed(key, config)
-
-
-def _decomposed(key: PRNGKeyArray, config: Config) -> list[Row]:
-    model, prior = storage.pretrained("besov-d1"), _shared.besov_mixture(config.levels)
-    rows: list[Row] = []
-    for n, beta in itertools.product(config.sizes, config.smoothness):
-        level = _shared.SMOOTHNESS.index(beta)
-        for kappa in config.shifts_at(n):
-            test = priors.shifted(prior.priors[level], kappa)
-            found = analysis.risk_decomposition(
-                jax.random.fold_in(key, level),
-                model,
-                train=prior,
-                test=test,
-                tasks=config.tasks,
-                context=n,
-            )
-            values = {name: getattr(found, name).values for name in (*TERMS, "ok")}
-            values["ratio"] = (found.risk / found.posterior_risk).values
-            labels = {"smoothness": beta, "n": n, "kappa": kappa}
-            labels["chi_square_from_mixture"] = round(float(found.chi_square), 2)
-            rows.append(row(labels, values))
-    return rows
-
-
-def score_constructed(key: PRNGKeyArray, config: Config) -> dict:
-    """It is built from the unshifted prior, and meets the test tasks of `risk_decomposition`."""
+def run(key: Array, config: Config, report: Report) -> None:
+    """Both models know only the unshifted prior, and they meet the same test tasks."""
     prior, sizes = _shared.besov_mixture(config.levels), config.sizes + config.longer
-    model = construct.from_prior(prior, max(sizes), tolerance=config.tolerance)
-    tables: dict[str, list[Row]] = {"constructed": [], "constructed_slope": []}
+    shipped = icl.pretrained("besov-d1")
+    built = construct.from_prior(prior, max(sizes), tolerance=config.tolerance)
     cells = [(n, kappa) for n in sizes for kappa in config.shifts_at(n)]
     for beta in config.smoothness:
-        level, curve = _shared.SMOOTHNESS.index(beta), {}
-        keys = jax.random.split(jax.random.fold_in(key, level), (2, config.tasks))[0]
+        level, curve = SMOOTHNESS.index(beta), {}
+        level_key = jax.random.fold_in(key, level)
+        keys = jax.random.split(level_key, (2, config.tasks))[0]  # as `risk_decomposition` does
         for n, kappa in cells:
             test = priors.shifted(prior.priors[level], kappa)
-            tasks = config.long_tasks if n in config.longer else config.tasks
-            prompts = scores.tasks(test, keys[:tasks], n).prompt
-            risks = functools.partial(_risks, scores.oracles(test, prompts))
             labels = {"smoothness": beta, "n": n, "kappa": kappa}
-            line, found = _constructed.measure(labels, model, prior, prompts, risks)
-            tables["constructed"].append(line)
+            if n in config.sizes:
+                found = analysis.risk_decomposition(
+                    level_key, shipped, train=prior, test=test, tasks=config.tasks, context=n
+                )
+                scores = {name: getattr(found, name) for name in (*TERMS, "ok")}
+                scores["ratio"] = found.risk / found.posterior_risk
+                shift = {"chi_square_from_mixture": round(float(found.chi_square), 2)}
+                report.add("risk", labels | shift, scores)
+            prompts = sample(
+                test, keys if n in config.sizes else keys[: config.long_tasks], n
+            ).prompt
+            oracle, best = posteriors(prior, prompts), posteriors(test, prompts)
+            risks = _constructed.add(report, labels, built, prompts, oracle, best)
             if kappa == config.headline and n >= config.slope_from:
-                curve[n] = found
-        tables["constructed_slope"] += _constructed.slopes({"smoothness": beta}, curve)
-    return tables
+                curve[n] = risks
+        _constructed.add_slopes(report, {"smoothness": beta}, curve)
 
 
-def _risks(best: GaussianMixture, methods: dict, _: GaussianMixture) -> _constructed.Risks:
-    return scores.risks_from(methods, best.mean, best.variance, _shared.NOISE)
-
-
-def draw(tables: dict, figure: "Figure") -> None:
+def draw(tables: dict, figure: Figure) -> None:
     n = where(tables["risk"], kappa=0)[0]["n"]
-    for axes, beta in zip(figure.subplots(1, 4, sharey=True), _shared.SMOOTHNESS, strict=True):
+    for axes, beta in panels(figure, SMOOTHNESS):
         rows, built = (
             [r | {"1 + κ": 1 + r["kappa"]} for r in where(tables[name], smoothness=beta, n=n)]
             for name in ("risk", "constructed")

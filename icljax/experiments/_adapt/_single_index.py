@@ -1,47 +1,40 @@
 """The single-index tasks of Ma, Wang and Samworth, with and without their shifts."""
 
-import dataclasses
 import itertools
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jax import Array
+from matplotlib.figure import Figure
 
-from icljax import priors, storage
+import icljax as icl
+from icljax import priors
 from icljax._core.types import Numbers
-from icljax.experiments import _models
-from icljax.experiments._adapt import _scores as scores
-from icljax.experiments._adapt import _shared
+from icljax.experiments._adapt import _scores, _shared
 from icljax.experiments._adapt._shared import Training
-from icljax.experiments._rows import Row, plot, row, where
-from icljax.model import Transformer, predict
-from icljax.prompt import Task
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from icljax.experiments._figures import panels, plot
+from icljax.experiments._report import Report, Settings, distinct, size, where
+from icljax.experiments._tasks import means, sample
 
 DIM, NOISE, CONTEXT, SMOOTHNESS = 5, 0.01, 30, (2.0, 2.5, 3.0, 4.0)
 SCALING_FUNCTIONS = 11
 RANGES = ((-1, 1), (0, 1), (0, 2), (1, 2))  # of their coefficients; training has the first
 FLOOR = 5e-3  # a task whose risk is below this gains little more weight in the loss
 BANDS = ((CONTEXT, CONTEXT),)
-GRID = scores.Grid((0.25, 0.35, 0.5, 0.7, 1, 2, 4), (1e-5, 1e-4, 1e-3, 1e-2, 0.1))
+GRID = _scores.Grid((0.25, 0.35, 0.5, 0.7, 1, 2, 4), (1e-5, 1e-4, 1e-3, 1e-2, 0.1))
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
+class Config(Settings):
     training: Training
     tasks: int
     levels: int = 11
-    grid: scores.Grid = GRID
+    grid: _scores.Grid = GRID
     training_levels: int = 5  # the finer ones add a variance under 2e-6, and cost the most
 
 
 PRESETS = {
-    "smoke": Config(_shared.TINY, 64, 2, scores.Grid((1,), (0.01,), (1,)), 2),
+    "smoke": Config(_shared.TINY, 64, 2, _scores.Grid((1,), (0.01,), (1,)), 2),
     "cpu": Config(Training(28_000, 16, BANDS, 48, 8, hidden=96), 384),
     "paper": Config(
         Training(200_000, 576, BANDS, 1024, 24, 16, 4096, learning_rate=1e-3, checkpoints=True),
@@ -51,31 +44,30 @@ PRESETS = {
 }
 
 
-def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
+def run(key: Array, config: Config, report: Report) -> None:
     train_key, test_key = jax.random.split(key)
     prior = priors.Mixture([_prior(alpha, config.training_levels) for alpha in SMOOTHNESS])
     start = _shared.start(train_key, config.training, prior)
-    model, seconds = _shared.train(train_key, start, prior, config.training, out, loss=_loss)
-    storage.save(out / "model.safetensors", model)
+    model, seconds = _shared.train(train_key, start, prior, config.training, report, loss=_loss)
+    report.save("model", model)
+    report.add("model", size(model, seconds))
 
-    rows: list[Row] = []
     last: dict = {}
     keys = jax.random.split(test_key, config.tasks)  # every α has the same draws
     for (low, high), alpha in itertools.product(RANGES, SMOOTHNESS):
         shift, spread = (np.full(SCALING_FUNCTIONS, (high + end) / 2) for end in (low, -low))
-        tasks = scores.tasks(_prior(alpha, config.levels, shift, spread), keys, CONTEXT)
+        tasks = sample(_prior(alpha, config.levels, shift, spread), keys, CONTEXT)
         fits = {
-            "transformer": _models.predictions(model, tasks.prompt).mean,
-            "local polynomial": scores.cross_validated(config.grid, tasks.prompt),
+            "transformer": means(model, tasks.prompt),
+            "local polynomial": _scores.cross_validated(config.grid, tasks.prompt),
         }
         risks = {name: np.mean((fit - tasks.truth) ** 2, axis=1) for name, fit in fits.items()}
         for name, risk in risks.items():
             values = {"risk": risk, "above_transformer": risk - risks["transformer"]}
             values |= {"fall": last[name] - risk} if alpha != SMOOTHNESS[0] else {}
             labels = {"coefficients": f"[{low}, {high}]", "smoothness": alpha, "method": name}
-            rows.append(row(labels, values))
+            report.add("risk", labels, values)
             last[name] = risk
-    return {"model": [_models.size_row(model, seconds)], "risk": rows}
 
 
 def _prior(
@@ -85,13 +77,12 @@ def _prior(
     return priors.MultiIndex(DIM, NOISE, link)
 
 
-def _loss(model: Transformer, task: Task) -> Array:
-    """The log of the risk, or the roughest tasks would decide every step."""
-    return jnp.log(FLOOR + jnp.mean((predict(model, task.prompt).mean - task.truth) ** 2))
+def _loss(model: icl.Transformer, task: icl.Task) -> Array:
+    """The log of the risk. With the risk itself, the roughest tasks would decide every step."""
+    return jnp.log(FLOOR + jnp.mean((icl.predict(model, task.prompt).mean - task.truth) ** 2))
 
 
-def draw(tables: dict, figure: "Figure") -> None:
-    ranges = dict.fromkeys(row["coefficients"] for row in tables["risk"])
-    for axes, name in zip(figure.subplots(1, len(ranges), sharey=True), ranges, strict=True):
+def draw(tables: dict, figure: Figure) -> None:
+    for axes, name in panels(figure, distinct(tables["risk"], "coefficients")):
         plot(axes, where(tables["risk"], coefficients=name), "smoothness", "risk", "method")
         axes.set_title(f"scaling coefficients on {name}")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from icljax.experiments._data import r_table
+from icljax.experiments._tasks import r_table
 
 # The package, the table, the label, and the columns left out: names, dates, or the label again.
 _Source = tuple[str, str, str, tuple[str, ...]]

@@ -1,30 +1,28 @@
 """The shipped classifier on real tables, beside logistic regression, neighbours and a forest."""
 
-import dataclasses
 import warnings
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jax import Array
+from matplotlib.figure import Figure
 
-from icljax import plot
-from icljax.analysis import reliability
-from icljax.distributions import Categorical
+import icljax as icl
+from icljax import analysis
 from icljax.experiments._classes import _real
-from icljax.experiments._rows import Row, row
+from icljax.experiments._figures import panels
+from icljax.experiments._report import Report, Settings, distinct
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
     from sklearn.base import BaseEstimator
 
 OURS, BASELINE = "tabular-d16", "logistic"
-_FLOOR = 1e-3  # of every probability, or one vote of none would make a log loss infinite
+_FLOOR = 1e-3  # added to every probability, since a probability of 0 makes a log loss infinite
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
+class Config(Settings):
     """Each repeat draws its own rows and folds."""
 
     repeats: int
@@ -73,41 +71,36 @@ def held_out(method: "BaseEstimator", x: np.ndarray, y: np.ndarray, folds: int) 
     return (found + _FLOOR) / (1 + _FLOOR * found.shape[1])
 
 
-def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
-    from matplotlib.figure import Figure
-
-    seeds, estimators = (
-        jax.random.randint(key, (config.repeats,), 0, 2**30).tolist(),
-        methods(config),
-    )
+def run(key: Array, config: Config, report: Report) -> None:
+    seeds = jax.random.randint(key, (config.repeats,), 0, 2**30).tolist()
+    estimators = methods(config)
     scores: dict[str, list] = {name: [] for name in estimators}
     pooled: dict[str, list] = {name: [] for name in estimators}
-    by_table, labels = [], []
+    labels = []
     for table in config.tables:
         samples = [_real.load(table, config.rows, seed) for seed in seeds]
         labels.append(y := np.concatenate([y for _, y in samples]))
         for name, method in estimators.items():
-            found = [held_out(method, *sample, config.folds) for sample in samples]
+            found = [held_out(method, *rows, config.folds) for rows in samples]
             p = np.vstack([np.pad(p, ((0, 0), (0, 10 - p.shape[1]))) for p in found])
             pooled[name].append(p)
             scores[name].append([np.mean(p.argmax(1) == y), -np.log(p[range(len(y)), y]).mean()])
-        size = {"columns": samples[0][0].shape[1], "classes": int(y.max()) + 1}
+        shape = {"columns": samples[0][0].shape[1], "classes": int(y.max()) + 1}
         cells = {name: np.round(found[-1], 4).tolist() for name, found in scores.items()}
-        by_table.append(row({"table": table, "rows": len(y) // len(seeds)} | size | cells))
+        report.add("tables", {"table": table, "rows": len(y) // len(seeds)} | shape | cells)
 
-    figure, rows, y = Figure(figsize=(4.5, 4.5), layout="constrained"), [], np.concatenate(labels)
+    figure, y = Figure(figsize=(4.5, 4.5), layout="constrained"), np.concatenate(labels)
     axes = figure.subplots()
     for name in estimators:
         accuracy, loss = np.transpose(scores[name])
         gain, excess = np.transpose(scores[name]) - np.transpose(scores[BASELINE])
-        together = Categorical(jax.numpy.log(np.vstack(pooled[name])))
-        error = {"calibration_error": round(float(reliability(together, y).error), 4)}
+        together = icl.Categorical(jnp.log(np.vstack(pooled[name])))
+        error = {"calibration_error": round(float(analysis.reliability(together, y).error), 4)}
         means = {"accuracy": accuracy, "log_loss": loss, "gain": gain, "excess_loss": excess}
-        rows.append(row({"method": name} | error, means))
+        report.add("methods", {"method": name} | error, means)
         if name in (OURS, BASELINE, "forest"):
-            plot.reliability(together, y, name, axes).legend()
-    figure.savefig(out / "reliability.png", dpi=90)
-    return {"methods": rows, "tables": by_table}
+            icl.plot.reliability(together, y, name, axes).legend()
+    figure.savefig(report.folder / "reliability.png", dpi=90)
 
 
 def _fit_score(estimator: "BaseEstimator", x: np.ndarray, y: np.ndarray) -> float:
@@ -116,16 +109,12 @@ def _fit_score(estimator: "BaseEstimator", x: np.ndarray, y: np.ndarray) -> floa
     return np.log(right + _FLOOR).mean()
 
 
-def draw(tables: dict, figure: "Figure") -> None:
-    rows: list[Row] = tables["tables"]
-    for index, (axes, name) in enumerate(
-        zip(figure.subplots(1, 2, sharey=True), ("accuracy", "log loss"), strict=True)
-    ):
+def draw(tables: dict, figure: Figure) -> None:
+    rows, names = tables["tables"], distinct(tables["tables"], "table")
+    for index, (axes, name) in enumerate(panels(figure, ("accuracy", "log loss"))):
         for method in (r["method"] for r in tables["methods"] if r["method"] != BASELINE):
             gaps = [r[method][index] - r[BASELINE][index] for r in rows]
-            axes.plot(
-                gaps, [r["table"] for r in rows], "o" if method == OURS else "x", label=method
-            )
+            axes.plot(gaps, names, "o" if method == OURS else "x", label=method)
         axes.axvline(0, color="0.7", linewidth=0.8)
         axes.set_xlabel(f"{name}, less that of logistic regression")
     axes.legend(fontsize=7)

@@ -1,28 +1,18 @@
 """How many pretraining tasks it takes before a model solves new ones."""
 
-import dataclasses
-from pathlib import Path
-from typing import TYPE_CHECKING
-
 import jax
 from jax import Array
-from jaxtyping import PRNGKeyArray
+from matplotlib.figure import Figure
 
-from icljax import priors
-from icljax.experiments._rows import Row, plot, row
-from icljax.model import Transformer, init, predict
-from icljax.train import pretrain
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+import icljax as icl
+from icljax.experiments._figures import plot
+from icljax.experiments._report import Budget, Report
+from icljax.experiments._tasks import posteriors, predictions, sample
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
+class Config(Budget):
     """After Raventós et al. (arXiv 2306.15063). Every pool has the same start and steps."""
 
-    steps: int
-    batch_size: int
     tasks: int
     pools: tuple[int, ...]
     dim: int = 4
@@ -39,38 +29,25 @@ PRESETS = {
 }
 
 
-def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
+def run(key: Array, config: Config, report: Report) -> None:
     model_key, train_key, pool_key, test_key = jax.random.split(key, 4)
-    prior, rows = priors.Linear(config.dim, config.noise), []
-    start = init(model_key, config.dim, config.width, config.depth, heads=2)
-    sizes: dict = {"context": config.context, "queries": config.context}
-
-    @jax.jit
-    def scores(model: Transformer, pool: priors.Pool) -> dict[str, Array]:
-        def one(key: PRNGKeyArray) -> dict[str, Array]:
-            task = prior.sample(key, *sizes.values())
-            ours, ridge = predict(model, task.prompt).mean, prior.posterior(task.prompt).mean
-            memory = pool.posterior(task.prompt).mean
-            gaps = {"risk": ours, "pool_risk": memory, "ridge_risk": ridge}
-            gaps = {name: mean - task.truth for name, mean in gaps.items()}
-            gaps |= {"from_pool": ours - memory, "from_ridge": ours - ridge}
-            return {name: (gap**2).mean() for name, gap in gaps.items()}
-
-        return jax.lax.map(one, jax.random.split(test_key, config.tasks))
-
+    prior, n = icl.priors.Linear(config.dim, config.noise), config.context
+    start = icl.init(model_key, config.dim, config.width, config.depth, heads=2)
+    tasks = sample(prior, jax.random.split(test_key, config.tasks), n, n)
+    ridge = posteriors(prior, tasks.prompt).mean
     for size in config.pools:
-        pool = priors.Pool(pool_key, prior, size)
-        model = pretrain(
-            train_key, start, pool, config.steps, batch_size=config.batch_size, **sizes
-        ).model
-        found = scores(model, pool)
-        rows.append(row({"pool": size}, found | {"gain": found["pool_risk"] - found["risk"]}))
-    return {"pools": rows}
+        pool = icl.priors.Pool(pool_key, prior, size)
+        model, _ = report.train(train_key, start, pool, config, context=n, queries=n)
+        ours, memory = predictions(model, tasks.prompt).mean, posteriors(pool, tasks.prompt).mean
+        gaps = {"risk": ours, "pool_risk": memory, "ridge_risk": ridge}
+        gaps = {name: mean - tasks.truth for name, mean in gaps.items()}
+        gaps |= {"from_pool": ours - memory, "from_ridge": ours - ridge}
+        found = {name: (gap**2).mean(axis=1) for name, gap in gaps.items()}
+        report.add("pools", {"pool": size}, found | {"gain": found["pool_risk"] - found["risk"]})
 
 
-def draw(tables: dict, figure: "Figure") -> None:
-    rows: list[Row] = tables["pools"]
-    risks, gaps = figure.subplots(1, 2)
+def draw(tables: dict, figure: Figure) -> None:
+    (risks, gaps), rows = figure.subplots(1, 2), tables["pools"]
     for field, name in (("pool", "the pool's posterior"), ("ridge", "ridge")):
         plot(risks, rows, "pool", f"{field}_risk", label=name)
         plot(gaps, rows, "pool", f"from_{field}", label=f"from {name}")

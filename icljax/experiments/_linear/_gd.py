@@ -1,32 +1,23 @@
 """Linear attention, trained from random weights, against tuned gradient descent."""
 
-import dataclasses
 import functools
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PRNGKeyArray
+import optax
+from jax import Array
+from matplotlib.figure import Figure
 
+import icljax as icl
 from icljax import analysis, construct, priors
-from icljax._evaluate import evaluate
-from icljax.analysis import Estimator
-from icljax.experiments._rows import plot, row
-from icljax.model import Attention, Block, Embedding, Registers, Transformer, concat
-from icljax.prompt import Task
-from icljax.train import Trainable, pretrain, schedule
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from icljax.experiments._figures import plot
+from icljax.experiments._report import Budget, Report
+from icljax.model import Attention, Block, Embedding, Registers, concat
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
+class Config(Budget):
     """The tasks are those of von Oswald et al. (arXiv 2212.07677)."""
 
-    steps: int
-    batch_size: int
     tasks: int
     depths: tuple[int, ...] = (1, 2, 4)
     dim: int = 10
@@ -40,59 +31,46 @@ PRESETS = {
 }
 
 
-def random_layers(key: PRNGKeyArray, dim: int, depth: int) -> Transformer:
+def random_layers(key: Array, dim: int, depth: int) -> icl.Transformer:
     """Tokens are (x, y), and each layer is one linear head with four dense matrices."""
     r = Registers(x=dim, y=1)
     weights = 0.1 * jax.random.normal(key, (depth, 4, dim + 1, dim + 1)) / (dim + 1) ** 0.5
     maps = ([concat(r.x, r.y) @ w for w in layer] for layer in weights)
-    heads = (Attention(q, k, v, o, mean=True) for q, k, v, o in maps)
-    return Transformer(r, Embedding(dim), tuple(map(Block, heads)), r.y, shared=True)
+    layers = (Attention(q, k, v, o, mean=True) for q, k, v, o in maps)
+    return icl.Transformer(r, Embedding(dim), tuple(map(Block, layers)), r.y, shared=True)
 
 
-def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
-    import optax
-
+def run(key: Array, config: Config, report: Report) -> None:
     model_key, train_key, test_key = jax.random.split(key, 3)
-    prior, rows = priors.Linear(config.dim, inputs=priors.Uniform(-1, 1)), []
+    prior = priors.Linear(config.dim, inputs=priors.Uniform(-1, 1))
+    sizes: dict = {"context": config.context, "queries": 4, "micro_batch": config.batch_size}
+    score = functools.partial(
+        icl.evaluate, test_key, prior=prior, tasks=config.tasks, context=config.context
+    )
 
-    def trained(model: Transformer, rate: float, trainable: Trainable = None) -> Transformer:
-        optimizer = optax.chain(
-            optax.clip_by_global_norm(1.0), optax.adam(schedule(config.steps, rate))
-        )
-        return pretrain(
-            train_key,
-            model,
-            prior,
-            steps=config.steps,
-            batch_size=config.batch_size,
-            context=config.context,
-            queries=4,
-            optimizer=optimizer,
-            trainable=trainable,
-            micro_batch=config.batch_size,
-        ).model
+    def trained(model: icl.Transformer, rate: float, trainable: str | None) -> icl.Transformer:
+        adam = optax.adam(icl.train.schedule(config.steps, rate))
+        optimizer = optax.chain(optax.clip_by_global_norm(1.0), adam)
+        options: dict = sizes | {"optimizer": optimizer, "trainable": trainable}
+        return report.train(train_key, model, prior, config, **options)[0]
+
+    def agreement(other: icl.Transformer, model: icl.Transformer, task: icl.Task) -> Array:
+        return analysis.gradient_agreement(model, other, task.prompt)
 
     for depth in config.depths:
         # Every step has a size of its own, tuned on as many tasks as the transformer sees. The best
         # sizes are too long to converge on some tasks, which the target would flag.
         start = construct.least_squares(config.dim, depth, step_size=jnp.linspace(0.5, 1.5, depth))
         descent = trained(start.replace(target=None), 0.03, "step_size")
-        model = trained(random_layers(model_key, config.dim, depth), 0.02 / depth)
-
-        def agreement(model: Transformer, task: Task, other: Estimator = descent) -> jax.Array:
-            return analysis.gradient_agreement(model, other, task.prompt)
-
-        score = functools.partial(
-            evaluate, test_key, prior=prior, tasks=config.tasks, context=config.context
-        )
-        ours = score(model, metrics={"risk": "risk", "cosine": agreement})
+        model = trained(random_layers(model_key, config.dim, depth), 0.02 / depth, None)
+        cosine = functools.partial(agreement, descent)
+        ours = score(model, metrics={"risk": "risk", "cosine": cosine})
         theirs = score(descent, metrics=["risk"])["risk"]
         found = ours | {"descent_risk": theirs, "gain": theirs - ours["risk"]}
-        rows.append(row({"depth": depth}, {name: e.values for name, e in found.items()}))
-    return {"depth": rows}
+        report.add("depth", {"depth": depth}, found)
 
 
-def draw(tables: dict, figure: "Figure") -> None:
+def draw(tables: dict, figure: Figure) -> None:
     risk, cosine = figure.subplots(1, 2)
     plot(risk, tables["depth"], "depth", "descent_risk", label="tuned gradient descent")
     plot(risk, tables["depth"], "depth", "risk", label="trained linear attention")

@@ -1,22 +1,18 @@
 """The local polynomial construction: error against depth, and size against n."""
 
-import dataclasses
 import functools
 import itertools
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jax import Array
+from matplotlib.figure import Figure
 
+import icljax as icl
 from icljax import construct, priors, reference
-from icljax.experiments._rows import Row, row, where
-from icljax.model import Transformer, bind, distinct_blocks, predict, width
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from icljax.experiments._report import Report, Row, Settings, distinct, rounded, where
+from icljax.model import bind, distinct_blocks, width
 
 BOUND, SMOOTHNESS = 3.0, 2.0
 CASES = ((1, 1, 256, 0.3), (1, 3, 256, 0.5), (2, 2, 512, 0.7), (3, 3, 1024, 1.0))  # d, degree, n, h
@@ -30,8 +26,7 @@ VARIANTS: dict[str, dict] = {
 SOLVERS = ("whitening", "chebyshev", "gd")
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
+class Config(Settings):
     tasks: int
     deepest: int  # a deeper model is built, but not run
     cases: tuple = CASES
@@ -49,29 +44,24 @@ PRESETS = {
 }
 
 
-def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
-    tables: dict[str, list[Row]] = {"variants": [], "solvers": [], "sizes": []}
+def run(key: Array, config: Config, report: Report) -> None:
+    def add(table: str, labels: Row, model: icl.Transformer, run: bool = True) -> None:
+        labels = labels | {"blocks": model.depth}
+        if not run:
+            return report.add(table, labels)
+        errors, ok = _errors(model, jax.random.split(key, config.tasks))
+        report.add(table, labels | {"worst": rounded(errors.max(), 2)}, {"error": errors, "ok": ok})
+
     with jax.enable_x64(True):
         for dim, degree, n, bandwidth in config.cases:
             case = {"dim": dim, "degree": degree}
-            build = functools.partial(
-                construct.local_polynomial,
-                dim=dim,
-                degree=degree,
-                bandwidth=bandwidth,
-                max_context=n,
-                bound=BOUND,
-            )
+            build = functools.partial(construct.local_polynomial, dim, degree, bandwidth, n, BOUND)
             for name in config.variants:
-                model = build(**VARIANTS[name])
-                tables["variants"].append(
-                    measured(case | {"variant": name}, model, key, config.tasks)
-                )
+                add("variants", case | {"variant": name}, build(**VARIANTS[name]))
             for solver, tolerance in itertools.product(config.solvers, config.tolerances):
                 model = build(solver=solver, tolerance=tolerance)
                 labels = case | {"solver": solver, "tolerance": tolerance}
-                tasks = config.tasks if model.depth <= config.deepest else 0
-                tables["solvers"].append(measured(labels, model, key, tasks))
+                add("solvers", labels, model, run=model.depth <= config.deepest)
         for dim, n in itertools.product(config.dims, config.sizes):
             bandwidth, error = reference.rate_bandwidth(n, SMOOTHNESS, dim, scale=1.5), 1 / n
             model = construct.local_polynomial(
@@ -79,47 +69,34 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
             )
             labels = {"dim": dim, "n": n, "parameters": parameters(model)}
             labels["earlier"] = round(n ** (dim / (2 * SMOOTHNESS + dim)), 1)
-            tables["sizes"].append(measured(labels, model, key, config.tasks))
-    return tables
-
-
-def measured(labels: Row, model: Transformer, key: PRNGKeyArray, tasks: int) -> Row:
-    """Adds the distance from the direct float64 fit, at one interior query in each task."""
-    labels = labels | {"blocks": model.depth}
-    if not tasks:
-        return row(labels)
-    errors, ok = _errors(model, jax.random.split(key, tasks))
-    return row(labels | {"worst": float(f"{errors.max():.2g}")}, {"error": errors, "ok": ok})
+            add("sizes", labels, model)
 
 
 @jax.jit
-def _errors(model: Transformer, keys: PRNGKeyArray) -> tuple[jax.Array, jax.Array]:
+def _errors(model: icl.Transformer, keys: Array) -> tuple[Array, Array]:
+    """The distance from the direct float64 fit at one interior query in each task, and `ok`."""
     target = model.target
     assert isinstance(target, construct.LocalPolynomialTarget)
 
-    def one(key: PRNGKeyArray) -> tuple[jax.Array, jax.Array]:
+    def one(key: Array) -> tuple[Array, Array]:
         prompt = priors.Holder(model.dim, 0.3, SMOOTHNESS).sample(key, target.max_context).prompt
         prompt = prompt.replace(y=jnp.clip(prompt.y, -BOUND, BOUND), query=prompt.query / 4)
         prompt = jax.tree.map(lambda a: a.astype(target.bound.dtype), prompt)
         exact = jax.tree.map(lambda a: a.astype(float), (target.bandwidth, prompt))
-        out = predict(model, prompt)
-        return jnp.abs(out.mean - reference.local_polynomial(target.degree, *exact).mean)[
-            0
-        ], out.ok[0]
+        out, direct = icl.predict(model, prompt), reference.local_polynomial(target.degree, *exact)
+        return jnp.abs(out.mean - direct.mean)[0], out.ok[0]
 
     return jax.lax.map(one, keys)
 
 
-def parameters(model: Transformer) -> int:
+def parameters(model: icl.Transformer) -> int:
     """As the paper's class counts them: every block has dense Q, K and V and a ReLU layer."""
-    side = model.registers.width
-    hidden = max(
-        width(b.feed_forward.hidden) for b in distinct_blocks(bind(model)) if b.feed_forward
-    )
+    side, blocks = model.registers.width, distinct_blocks(bind(model))
+    hidden = max(width(block.feed_forward.hidden) for block in blocks if block.feed_forward)
     return model.depth * (3 * side**2 + 2 * side * hidden)
 
 
-def draw(tables: dict, figure: "Figure") -> None:
+def draw(tables: dict, figure: Figure) -> None:
     depth, size = figure.subplots(1, 2)
     for color, (dim, degree, *_) in enumerate(CASES):
         for solver, marker in zip(SOLVERS, "os^", strict=True):
@@ -130,7 +107,7 @@ def draw(tables: dict, figure: "Figure") -> None:
     depth.set(xlabel="blocks", ylabel="distance from the direct fit", title="(d, degree), solver")
     if depth.lines:
         depth.legend(fontsize=7, ncols=2)
-    for color, dim in enumerate(dict.fromkeys(r["dim"] for r in tables["sizes"])):
+    for color, dim in enumerate(distinct(tables["sizes"], "dim")):
         found = where(tables["sizes"], dim=dim)
         for name, text, line in (("blocks", "blocks", "o-"), ("earlier", "n^(d/(2α+d))", ":")):
             sizes, values = np.transpose([(row["n"], row[name]) for row in found])

@@ -1,23 +1,21 @@
 """Risk against n on Hölder functions, for the direct estimator and the constructed transformer."""
 
-import dataclasses
 import functools
-from pathlib import Path
-from typing import TYPE_CHECKING
+import itertools
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.typing import DTypeLike
-from jaxtyping import Array, PRNGKeyArray
+from matplotlib.figure import Figure
 
+import icljax as icl
 from icljax import construct, priors, reference
-from icljax.experiments._rows import Row, plot, row, slope_row, where
-from icljax.model import Transformer, predict
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from icljax.experiments._figures import panels, plot
+from icljax.experiments._report import Report, Settings, where
 
 NOISE, BOUND, QUERIES = 0.3, 5.0, 4
+PARTS = ("risk", "bias", "variance")
 # The smoothness α, d, the degree, the bandwidth's constant, and the least n. The degree is ⌊α⌋,
 # which is also the paper's ⌈α⌉ except for α = 1.5.
 CASES = (
@@ -30,8 +28,7 @@ CASES = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
+class Config(Settings):
     tasks: int
     transformer_tasks: int
     transformer_longest: int
@@ -46,8 +43,7 @@ PRESETS = {
 }
 
 
-def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
-    tables: dict[str, list[Row]] = {"risk": [], "slope": []}
+def run(key: Array, config: Config, report: Report) -> None:
     for alpha, dim, degree, scale, least in config.cases:
         prior, keys = priors.Holder(dim, NOISE, alpha), jax.random.split(key, config.tasks)
         case = {"case": f"α = {alpha}, d = {dim}, degree {degree}"}
@@ -59,34 +55,30 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
                 model = construct.local_polynomial(
                     dim, degree, bandwidth, n, BOUND, tolerance=1e-5, derivatives=False
                 )
-                some = keys[: config.transformer_tasks]
-                scores["transformer"] = _scores(model, prior, some, bandwidth, degree, n)
+                fewer = keys[: config.transformer_tasks]
+                scores["transformer"] = _scores(model, prior, fewer, bandwidth, degree, n)
             for method, values in scores.items():
-                tables["risk"].append(row(case | {"method": method, "n": n}, values))
+                report.add("risk", case | {"method": method, "n": n}, values)
                 found.setdefault(method, {})[n] = values
         theory = round(-2 * alpha / (2 * alpha + dim), 3)
-        for method, by_size in found.items():
-            for part in ("risk", "bias", "variance") if len(by_size) > 1 else ():
-                labels = case | {"method": method, "part": part, "theory": theory}
-                tables["slope"].append(
-                    slope_row(labels, list(by_size), [v[part] for v in by_size.values()])
-                )
-    return tables
+        for method, part in itertools.product(found, PARTS):
+            labels = case | {"method": method, "part": part, "theory": theory}
+            report.add_slope("slope", labels, {n: v[part] for n, v in found[method].items()})
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
 def _scores(
-    model: Transformer | None,
+    model: icl.Transformer | None,
     prior: priors.Holder,
-    keys: PRNGKeyArray,
+    keys: Array,
     bandwidth: Array,
     degree: int,
     n: int,
 ) -> dict[str, Array]:
     """At queries in [−¼, ¼]^d. The squared bias is the risk with the noise taken out."""
 
-    def one(key: PRNGKeyArray) -> dict[str, Array]:
-        def inputs(key: PRNGKeyArray, shape: tuple, dtype: DTypeLike) -> Array:
+    def one(key: Array) -> dict[str, Array]:
+        def inputs(key: Array, shape: tuple, dtype: DTypeLike) -> Array:
             return prior._inputs(key, shape, dtype).at[n:].divide(4)
 
         noisy, clean = (
@@ -96,28 +88,21 @@ def _scores(
         def fit(y: Array) -> tuple[Array, Array, Array]:
             prompt = noisy.prompt.replace(y=y)
             direct = reference.local_polynomial(degree, bandwidth, prompt)
-            out = direct if model is None else predict(model, prompt)
+            out = direct if model is None else icl.predict(model, prompt)
             return out.mean, out.ok, jnp.abs(out.mean - direct.mean)
 
         (mean, smooth), ok, distance = jax.vmap(fit)(jnp.stack([noisy.prompt.y, clean.prompt.y]))
-        errors = {
-            "risk": mean - noisy.truth,
-            "bias": smooth - noisy.truth,
-            "variance": mean - smooth,
-        }
-        return {name: jnp.mean(e**2) for name, e in errors.items()} | {
-            "ok": ok.mean(),
-            "distance": distance.max(),
-        }
+        errors = mean - noisy.truth, smooth - noisy.truth, mean - smooth
+        squares = {part: jnp.mean(e**2) for part, e in zip(PARTS, errors, strict=True)}
+        return squares | {"ok": ok.mean(), "distance": distance.max()}
 
     return jax.lax.map(one, keys)
 
 
-def draw(tables: dict, figure: "Figure") -> None:
+def draw(tables: dict, figure: Figure) -> None:
     direct, constructed = (where(tables["risk"], method=m) for m in ("direct", "transformer"))
-    for axes, part in zip(figure.subplots(1, 3), ("risk", "bias", "variance"), strict=True):
+    for axes, part in panels(figure, PARTS, sharey=False):
         plot(axes, constructed, "n", part, "case", color="k", linestyle="", marker="x", label=None)
         plot(axes, direct, "n", part, "case")
-        axes.set(
-            ylabel="bias²" if part == "bias" else part, title="Lines: direct. Crosses: transformer"
-        )
+        axes.set_ylabel("bias²" if part == "bias" else part)
+        axes.set_title("Lines: direct. Crosses: transformer")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from icljax.experiments._rows import Row
+from icljax.experiments._report import Row
 from icljax.model import Transformer, predict
 from icljax.prompt import Prompt
 

@@ -1,33 +1,25 @@
 """A pretrained model against the exact posterior under a mixture of GP hyperparameters."""
 
-import dataclasses
 import itertools
-import time
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PRNGKeyArray
+from jax import Array
+from matplotlib.figure import Figure
 
-from icljax import analysis, heads, kernels, priors, storage
+import icljax as icl
+from icljax import analysis, heads, kernels, priors
 from icljax.analysis import Distribution
-from icljax.distributions import Gaussian, GaussianMixture
-from icljax.experiments import _models
+from icljax.experiments._figures import plot
 from icljax.experiments._ppd import _shared
-from icljax.experiments._rows import plot, row
-from icljax.model import init
-from icljax.train import pretrain
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from icljax.experiments._ppd._shared import Exam
+from icljax.experiments._report import Report
+from icljax.experiments._tasks import component, each, predictions
 
 DIM = 2
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
-    budget: _shared.Budget
+class Config(_shared.Config):
     width: int = 64
     depth: int = 5
     bins: int = 128
@@ -38,68 +30,50 @@ class Config:
 
 
 PRESETS = {
-    "smoke": Config(_shared.Budget(200, 8, 32), 16, 1, 16, (8, 8), (8,), (0.4, 1.2), (0.2,)),
-    "cpu": Config(_shared.Budget(3000, 12, 512)),
-    "paper": Config(_shared.Budget(100_000, 128, 8192, True), 256, 12, 256, (8, 128), (8, 32, 128)),
+    "smoke": Config(200, 8, 32, 16, 1, 16, (8, 8), (8,), (0.4, 1.2), (0.2,)),
+    "cpu": Config(3000, 12, 512),
+    "paper": Config(100_000, 128, 8192, 256, 12, 256, (8, 128), (8, 32, 128), checkpoints=True),
 }
 
 
-def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
+def run(key: Array, config: Config, report: Report) -> None:
     head_key, model_key, train_key, test_key = jax.random.split(key, 4)
     pairs = itertools.product(config.lengthscales, config.noises)
     prior = priors.Mixture([priors.GP(kernels.RBF(scale), noise, DIM) for scale, noise in pairs])
-    head, budget = heads.Bins.from_prior(head_key, prior, config.bins), config.budget
-    start = time.monotonic()
-    model = pretrain(
-        train_key,
-        init(model_key, DIM, config.width, config.depth, head=head, fourier_features=16),
-        prior,
-        steps=budget.steps,
-        batch_size=budget.batch_size,
-        context=config.context,
-        queries=24,
-        loss="kl",
-        checkpoint_dir=out / "checkpoints" if budget.checkpoints else None,
-    ).model
-    seconds, rows = round(time.monotonic() - start), []
-    storage.save(out / "model.safetensors", model)
+    head = heads.Bins.from_prior(head_key, prior, config.bins)
+    start = icl.init(model_key, DIM, config.width, config.depth, head=head, fourier_features=16)
+    model, seconds = report.train(
+        train_key, start, prior, config, context=config.context, queries=24, loss="kl"
+    )
+    report.save("model", model)
     for n in config.sizes:
-        exam = _shared.exam(jax.random.fold_in(test_key, n), prior, (n, n), budget.tasks, 4)
-        exact = exam.exact
+        exam = tasks, exact = _shared.exam_at(test_key, prior, n, config.tasks, 4)
+        assert isinstance(exact, icl.GaussianMixture)
         # The fixed GP is chosen on these same tasks, which can only flatter it.
-        parts = [_part(exact, jnp.full(exact.mean.shape, i)) for i in range(len(prior.priors))]
+        parts = [component(exact, i) for i in range(len(prior.priors))]
         methods = {
-            "pretrained": _models.predictions(model, exam.tasks.prompt),
-            "best fixed GP": max(parts, key=lambda p: float(p.log_prob(exam.tasks.target).mean())),
-            "most probable GP": _part(exact, exact.logits.argmax(axis=-1)),
+            "pretrained": predictions(model, tasks.prompt),
+            "best fixed GP": max(parts, key=lambda part: float(part.log_prob(tasks.target).mean())),
+            "most probable GP": component(exact, exact.logits.argmax(axis=-1)),
             "exact": exact,
         }
         for name, prediction in methods.items():
             labels = {"method": name, "n": n, "seconds": seconds if name == "pretrained" else None}
-            rows.append(row(labels, _scores(prediction, exam)))
-    return {"distance": rows}
-
-
-def _part(mixture: GaussianMixture, index: jax.Array) -> Gaussian:
-    moments = (mixture.means, mixture.variances)
-    mean, variance = (jnp.take_along_axis(a, index[..., None], axis=-1)[..., 0] for a in moments)
-    return Gaussian(mean, variance)
+            report.add("distance", labels, _scores(prediction, exam))
 
 
 @jax.jit
-def _scores(out: Distribution, exam: _shared.Exam) -> dict:
-    def one(arguments: tuple) -> dict:
-        out, exact, y = arguments
+def _scores(out: Distribution, exam: Exam) -> dict:
+    def one(out: Distribution, exact: icl.GaussianMixture, y: Array) -> dict:
         found = {"tv": analysis.total_variation(exact, out), "kl": exact.kl(out)}
         return jax.tree.map(jnp.mean, found | _shared.calibration(out, y))
 
-    return jax.lax.map(one, (out, exam.exact, exam.tasks.target))
+    return each(one, out, exam.exact, exam.tasks.target)
 
 
-def draw(tables: dict, figure: "Figure") -> None:
+def draw(tables: dict, figure: Figure) -> None:
     tv, kl, coverage = figure.subplots(1, 3)
     inexact = [row for row in tables["distance"] if row["method"] != "exact"]
     plot(tv, inexact, "n", "tv", "method")
     plot(kl, inexact, "n", "kl", "method")
-    plot(coverage, tables["distance"], "n", "coverage", "method")
-    coverage.set_yscale("linear")
+    plot(coverage, tables["distance"], "n", "coverage", "method", log=False)

@@ -5,29 +5,24 @@ hyperparameters. Given those and the context, a label's law is the oracle's pred
 score is averaged over that law, which keeps its mean and removes the labels' noise.
 """
 
-import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jax import Array
+from matplotlib.figure import Figure
 
+import icljax as icl
 from icljax import construct, kernels, priors, reference
-from icljax.distributions import Gaussian, GaussianMixture, Point
+from icljax.experiments._figures import plot
 from icljax.experiments._ppd import _published as published
 from icljax.experiments._ppd._cost import cost
-from icljax.experiments._rows import Row, plot, row, where
-from icljax.model import Transformer, predict
-from icljax.prompt import Prompt
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from icljax.experiments._report import Report, Row, Settings, where
+from icljax.experiments._tasks import each
 
 METHODS = ("constructed", "exact mixture", "oracle")
 TNP_CONTEXT, TNP_NOISE, TNP_LENGTHSCALES, TNP_AMPLITUDES = (3, 46), 0.02, (0.1, 0.6), (0.1, 1.0)
@@ -37,8 +32,7 @@ QUERIES = 16
 Scores = dict[str, dict[str, np.ndarray]]  # by method and name, with a value for each task
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
+class Config(Settings):
     tnp_tasks: int  # for each context length
     mixture_tasks: int  # for each component and size
     linear_tasks: int
@@ -57,23 +51,21 @@ PRESETS = {
 }
 
 
-def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
+def run(key: Array, config: Config, report: Report) -> None:
     tnp_key, mixture_key, linear_key = jax.random.split(key, 3)
-    return {
-        "tnp": neural_process(tnp_key, config),
-        "mixture": hyperparameters(mixture_key, config),
-        "linear": mixed_noise(linear_key, config),
-    }
+    neural_process(tnp_key, config, report)
+    hyperparameters(mixture_key, config, report)
+    mixed_noise(linear_key, config, report)
 
 
-def neural_process(key: PRNGKeyArray, config: Config) -> list[Row]:
+def neural_process(key: Array, config: Config, report: Report) -> None:
     """The log density on the RBF tasks of Nguyen and Grover, with each length equally often."""
     (shortest, longest), inputs = TNP_CONTEXT, priors.Uniform(-2.0, 2.0)
 
     def gp(lengthscale: Array | float, amplitude: Array | float) -> priors.GP:
         return priors.GP(kernels.RBF(lengthscale, amplitude), TNP_NOISE, 1, inputs=inputs)
 
-    def task(key: PRNGKeyArray, n: Array) -> tuple[Prompt, Gaussian]:
+    def task(key: Array, n: Array) -> tuple[icl.Prompt, icl.Gaussian]:
         task_key, key = jax.random.split(key)
         low, high = jnp.array([TNP_LENGTHSCALES, TNP_AMPLITUDES]).T
         known = gp(*jax.random.uniform(key, (2,), minval=low, maxval=high))
@@ -81,7 +73,7 @@ def neural_process(key: PRNGKeyArray, config: Config) -> list[Row]:
         prompt = prompt.replace(mask=jnp.arange(longest) < n)
         return prompt, known.posterior(prompt)
 
-    def score(out: Gaussian | GaussianMixture, oracle: Gaussian) -> dict[str, Array]:
+    def score(out: icl.Gaussian | icl.GaussianMixture, oracle: icl.Gaussian) -> dict[str, Array]:
         return {"log_density": expected(out.log_prob, oracle)}
 
     axes = map(_cells, (TNP_LENGTHSCALES, TNP_AMPLITUDES), config.tnp_grid)
@@ -91,47 +83,45 @@ def neural_process(key: PRNGKeyArray, config: Config) -> list[Row]:
     )
     model, lengths = construct.from_prior(prior, longest), np.arange(shortest, longest + 1)
     scores = _scores(key, model, prior, task, score, lengths, config.tnp_tasks)
-    return _rows({"published": published.TNP_D}, model, longest, scores)
+    _add(report, "tnp", {"published": published.TNP_D}, model, longest, scores)
 
 
-def hyperparameters(key: PRNGKeyArray, config: Config) -> list[Row]:
+def hyperparameters(key: Array, config: Config, report: Report) -> None:
     """The CRPS under the prior of Kang, Lee and Cheng, with each component equally often."""
     pairs = list(itertools.product(config.lengthscales, config.noises))
 
     def gp(lengthscale: Array | float, noise: Array | float) -> priors.GP:
         return priors.GP(kernels.RBF(lengthscale), noise, 16)
 
-    def task(n: int, key: PRNGKeyArray, pair: Array) -> tuple[Prompt, Gaussian]:
+    def task(n: int, key: Array, pair: Array) -> tuple[icl.Prompt, icl.Gaussian]:
         prompt = gp(*pair).sample(key, n, config.mixture_queries).prompt
         return prompt, gp(*pair).posterior(prompt)
 
-    def score(out: Gaussian | GaussianMixture, oracle: Gaussian) -> dict[str, Array]:
+    def score(out: icl.Gaussian | icl.GaussianMixture, oracle: icl.Gaussian) -> dict[str, Array]:
         covered = oracle.cdf(out.quantile(0.75)) - oracle.cdf(out.quantile(0.25))
         return {"crps": expected(out.crps, oracle), "coverage": covered}
 
-    prior, rows = priors.Mixture([gp(*pair) for pair in pairs]), []
+    prior = priors.Mixture([gp(*pair) for pair in pairs])
     for n in config.sizes:
         model, draw = construct.from_prior(prior, n), functools.partial(task, n)
-        scores = _scores(
-            jax.random.fold_in(key, n), model, prior, draw, score, pairs, config.mixture_tasks
-        )
-        rows += _rows({"published": published.MIXTURE_CRPS.get(n)}, model, n, scores)
-    return rows
+        size_key = jax.random.fold_in(key, n)
+        scores = _scores(size_key, model, prior, draw, score, pairs, config.mixture_tasks)
+        _add(report, "mixture", {"published": published.MIXTURE_CRPS.get(n)}, model, n, scores)
 
 
-def mixed_noise(key: PRNGKeyArray, config: Config) -> list[Row]:
+def mixed_noise(key: Array, config: Config, report: Report) -> None:
     """Half the squared error above ridge with the true noise, on the tasks of Vladymyrov et al."""
 
-    def task(levels: Array | None, key: PRNGKeyArray, _: Array) -> tuple[Prompt, Point]:
+    def task(levels: Array | None, key: Array, _: Array) -> tuple[icl.Prompt, icl.Point]:
         task_key, key = jax.random.split(key)
         noise = 5 * jax.random.uniform(key) if levels is None else jax.random.choice(key, levels)
         prompt = priors.Linear(LINEAR_DIM, noise).sample(task_key, LINEAR_CONTEXT, QUERIES).prompt
         return prompt, reference.ridge(noise**2 / LINEAR_CONTEXT, prompt)
 
-    def score(out: Point | GaussianMixture, oracle: Point) -> dict[str, Array]:
+    def score(out: icl.Point | icl.GaussianMixture, oracle: icl.Point) -> dict[str, Array]:
         return {"loss": (out.mean - oracle.mean) ** 2 / 2}
 
-    laws, rows = (None, jnp.array([1.0, 3.0]), jnp.array([1.0, 3.0, 5.0])), []
+    laws = None, jnp.array([1.0, 3.0]), jnp.array([1.0, 3.0, 5.0])
     midpoints = 5 * (jnp.arange(config.noise_levels) + 0.5) / config.noise_levels
     for (name, theirs), levels, law_key in zip(
         published.MIXED_NOISE.items(), laws, jax.random.split(key, 3), strict=True
@@ -143,11 +133,10 @@ def mixed_noise(key: PRNGKeyArray, config: Config) -> list[Row]:
         draw = functools.partial(task, levels)
         scores = _scores(law_key, model, prior, draw, score, [0], config.linear_tasks)
         del scores["oracle"]  # its loss is 0 by definition
-        rows += _rows({"noise": name, "published": theirs}, model, LINEAR_CONTEXT, scores)
-    return rows
+        _add(report, "linear", {"noise": name, "published": theirs}, model, LINEAR_CONTEXT, scores)
 
 
-def expected(score: Callable[[Array], Array], law: Gaussian) -> Array:
+def expected(score: Callable[[Array], Array], law: icl.Gaussian) -> Array:
     """The mean score of a label with this law, by Gauss–Hermite quadrature."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(24)
     labels = law.mean + jnp.sqrt(law.variance) * jnp.asarray(nodes, law.mean.dtype)[:, None]
@@ -155,11 +144,12 @@ def expected(score: Callable[[Array], Array], law: Gaussian) -> Array:
 
 
 def stratified(values: np.ndarray) -> np.ndarray:
-    """From a row for each stratum, values whose usual standard error is the stratified one."""
-    within = values - values.mean(axis=1, keepdims=True)
-    return values.mean() + within.ravel() * math.sqrt(
-        (values.size - 1) / (values.size - len(values))
-    )
+    """Takes a row of scores for each stratum, and removes the gaps between the strata's means.
+
+    The usual standard error of the result is then the stratified one.
+    """
+    within = (values - values.mean(axis=1, keepdims=True)).ravel()
+    return values.mean() + within * math.sqrt((values.size - 1) / (values.size - len(values)))
 
 
 def _cells(ends: tuple[float, float], count: int) -> list[tuple[float, float]]:
@@ -169,38 +159,40 @@ def _cells(ends: tuple[float, float], count: int) -> list[tuple[float, float]]:
 
 
 def _scores(
-    key: PRNGKeyArray,
-    model: Transformer,
+    key: Array,
+    model: icl.Transformer,
     prior: priors.Mixture,
     task: Callable,
     score: Callable,
     strata: Sequence | np.ndarray,
     tasks: int,
 ) -> Scores:
-    """Of `tasks` in each stratum. `task(key, stratum)` gives a prompt and the oracle's answer."""
+    """Scores `tasks` tasks in each stratum. `task(key, stratum)` gives a prompt and the oracle."""
 
-    def one(arguments: tuple) -> dict:
-        prompt, oracle = task(*arguments)
-        outs = zip(METHODS, (predict(model, prompt), prior.posterior(prompt), oracle), strict=True)
-        found = {name: score(out, oracle) | {"ok": out.ok} for name, out in outs}
-        return jax.tree.map(jnp.mean, found)
+    def one(key: Array, stratum: Array) -> dict:
+        prompt, oracle = task(key, stratum)
+        outs = icl.predict(model, prompt), prior.posterior(prompt), oracle
+        found = [score(out, oracle) | {"ok": out.ok} for out in outs]
+        return jax.tree.map(jnp.mean, dict(zip(METHODS, found, strict=True)))
 
-    each = jnp.repeat(jnp.asarray(strata), tasks, axis=0)
-    found = jax.lax.map(one, (jax.random.split(key, len(each)), each))
+    of_task = jnp.repeat(jnp.asarray(strata), tasks, axis=0)
+    found = each(one, jax.random.split(key, len(of_task)), of_task)
     return jax.tree.map(lambda a: stratified(np.asarray(a, float).reshape(-1, tasks)), found)
 
 
-def _rows(labels: Row, model: Transformer, n: int, scores: Scores) -> list[Row]:
+def _add(
+    report: Report, table: str, labels: Row, model: icl.Transformer, n: int, scores: Scores
+) -> None:
     ours, exact = (scores[name] for name in METHODS[:2])
     ours |= {f"{name}_above_exact": ours[name] - exact[name] for name in ours if name != "ok"}
-    size = {"components": model.head.width // 3, "depth": model.depth} | cost(model, n)
-    return [
-        row({"method": name, "n": n} | labels | (size if found is ours else {}), found)
-        for name, found in scores.items()
-    ]
+    shape = {"components": model.head.width // 3, "depth": model.depth} | cost(model, n)
+    for name, found in scores.items():
+        report.add(
+            table, {"method": name, "n": n} | labels | (shape if found is ours else {}), found
+        )
 
 
-def draw(tables: dict, figure: "Figure") -> None:
+def draw(tables: dict, figure: Figure) -> None:
     tnp, crps, coverage, linear = figure.subplots(1, 4)
     for axes, rows, x, y in (
         (tnp, tables["tnp"], "method", "log_density"),

@@ -1,7 +1,7 @@
-"""What others report.
+"""The figures that other papers report.
 
-It is from Kang, Lee and Cheng (arXiv 2605.26713) unless it says, with ln TV read from their plots'
-vectors.
+Unless a comment names another paper, they are from Kang, Lee and Cheng (arXiv 2605.26713), and the
+values of ln TV are read from the vector graphics of their plots.
 """
 
 DEPTHS, BINS = (2, 4, 8, 16, 32), (16, 32, 64, 128, 256)

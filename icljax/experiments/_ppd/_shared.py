@@ -1,41 +1,30 @@
 """The setting, training and scoring that the posterior predictive experiments share."""
 
-import dataclasses
 import functools
-import time
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jax import Array
 
+import icljax as icl
 from icljax import analysis, construct, heads, kernels, priors
 from icljax.analysis import Distribution
-from icljax.distributions import Binned
-from icljax.model import Transformer
-from icljax.priors import draw
-from icljax.prompt import Task
-from icljax.train import pretrain, relative_adam, weight_names
+from icljax.experiments._report import Budget, Report
+from icljax.experiments._tasks import each, predictions
 
 NOISE, LENGTHSCALE, BINS = 0.2, 0.8, 256
 _THEORY = ("step_size", "momentum", "noise_variance", "lengthscale", "variance")
 
 
-@dataclasses.dataclass(frozen=True)
-class Budget:
-    """For each model: training steps of `batch_size` tasks, then `tasks` fresh ones to score."""
-
-    steps: int
-    batch_size: int
-    tasks: int
-    checkpoints: bool = False
+class Config(Budget):
+    tasks: int  # fresh ones, on which each model is scored
 
 
 class Exam(NamedTuple):
     """Evaluation tasks with their exact posteriors, on which every model is scored."""
 
-    tasks: Task
+    tasks: icl.Task
     exact: priors.Posterior
 
 
@@ -43,7 +32,7 @@ def rbf_prior(dim: int) -> priors.GP:
     return priors.GP(kernels.RBF(jnp.full(dim, LENGTHSCALE)), NOISE, dim)
 
 
-def label_range(key: PRNGKeyArray, prior: priors.Prior) -> tuple[Array, Array]:
+def label_range(key: Array, prior: priors.Prior) -> tuple[Array, Array]:
     """The 0.1% and 99.9% quantiles of the labels."""
     edges = heads.Bins.from_prior(key, prior, 2, tails=False, tasks=32768).edges
     return edges[0], edges[-1]
@@ -51,58 +40,56 @@ def label_range(key: PRNGKeyArray, prior: priors.Prior) -> tuple[Array, Array]:
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def exam(
-    key: PRNGKeyArray, prior: priors.Prior, context: tuple[int, int], tasks: int, queries: int
+    key: Array, prior: priors.Prior, context: tuple[int, int], tasks: int, queries: int
 ) -> Exam:
-    def one(key: PRNGKeyArray) -> Exam:
-        task = draw(key, prior, context, queries)
+    def one(key: Array) -> Exam:
+        task = priors.draw(key, prior, context, queries)
         return Exam(task, prior.posterior(task.prompt))
 
     return jax.lax.map(one, jax.random.split(key, tasks))
 
 
+def exam_at(key: Array, prior: priors.Prior, n: int, tasks: int, queries: int) -> Exam:
+    """An exam whose contexts all have n points. Each n has tasks of its own."""
+    return exam(jax.random.fold_in(key, n), prior, (n, n), tasks, queries)
+
+
 def train(
-    key: PRNGKeyArray,
-    model: Transformer,
+    key: Array,
+    model: icl.Transformer,
     prior: priors.Prior,
     context: tuple[int, int],
-    mode: str,
-    rate: float,
+    recipe: tuple[str, float],
     budget: Budget,
-    folder: Path,
-) -> tuple[Transformer, int]:
+    report: Report,
+    name: str,
+) -> tuple[icl.Transformer, int]:
     """Minimises the total variation from the exact posterior. Also returns the seconds taken.
 
-    "theory" trains the steps, the noise and one kernel. "learnable" trains every non-zero
-    weight, with a kernel for each layer, and "gains" does so with one kernel for all.
+    The recipe is a mode and a learning rate. The mode "theory" trains the steps, the noise and one
+    kernel. "learnable" trains every non-zero weight, with a kernel for each layer, and "gains" does
+    so with one kernel for all.
     """
-    start, model = time.monotonic(), model.replace(head=heads.Moments(floor=NOISE**2))
+    (mode, rate), model = recipe, model.replace(head=heads.Moments(floor=NOISE**2))
     if mode != "theory":
         model = construct.learnable(model, scores=mode == "learnable")
-    trainable = [name for name in weight_names(model) if name != "head.floor"]
+    trainable = [path for path in icl.train.weight_names(model) if path != "head.floor"]
     if mode == "theory":
-        trainable = [name for name in trainable if name.split(".")[-1] in _THEORY]
-    run = pretrain(
-        key,
-        model,
-        prior,
-        steps=budget.steps,
-        batch_size=budget.batch_size,
-        context=context,
-        queries=4,
-        optimizer=relative_adam(budget.steps, rate),
-        loss="total_variation",
-        trainable=trainable,
-        checkpoint_dir=folder if budget.checkpoints else None,
-    )
-    return run.model, round(time.monotonic() - start)
+        trainable = [path for path in trainable if path.split(".")[-1] in _THEORY]
+    options = {"context": context, "queries": 4, "loss": "total_variation", "trainable": trainable}
+    options["optimizer"] = icl.train.relative_adam(budget.steps, rate)
+    return report.train(key, model, prior, budget, f"checkpoints/{name}", **options)
+
+
+def binned_scores(model: icl.Transformer, edges: Array, exam: Exam) -> dict[str, Array]:
+    return scores(predictions(construct.binned(model, edges), exam.tasks.prompt), exam)
 
 
 @jax.jit
-def scores(out: Binned, exam: Exam) -> dict[str, Array]:
-    """Of bins without tails, against the exact posterior truncated to them, as in the paper."""
+def scores(out: icl.Binned, exam: Exam) -> dict[str, Array]:
+    """Scores bins against the exact posterior, truncated to their range as in the paper."""
 
-    def one(arguments: tuple) -> dict[str, Array]:
-        out, exact, y = arguments
+    def one(out: icl.Binned, exact: Distribution, y: Array) -> dict[str, Array]:
         # A solver that overflowed has no distribution. It counts as wholly wrong.
         broken = ~jnp.isfinite(out.mean)
         found = calibration(out, y) | {
@@ -111,7 +98,7 @@ def scores(out: Binned, exam: Exam) -> dict[str, Array]:
         }
         return {name: jnp.mean(values) for name, values in found.items()}
 
-    return jax.lax.map(one, (out, exam.exact, exam.tasks.target))
+    return each(one, out, exam.exact, exam.tasks.target)
 
 
 def calibration(out: Distribution, y: Array) -> dict[str, Array]:

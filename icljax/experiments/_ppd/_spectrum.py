@@ -1,29 +1,24 @@
 """The spectrum against n, with and without normalisation, and the depth that it demands."""
 
-import dataclasses
-from pathlib import Path
-from typing import TYPE_CHECKING
-
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jax import Array
+from matplotlib.figure import Figure
 
+import icljax as icl
 from icljax import construct, priors
+from icljax.experiments._figures import plot
 from icljax.experiments._ppd import _shared
 from icljax.experiments._ppd._cost import cost
-from icljax.experiments._rows import Row, plot, row, where
-from icljax.model import Transformer, predict
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from icljax.experiments._ppd._shared import Exam
+from icljax.experiments._report import Report, Row, Settings, where
+from icljax.experiments._tasks import predictions
 
 DIM, SHALLOWEST, DEEPEST = 2, 4, 2**20
 WIDE, WIDE_DEPTHS = "newton_schulz", range(3, 65)
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
+class Config(Settings):
     """Newton–Schulz has `wide_sizes` of its own, since a logarithm shows only over a long range."""
 
     sizes: tuple[int, ...]
@@ -39,18 +34,14 @@ PRESETS = {
 }
 
 
-def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
+def run(key: Array, config: Config, report: Report) -> None:
     prior = _shared.rbf_prior(DIM)
-    tables: dict[str, list[Row]] = {"spectrum": [], "depth": [], "exponent": []}
     logs: dict[str, list] = {}
 
     def record(table: str, labels: Row, kind: str, values: dict[str, np.ndarray]) -> None:
-        tables[table].append(row(labels, values))
+        report.add(table, labels, values)
         for name, per_task in values.items():
             logs.setdefault(f"{name}, {kind}", []).append(np.log(per_task))
-
-    def exam_of(n: int) -> _shared.Exam:
-        return _shared.exam(jax.random.fold_in(key, n), prior, (n, n), config.tasks, 8)
 
     def labels(solver: str, n: int, depths: np.ndarray) -> Row:
         model = construct.gp(prior.kernel, prior.noise, DIM, round(depths.mean()), n, solver=solver)
@@ -58,7 +49,7 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
 
     guesses = {"richardson": 8, "chebyshev": 8}
     for n in config.sizes:
-        exam = exam_of(n)
+        exam = _shared.exam_at(key, prior, n, config.tasks, 8)
         for kind in ("unnormalised", "normalised"):
             ends = np.array([extremes(x, kind == "normalised") for x in exam.tasks.prompt.x])
             values = {"top": ends[:, 1], "condition": ends[:, 1] / ends[:, 0]}
@@ -69,15 +60,16 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
             record("depth", labels(solver, n, depths), solver, {"depth": depths})
     for name, by_size in logs.items():  # tasks are independent, and so are their slopes
         slopes = np.polyfit(np.log(config.sizes), by_size, 1)[0]
-        tables["exponent"].append(row({"quantity": name}, {"exponent": slopes}))
+        report.add("exponent", {"quantity": name}, {"exponent": slopes})
 
     means: list[float] = []
     for n in config.wide_sizes:
         guess = round(means[-1]) if means else SHALLOWEST
-        depths = needed_exactly(prior, exam_of(n), config.tolerance, guess)
-        tables["depth"].append(row(labels(WIDE, n, depths), {"depth": depths}))
+        exam = _shared.exam_at(key, prior, n, config.tasks, 8)
+        depths = needed_exactly(prior, exam, config.tolerance, guess)
+        report.add("depth", labels(WIDE, n, depths), {"depth": depths})
         means.append(depths.mean())
-    return tables | {"line": [_line(config.wide_sizes, means)]}
+    report.add("line", _line(config.wide_sizes, means))
 
 
 def _line(sizes: tuple[int, ...], depths: list[float]) -> Row:
@@ -91,10 +83,10 @@ def _line(sizes: tuple[int, ...], depths: list[float]) -> Row:
         round(float(v), 4) for v in (line[0], covariance[0, 0] ** 0.5, line[1], abs(misses).max())
     )
     fit = {"per_doubling": {"mean": slope, "stderr": stderr}, "intercept": intercept}
-    return row({"solver": WIDE} | fit | {"largest_miss": miss})
+    return {"solver": WIDE} | fit | {"largest_miss": miss}
 
 
-def extremes(points: jax.Array, normalised: bool) -> np.ndarray:
+def extremes(points: Array, normalised: bool) -> np.ndarray:
     """The least and greatest eigenvalues of A or D⁻¹A. The least needs float64."""
     x = np.asarray(points, np.float64) / _shared.LENGTHSCALE
     matrix = np.exp(-np.sum((x[:, None] - x) ** 2, axis=-1) / 2) + _shared.NOISE**2 * np.eye(len(x))
@@ -103,10 +95,8 @@ def extremes(points: jax.Array, normalised: bool) -> np.ndarray:
     return np.linalg.eigvalsh(matrix)[[0, -1]]
 
 
-def needed(
-    prior: priors.GP, exam: _shared.Exam, solver: str, tolerance: float, guess: int
-) -> np.ndarray:
-    """Each task's depth for the tolerance, between constructions whose depths double."""
+def needed(prior: priors.GP, exam: Exam, solver: str, tolerance: float, guess: int) -> np.ndarray:
+    """The depth that each task needs, interpolated between constructions whose depths double."""
     errors: dict[int, np.ndarray] = {}
 
     def measure(depth: int) -> None:
@@ -125,10 +115,8 @@ def needed(
     return np.array([np.interp(0, curve, depths[::-1]) for curve in worst.T])
 
 
-def needed_exactly(
-    prior: priors.GP, exam: _shared.Exam, tolerance: float, guess: int
-) -> np.ndarray:
-    """The same for Newton–Schulz, at every whole depth: its error squares from one to the next."""
+def needed_exactly(prior: priors.GP, exam: Exam, tolerance: float, guess: int) -> np.ndarray:
+    """The depth that Newton–Schulz needs. Each is tried, since one layer squares its error."""
     solved = {guess: _errors(prior, exam, WIDE, guess) <= tolerance}
     while (depth := min(solved) - 1) in WIDE_DEPTHS and solved[depth + 1].any():
         solved[depth] = _errors(prior, exam, WIDE, depth) <= tolerance
@@ -140,26 +128,23 @@ def needed_exactly(
     return max(solved) + 1 - np.logical_and.accumulate(deepest_first).sum(axis=0)
 
 
-def _errors(prior: priors.GP, exam: _shared.Exam, solver: str, depth: int) -> np.ndarray:
-    n = exam.tasks.prompt.y.shape[1]
-    model = construct.gp(prior.kernel, prior.noise, DIM, depth, n, solver=solver)
-    return np.asarray(_error(model, exam))
+def _errors(prior: priors.GP, exam: Exam, solver: str, depth: int) -> np.ndarray:
+    """The root mean square error of each task's means and variances."""
+    prompts = exam.tasks.prompt
+    model = construct.gp(prior.kernel, prior.noise, DIM, depth, prompts.y.shape[1], solver=solver)
+    mean, variance = _moments(model, prompts)
+    errors = np.hstack([mean - exam.exact.mean, variance - exam.exact.variance])
+    return np.sqrt(np.mean(errors**2, axis=1))
 
 
 @jax.jit
-def _error(model: Transformer, exam: _shared.Exam) -> jax.Array:
-    """The root mean square error of each task's means and variances."""
-
-    def one(item: _shared.Exam) -> jax.Array:
-        out, exact = predict(model, item.tasks.prompt), item.exact
-        return jnp.sqrt(
-            jnp.mean(jnp.append(out.mean - exact.mean, out.variance - exact.variance) ** 2)
-        )
-
-    return jax.lax.map(one, exam)
+def _moments(model: icl.Transformer, prompts: icl.Prompt) -> tuple[Array, Array]:
+    """Returns only the moments, so that the diagnostics are never computed."""
+    out = predictions(model, prompts)
+    return out.mean, out.variance
 
 
-def draw(tables: dict, figure: "Figure") -> None:
+def draw(tables: dict, figure: Figure) -> None:
     top, condition, depth, wide = figure.subplots(1, 4)
     plot(top, tables["spectrum"], "n", "top", "attention")
     plot(condition, tables["spectrum"], "n", "condition", "attention")

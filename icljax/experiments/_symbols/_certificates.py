@@ -1,29 +1,24 @@
 """How tight the five certificates are, against the vocabulary, n and the ridge."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jax import Array
+from matplotlib.figure import Figure
 
 from icljax import symbols
-from icljax.experiments._rows import Row, plot, row, where
+from icljax.experiments._figures import plot
+from icljax.experiments._report import Report, Row, Settings, rounded, where
 from icljax.symbols import NAMES, checked, generator, order_statistic
 from icljax.symbols import draw as draw_strings
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 TASK, TEST, FAILURE = symbols.equality(), ("ABA", "xyx"), 0.1
 CENTER: Row = {"vocabulary": 100, "n": 64, "ridge": 0.03}
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
+class Config(Settings):
     """Each sweep keeps the other two settings at the centre."""
 
     draws: int
@@ -36,46 +31,41 @@ class Config:
 PRESETS = {"smoke": Config(30, (1000,), (), (), 4), "cpu": Config(200), "paper": Config(5000)}
 
 
-def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
+def run(key: Array, config: Config, report: Report) -> None:
     sweep_key, random_key = jax.random.split(key)
-    tables: dict[str, list[Row]] = {"certificates": [], "quantiles": []}
-    rank, _ = order_statistic(config.draws, FAILURE, 0.95)
     for sweep in CENTER:
         for value in getattr(config, sweep):
-            setting = CENTER | {sweep: value}
-            law, n, ridge = (
-                symbols.Substitution(setting["vocabulary"]),
-                setting["n"],
-                setting["ridge"],
-            )
-            found = [
-                symbols.certify(TASK, symbols.sample(k, TASK, n, law), TEST, ridge)
-                for k in jax.random.split(sweep_key, config.draws)
-            ]
-            labels, margin = {"sweep": sweep} | setting, found[0].margin
-            errors = np.array([abs(c.score - c.ideal) for c in found])
-            costs = np.array([list(c.costs.values()) for c in found])
-            for name, cost in zip(NAMES, costs.T, strict=True):
-                scores = {"certified": cost < margin, "log10_slack": np.log10(cost / errors)}
-                tables["certificates"].append(row(labels | {"certificate": name}, scores))
-            low, high = symbols.a_priori_interval(
-                TASK, n, TEST[0], ridge, diversity=law.diversity(TASK), failure=FAILURE
-            )
-            bounds = {
-                "margin": margin,
-                "observed": np.quantile(errors, 1 - FAILURE),
-                "sampled": np.sort(costs.min(axis=1))[rank - 1],
-                "a_priori": max(abs(low - margin), abs(high - margin)),
-            }
-            shares = {"right": [c.score > 0 for c in found]}
-            shares["within_a_priori"] = [low <= c.score <= high for c in found]
-            shares["decided"] = [c.verdict != "undecided" for c in found]
-            tables["quantiles"].append(row(labels | _rounded(bounds), shares))
-    return tables | {"random": _stress(random_key, config.instances)}
+            _measure(sweep_key, config.draws, {"sweep": sweep} | CENTER | {sweep: value}, report)
+    _stress(random_key, config.instances, report)
+
+
+def _measure(key: Array, draws: int, labels: Row, report: Report) -> None:
+    law, n, ridge = symbols.Substitution(labels["vocabulary"]), labels["n"], labels["ridge"]
+    sets = (symbols.sample(k, TASK, n, law) for k in jax.random.split(key, draws))
+    found = [symbols.certify(TASK, train, TEST, ridge) for train in sets]
+    margin, errors = found[0].margin, np.array([abs(c.score - c.ideal) for c in found])
+    costs = np.array([list(c.costs.values()) for c in found])
+    for name, cost in zip(NAMES, costs.T, strict=True):
+        scores = {"certified": cost < margin, "log10_slack": np.log10(cost / errors)}
+        report.add("certificates", labels | {"certificate": name}, scores)
+    rank, _ = order_statistic(draws, FAILURE, 0.95)
+    low, high = symbols.a_priori_interval(
+        TASK, n, TEST[0], ridge, diversity=law.diversity(TASK), failure=FAILURE
+    )
+    bounds = {
+        "margin": margin,
+        "observed": np.quantile(errors, 1 - FAILURE),
+        "sampled": np.sort(costs.min(axis=1))[rank - 1],
+        "a_priori": max(abs(low - margin), abs(high - margin)),
+    }
+    shares = {"right": [c.score > 0 for c in found]}
+    shares["within_a_priori"] = [low <= c.score <= high for c in found]
+    shares["decided"] = [c.verdict != "undecided" for c in found]
+    report.add("quantiles", labels | {name: rounded(b, 3) for name, b in bounds.items()}, shares)
 
 
 def random_instance(rng: np.random.Generator) -> tuple[dict, dict, tuple, float, Callable]:
-    """Arguments for `certify`: up to four templates with literals, and often a stale test."""
+    """Arguments for `certify`: up to four templates with literals, and a test that may collide."""
     length, size = int(rng.integers(2, 4)), int(rng.choice([5, 8, 20, 100]))
     labels: dict = {}
     for _ in range(rng.integers(2, 5)):
@@ -91,24 +81,20 @@ def random_instance(rng: np.random.Generator) -> tuple[dict, dict, tuple, float,
     return labels, train, (template, text), 10 ** rng.uniform(-4, 0), kernel
 
 
-def _stress(key: PRNGKeyArray, instances: int) -> list[Row]:
+def _stress(key: Array, instances: int, report: Report) -> None:
     rng = generator(key)
     found = [symbols.certify(*random_instance(rng)) for _ in range(instances)]
-    scores, rows = np.array([c.score for c in found]), []
+    scores = np.array([c.score for c in found])
     for name in NAMES:
         low, high = np.transpose([c.intervals[name] for c in found])
-        labels = {"certificate": name, "instances": instances}
+        labels: Row = {"certificate": name, "instances": instances}
         labels["violations"] = int(np.sum(~((low <= scores) & (scores <= high))))
-        used = {"most_of_radius_used": np.max(np.abs(2 * scores - low - high) / (high - low))}
-        rows.append(row(labels | _rounded(used), {"sign_decided": (low > 0) | (high < 0)}))
-    return rows
+        used = np.abs(2 * scores - low - high) / (high - low)
+        labels["most_of_radius_used"] = rounded(used.max(), 3)
+        report.add("random", labels, {"sign_decided": (low > 0) | (high < 0)})
 
 
-def _rounded(values: dict) -> dict:
-    return {name: float(f"{value:.3g}") for name, value in values.items()}
-
-
-def draw(tables: dict, figure: "Figure") -> None:
+def draw(tables: dict, figure: Figure) -> None:
     figure.set_figheight(6)
     for (top, bottom), sweep in zip(figure.subplots(2, 3).T, CENTER, strict=True):
         for axes, score in ((top, "certified"), (bottom, "log10_slack")):

@@ -1,18 +1,14 @@
 """The shape of the collision graph decides the outcome, where the diversity ρ does not."""
 
-import dataclasses
 import itertools
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import jax
-from jaxtyping import PRNGKeyArray
+from jax import Array
+from matplotlib.figure import Figure
 
 from icljax import symbols
-from icljax.experiments._rows import row
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from icljax.experiments._figures import panels
+from icljax.experiments._report import Report, Settings, rounded
 
 TASK, TEST, RIDGE = symbols.equality(), ("ABA", "xyx"), 1.0
 KERNEL = symbols.FrozenKernel(beta=0.75, key_query=0, value_output=0)  # the plain transformer's
@@ -36,8 +32,7 @@ SETS = {
 LAWS: dict[str, dict] = {"uniform": {}, "zipf": {"zipf": 1.0}, "clustered": {"cluster": 2}}
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
+class Config(Settings):
     draws: int
     n: int = 64
     vocabulary: int = 40
@@ -46,15 +41,14 @@ class Config:
 PRESETS = {"smoke": Config(2), "cpu": Config(400), "paper": Config(10_000)}
 
 
-def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
-    sets, laws = [], []
+def run(key: Array, config: Config, report: Report) -> None:
     for name, train in SETS.items():
         found = symbols.certify(TASK, train, TEST, RIDGE, KERNEL)
         graph = symbols.collision_graph(TASK, train, KERNEL)
         numbers = {"diversity": symbols.diversity(train), "score": found.score}
         numbers |= {s: getattr(graph, s) for s in ("edge_rate", "wedge_rate", "spectral_norm")}
-        rounded = {name: float(f"{value:.3g}") for name, value in numbers.items()}
-        sets.append(row({"set": name, "verdict": found.verdict} | rounded))
+        numbers = {field: rounded(value, 3) for field, value in numbers.items()}
+        report.add("sets", {"set": name, "verdict": found.verdict} | numbers)
     for name, options in LAWS.items():
         law = symbols.Substitution(config.vocabulary, **options)
         both = {"ABA": law, "ABB": symbols.Substitution(config.vocabulary)}
@@ -64,11 +58,10 @@ def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
         ]
         shares = {"right": [c.score > 0 for c in draws]}
         shares |= {f"certified_{v}": [c.verdict == v for c in draws] for v in ("right", "wrong")}
-        laws.append(row({"law": name, "diversity": round(law.diversity(TASK), 1)}, shares))
-    return {"sets": sets, "laws": laws}
+        report.add("laws", {"law": name, "diversity": round(law.diversity(TASK), 1)}, shares)
 
 
-def draw(tables: dict, figure: "Figure") -> None:
-    for axes, found in zip(figure.subplots(1, len(SETS)), tables["sets"], strict=True):
+def draw(tables: dict, figure: Figure) -> None:
+    for axes, found in panels(figure, tables["sets"], sharey=False):
         symbols.collision_graph(TASK, SETS[found["set"]], KERNEL).plot(axes)
         axes.set_title("{set}: ρ = {diversity:g}, score {score:.1e}, {verdict}".format(**found))

@@ -1,24 +1,21 @@
 """A trained token model's error on fresh symbols, with and without identity multipliers."""
 
-import dataclasses
 import functools
 import itertools
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+import optax
+from jax import Array
+from matplotlib.figure import Figure
 
+import icljax as icl
 from icljax import symbols
-from icljax.experiments._rows import Row, plot, row, slope_row, where
-from icljax.symbols import Strings, TokenModel, generator, literals
+from icljax.experiments._figures import panels, plot
+from icljax.experiments._report import Report, Settings, distinct, where
+from icljax.symbols import Strings, generator, literals
 from icljax.symbols import draw as draw_strings
-from icljax.train import pretrain, schedule
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 TASKS = {
     "equality": symbols.equality(),
@@ -26,18 +23,17 @@ TASKS = {
     "majority of 3": symbols.majority(3),
     "majority of 5": symbols.majority(5),
 }
-VARIANTS = {
-    "none": (False, False),
-    "key-query": (True, False),
-    "value-output": (False, True),
-    "both": (True, True),
+VARIANTS: dict[str, dict] = {
+    "none": {"key_query": False, "value_output": False},
+    "key-query": {"key_query": True, "value_output": False},
+    "value-output": {"key_query": False, "value_output": True},
+    "both": {"key_query": True, "value_output": True},
 }
 FRESH_SYMBOLS, FRESH_STRINGS, TARGET = 64, 512, 0.05
 SHARED = 1024  # sizes up to this are padded to it, and so compile once
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
+class Config(Settings):
     """The alphabet has n symbols. Each run keeps the rate that is best on a third alphabet."""
 
     seeds: int
@@ -57,40 +53,26 @@ PRESETS = {
 }
 
 
-def run(key: PRNGKeyArray, config: Config, out: Path) -> dict:
-    tables: dict[str, list[Row]] = {"error": [], "needed": [], "slope": [], "both": []}
-    keys = jax.random.split(key, (config.seeds, 2))
+def run(key: Array, config: Config, report: Report) -> None:
+    data_keys, model_keys = jax.random.split(key, (config.seeds, 2)).T
     for task in config.tasks:
-        data = {
-            n: [_data(k, TASKS[task], n, max(n, SHARED)) for k in keys[:, 0]] for n in config.sizes
-        }
-        curves: dict[str, dict] = {variant: {} for variant in config.variants}
-        for variant, curve in curves.items():
-            labels = {"task": task, "multipliers": variant}
+        data = {n: [_data(k, TASKS[task], n) for k in data_keys] for n in config.sizes}
+        means = {}
+        for variant in config.variants:
+            labels, curve = {"task": task, "multipliers": variant}, {}
             for n in config.sizes:
-                found = [
-                    min(
-                        (_run(k, *sets, rate, task, variant, config) for rate in config.rates),
-                        key=lambda errors: float(errors[1]),
-                    )
-                    for k, sets in zip(keys[:, 1], data[n], strict=True)
-                ]
+                seeds = zip(model_keys, data[n], strict=True)
+                found = [_best_run(k, sets, task, variant, config) for k, sets in seeds]
                 seen, _, curve[n] = np.transpose(found)
-                tables["error"].append(
-                    row(labels | {"n": n}, {"error": curve[n], "training": seen})
-                )
+                report.add("error", labels | {"n": n}, {"error": curve[n], "training": seen})
             solved = [n for n in curve if all(curve[m].mean() <= TARGET for m in curve if m >= n)]
-            tables["needed"].append(row(labels | {"n": min(solved, default=None)}))
-            if len(falling := _falling(curve, 1.0 if task == "copy" else 0.5)) > 1:
+            report.add("needed", labels | {"n": min(solved, default=None)})
+            if falling := _falling(curve, 1.0 if task == "copy" else 0.5):
                 ends = {"from": falling[0], "to": falling[-1]}
-                tables["slope"].append(
-                    slope_row(labels | ends, falling, [curve[n] for n in falling])
-                )
-        means = {variant: np.mean(list(c.values()), axis=0) for variant, c in curves.items()}
-        if "both" in means:
-            gains = {name: mean - means["both"] for name, mean in means.items() if name != "both"}
-            tables["both"].append(row({"task": task}, gains))
-    return tables
+                report.add_slope("slope", labels | ends, {n: curve[n] for n in falling})
+            means[variant] = np.mean(list(curve.values()), axis=0)
+        if (both := means.pop("both", None)) is not None:
+            report.add("both", {"task": task}, {name: mean - both for name, mean in means.items()})
 
 
 def _falling(curve: dict, chance: float) -> list[int]:
@@ -99,8 +81,9 @@ def _falling(curve: dict, chance: float) -> list[int]:
     return list(itertools.takewhile(lambda n: curve[n].any(), (n for n in curve if n >= start)))
 
 
-def _data(key: PRNGKeyArray, task: dict, n: int, most: int) -> tuple[Strings, ...]:
-    """Training, validation and test strings. The first repeat, to make `most` of them."""
+def _data(key: Array, task: dict, n: int) -> tuple[Strings, ...]:
+    """Training, validation and test strings. The first repeat until there are at least `SHARED`."""
+    most = max(n, SHARED)
     fresh = [range(most + i * FRESH_SYMBOLS, most + (i + 1) * FRESH_SYMBOLS) for i in range(2)]
     vocabulary = [*range(fresh[1].stop), *literals(*task)]
     found = []
@@ -119,51 +102,35 @@ def _balanced(rng: np.random.Generator, task: dict, size: int) -> np.ndarray:
     return np.sum([rng.multinomial(size // len(groups), g / g.sum()) for g in groups], axis=0)
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6, 7))
-def _run(
-    key: PRNGKeyArray,
-    train: Strings,
-    validation: Strings,
-    test: Strings,
-    rate: float,
-    task: str,
-    variant: str,
-    config: Config,
-) -> Array:
-    import optax
+def _best_run(key: Array, sets: tuple, task: str, variant: str, config: Config) -> Array:
+    """The errors on the three sets, at the learning rate that is best on the second."""
+    runs = (_run(key, sets, rate, task, variant, config) for rate in config.rates)
+    return min(runs, key=lambda errors: float(errors[1]))
 
-    vocabulary = len(train.tokens) + 2 * FRESH_SYMBOLS + len(literals(*TASKS[task]))
-    key_query, value_output = VARIANTS[variant]
-    length = train.tokens.shape[1]
-    model = symbols.init(
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _run(key: Array, sets: tuple, rate: float, task: str, variant: str, config: Config) -> Array:
+    most, length = sets[0].tokens.shape
+    vocabulary = most + 2 * FRESH_SYMBOLS + len(literals(*TASKS[task]))
+    options: dict = VARIANTS[variant] | {"copy": task == "copy"}
+    model = icl.pretrain(
         key,
-        vocabulary,
-        length,
-        config.width,
-        copy=task == "copy",
-        key_query=key_query,
-        value_output=value_output,
-    )
-    model = pretrain(
-        key,
-        model,
-        train,
+        symbols.init(key, vocabulary, length, config.width, **options),
+        sets[0],
         steps=config.steps,
         batch_size=1,
         context=config.batch,
-        optimizer=optax.adam(schedule(config.steps, rate), b2=0.99),
-        loss=TokenModel.loss,
+        optimizer=optax.adam(icl.train.schedule(config.steps, rate), b2=0.99),
+        loss=symbols.TokenModel.loss,
         devices=jax.devices()[:1],
     ).model
-    return jnp.stack([model.errors(strings).mean() for strings in (train, validation, test)])
+    return jnp.stack([model.errors(strings).mean() for strings in sets])
 
 
-def draw(tables: dict, figure: "Figure") -> None:
-    tasks = dict.fromkeys(row["task"] for row in tables["error"])
-    panels = figure.subplots(1, len(tasks), sharey=True, squeeze=False)[0]
-    for axes, task in zip(panels, tasks, strict=True):
+def draw(tables: dict, figure: Figure) -> None:
+    for axes, task in panels(figure, distinct(tables["error"], "task")):
         rows = where(tables["error"], task=task)
-        sizes = np.array(sorted({row["n"] for row in rows}))
+        sizes = np.array(sorted(distinct(rows, "n")))
         axes.plot(sizes, sizes[0] / sizes / 2, "k:", label="1/n")
         plot(axes, rows, "n", "error", "multipliers")
         axes.set_yscale("symlog", linthresh=0.01)

@@ -9,13 +9,14 @@ import pytest
 
 import icljax as icl
 from icljax.experiments._adapt import _dimension, _shared, _shift, _smoothness
-from icljax.experiments._rows import where
+from icljax.experiments._report import Report, where
 
 pytestmark = pytest.mark.slow
 
-RESULTS = Path(__file__).parents[1] / "benchmarks/results"
+RESULTS = Path(__file__).parents[2] / "benchmarks/results"
 NAMES = ("adapt-smoothness", "adapt-dimension", "adapt-shift")
 KEY = jax.random.key(3)
+BRIEF = dataclasses.replace(_shared.TINY, steps=2)
 
 
 def recorded(name):
@@ -24,6 +25,12 @@ def recorded(name):
 
 def case(row):
     return {name: row[name] for name in ("smoothness", "r", "n", "kappa") if name in row}
+
+
+def run(experiment, **changes):
+    config, report = dataclasses.replace(experiment.PRESETS["smoke"], **changes), Report(Path())
+    experiment.run(KEY, config, report)
+    return report.tables
 
 
 def check_near_the_oracle(rows):
@@ -71,8 +78,7 @@ def test_the_recorded_tasks_are_the_trained_models(name):
 
 def test_smoothness_scores_the_model_and_not_the_oracle():
     """With a tolerance so loose that the two differ."""
-    config = dataclasses.replace(_smoothness.PRESETS["smoke"], tolerance=5.0)
-    tables, prior = _smoothness.score_constructed(KEY, config), _shared.besov_mixture(2)
+    tables, prior = run(_smoothness, training=BRIEF, tolerance=5.0), _shared.besov_mixture(2)
     model, part = icl.construct.from_prior(prior, 8, tolerance=5.0), prior.priors[2]
 
     def risks(key):
@@ -80,7 +86,7 @@ def test_smoothness_scores_the_model_and_not_the_oracle():
         known, fits = part.posterior(prompt), (icl.predict(model, prompt), prior.posterior(prompt))
         return [known.variance - 1 + (fit.mean - known.mean) ** 2 for fit in fits]
 
-    keys = jax.random.split(jax.random.fold_in(KEY, 2), 64)
+    keys = jax.random.split(jax.random.fold_in(jax.random.split(KEY)[1], 2), 64)
     ours, least = (float(risk.mean()) for risk in jax.lax.map(risks, keys))
     (row,) = where(tables["constructed"], smoothness=2)
     assert abs(ours / least - 1) > 1e-3
@@ -91,15 +97,14 @@ def test_smoothness_scores_the_model_and_not_the_oracle():
 
 
 def test_dimension_takes_fewer_tasks_past_the_trained_lengths():
-    config = dataclasses.replace(_dimension.PRESETS["smoke"], sizes=(8, 16), long_tasks=3)
-    tables = _dimension.score_constructed(KEY, config)
+    tables = run(_dimension, training=BRIEF, sizes=(8, 16), long_tasks=3)
     check_near_the_oracle(tables["constructed"])
     assert [row["tasks"] for row in tables["constructed"]] == [6, 3] * 4
     assert [row["tasks"] for row in tables["constructed_slope"]] == [3] * 8
 
 
-def test_shift_meets_the_tasks_of_the_decomposition(tmp_path):
-    tables = _shift.run(KEY, _shift.PRESETS["smoke"], tmp_path)
+def test_shift_meets_the_tasks_of_the_decomposition():
+    tables = run(_shift)
     check_near_the_oracle(tables["constructed"])
     *shared, longer = tables["constructed"]
     assert (longer["n"], longer["tasks"]) == (24, 4)

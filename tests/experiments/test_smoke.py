@@ -16,7 +16,7 @@ from icljax.experiments._adapt import _shared as _adapt
 from icljax.experiments._classes import _real
 from icljax.experiments._ppd import _context, _cost, _outside, _spectrum
 from icljax.experiments._ppd import _shared as _ppd
-from icljax.experiments._rows import where
+from icljax.experiments._report import Report, where
 
 pytestmark = pytest.mark.slow
 
@@ -146,8 +146,9 @@ def test_context():
 def test_the_untrained_rows_separate_the_bins_from_the_solver():
     prior, edges = _ppd.rbf_prior(16), np.linspace(-3, 3, 65)
     exam = _ppd.exam(jax.random.key(0), prior, (8, 8), 3, 4)
-    config = _context.Config(_ppd.Budget(0, 0, 3), wide_depths=(6,), wide_context=8)
-    exact, shallow = _context.untrained({8: exam, 9: None}, edges, config)
+    config = _context.Config(0, 0, 3, wide_depths=(6,), wide_context=8)
+    _context.untrained({8: exam, 9: None}, edges, config, report := Report(Path()))
+    exact, shallow = report.tables["untrained"]
     model = icl.construct.gp(prior.kernel, 0.2, 16, 6, 8, solver="newton_schulz")
     binned = each(lambda p: icl.predict(icl.construct.binned(model, edges), p), exam.tasks.prompt)
     assert agrees(shallow["bin_tv"], _ppd.scores(binned, exam)["bin_tv"])
