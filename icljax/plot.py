@@ -98,7 +98,7 @@ def effects(found: Mapping[str, Numbers], ax: "Axes | None" = None) -> "Axes":
     style = {"cmap": "RdBu_r" if signed else "Reds", "vmin": -limit * signed, "vmax": limit}
     ax = _image(ax, values, "effect" if signed else "mean |effect|", origin="lower", **style)
     ax.set_xticks(range(len(found)), list(found), rotation=45 * (len(found) > 5))
-    ax.set(xlabel="patched", ylabel="after layer", facecolor="0.6")  # which shows where it is NaN
+    ax.set(xlabel="patched", ylabel="after layer", facecolor="0.6")  # grey shows where it is NaN
     return ax
 
 

@@ -1,6 +1,6 @@
-"""Of docs/papers/adaptivity.md."""
+"""The tables of docs/papers/adaptivity.md."""
 
-from icljax.experiments._report import where
+from icljax.experiments._report import distinct, where
 
 from .common import among, cell, listing, markdown, pivot, rows
 
@@ -95,7 +95,7 @@ def adapt_single_index() -> str:
         row | {"method": "its fall from the last α", "risk": row.get("fall")}
         for row in where(found, method="transformer")
     ]
-    ranges = list(dict.fromkeys(row["coefficients"] for row in found))
+    ranges = distinct(found, "coefficients")
     ordered = sorted(
         where(found, method="transformer") + falls + where(found, method="local polynomial"),
         key=lambda row: ranges.index(row["coefficients"]),

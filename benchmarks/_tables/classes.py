@@ -1,4 +1,4 @@
-"""Of docs/papers/classification.md."""
+"""The tables of docs/papers/classification.md."""
 
 from .common import listing, markdown, rows
 
@@ -17,16 +17,12 @@ def classes_methods() -> str:
 
 
 def classes_tables() -> str:
-    methods, sizes = (
-        [row["method"] for row in rows("classes-tables", "methods")],
-        ("rows", "columns", "classes"),
-    )
-    body = (
-        [
-            row["table"],
-            *(row[size] for size in sizes),
-            *("{:.3f} ({:.2f})".format(*row[m]) for m in methods),
-        ]
-        for row in rows("classes-tables", "tables")
-    )
-    return markdown(["", *map(str.capitalize, sizes), *methods], body)
+    methods = [row["method"] for row in rows("classes-tables", "methods")]
+    sizes = "rows", "columns", "classes"
+
+    def line(row: dict) -> list:
+        scores = ("{:.3f} ({:.2f})".format(*row[method]) for method in methods)
+        return [row["table"], *(row[size] for size in sizes), *scores]
+
+    header = ["", *map(str.capitalize, sizes), *methods]
+    return markdown(header, map(line, rows("classes-tables", "tables")))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from icljax.experiments._report import where
+from icljax.experiments._report import distinct, where
 
 RESULTS = Path(__file__).parents[1] / "results"
 
@@ -71,7 +71,7 @@ def listing(found: list[dict], **columns: str) -> str:
 def pivot(found: list[dict], down: dict[str, str], across: str, show: Any) -> str:
     """`down` maps fields to headings. `show` is a field, or a function of a row."""
     show = show if callable(show) else lambda row, field=show: cell(row.get(field))
-    columns, body = list(dict.fromkeys(row[across] for row in found)), []
+    columns, body = distinct(found, across), []
     for labels in dict.fromkeys(tuple(row[field] for field in down) for row in found):
         line = {
             row[across]: show(row) for row in where(found, **dict(zip(down, labels, strict=True)))

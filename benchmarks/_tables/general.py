@@ -1,4 +1,4 @@
-"""Of docs/papers/linear-regression.md and docs/papers/experiments.md."""
+"""The tables of docs/papers/linear-regression.md and docs/papers/experiments.md."""
 
 from icljax.experiments._run import NAMES
 
@@ -23,14 +23,9 @@ def runs() -> str:
         result = experiment(name)
         times = [row.get("seconds") or 0 for table in result["tables"].values() for row in table]
         machine = result["hardware"]
-        where = f"{machine['count']} × {processor(machine)}", result["versions"]["jax"]
-        return [
-            f"`{name}`",
-            result["seed"],
-            f"{result['seconds'] / 60:.1f}",
-            max(times) or "",
-            *where,
-        ]
+        minutes, cores = result["seconds"] / 60, f"{machine['count']} × {processor(machine)}"
+        costs = f"{minutes:.1f}", max(times) or "", cores
+        return [f"`{name}`", result["seed"], *costs, result["versions"]["jax"]]
 
     header = ["Experiment", "Seed", "Minutes", "Longest training, s", "Cores", "JAX"]
     return markdown(header, map(line, NAMES))

@@ -1,6 +1,6 @@
-"""Of docs/papers/local-polynomial.md."""
+"""The tables of docs/papers/local-polynomial.md."""
 
-from icljax.experiments._report import where
+from icljax.experiments._report import distinct, where
 
 from .common import cell, listing, markdown, pivot, rows
 
@@ -42,7 +42,7 @@ def local_pretrained() -> str:
     body = [[m, *map(show, where(found, method=m)), slope] for m, slope in slopes.items()]
     gaps = (cell(row["above_best_linear"]) for row in where(found, method="transformer"))
     body.append(["transformer − best linear", *gaps, ""])
-    return markdown(["n", *dict.fromkeys(row["n"] for row in found), "Slope"], body)
+    return markdown(["n", *distinct(found, "n"), "Slope"], body)
 
 
 def local_prompts() -> str:

@@ -1,7 +1,7 @@
-"""Of docs/papers/posterior-predictive.md."""
+"""The tables of docs/papers/posterior-predictive.md."""
 
 from icljax.experiments._ppd import _published as published
-from icljax.experiments._report import where
+from icljax.experiments._report import distinct, where
 
 from .common import estimate, experiment, flops, log, markdown, rows
 
@@ -90,7 +90,7 @@ def _sizes(sizes: tuple) -> list[str]:
 
 def ppd_d8() -> str:
     found, sizes = rows("ppd-context", "d8"), published.D8_SIZES
-    names = dict.fromkeys(row["model"] for row in found)
+    names = distinct(found, "model")
     body = ([name, *_by_size(where(found, model=name), sizes)] for name in names)
     return markdown(["", *_sizes(sizes)], body)
 
@@ -158,8 +158,6 @@ def ppd_mixture() -> str:
 
 
 def ppd_sacramento() -> str:
-    names, cells = (
-        ("depth", "mean", "5% quantile", "95% quantile"),
-        rows("ppd-sacramento", "largest_error"),
-    )
+    names = "depth", "mean", "5% quantile", "95% quantile"
+    cells = rows("ppd-sacramento", "largest_error")
     return markdown(names, ([cell[name] for name in names] for cell in cells))

@@ -1,4 +1,4 @@
-"""Of the benchmarks."""
+"""The tables of the benchmarks."""
 
 from .common import benchmark, estimate, markdown, processor
 
@@ -101,26 +101,11 @@ def cg_convergence() -> str:
         errors = (estimate(row[name]["log_error"], 2) for name in ("icljax", "numpy"))
         ratio = f"{times['icljax']['ms'] / times['numpy']['ms']:.1f}"
         worst = f"{ours['within']} (worst {ours['worst']:.0e})"
-        return [
-            row["n"],
-            row["noise"],
-            row["steps"],
-            *errors,
-            worst,
-            ratio,
-            times["icljax"]["compile_s"],
-        ]
+        problem = row["n"], row["noise"], row["steps"]
+        return [*problem, *errors, worst, ratio, times["icljax"]["compile_s"]]
 
-    header = [
-        "n",
-        "σ",
-        "Steps",
-        "log₁₀ RMS error",
-        "NumPy's",
-        "Tasks under 1e-3",
-        "Time over NumPy's",
-        "Compile, s",
-    ]
+    header = ["n", "σ", "Steps", "log₁₀ RMS error", "NumPy's", "Tasks under 1e-3"]
+    header += ["Time over NumPy's", "Compile, s"]
     return markdown(header, map(line, benchmark("conjugate_gradients")["convergence"]))
 
 
@@ -200,13 +185,8 @@ def gp_regressor() -> str:
 def gp_regressor_large() -> str:
     def line(case: dict) -> list:
         costs = case["fit_s"], case["predict_s"], f"{case['peak_mb'] / 1000:.1f}"
-        return [
-            case["noise"],
-            f"{case['ratio']:.1e}",
-            _solver(case),
-            *costs,
-            f"{case['error']:.0e}",
-        ]
+        problem = case["noise"], f"{case['ratio']:.1e}", _solver(case)
+        return [*problem, *costs, f"{case['error']:.0e}"]
 
     header = ["σ", "Noise/amplitude", "Solver, depth", "Fit, s", "Predict, s", "Peak GB", "Error"]
     return markdown(header, map(line, benchmark("gp_regressor_large")["cases"]))

@@ -1,4 +1,4 @@
-"""Of docs/papers/symbols.md."""
+"""The tables of docs/papers/symbols.md."""
 
 from .common import among, cell, listing, pivot, rows
 
@@ -43,17 +43,18 @@ def symbols_laws() -> str:
     return listing(rows("symbols-geometry", "laws"), law="Law of ABA", diversity="ρ", **shares)
 
 
-def symbols_star() -> str:
-    names = ("gain", "extra_cost", "score_before", "score_after", "verdict_before", "verdict_after")
+def _by_prompt(table: str, *changes: str, paired: tuple[str, ...]) -> str:
+    names = (*changes, *(f"{name}_{when}" for name in paired for when in ("before", "after")))
     headings = {name: name.replace("_", " ").capitalize() for name in names}
-    return listing(rows("symbols-abstraction", "star"), prompt="", **headings)
+    return listing(rows("symbols-abstraction", table), prompt="", **headings)
+
+
+def symbols_star() -> str:
+    return _by_prompt("star", "gain", "extra_cost", paired=("score", "verdict"))
 
 
 def symbols_prompts() -> str:
-    names = ("gain", "extra_cost", "helps", "right_before", "right_after")
-    names += ("certified_before", "certified_after")
-    headings = {name: name.replace("_", " ").capitalize() for name in names}
-    return listing(rows("symbols-abstraction", "sampled"), prompt="", **headings)
+    return _by_prompt("sampled", "gain", "extra_cost", "helps", paired=("right", "certified"))
 
 
 def _sweeps(table: str) -> list[dict]:

@@ -1,4 +1,4 @@
-"""Where a model's risk comes from, when its tasks have shifted."""
+"""Where a model's risk comes from, when the test tasks differ from the training tasks."""
 
 import functools
 from collections.abc import Callable
@@ -18,21 +18,6 @@ from icljax.priors import Posterior, alike
 
 
 class Decomposition(NamedTuple):
-    """f̂ is the model and m the pretraining prior's posterior mean. Means are over test tasks.
-
-    Attributes:
-        risk: E(f̂ − f)².
-        distance: E(f̂ − m)².
-        posterior_risk: E(m − f)².
-        bayes_risk: The risk of the test prior's own posterior mean, which nothing can beat.
-        distance_bound: E D + √(χ²·Var D), where D is a *pretraining* task's mean (f̂ − m)².
-            It bounds `distance` under every shift of that size.
-        risk_bound: (√distance_bound + √posterior_risk)², which bounds `risk`.
-        chi_square: Of the shift. If it is infinite, so are the bounds.
-        ok: The share of the predictions, the model's and the posteriors', that were ok. One is
-            not if the noise is so large that rounding decides the variance of f.
-    """
-
     risk: Estimate
     distance: Estimate
     posterior_risk: Estimate
@@ -55,18 +40,31 @@ def risk_decomposition(
 ) -> Decomposition:
     """Splits the risk as in Ma, Wang and Samworth (arXiv 2510.23254).
 
-    Each risk is the test posterior's variance plus the squared distance from its mean. That has
-    the mean of the squared error, and far less noise. Both priors need an exact `posterior`, and a
-    `priors.chi_square` between them: they are made of `Besov` or `MultiIndex` priors.
+    Each risk is measured as the test posterior's variance plus the squared distance from its mean,
+    which has the same mean as the squared error and far less noise. Both priors must be made of
+    `Besov` or `MultiIndex` priors, since those have an exact `posterior` and a `chi_square`.
 
     Args:
         key: Decides the tasks.
         model: A `Transformer`, or a function from a prompt to a prediction.
         train: The prior that the model was pretrained on.
         test: The prior that it meets, such as one from `priors.shifted`.
-        tasks: How many to draw from each.
-        context: Their length.
-        queries: How many in each.
+        tasks: The number of tasks drawn from each prior.
+        context: The number of points in each context.
+        queries: The number of queries in each task.
+
+    Returns:
+        A named tuple, in which all but `chi_square` are an `Estimate` over the test tasks. With f̂
+        the model and m the pretraining prior's posterior mean:
+
+        - `risk` is E(f̂ − f)², `distance` is E(f̂ − m)², and `posterior_risk` is E(m − f)².
+        - `bayes_risk` is the risk of the test prior's own posterior mean, which nothing can beat.
+        - `chi_square` is the size of the shift. If it is infinite, so are the bounds.
+        - `distance_bound` is E D + √(χ²·Var D), where D is a *pretraining* task's mean (f̂ − m)².
+          It bounds `distance` under every shift of that size.
+        - `risk_bound` is (√distance_bound + √posterior_risk)², which bounds `risk`.
+        - `ok` is the share of the model's and the posteriors' predictions that were ok. One also
+          fails if the noise is so large that the variance of f is lost to rounding.
     """
     checks.key(key)
     chi_square = priors.chi_square(test, train)
@@ -122,7 +120,7 @@ def _measure(
 
 
 def _of_means(function: Callable, columns: Array) -> Estimate:
-    """A function of the rows' means, by the delta method."""
+    """A function of the means of several scores, with its standard error by the delta method."""
     means = columns.mean(axis=1)
     value, slopes = jax.value_and_grad(lambda m: function(*m))(means)
     effects = jnp.sum(slopes[:, None] * (columns - means[:, None]), axis=0)

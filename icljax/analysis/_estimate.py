@@ -14,7 +14,10 @@ from icljax._core.types import Numbers
 
 
 class Estimate(Pytree):
-    """A mean over independent tasks. `a - b` and `a / b` pair two that were made on the same ones.
+    """A mean over independent tasks, with its standard error.
+
+    Given two estimates that were made on the same tasks, `a - b` and `a / b` compare them task by
+    task, which gives a much smaller standard error.
 
     Attributes:
         values: The score of each task, averaged over its queries. For a ratio, they are each
@@ -29,7 +32,7 @@ class Estimate(Pytree):
 
     @property
     def stderr(self) -> Array | np.ndarray:
-        # In the deviations' own units, or rounding in the mean or in a square could decide it.
+        # The deviations are scaled to size 1 first, so that no square underflows or overflows.
         deviations = self.values - self.mean[..., None]
         unit = abs(deviations).max(axis=-1, keepdims=True)
         unit = self._xp.where(unit > 0, unit, 1)
@@ -38,7 +41,7 @@ class Estimate(Pytree):
 
     @property
     def _xp(self) -> ModuleType:
-        """NumPy's float64 values stay so, whatever JAX's mode."""
+        """NumPy for NumPy's arrays, so that float64 stays float64 even in JAX's 32-bit mode."""
         return np if isinstance(self.values, np.ndarray) else jnp
 
     def __sub__(self, other: "Estimate | Numbers") -> "Estimate":

@@ -1,4 +1,9 @@
-"""The predictions that classical solvers make on the way to their answer."""
+"""The predictions that classical solvers make on the way to their answer.
+
+These are the yardstick that models are compared with, constructions included, so they work on the
+linear system itself. A construction's weights cannot look at the prompt, whereas these take their
+steps and their units from it.
+"""
 
 import math
 from collections.abc import Callable
@@ -23,7 +28,10 @@ _MOST_MISSED = 1e-3  # of the length of y
 
 
 class _System(NamedTuple):
-    """A = left·right and b = left·y. For least squares, forming A would square the condition."""
+    """The system A·w = b, kept as the factors A = left·right and b = left·y.
+
+    Forming A for least squares would square its condition number, and lose half of the digits.
+    """
 
     left: Array
     right: Array
@@ -51,10 +59,10 @@ def iterates(
         solver: "gd" steps along the residual, and "richardson" first divides each entry by its
             row's absolute sum. "chebyshev" adds the best momenta to "gd".
             "newton_schulz" refines an inverse. "cg" is conjugate gradients.
-        steps: How many.
-        prompt: The data.
-        ridge: The default is 0.
-        kernel, noise: Of a GP.
+        steps: The number of steps.
+        prompt: The context and the queries.
+        ridge: The penalty of ridge regression. The default is 0.
+        kernel, noise: In its place, a GP's kernel and the standard deviation of its noise.
         step_size: For "gd" and "richardson". For "gd" the default is 1/hi, or given a `spectrum`,
             2/(lo + hi). For "richardson" it is 1.
         spectrum: Bounds (lo, hi) on A's eigenvalues. The default is to compute them.
@@ -91,6 +99,7 @@ def iterates(
         unit = jnp.ones_like(b) if solver == "gd" else jnp.abs(a).sum(axis=1)
         found = _descent(divide(a, unit[:, None]), divide(b, unit), sizes, 0 * sizes)
     if solver in ("newton_schulz", "cg") and not kernel and spectrum is None:
+        # A solver that has stopped moving, but has not reached the best fit, ran out of digits.
         stopped = (found == jnp.vstack([jnp.nan * b, found[:-1]])).all(axis=1)
         stopped |= (solver == "cg") & (jnp.arange(1, steps + 1) >= rank)
         found = jnp.where((stopped & _misses(system, found, rank))[:, None], jnp.nan, found)
@@ -143,7 +152,7 @@ def _root(system: _System) -> tuple[Array, Array]:
 
 
 def _misses(system: _System, found: Array, rank: Count) -> Array:
-    """Whether each w leaves more unexplained than the best one does, beyond rounding."""
+    """Whether each w's fitted values are further from the best fit's than rounding explains."""
     root, lengths = _root(system)
     basis = svd(divide(root, lengths[None]))[0]
     basis = jnp.where(jnp.arange(len(lengths))[None] < rank, basis, 0)
@@ -152,7 +161,7 @@ def _misses(system: _System, found: Array, rank: Count) -> Array:
 
 
 def _design_ends(system: _System) -> tuple[Array, Array, Count]:
-    """As `_gram_ends`. The rank is that of columns of length 1, so that their units have no say."""
+    """As `_gram_ends`, for least squares. The rank is judged on columns scaled to length 1."""
     root, lengths = _root(system)
     cutoff = 4 * (len(lengths) + 4) * epsilon(root)
     values, scaled = (
@@ -166,16 +175,11 @@ def _design_ends(system: _System) -> tuple[Array, Array, Count]:
     return lo, hi, last + 1
 
 
-def _path(
-    advance: Callable,
-    state: tuple,
-    inputs: tuple[Array, ...] | None = None,
-    steps: int | None = None,
-) -> Array:
-    """The first part of the state, after each step."""
+def _path(advance: Callable, state: tuple, *inputs: Array, steps: int | None = None) -> Array:
+    """Repeats `state = advance(*state, *inputs)`, and returns w, its first part, at each step."""
 
-    def step(state: tuple, given: tuple[Array, ...] | None) -> tuple[tuple, Array]:
-        state = advance(*state, *(given or ()))
+    def step(state: tuple, given: tuple[Array, ...]) -> tuple[tuple, Array]:
+        state = advance(*state, *given)
         return state, state[0]
 
     return jax.lax.scan(step, state, inputs, length=steps)[1]
@@ -186,18 +190,18 @@ def _descent(a: Array, b: Array, sizes: Array, momenta: Array) -> Array:
         velocity = momentum * velocity + size * (b - matmul(a, w))
         return w + velocity, velocity
 
-    return _path(advance, (0 * b, 0 * b), (sizes, momenta))
+    return _path(advance, (0 * b, 0 * b), sizes, momenta)
 
 
 def _newton_schulz(system: _System, lo: Array, hi: Array, steps: int) -> Array:
-    """It refines A⁻¹·left. `miss` is the log of what the slowest direction still lacks."""
+    """Refines `inverse` towards A⁻¹·left. `miss` is the log of the slowest direction's error."""
     left, right, y = system
 
     def advance(w: Array, inverse: Array, miss: Array) -> tuple:
         # Once it has converged, more steps would only double the rounding in A's null space.
         refined = 2 * inverse - matmul(matmul(inverse, right), inverse)
         going = miss > math.log(epsilon(y))
-        # Then one step on w's residual, which would be 0 but for rounding, wins back its digits.
+        # Just after it converges, one step of iterative refinement removes the rounding from w.
         last = miss / 2 > math.log(epsilon(y))
         polished = w + jnp.where(last, matmul(inverse, y - matmul(right, w)), 0)
         refined = jnp.where(going, refined, inverse)
@@ -209,31 +213,27 @@ def _newton_schulz(system: _System, lo: Array, hi: Array, steps: int) -> Array:
 
 def _conjugate_gradients(system: _System, rank: Count, steps: int) -> Array:
     """Each direction is made conjugate to all before it, which rounding would otherwise undo."""
-    # In units in which the largest entries are 1, or the fourth powers here could underflow.
+    # Each factor is scaled to a largest entry of 1, so that the fourth powers cannot underflow.
     units = [jax.lax.stop_gradient(jnp.abs(a).max(initial=0)) for a in system]
     left, right, y = map(divide, system, units)
     count, eps, lengths = min(steps, len(left)), epsilon(y), jnp.linalg.norm(left, axis=1)
 
     def advance(w: Array, misfit: Array, past: Array, duals: Array, index: Array) -> tuple:
         direction = residual = matmul(left, misfit)
-        # It stops once the misfit is rounding, or each entry of the residual is, in its own units.
+        # It stops once the misfit, or every entry of the residual, is as small as its rounding.
         size = jnp.linalg.norm(misfit)
-        going = (size > 8 * eps * jnp.linalg.norm(y)) & (
-            jnp.abs(residual) > eps * lengths * size
-        ).any()
+        going = size > 8 * eps * jnp.linalg.norm(y)
+        going &= (jnp.abs(residual) > eps * lengths * size).any()
         for _ in range(2):
             direction -= matmul(matmul(duals, matmul(right, direction)), past)
         image, dual = matmul(right, direction), matmul(direction, left)
         curvature = jnp.sum(dual * image)
         going &= (index < rank) & (curvature > 0)
         dual = jnp.where(going, dual / jnp.where(going, curvature, 1), 0)
-        step, past, duals = (
-            jnp.sum(dual * misfit),
-            past.at[index].set(direction),
-            duals.at[index].set(dual),
-        )
+        step = jnp.sum(dual * misfit)
+        past, duals = past.at[index].set(direction), duals.at[index].set(dual)
         return w + step * direction, misfit - step * image, past, duals
 
     past, duals = (jnp.zeros((count, size), y.dtype) for size in left.shape)
-    found = _path(advance, (past[0], y, past, duals), (jnp.arange(count),))
+    found = _path(advance, (past[0], y, past, duals), jnp.arange(count))
     return found[jnp.minimum(jnp.arange(steps), count - 1)] * divide(units[2], units[1])

@@ -1,4 +1,4 @@
-"""What each layer would predict, and which solver's steps that resembles."""
+"""Reading a prediction from each layer, and matching it to the steps of a solver."""
 
 from collections.abc import Callable
 
@@ -21,12 +21,7 @@ from icljax.prompt import Prompt, Task
 
 
 class Probes(Pytree):
-    """A linear read-out for each layer. Call it on a prompt, for one row of means per layer.
-
-    Attributes:
-        features: Maps a prompt to what is read, of shape (layers, m, width).
-        weights, offsets: Of each layer's read-out.
-    """
+    """A linear read-out of each layer's `features`, as `probe` fits them."""
 
     features: Callable
     weights: Float[Array, "layers width"]
@@ -46,10 +41,14 @@ def probe(
     context: Context = 64,
     queries: int = 4,
 ) -> Probes:
-    """Fits each layer's query stream to the true values, by least squares on fresh tasks.
+    """Fits a linear read-out from each layer to the true values, by least squares on fresh tasks.
 
     `model` is a `Transformer`, whose layer 0 is its embedding, or a function from a prompt to
     features of shape (layers, m, width). The other arguments are those of `icljax.evaluate`.
+
+    Returns:
+        A function from a prompt to one row of means for each layer. Its `weights` and `offsets`
+        hold the read-outs.
 
     >>> key, prior = jax.random.key(0), icl.priors.Linear(dim=2)
     >>> probes = icl.analysis.probe(key, icl.construct.least_squares(2, depth=3), prior, context=8)
@@ -82,11 +81,14 @@ def similarity(
     context: Context = 64,
     queries: int = 16,
 ) -> Estimate:
-    """A map of shape (layers, steps): the cosine between two predictors' errors on a task.
+    """How closely each layer of a model resembles each step of a solver.
 
-    Both are functions from a prompt to rows of means, such as the result of `probe` and a partial
-    of `iterates`. `layers` may also be a `Transformer`, whose own read-out then reads each layer.
-    The measure is that of Fu et al. (arXiv 2310.17086).
+    The result has shape (layers, steps). Each entry is the cosine between the two vectors of errors
+    at a task's queries, as in Fu et al. (arXiv 2310.17086).
+
+    `layers` and `steps` are functions from a prompt to rows of means, such as the result of `probe`
+    and a partial of `iterates`. `layers` may also be a `Transformer`, whose own read-out is then
+    applied to each layer. The other arguments are those of `icljax.evaluate`.
     """
     checks.integer("queries", queries, 2)
 
@@ -124,7 +126,7 @@ def _read(source: Callable, prompt: Prompt) -> Array:
 
 
 def _least_squares(x: Array, y: Array) -> tuple[Array, Array]:
-    """Columns are scaled first, since a construction's registers differ hugely in size."""
+    """The weights and the offset. Columns are scaled first, as registers differ hugely in size."""
     center, level = x.mean(axis=0), y.mean()
     x, y = x - center[None], y - level
     shift, rise = x.mean(axis=0), y.mean()  # what rounding left in the means
@@ -134,7 +136,8 @@ def _least_squares(x: Array, y: Array) -> tuple[Array, Array]:
     reach = jnp.where(reach <= 2 * epsilon(x) * jnp.abs(center), jnp.inf, reach)
     spread = jnp.where(jnp.isinf(reach), reach, reach * (x / reach[None]).std(axis=0))
     x /= spread[None]
-    # The SVD gives a basis in which the normal equations lose no digits, and they a derivative.
+    # The SVD has no derivative here. It only picks a basis, in which the normal equations are
+    # well conditioned, and derivatives flow through those.
     _, values, rows = svd(x)
     used = values > 100 * epsilon(x) * values[0]
     basis = rows.T / jnp.where(used, values, jnp.inf)[None]

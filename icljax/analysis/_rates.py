@@ -1,6 +1,7 @@
 """Rates of convergence: measured, and as the theory of local polynomials gives them."""
 
 import math
+import statistics
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -12,8 +13,6 @@ from icljax.analysis._estimate import Estimate
 
 
 class Rate(NamedTuple):
-    """A slope on log-log axes, with its standard error and confidence interval."""
-
     slope: float
     stderr: float
     interval: tuple[float, float]
@@ -22,19 +21,18 @@ class Rate(NamedTuple):
 def fit_rate(sizes: Numbers, risks: Iterable[Estimate | Numbers], confidence: float = 0.95) -> Rate:
     """The least-squares slope of the log of the mean risk against the log of the size.
 
-    The interval covers the sampling of tasks, by the delta method, and not any bend in the curve.
+    Returns a named tuple of the `slope`, its `stderr` and a confidence `interval`. Those allow for
+    the sampling of tasks, by the delta method, but not for any bend in the curve.
 
     Args:
         sizes: At least two different context lengths.
         risks: For each size, an `Estimate` or one number per task. Each size needs equally many
             tasks, which may be the same ones or fresh.
-        confidence: Of the interval.
+        confidence: The chance that the interval holds the true slope.
 
     >>> print(f"{icl.analysis.fit_rate([10, 1000], [[3, 5], [0.03, 0.05]]).slope:.1f}")
     -1.0
     """
-    from statistics import NormalDist
-
     sizes = np.asarray(sizes, float)  # not through JAX, whose integers may have 32 bits
     checks.positive("sizes", sizes, ndim=1)
     logs = np.log(sizes)
@@ -53,20 +51,11 @@ def fit_rate(sizes: Numbers, risks: Iterable[Estimate | Numbers], confidence: fl
     weights = (logs - logs.mean()) / np.sum((logs - logs.mean()) ** 2)
     slope = float(weights @ np.log(means))
     stderr = float(np.std((weights / means) @ values, ddof=1) / math.sqrt(values.shape[1]))
-    margin = NormalDist().inv_cdf((1 + confidence) / 2) * stderr
+    margin = statistics.NormalDist().inv_cdf((1 + confidence) / 2) * stderr
     return Rate(slope, stderr, (slope - margin, slope + margin))
 
 
 class LocalPolynomialOrders(NamedTuple):
-    """Orders of growth, with every constant taken as 1.
-
-    Attributes:
-        risk: n^(−2α/(2α + d)), the minimax rate.
-        size: log n, the blocks and the parameters that come within 1/n of the estimator's risk.
-        log_covering_number: log³ n, of such transformers, at a resolution that is a power of 1/n.
-        prompts: Γ, their log covering number over the risk: enough to pretrain to that rate.
-    """
-
     risk: float
     size: float
     log_covering_number: float
@@ -74,7 +63,15 @@ class LocalPolynomialOrders(NamedTuple):
 
 
 def local_polynomial_orders(n: int, smoothness: float, dim: int) -> LocalPolynomialOrders:
-    """What the theorems of Ching et al. (arXiv 2601.15014) say of contexts of length n.
+    """The orders of growth in the theorems of Ching et al. (arXiv 2601.15014), at context length n.
+
+    Returns:
+        A named tuple, in which every constant is taken as 1:
+
+        - `risk` is the minimax rate, n^(−2α/(2α + d)).
+        - `size` is log n: the blocks, and the parameters, that come within 1/n of that estimator.
+        - `log_covering_number` is log³ n, for such transformers at a resolution polynomial in 1/n.
+        - `prompts` is Γ, that number over the risk. So many suffice to pretrain to that rate.
 
     >>> print(round(icl.analysis.local_polynomial_orders(25, smoothness=3, dim=3).prompts))
     285

@@ -1,4 +1,4 @@
-"""How a prediction answers to the labels and to the query.
+"""The derivatives of a prediction in the labels and in the query.
 
 Each `model` is a `Transformer`, or a differentiable function from a prompt to a prediction. A
 prediction that is not `ok` gives NaN.
@@ -48,10 +48,10 @@ def gradient_agreement(
 
 
 def cosine(a: Array, b: Array) -> Array:
-    """Along the last axis. Zero agrees with zero alone."""
+    """The cosine along the last axis. It is 1 for two zero vectors, and 0 if only one is zero."""
 
     def unit(v: Array) -> Array:
-        v = divide(v, jnp.abs(v).max(axis=-1, keepdims=True))  # or its square could underflow
+        v = divide(v, jnp.abs(v).max(axis=-1, keepdims=True))  # so that no square underflows
         return divide(v, jnp.linalg.norm(v, axis=-1, keepdims=True))
 
     zeros = (a == 0).all(axis=-1) & (b == 0).all(axis=-1)
@@ -59,7 +59,7 @@ def cosine(a: Array, b: Array) -> Array:
 
 
 def _gradients(model: Estimator, prompt: Prompt, argument: int) -> Array:
-    """By the labels, which are argument 0, or by the query."""
+    """Each mean's gradient in the labels, if `argument` is 0, or in its query, if it is 1."""
     finite = sanitize(prompt)[1]
 
     def mean(y: Array, query: Array) -> tuple[Array, Array]:

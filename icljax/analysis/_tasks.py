@@ -36,7 +36,7 @@ def each_task(
     context: Context,
     queries: int,
 ) -> PyTree:
-    """Stacks the function's results on fresh tasks."""
+    """Draws fresh tasks, and stacks the function's result on each."""
     checks.key(key)
     prior, tasks = as_prior(prior), task_count(tasks)
     context = context_range(context)

@@ -13,16 +13,6 @@ from icljax.prompt import Prompt
 
 
 class TotalVariationTerms(NamedTuple):
-    """Total variations along a chain, so `total` is at most the sum of the other four.
-
-    Attributes:
-        solver: From the exact posterior to the Gaussian with the solver's moments.
-        tail: That Gaussian's mass outside the bins.
-        bins: From the rest of it to the closed-form head's bins.
-        head: From those to the ReLU head's bins.
-        total: From the exact posterior, untruncated, to the model's prediction.
-    """
-
     solver: Array
     tail: Array
     bins: Array
@@ -33,7 +23,17 @@ class TotalVariationTerms(NamedTuple):
 def total_variation_terms(
     exact: Gaussian, model: Transformer, prompt: Prompt
 ) -> TotalVariationTerms:
-    """Splits the error of a model from `construct.binned`, as in Kang, Lee and Cheng's bound."""
+    """Splits the error of a model from `construct.binned`, as in Kang, Lee and Cheng's bound.
+
+    Returns:
+        A named tuple of total variations, in which `total` is at most the sum of the others:
+
+        - `solver` is from the exact posterior to the Gaussian with the solver's moments.
+        - `tail` is that Gaussian's mass outside the bins.
+        - `bins` is from the rest of that Gaussian to the bins that the closed-form head gives.
+        - `head` is from those bins to the ones that the ReLU head gives.
+        - `total` is from the exact posterior, untruncated, to the model's prediction.
+    """
     head = getattr(model, "head", None)
     checks.instance("The model's head", head, heads.MomentBins, "from icljax.construct.binned")
     assert isinstance(head, heads.MomentBins)

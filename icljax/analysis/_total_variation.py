@@ -30,13 +30,13 @@ def total_variation(exact: Distribution, out: Distribution, *, truncate: bool = 
     """Half the integral of the distance between two densities.
 
     It is in closed form from a Gaussian to a Gaussian, or to bins without tails. Any other pair
-    is compared on a fine grid, which errs low, by under 1e-3. It is NaN if both are too narrow
-    for any grid of their dtype.
+    is compared on a fine grid, which underestimates it by less than 1e-3. It is NaN if both
+    distributions are too narrow for any grid of their dtype.
 
     Args:
         exact, out: Predictive distributions for the same queries.
         truncate: First condition `exact` on the range of `out`, which must be bins without
-            tails. The tables of Kang, Lee and Cheng do.
+            tails. Kang, Lee and Cheng report it so.
 
     >>> print(icl.analysis.total_variation(icl.Gaussian([0], 1), icl.Gaussian([1], 1)).round(4))
     [0.3829]
@@ -63,7 +63,7 @@ def _total_variation(exact: Distribution, out: Distribution, truncate: bool) -> 
 def bin_total_variation(exact: Distribution, out: Binned, *, truncate: bool = False) -> Array:
     """Half the summed distance between the masses that the two give to `out`'s bins.
 
-    Unlike `total_variation`, it does not count the steps of the histogram.
+    Unlike `total_variation`, it ignores how `exact` spreads its mass within each bin.
     """
     checks.instance("out", out, Binned, "a Binned prediction")
     _check(exact, out, truncate)
@@ -99,7 +99,7 @@ def _between_gaussians(a: Gaussian, b: Gaussian) -> Array:
 
 
 def _gaussian_to_bins(exact: Gaussian, out: Binned, truncate: bool) -> Array:
-    """In each bin, the bell is above the flat density on one interval about its mean."""
+    """In each bin, the Gaussian's density is the higher on one interval about its mean."""
     edges, masses = _edges(out), jnp.moveaxis(out.masses, -1, 0)
     z = (edges - exact.mean[None]) / jnp.sqrt(exact.variance)[None]
     total = _mass(z[:1], z[-1:])
@@ -114,7 +114,7 @@ def _gaussian_to_bins(exact: Gaussian, out: Binned, truncate: bool) -> Array:
 
 
 def _mass(low: Array, high: Array) -> Array:
-    """Of a standard normal, from the nearer tail so that a far interval keeps its digits."""
+    """A standard normal's mass on an interval, from the nearer tail so that it stays accurate."""
     sign = jnp.where(low > 0, -jnp.ones_like(low), 1)
     return sign * (normal_cdf(sign * high) - normal_cdf(sign * low))
 
@@ -126,7 +126,11 @@ def _edges(out: Binned) -> Array:
 
 
 def _origin(exact: Distribution, out: Distribution) -> Array:
-    """Where a grid keeps its digits. No edge may move away from 0, or two might merge."""
+    """The point that is subtracted from both distributions, so that a grid can resolve them.
+
+    With bins it is the nearest point to 0 of their range, since rounding could merge two edges
+    that were moved further from 0.
+    """
     edges = [_edges(a).astype(out.mean.dtype) for a in (exact, out) if isinstance(a, Binned)]
     if not edges:
         return out.mean
@@ -163,4 +167,5 @@ def _cdf(exact: Distribution, points: Array, out: Distribution, truncate: bool) 
 
 
 def _on_cells(first: Array, second: Array) -> Array:
+    """The total variation between two CDFs, counting only the cells of their shared grid."""
     return jnp.abs(jnp.diff(first - second, axis=0, prepend=0.0, append=0.0)).sum(axis=0) / 2

@@ -10,29 +10,25 @@ from icljax.symbols._templates import Template, Text, Tokens, is_wildcard, subst
 
 @dataclasses.dataclass(frozen=True)
 class Abstraction:
-    """The certificates without and with a prompt."""
+    """The result of `abstract`, which describes it."""
 
     before: Certificate
     after: Certificate
 
     @property
     def gain(self) -> float:
-        """In the ideal margin Γ."""
         return self.after.margin - self.before.margin
 
     @property
     def extra_cost(self) -> float:
-        """In the best certificate's B."""
         return min(self.after.costs.values()) - min(self.before.costs.values())
 
     @property
     def helps(self) -> bool:
-        """Whether the guaranteed margin improves."""
         return self.gain > self.extra_cost
 
     @property
     def surely_helps(self) -> bool:
-        """Whether the actual margin must improve, as the gain exceeds both costs together."""
         return self.gain > min(self.after.costs.values()) + min(self.before.costs.values())
 
 
@@ -44,10 +40,16 @@ def abstract(
     prompt: Text | Mapping[Template, Text],
     kernel: Callable | None = None,
 ) -> Abstraction:
-    """Weighs the margin that a prompt gains against the cost that it adds.
+    """Finds whether appending some tokens to every string helps the classifier.
 
     `prompt` is the tokens to append, or a dict of them for each template. They are literals, or
     wildcards that the template has. The other arguments are those of `certify`.
+
+    Returns:
+        The certificates `before` and `after` the prompt is appended. `gain` is the rise in the
+        ideal margin Γ, and `extra_cost` the rise in the least cost B. `helps` says whether the
+        guaranteed margin improves. `surely_helps` says whether the actual margin must improve too,
+        because the gain exceeds both costs together.
 
     >>> train = {"ABA": ["aba", "cbc", "dbd", "ibi"], "ABB": ["egg", "ehh", "ejj", "ekk"]}
     >>> echo = icl.symbols.abstract(icl.symbols.equality(), train, ("ABA", "xyx"), 0.1, "B")

@@ -8,21 +8,20 @@ import numpy as np
 from icljax._core import checks
 from icljax.symbols import _graph, _ideal
 from icljax.symbols._data import Data, numbered
-from icljax.symbols._kernel import FrozenKernel, evaluate, or_default
-from icljax.symbols._sizes import check_pairs
+from icljax.symbols._kernel import FrozenKernel, check_pairs, evaluate, or_default
 
 NAMES = ("CS", "DEG", "BD", "ANOVA", "BF")
 
 
 @dataclasses.dataclass(frozen=True)
 class Certificate:
-    """What `certify` found. No interval uses `score`.
+    """A classifier's score on a test string, and five bounds on it that do not use the fit.
 
     Attributes:
         score: f̂(x), from the fit to all the strings.
         ideal: The score of a fit to the templates themselves.
         collision_free: S₀, which `score` would be if no two strings shared a wildcard's value.
-        label: Of the test string.
+        label: The test string's true label.
         intervals: (low, high) for "CS", "DEG", "BD", "ANOVA" and "BF", with room for rounding.
     """
 
@@ -96,17 +95,9 @@ def certify(
         return _Collisions(gram, k, level, ridge)
 
     plain = collisions(data)
-    refined = (
-        collisions(data.refined()) if (data.symbols[data.wild] < data.literals).any() else plain
-    )
-    found = [
-        plain.spectral(),
-        plain.degree(),
-        plain.block_density(),
-        plain.anova(),
-        refined.anova(),
-    ]
-
+    hits_a_literal = (data.symbols[data.wild] < data.literals).any()
+    refined = collisions(data.refined()) if hits_a_literal else plain
+    found = plain.spectral(), plain.degree(), plain.block_density(), plain.anova(), refined.anova()
     residual = max(plain.solution.residual, refined.solution.residual)
     intervals = {
         name: widened(*ends, error, residual, ridge, full[-1, -1])
@@ -118,7 +109,11 @@ def certify(
 
 
 class _Collisions:
-    """The kernel's deviations from its template values. A method gives (centre, radius)."""
+    """How collisions move the kernel from its values between fresh strings.
+
+    Each public method returns the centre and the radius of one certificate's interval. The
+    manual's page on fresh symbols derives them, with the same letters.
+    """
 
     def __init__(self, gram: np.ndarray, k: np.ndarray, level: _ideal.Templates, ridge: float):
         self.gram, self.k, self.level, self.mu = gram, k, level, ridge * len(k)
@@ -167,7 +162,7 @@ class _Collisions:
 
 
 def entry_error(kernel: Callable, gram: np.ndarray, eps: float, n: int) -> float:
-    """The rounding in any entry, sums over n included. It also checks a user's kernel."""
+    """Bounds the rounding in an entry or a sum of n. Raises if a user's kernel is not valid."""
     error = (64 * eps + 4 * n * np.finfo(float).eps) * np.abs(gram).max()
     if type(kernel) is not FrozenKernel:
         if np.abs(gram - gram.T).max() > error:

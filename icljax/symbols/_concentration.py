@@ -3,7 +3,6 @@
 docs/papers/symbols.md has the proof.
 """
 
-import itertools
 import math
 from collections.abc import Callable
 
@@ -12,6 +11,7 @@ import numpy as np
 from icljax.symbols._data import Data
 from icljax.symbols._ideal import Solution, Templates
 from icljax.symbols._kernel import evaluate
+from icljax.symbols._templates import collisions
 
 _MOST_OVERLAPS = 10**5
 
@@ -25,12 +25,10 @@ def radius(
     diversity: float,
     failure: float,
 ) -> float:
-    """Of an interval about S₀. `data` has one string for each colour. It may be infinite."""
+    """The radius about S₀, which may be infinite. `data` has one string for each template."""
     n, c, v = level.counts, solution.c, solution.v
-    total, wildcards = (
-        n.sum(),
-        [np.unique(row[row >= data.literals]) for row in data.fresh_copies(0)],
-    )
+    total = n.sum()
+    wildcards = [np.unique(row[row >= data.literals]) for row in data.fresh_copies(0)]
     failure -= total * data.literals / diversity  # the chance that any wildcard hits a literal
     most = max(map(len, wildcards))
     if failure <= 0 or len(n) ** 2 * (most + 1) ** most > _MOST_OVERLAPS:
@@ -56,12 +54,9 @@ def radius(
 
 def _overlaps(kernel: Callable, a: Data, b: Data, taken: np.ndarray) -> tuple[np.ndarray, ...]:
     """The kernel for each way in which b's wildcards can take some of a's values, and how many."""
-    (fresh,), strings, shared = b.fresh_copies(1), [], []
-    own = np.unique(fresh[fresh >= b.literals]).tolist()
-    for values in itertools.product(*([symbol, *taken.tolist()] for symbol in own)):
-        if len(set(values)) == len(own) and (count := len(set(values) - set(own))):
-            names = dict(zip(own, values, strict=True))
-            strings.append([names.get(symbol, symbol) for symbol in fresh.tolist()])
-            shared.append(count)
-    found = evaluate(kernel, a.fresh_copies(0), np.array(strings))[0][0] if strings else np.zeros(0)
-    return found, np.array(shared)
+    fresh = b.fresh_copies(1)[0].tolist()
+    own = sorted({symbol for symbol in fresh if symbol >= b.literals})
+    _, *ways = collisions(own, taken.tolist())
+    strings = np.array([[names.get(symbol, symbol) for symbol in fresh] for names in ways])
+    found = evaluate(kernel, a.fresh_copies(0), strings)[0][0] if ways else np.zeros(0)
+    return found, np.array([sum(old != new for old, new in names.items()) for names in ways])

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +18,7 @@ from icljax.model import Transformer
 from icljax.prompt import Prompt
 from icljax.symbols._data import pairs
 from icljax.symbols._kernel import as_numbers, evaluate, or_default
-from icljax.symbols._templates import Text, checked, pattern, tokens
+from icljax.symbols._templates import Text, checked, collisions, pattern, tokens
 
 _LONGEST = 6  # a pair's code is below 12!, which fits 32 bits
 Pattern = tuple[int, ...]
@@ -60,7 +60,7 @@ def classifier(
             no template gets NaN.
         ridge, kernel: As in `certify`.
         depth: The default brings the solver's error down to rounding.
-        dtype: Of the weights.
+        dtype: The weights' floating-point type.
 
     >>> task = icl.symbols.equality("ABA", "ABB")
     >>> train = {"ABA": ["aca", "ada", "bcb", "bdb"], "ABB": ["egg", "ehh", "fgg", "fhh"]}
@@ -94,14 +94,12 @@ def as_prompt(
 @functools.cache
 def _overlaps(patterns: tuple[Pattern, ...]) -> np.ndarray:
     """Two strings in each row, for every way to share symbols, in the order of their codes."""
-
-    def renamings(a: Pattern, b: Pattern) -> Iterator[Pattern]:
-        own = range(max(b) + 1)
-        for names in itertools.product(*([*range(max(a) + 1), len(a) + s] for s in own)):
-            if len(set(names)) == len(names):
-                yield a + tuple(names[s] for s in b)
-
-    rows = np.array([row for a in patterns for b in patterns for row in renamings(a, b)])
+    found = []
+    for a, b in itertools.product(patterns, repeat=2):
+        fresh = [len(a) + symbol for symbol in b]
+        for names in collisions(sorted(set(fresh)), sorted(set(a))):
+            found.append([*a, *(names[symbol] for symbol in fresh)])
+    rows = np.array(found)
     return rows[np.argsort([_code(row) for row in rows])]
 
 
@@ -110,6 +108,6 @@ def _codes(patterns: tuple[Pattern, ...]) -> np.ndarray:
 
 
 def _code(symbols: Array | np.ndarray) -> Array | np.ndarray:
-    """Where each symbol first appears, as the digits of a number in the factorial base."""
+    """A pattern's number. Its digits, in the factorial base, are each symbol's first place."""
     places = np.array([math.factorial(i) for i in range(len(symbols))], np.int32)
     return ((symbols[:, None] == symbols[None]).argmax(axis=1).astype(np.int32) * places).sum()

@@ -19,7 +19,10 @@ from icljax.symbols._templates import (
 
 
 class Data(NamedTuple):
-    """One row per string. `wild` marks the wildcards, and the task's literals are 0, 1, ..."""
+    """Strings as numbers, one in each row. The numbers below `literals` are the task's literals.
+
+    `wild` marks the places that a wildcard fills, and a string's colour is its template's number.
+    """
 
     symbols: np.ndarray
     wild: np.ndarray
@@ -31,20 +34,20 @@ class Data(NamedTuple):
         return self._replace(**{name: getattr(self, name)[index] for name in self._fields[:4]})
 
     def fresh_copies(self, copy: int) -> np.ndarray:
-        """The strings with new wildcard values. No two values of `copy` share any."""
+        """The strings with new values for their wildcards, which differ for each `copy`."""
         found = (np.unique(row, return_index=True, return_inverse=True) for row in self.symbols)
         first = np.array([places[which] for _, places, which in found])
         return np.where(self.wild, self.literals + copy * first.shape[1] + first, self.symbols)
 
     def refined(self) -> "Data":
-        """A wildcard that takes the value of a literal becomes that literal, in a new colour."""
+        """Treats a wildcard whose value is a literal as that literal, which makes new colours."""
         data = self._replace(wild=self.symbols >= self.literals)
         keys = np.column_stack([self.colors, data.fresh_copies(0)])
         return data._replace(colors=np.unique(keys, axis=0, return_inverse=True)[1].ravel())
 
 
 def pairs(labels: Mapping, train: Mapping) -> Iterator[tuple[Template, Text]]:
-    """Each string with its template, which it is known to fit."""
+    """Yields each string with its template. Raises if it does not fit that template."""
     checks.instance("train", train, Mapping, "a dict from each template to a list of its strings")
     for template, strings in train.items():
         checks.one_of("A template in train", template, labels)
@@ -79,7 +82,7 @@ def numbered(labels: Mapping, train: Mapping, test: Sequence | None = None) -> D
 
 
 def diversity(train: Mapping) -> float:
-    """ρ of a data set: one over the greatest share of a template's strings that use one symbol.
+    """The diversity ρ: one over the greatest share of a template's strings that use one symbol.
 
     >>> icl.symbols.diversity({"ABA": ["aca", "ada", "bcb", "bdb"]})
     2.0

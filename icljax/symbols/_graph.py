@@ -8,8 +8,7 @@ import numpy as np
 
 from icljax.symbols import _ideal
 from icljax.symbols._data import Data, numbered
-from icljax.symbols._kernel import evaluate, or_default
-from icljax.symbols._sizes import check_pairs
+from icljax.symbols._kernel import check_pairs, evaluate, or_default
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -17,15 +16,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CollisionGraph:
-    """Two strings are joined if a wildcard value of either occurs in the other.
-
-    Attributes:
-        templates: Those that have strings.
-        colors: Each string's index into `templates`.
-        labels: Each string's.
-        edges: A boolean matrix.
-        weights: yᵢ·yⱼ·Δᵢⱼ, where Δ is the kernel minus its value between fresh copies.
-    """
+    """The result of `collision_graph`, which describes it."""
 
     templates: tuple
     colors: np.ndarray
@@ -39,23 +30,19 @@ class CollisionGraph:
 
     @property
     def block_densities(self) -> np.ndarray:
-        """For each two templates, the share of all nₐ·n_b entries that are edges."""
         return block_means(self.edges, self.colors)
 
     @property
     def spectral_norm(self) -> float:
-        """Of `weights`, and so of Δ."""
         return float(np.abs(np.linalg.eigvalsh(self.weights)).max())
 
     @property
     def edge_rate(self) -> float:
-        """The share of pairs of strings that are joined."""
         n = len(self.edges)
         return float(self.degrees.sum() / max(1, n * (n - 1)))
 
     @property
     def wedge_rate(self) -> float:
-        """The share of triples (i, j, l) in which i is joined to both j and l."""
         n, degrees = len(self.edges), self.degrees
         return float(np.sum(degrees * (degrees - 1)) / max(1, n * (n - 1) * (n - 2)))
 
@@ -70,10 +57,8 @@ class CollisionGraph:
         ends = np.argwhere(np.triu(self.edges))
         weights = self.weights[tuple(ends.T)]
         colors = ["tab:red" if weight > 0 else "tab:blue" for weight in weights]
-        lines = LineCollection(list(places[ends]), colors=colors, alpha=0.6)
-        lines.set_linewidth(
-            list(0.3 + 3 * np.abs(weights) ** 2 / (np.max(weights**2, initial=0) or 1))
-        )
+        widths = list(0.3 + 3 * weights**2 / (np.max(weights**2, initial=0) or 1))
+        lines = LineCollection(list(places[ends]), colors=colors, linewidths=widths, alpha=0.6)
         ax.add_collection(lines)
         for index, template in enumerate(self.templates):
             x, y = places[self.colors == index].T
@@ -88,7 +73,20 @@ class CollisionGraph:
 def collision_graph(
     labels: Mapping, train: Mapping, kernel: Callable | None = None
 ) -> CollisionGraph:
-    """The graph of the strings in `train`, in their order. The arguments are those of `certify`.
+    """The graph that joins two strings if a wildcard's value in either one occurs in the other.
+
+    The arguments are those of `certify`.
+
+    Returns:
+        A graph on the strings of `train`, in their order. Its `plot(ax)` draws it, and it holds:
+
+        - `templates`, those that have strings; `colors`, each string's index into them; `labels`.
+        - `edges`, a boolean matrix, and each string's number of them in `degrees`.
+        - `weights`, the matrix yᵢ·yⱼ·Δᵢⱼ, where Δ is the kernel less its value between fresh
+          copies of the two strings; and the `spectral_norm` of that.
+        - `block_densities`: for each two templates, the share of their nₐ·n_b pairs that are edges.
+        - `edge_rate`, the share of pairs that are joined, and `wedge_rate`, the share of triples
+          (i, j, l) in which i is joined to both j and l.
 
     >>> graph = icl.symbols.collision_graph({"AB": 1}, {"AB": ["ab", "bc", "de"]})
     >>> print(graph.degrees, f"{graph.edge_rate:.2f}")
@@ -116,7 +114,7 @@ def joined(data: Data) -> np.ndarray:
 
 
 def deviations(gram: np.ndarray, level: _ideal.Templates) -> np.ndarray:
-    """Δ. Its diagonal is 0, but for rounding."""
+    """Δ: the kernel, less the value that it would have if no strings collided."""
     delta = gram - level.between[np.ix_(level.colors, level.colors)]
     delta[np.diag_indices_from(delta)] -= level.excess[level.colors]
     return delta

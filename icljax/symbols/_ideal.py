@@ -12,14 +12,14 @@ from icljax.symbols._kernel import evaluate
 
 
 class Templates(NamedTuple):
-    """The kernel between fresh copies of the colours that have training strings.
+    """The kernel between fresh copies of the templates that have training strings.
 
     Attributes:
-        colors: Of each string, renumbered so that none is empty.
-        counts, labels: Of each colour.
-        between: N.
-        excess: δ, by which a string against itself exceeds N.
-        test: N between the test's template and each colour.
+        colors: Each string's template, numbered among those that have strings.
+        counts, labels: Each template's number of strings, and its label.
+        between: N, the kernel between two strings that share no wildcard's value.
+        excess: δ, by which the kernel between a string and itself exceeds N.
+        test: N between the test's template and each of the others.
     """
 
     colors: np.ndarray
@@ -30,16 +30,11 @@ class Templates(NamedTuple):
     test: np.ndarray
 
 
-class Fit(NamedTuple):
-    """The parts of a `Logistic` that the certificates use, on the host."""
-
-    coefficients: np.ndarray
-    dual: np.ndarray
-    residual: float
-
-
 class Solution(NamedTuple):
-    """S₀; then c and v for each colour; U; and how far the equations for c and v are from exact."""
+    """The fit when no strings collide, in the letters of the manual's page on fresh symbols.
+
+    `score` is S₀, `c` and `v` have an entry for each template, and `residual` is the fit's error.
+    """
 
     score: float
     c: np.ndarray
@@ -60,19 +55,20 @@ def templates(kernel: Callable, train: Data, test: Data) -> Templates:
 def solve(level: Templates, ridge: float) -> Solution:
     n, mu = level.counts, ridge * level.counts.sum()
     gram = level.between + np.diag(level.excess / n)
-    fit = logistic(gram, level.labels, ridge, n)
-    w = np.maximum(fit.dual * (1 - fit.dual), np.finfo(float).tiny)
+    c, dual, _, residual, _ = map(np.asarray, logistic(gram, level.labels, ridge, n))
+    w = np.maximum(dual * (1 - dual), np.finfo(float).tiny)
     scaled = np.linalg.solve(mu * np.eye(len(n)) + gram * n * w, level.test)  # v/w
-    score = float(level.test @ fit.coefficients)
-    return Solution(score, fit.coefficients / n, w * scaled, np.abs(scaled).max(), fit.residual)
+    return Solution(float(level.test @ c), c / n, w * scaled, np.abs(scaled).max(), float(residual))
 
 
 def ideal_score(level: Templates, ridge: float) -> float:
     return float(level.test @ logistic(level.between, level.labels, ridge, level.counts)[0])
 
 
-def logistic(gram: np.ndarray, y: np.ndarray, ridge: float, weights: np.ndarray) -> Fit:
-    """In float64 whatever JAX's mode, and padded so that few sizes are ever compiled."""
+def logistic(
+    gram: np.ndarray, y: np.ndarray, ridge: float, weights: np.ndarray
+) -> _logistic.Logistic:
+    """Fits in float64, whatever JAX's mode. It pads, so that only a few sizes are ever compiled."""
     n = len(y)
     pad = (max(16, 1 << (n - 1).bit_length()) if n <= 256 else n + -n % 128) - n
     arrays = np.pad(gram, (0, pad)), np.append(y, np.ones(pad)), np.float64(ridge)
@@ -83,4 +79,4 @@ def logistic(gram: np.ndarray, y: np.ndarray, ridge: float, weights: np.ndarray)
             f"The logistic fit stopped with a residual of {found.residual:.1g}. Either the kernel "
             f"is not positive semi-definite, or ridge={ridge} is too small for float64."
         )
-    return Fit(found.coefficients[:n], found.dual[:n], float(found.residual))
+    return jax.tree.map(lambda a: a[:n] if a.ndim else a, found)

@@ -11,16 +11,15 @@ import numpy as np
 from icljax._core import checks
 from icljax._core.limits import check_count, check_memory
 from icljax.symbols import _moments
-from icljax.symbols._sizes import check_pairs
 from icljax.symbols._templates import Text, pattern, tokens
 
 LONGEST_EXACT, LONGEST = 5, 64
-_MOST_PRODUCTS = 10**13
+_MOST_PAIRS, _MOST_COMPARISONS, _MOST_PRODUCTS = 10**8, 10**11, 10**13
 
 
 @dataclasses.dataclass(frozen=True)
 class FrozenKernel:
-    """One wide attention layer at its random start, and then random cosine features.
+    """The kernel of a wide attention layer at its random start, then random cosine features.
 
         C(x, x′)ⱼₗ = 1[xⱼ = x′ₗ] + gamma²·1[j = l]
         P(x)ᵢⱼ = softmaxⱼ(beta·(g[xⱼ] + gamma·hⱼ) + key_query·C(x, x)ᵢⱼ)
@@ -84,20 +83,19 @@ def check_symmetry(kernel: Callable, strings: Iterable[Text]) -> None:
 
 
 def evaluate(kernel: Callable, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, float]:
-    """The matrix in float64, and the precision that it came in."""
+    """Returns the kernel's matrix in float64, and the precision of the type that it came in."""
     matrix = np.asarray(kernel(a, b))
     if matrix.shape != (len(a), len(b)) or not np.isfinite(matrix).all():
         raise ValueError(
             f"For strings of shapes {a.shape} and {b.shape}, the kernel must return finite numbers "
             f"of shape {len(a), len(b)}; got shape {matrix.shape}."
         )
-    wide = matrix.astype(float)
-    if matrix.dtype.kind in "biu":
-        return wide, float(np.finfo(float).eps)
-    return wide, float(jnp.finfo(matrix.dtype).eps)
+    dtype = np.float64 if matrix.dtype.kind in "biu" else matrix.dtype
+    return matrix.astype(float), float(jnp.finfo(dtype).eps)
 
 
 def or_default(kernel: Callable | None, numbers: np.ndarray) -> Callable:
+    """The default kernel, or the user's once it is checked on up to 64 of these strings."""
     if kernel is None or type(kernel) is FrozenKernel:
         return kernel or FrozenKernel()
     if not callable(kernel):
@@ -118,8 +116,20 @@ def as_numbers(*lists: Iterable[Text]) -> list[np.ndarray]:
     return list(map(np.array, rows))
 
 
+def check_pairs(job: str, pairs: int, matrices: int, length: int = 1) -> None:
+    """Refuses a job that compares too many strings. It keeps `matrices` numbers for each pair."""
+    check_memory(job, 8 * matrices * pairs, "Use fewer strings.")
+    check_count(job, pairs, "pairs of strings", _MOST_PAIRS, "Use fewer strings.")
+    advice = "Use fewer or shorter strings."
+    check_count(job, pairs * length**2, "comparisons of tokens", _MOST_COMPARISONS, advice)
+
+
 def _check_draws(job: str, samples: int, patterns: set, overlaps: int) -> None:
-    """Each pattern keeps its features while there is room, and each overlap multiplies two sets."""
+    """Refuses a sampled kernel that is too costly.
+
+    Features are drawn once for each pattern if all fit in the cache, and otherwise once for each
+    way in which two strings overlap. Each overlap also multiplies two sets of features.
+    """
     advice, length = "Lower samples, or use fewer or shorter strings.", len(min(patterns))
     features = samples * (2 * max(map(max, patterns)) + 3) * length**2
     check_memory(job, 8 * features * (4 + min(len(patterns), _moments.KEPT)), advice)

@@ -15,16 +15,6 @@ from icljax.reference import classification
 
 
 class Logistic(NamedTuple):
-    """A fit. The score of a new point x is Σ K(x, xᵢ)·coefficientsᵢ.
-
-    Attributes:
-        coefficients: c = weight·y·α/(ridge·Σ weight).
-        dual: α, between 0 and 1.
-        scores: At the training points.
-        residual: The largest entry of scores − K·c.
-        ok: Whether that is as small as rounding allows, and small beside the scores.
-    """
-
     coefficients: Float[Array, " n"]
     dual: Float[Array, " n"]
     scores: Float[Array, " n"]
@@ -43,9 +33,15 @@ def logistic_regression(
     Args:
         gram: The positive semi-definite kernel matrix.
         labels: Each is +1 or −1.
-        ridge: λ.
-        weights: Of the points in the mean. A weight of 0 marks padding, which may hold anything
-            and gets a score of 0.
+        ridge: The penalty λ.
+        weights: Each point's weight in the mean. A weight of 0 marks padding, which may hold
+            anything and gets a score of 0.
+
+    Returns:
+        A named tuple. The score of a new point x is Σ K(x, xᵢ)·cᵢ, for these `coefficients` c.
+        They are weight·y·α/(ridge·Σ weight), where α is `dual`, between 0 and 1. `scores` are those
+        of the training points, and `residual` is the largest entry of scores − K·c. `ok` says that
+        the residual is as small as rounding allows, and small beside the scores.
 
     >>> fit = icl.symbols.logistic_regression(jnp.eye(2), [1, -1], ridge=0.5)
     >>> print(f"{fit.scores[0]:.4f}", fit.ok)

@@ -36,7 +36,7 @@ def mean(layer: Layer, pattern: tuple) -> np.ndarray:
 
 
 def given(layer: Layer, pattern: tuple, shared: tuple) -> np.ndarray:
-    """For a partner that has the symbols `shared` too. The last axis is that of P's columns."""
+    """The features, when the other string also has the symbols `shared`. P's columns are last."""
     if layer.samples is not None:
         center, effects, _ = _sampled(layer, pattern)
         found = np.concatenate([center[None], *(effects[s] for s in shared)])

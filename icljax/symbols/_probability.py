@@ -31,18 +31,19 @@ def a_priori_interval(
     deviation: float | None = None,
     kernel: Callable | None = None,
 ) -> tuple[float, float]:
-    """Holds the score of a fresh test string, for all but a share `failure` of training sets.
+    """Bounds the score of a fresh test string, before any training strings are drawn.
 
-    The strings must be drawn independently. Its centre is S₀.
+    The interval holds for all but a share `failure` of training sets, if their strings are drawn
+    independently. Its centre is the score that there would be with no collisions.
 
     Args:
         labels, ridge, kernel: As for `certify`.
         n: As for `sample`.
-        template: Of the test string.
+        template: The test string's template.
         diversity: ρ of the substitutions. It gives a far narrower interval than the rates do.
         rates: In its place, bounds on the chances of an edge, of a wedge, and of an edge to the
             test string, over all templates.
-        failure: η.
+        failure: The chance η that the interval may miss.
         deviation: A bound on how far a collision can move the kernel. The default is 1 for a
             `FrozenKernel`, and otherwise twice the largest K(x, x).
 
@@ -82,15 +83,6 @@ def a_priori_interval(
 
 @dataclasses.dataclass(frozen=True)
 class SampledCosts:
-    """The result of `sampled_costs`.
-
-    Attributes:
-        costs: For each certificate, and for the "best" in each draw: a number that its cost B
-            exceeds in at most a share `failure` of training sets.
-        confidence: The chance that this is so, for any one of them taken alone.
-        margin: Γ. A cost below it certifies the label.
-    """
-
     costs: dict[str, float]
     confidence: float
     margin: float
@@ -113,22 +105,22 @@ def sampled_costs(
 
     `labels`, `n` and `law` are those of `sample`, and the rest those of `certify`. The confidence
     is binomial, and needs no assumption about the costs.
+
+    Returns:
+        `costs` maps each certificate, and the "best" one in each set, to a number that its cost B
+        exceeds in at most a share `failure` of training sets. `confidence` is the chance that this
+        is so, for any one of them taken alone. A cost below the `margin` Γ certifies the label.
     """
     rng, labels = _substitution.generator(key), checked(labels, signs=True)
-    samples, total = (
-        checks.integer("samples", samples),
-        sum(_substitution.counts(labels, n).values()),
-    )
+    samples = checks.integer("samples", samples)
+    total = sum(_substitution.counts(labels, n).values())
     job, advice = f"Certifying {samples:,} sets of {total:,} strings", "Lower samples or n."
     check_count(job, samples, "fits", _MOST_SETS, advice)
     check_count(job, samples * total**2, "pairs of strings", _MOST_PAIRS, advice)
-    rank, level = order_statistic(
-        samples, _share("failure", failure), _share("confidence", confidence)
-    )
-    found = [
-        certify(labels, _substitution.draw(rng, labels, n, law), test, ridge, kernel)
-        for _ in range(samples)
-    ]
+    failure, confidence = _share("failure", failure), _share("confidence", confidence)
+    rank, level = order_statistic(samples, failure, confidence)
+    sets = (_substitution.draw(rng, labels, n, law) for _ in range(samples))
+    found = [certify(labels, train, test, ridge, kernel) for train in sets]
     costs = np.array([[*c.costs.values(), min(c.costs.values())] for c in found])
     bounds = np.sort(costs, axis=0)[rank - 1].tolist()
     return SampledCosts(dict(zip((*NAMES, "best"), bounds, strict=True)), level, found[0].margin)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ from jaxtyping import PRNGKeyArray
 
 from icljax._core import checks
 from icljax._core.limits import check_count, check_memory
+from icljax._core.pytree import Converted
 from icljax.symbols._templates import Template, Text, Tokens, checked, literals, tokens, wildcards
 
 _MOST_TOKENS = 10**8
@@ -17,7 +18,7 @@ _MOST_TOKENS = 10**8
 
 @dataclasses.dataclass(frozen=True)
 class Substitution:
-    """Draws each wildcard from an alphabet, given that all differ and avoid the literals.
+    """A law that draws a symbol for each wildcard. The symbols differ, and none is a literal.
 
     Attributes:
         alphabet: The symbols, or a number n for `range(n)`.
@@ -29,19 +30,15 @@ class Substitution:
     50 (100, 101)
     """
 
-    alphabet: Tokens
+    alphabet: Converted[int | Text, Tokens]
     zipf: float = 0.0
     cluster: int | None = None
-
-    if TYPE_CHECKING:
-
-        def __init__(self, alphabet: int | Text, zipf: float = 0.0, cluster: int | None = None): ...
 
     def __post_init__(self) -> None:
         given: int | Text = self.alphabet
         if isinstance(given, int | np.integer):
             given = range(checks.integer("alphabet", given))
-        if isinstance(given, range):  # which holds none of them yet
+        if isinstance(given, range):  # check its size before it is written out
             _check_tokens("This alphabet", (given.stop - given.start) // given.step, "symbols")
         alphabet = tokens(given)
         if not alphabet or len(set(alphabet)) < len(alphabet):
@@ -62,7 +59,7 @@ class Substitution:
         return float(1 / most) if most else np.inf
 
     def _weights(self, template: Template) -> np.ndarray:
-        """One row for each cluster."""
+        """Each symbol's weight, in one row for each cluster. The template's literals have none."""
         banned = set(literals(template))
         usable = np.array([symbol not in banned for symbol in self.alphabet])
         weights = usable * np.arange(1.0, len(usable) + 1) ** -self.zipf
@@ -75,13 +72,14 @@ class Substitution:
         return weights
 
     def _chances(self, template: Template) -> np.ndarray:
+        """The chance that a string of this template uses each symbol."""
         weights, count = self._weights(template), len(wildcards(template))
         after, before = _tail_sums(weights, count), _tail_sums(weights[:, ::-1], count)[..., ::-1]
         others = sum(before[k, :, :-1] * after[count - 1 - k, :, 1:] for k in range(count))
         return weights * others / after[-1, :, 0].sum()
 
     def _draw(self, rng: np.random.Generator, template: Template, n: int) -> list[Tokens]:
-        """Takes each string's symbols in the alphabet's order, exactly, and then shuffles them."""
+        """Draws each string's set of symbols in the alphabet's order, and then shuffles them."""
         names, weights = wildcards(template), self._weights(template)
         sums, chosen = _tail_sums(weights, len(names)), np.zeros((n, len(names)), int)
         clusters = rng.choice(len(weights), n, p=sums[-1, :, 0] / sums[-1, :, 0].sum())

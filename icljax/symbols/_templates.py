@@ -7,7 +7,7 @@ is a literal. A label is +1 or −1, or for copying, the wildcard or literal to 
 import itertools
 import math
 import string
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -22,7 +22,7 @@ _MOST_PAIRS = 10**7
 
 
 def equality(positive: Text = "ABA", negative: Text = "ABB") -> dict:
-    """Tell one pattern of equal symbols from another."""
+    """The task of telling one pattern of equal symbols from another."""
     if tokens(positive) == tokens(negative):
         raise ValueError(f"The two patterns are both {positive!r}.")
     keys = (p if isinstance(p, str) else tokens(p) for p in (positive, negative))
@@ -30,7 +30,7 @@ def equality(positive: Text = "ABA", negative: Text = "ABB") -> dict:
 
 
 def majority(length: int = 5) -> dict:
-    """Is the last symbol the commoner of two? `length` is odd.
+    """The task of telling whether the last symbol is the commoner of two. `length` is odd.
 
     >>> icl.symbols.majority(3)
     {'ABA': 1, 'BAA': 1, 'BBA': -1}
@@ -42,7 +42,7 @@ def majority(length: int = 5) -> dict:
 
 
 def copying(length: int = 2, position: int = 0) -> dict:
-    """Repeat one of `length` symbols, on seeing the literal ">".
+    """The task of repeating one of `length` symbols, after the literal ">".
 
     >>> icl.symbols.copying()
     {'AB>': 'A'}
@@ -77,6 +77,16 @@ def pattern(items: Iterable[Hashable]) -> tuple[int, ...]:
     """Numbers the symbols in order of appearance, which keeps only their equalities."""
     seen: dict = {}
     return tuple(seen.setdefault(item, len(seen)) for item in items)
+
+
+def collisions(own: Sequence[int], taken: Sequence[int]) -> Iterator[dict[int, int]]:
+    """Every way in which some of one string's symbols, `own`, can become another's, `taken`.
+
+    Each maps all of `own` to different symbols. The first renames none of them.
+    """
+    for values in itertools.product(*([symbol, *taken] for symbol in own)):
+        if len(set(values)) == len(own):
+            yield dict(zip(own, values, strict=True))
 
 
 def is_sign(label: object) -> bool:
@@ -125,7 +135,7 @@ def checked(labels: Mapping, signs: bool = False) -> dict:
 
 
 def _check_pair(first: Template, second: Template, labels: Mapping, taken: set) -> None:
-    """Tries the one string that could fit both of two templates with equal patterns."""
+    """Raises if the most general string that fits both templates would have two labels."""
     names = itertools.chain(string.ascii_lowercase, (f"s{i}" for i in itertools.count()))
     fresh = dict(zip(wildcards(first), (n for n in names if n not in taken), strict=False))
     example = tuple(

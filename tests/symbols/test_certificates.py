@@ -6,6 +6,7 @@ from scipy import optimize, special, stats
 
 from icljax import symbols
 from icljax.experiments._symbols._certificates import random_instance
+from icljax.symbols._abstraction import Abstraction
 from icljax.symbols._probability import order_statistic
 from icljax.symbols._substitution import draw, generator
 
@@ -213,7 +214,7 @@ def test_the_best_cost_sets_the_guaranteed_margin():
 
 
 def test_a_prompt_surely_helps_only_if_it_gains_more_than_both_costs():
-    found = [symbols.Abstraction(certificate(0, 1), certificate(gain, 2)) for gain in (0.5, 2, 4)]
+    found = [Abstraction(certificate(0, 1), certificate(gain, 2)) for gain in (0.5, 2, 4)]
     assert [a.helps for a in found] == [False, True, True]
     assert [a.surely_helps for a in found] == [False, False, True]
 

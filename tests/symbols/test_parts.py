@@ -145,6 +145,18 @@ def test_the_token_model_is_the_published_layer(x64):
         symbols.tokenize({"AB": 1}, {"AB": ["xy"]}, "x")
 
 
+def test_a_token_model_can_be_traced_and_edited_as_a_transformer():
+    model = symbols.init(KEY, vocabulary=5, length=3, width=8, heads=2)
+    model = model.replace(key_query=jnp.array([100.0, 0]))
+    (weights,) = icl.trace(model.transformer, model.prompt([3, 1, 4])).attention
+    np.testing.assert_allclose(weights[0, 0, -1], [0, 0, 1, 0], atol=1e-6)  # the last token itself
+    other = icl.trace(model.transformer, model.prompt([0, 1, 2]))["x"][0]
+    out = icl.predict(
+        model.transformer, model.prompt([3, 1, 4]), edit=lambda i, _: {} if i else {"x": other}
+    )
+    np.testing.assert_allclose(out.logits[0], model([0, 1, 2]), atol=1e-5)
+
+
 def tokenized():
     return symbols.tokenize(symbols.equality(), {"ABA": ["xyx"], "ABB": ["xyy", "yxx"]}, "xy")
 
