@@ -10,13 +10,12 @@ from jaxtyping import PRNGKeyArray
 
 from icljax._core import checks
 from icljax._core.limits import check_count, check_memory
-from icljax._core.pytree import Converted
 from icljax.symbols._templates import Template, Text, Tokens, checked, literals, tokens, wildcards
 
 _MOST_TOKENS = 10**8
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, init=False)
 class Substitution:
     """A law that draws a symbol for each wildcard. The symbols differ, and none is a literal.
 
@@ -30,23 +29,23 @@ class Substitution:
     50 (100, 101)
     """
 
-    alphabet: Converted[int | Text, Tokens]
-    zipf: float = 0.0
-    cluster: int | None = None
+    alphabet: Tokens
+    zipf: float
+    cluster: int | None
 
-    def __post_init__(self) -> None:
-        given: int | Text = self.alphabet
-        if isinstance(given, int | np.integer):
-            given = range(checks.integer("alphabet", given))
-        if isinstance(given, range):  # check its size before it is written out
-            _check_tokens("This alphabet", (given.stop - given.start) // given.step, "symbols")
-        alphabet = tokens(given)
+    def __init__(self, alphabet: int | Text, zipf: float = 0.0, cluster: int | None = None):
+        if isinstance(alphabet, int | np.integer):
+            alphabet = range(checks.integer("alphabet", alphabet))
+        if isinstance(alphabet, range):  # check its size before it is written out
+            size = (alphabet.stop - alphabet.start) // alphabet.step
+            _check_tokens("This alphabet", size, "symbols")
+        alphabet = tokens(alphabet)
         if not alphabet or len(set(alphabet)) < len(alphabet):
             raise ValueError("The alphabet must list at least one symbol, and each only once.")
-        object.__setattr__(self, "alphabet", alphabet)
-        checks.nonnegative("zipf", self.zipf)
-        if self.cluster is not None and len(alphabet) % checks.integer("cluster", self.cluster):
-            raise ValueError(f"cluster={self.cluster} must divide the {len(alphabet)} symbols.")
+        checks.nonnegative("zipf", zipf)
+        if cluster is not None and len(alphabet) % checks.integer("cluster", cluster):
+            raise ValueError(f"cluster={cluster} must divide the {len(alphabet)} symbols.")
+        vars(self).update(alphabet=alphabet, zipf=zipf, cluster=cluster)
 
     def fresh(self, size: int) -> "Substitution":
         """A uniform law on `size` integers, none of which is in this alphabet."""

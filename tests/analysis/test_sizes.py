@@ -100,6 +100,7 @@ def gradients(x):
     return analysis.query_gradient(model, icl.Prompt(x, x[:, 0], x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "shape"),
     [
