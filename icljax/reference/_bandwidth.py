@@ -1,5 +1,7 @@
 """Choosing the bandwidth of a local polynomial."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -35,11 +37,11 @@ def cross_validation_error(
     """The mean squared error of `local_polynomial` on context points that it has not seen.
 
     The default leaves out one point at a time. With `folds`, point i is in fold i mod `folds`.
-    Empty and thin windows count with the values that they get. Fewer than two points give NaN.
+    A prediction counts even if it is flagged `empty` or `thin`. Fewer than two points give NaN.
     """
     checked = smoother(degree, bandwidth, prompt, kernel, ridge)
     folds = prompt.x.shape[-2] + 1 if folds is None else checks.integer("folds", folds, 2)
-    return _error(checked, prompt, folds)
+    return limited("Cross-validation", _error, prompt, checked, folds)
 
 
 def cross_validated_bandwidth(
@@ -64,21 +66,19 @@ def cross_validated_bandwidth(
     if candidates.ndim == 0 or len(candidates) == 0:
         raise ValueError("candidates must be a list of bandwidths.")
 
-    def each(candidates: Array, prompt: Prompt) -> Array:
-        def error(h: Array) -> Array:
-            return cross_validation_error(
-                degree, h, prompt, kernel=kernel, ridge=ridge, folds=folds
-            )
+    error = functools.partial(cross_validation_error, kernel=kernel, ridge=ridge, folds=folds)
 
-        return jax.lax.map(error, candidates)
+    @jax.jit
+    def each(candidates: Array, prompt: Prompt) -> Array:
+        return jax.lax.map(lambda bandwidth: error(degree, bandwidth, prompt), candidates)
 
     job = f"Cross-validating {len(candidates):,} bandwidths"
-    errors = limits.call(job, "Use fewer bandwidths or points.", jax.jit(each), candidates, prompt)
+    errors = limits.call(job, "Use fewer bandwidths or points.", each, candidates, prompt)
     return jnp.where(jnp.isnan(errors).any(), jnp.nan, candidates[jnp.argmin(errors)])
 
 
-@limited("Cross-validation")
-def _error(smoother: Smoother, prompt: Prompt, folds: int) -> Array:
+@jax.jit
+def _error(prompt: Prompt, smoother: Smoother, folds: int) -> Array:
     prompt, _ = sanitize(prompt)
     x, y, kept = prompt.x, prompt.y, keep(prompt)
     fold = (jnp.cumsum(kept) - 1) % folds

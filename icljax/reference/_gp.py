@@ -1,4 +1,4 @@
-"""The exact GP: its arguments, and the predictions made of its fit."""
+"""Exact GP regression: checking the arguments, and turning a fit into a prediction."""
 
 import math
 
@@ -56,7 +56,7 @@ def gp_joint(
 
 
 def gp_log_marginal_likelihood(kernel: Kernel, noise: Numbers, prompt: Prompt) -> Float[Array, ""]:
-    """log p(y | x) for the prompt's context, or NaN if the labels have no density to rounding.
+    """log p(y | x) for the prompt's context, or NaN if the covariance is singular to rounding.
 
     `noise` is one standard deviation, or one for each context point.
     """
@@ -97,7 +97,7 @@ def _one_or_each(name: str, value: Numbers, count: int, item: str) -> Array:
 def posterior_and_evidence(
     kernel: Kernel, noise: Array, prompt: Prompt, query_noise: Array | None = None
 ) -> tuple[Gaussian, Array, Array]:
-    """The last result is the evidence's rounding. It is infinite if the labels have no density."""
+    """The prediction, the log evidence, and the latter's rounding error, which may be infinite."""
     out, found, _ = _marginals(kernel, noise, prompt, query_noise, joint=False)
     constant = prompt.size.astype(prompt.dtype) * math.log(2 * math.pi) / 2
     return out, found.evidence - constant, jnp.where(found.vague, jnp.inf, found.blur)
@@ -133,7 +133,7 @@ def _marginals(
     noise = noise.astype(prompt.dtype)
     if query_noise is None:
         query_noise = jnp.zeros((), prompt.dtype) if noise.ndim else noise
-    if noise.ndim:  # padding gets the largest noise, which leaves the least as it was
+    if noise.ndim:  # padding gets the largest noise, so that it does not change the smallest
         noise = jnp.where(keep(prompt), noise if noise.size else 0, jnp.zeros_like(prompt.y))
         noise = jnp.where(keep(prompt), noise, jax.lax.stop_gradient(noise).max())
     added = query_noise.astype(prompt.dtype) ** 2

@@ -19,12 +19,14 @@ _MOST_WEIGHTS = 256  # beyond this many, and the number of points, a linear term
 
 
 class Fit(NamedTuple):
-    """The moments of f, the evidence up to a constant, and whether rounding decides each.
+    """The posterior moments of f, and the log evidence up to a constant.
 
     Attributes:
         covariance: It is empty unless the fit is joint.
-        cancelled: The prior variance from which the posterior's was left by subtraction.
-        blur: About the most that rounding moves the evidence by.
+        cancelled: The prior variance, if the posterior's was found by subtracting from it.
+        singular: Whether rounding has spoilt the moments.
+        blur: Roughly the evidence's largest rounding error.
+        vague: Whether rounding has spoilt the evidence.
     """
 
     mean: Float[Array, " m"]
@@ -38,9 +40,10 @@ class Fit(NamedTuple):
 
 
 def fit(kernel: Kernel, noise: Array, prompt: Prompt, added: Array, joint: bool) -> Fit:
-    """For a sanitized prompt. `added` is the variance that the queries' noise will add to f's.
+    """Fits a GP to a sanitized prompt. `added` is the variance of the queries' noise.
 
-    Large linear and constant terms would swamp the others' digits, so they stay out of the matrix.
+    In a kernel matrix, a large linear or constant term would round away the others. So those terms
+    are fitted by their weights instead.
     """
     terms = split(cast(kernel, prompt.dtype), prompt.dim)
     too_wide = terms.linear is not None and prompt.dim > max(len(prompt.x), _MOST_WEIGHTS)
@@ -48,7 +51,8 @@ def fit(kernel: Kernel, noise: Array, prompt: Prompt, added: Array, joint: bool)
         return _by_points(kernel, noise, prompt, added, joint)
     if terms.rest is not None:
         return _by_points(terms.rest, noise, prompt, added, joint, terms)
-    # Weights need noise or more points than dimensions, and points need the opposite.
+    # Without noise, a fit by weights needs more points than dimensions, and a fit by points needs
+    # no more. The number of points may be traced, so both are made and one is chosen.
     prior, prompt = terms.variances(), terms.features(prompt)
     rows = jnp.argsort(~keep(prompt))[: prompt.dim]
     few = Prompt(prompt.x[rows], prompt.y[rows], prompt.query, keep(prompt)[rows])
@@ -67,15 +71,15 @@ def rounding_floor(gram: Float[Array, "n n"]) -> Float[Array, ""]:
 
 
 def irregular(kept: Bool[Array, " n"], like: Array) -> Float[Array, " n"]:
-    """A vector with a part along every eigenvector of a kernel matrix, the smallest included."""
+    """A fixed, random-looking vector. Solving for it reveals a matrix's smallest eigenvalues."""
     return jnp.where(kept, jnp.cos(jnp.cumsum(kept).astype(like.dtype) ** 2), 0)
 
 
 def evidence_blur(diagonal: Float[Array, " n"], solved: Float[Array, "n 2"]) -> Float[Array, ""]:
     """The change in the evidence when each entry of the matrix A moves by its own rounding.
 
-    `solved` is A⁻¹ times the labels, which gives their misfit's change, and times `irregular`,
-    which gives the determinant's.
+    `solved` has two columns: A⁻¹·y, for the change in yᵀA⁻¹y, and A⁻¹·`irregular`, for the change
+    in the determinant.
     """
     misfit, determinant = jnp.sum(diagonal * solved[:, 0] ** 2), norm(diagonal * solved[:, 1])
     return epsilon(solved) * (misfit + determinant)
@@ -89,7 +93,7 @@ def _by_points(
     joint: bool,
     terms: Terms | None = None,
 ) -> Fit:
-    """`terms` adds its linear and constant kernels, whose weights fit what is left."""
+    """Factorises the kernel matrix. Any linear and constant `terms` are then fitted by weights."""
     kept, (n, m) = keep(prompt), (len(prompt.x), len(prompt.query))
     needed = 3 * n * (n + m) * prompt.dtype.itemsize
     limits.check_memory(f"An exact GP on {n:,} points and {m:,} queries", needed, "Use fewer.")
@@ -97,12 +101,8 @@ def _by_points(
     floor = rounding_floor(gram)
     factor = cholesky(gram + jnp.diag(jnp.where(kept, jnp.maximum(noise**2, floor), 1)))
     features = None if terms is None else terms.features(prompt)
-    columns = [
-        prompt.y,
-        irregular(kept, gram),
-        kernel(prompt.x, prompt.query),
-        *([features.x] if features else []),
-    ]
+    columns = [prompt.y, irregular(kept, gram), kernel(prompt.x, prompt.query)]
+    columns += [features.x] if features else []
     white = solve_lower(factor, jnp.where(kept[:, None], jnp.column_stack(columns), 0))
     y, v, x = white[:, 0], white[:, 2 : 2 + m], white[:, 2 + m :]
 
@@ -121,14 +121,14 @@ def _by_points(
     probed = jax.lax.stop_gradient((factor, jnp.column_stack([y, white[:, 1], v])))
     solved = solve_lower(*probed, transpose=True)
     noiseless = noise.min() ** 2 < floor
-    # The floor may be negligible beside the smallest eigenvalue.
+    # Raising the noise to the floor is harmless if the smallest eigenvalue is far above it.
     singular = noiseless & ~(floor * jnp.linalg.norm(solved[:, 1]) < 1e-3)
     flags, vague = flags | singular, vague | singular
     # The moments' change when each entry of the matrix moves by its rounding.
     sizes = jnp.linalg.norm(jnp.sqrt(jnp.diag(gram))[:, None] * solved, axis=0)
     eps = epsilon(y) * (1 + jnp.sqrt(prompt.size.astype(y.dtype)) / 2)
     total = variance + added
-    # The padding copies a real point. Without noise, equal labels are all the scale that there is.
+    # Errors are judged against the labels' range, or with no noise their size, as all may be equal.
     spread = jnp.where(noiseless, jnp.abs(prompt.y).max(), jnp.ptp(prompt.y))
     flags |= eps * sizes[0] * sizes[2:] > _TOLERANCE * (spread + jnp.sqrt(total))
     # Without noise, the variance at a context point is 0, and has no digits to lose.
@@ -139,9 +139,10 @@ def _by_points(
 
 
 def _weights(prior: Array, noise: Array, prompt: Prompt) -> tuple[Array, ...]:
-    """The weights' posterior mean; and in the prior's units, their scales, R⁻¹ and x's rounding.
+    """Solves for the weights by QR of [X; noise·I], which avoids squaring the condition number.
 
-    QR of [X; noise·I] avoids squaring the condition number.
+    X is x times the weights' prior deviations. Returns the weights' posterior mean, those
+    deviations, R⁻¹, and the rounding error of each column of X.
     """
     kept, eps = keep(prompt), epsilon(prompt.x)
     x, y = jnp.where(kept[:, None], prompt.x, 0), jnp.where(kept, prompt.y, 0)
@@ -163,9 +164,9 @@ def _weights(prior: Array, noise: Array, prompt: Prompt) -> tuple[Array, ...]:
 
 
 def _by_weights(prior: Array, noise: Array, prompt: Prompt, joint: bool) -> tuple[Fit, Array]:
-    """Also gives the weights' posterior mean."""
+    """Fits a linear model with these prior variances. Also gives the weights' posterior mean."""
     kept, dim, sigma = keep(prompt), prompt.dim, jnp.maximum(noise, _least(noise))
-    if noise.ndim:  # each row shrinks until its noise is the least of all
+    if noise.ndim:  # scale each row down until all have the smallest noise
         least = jax.lax.stop_gradient(sigma).min()
         shrink = least / sigma
         alike = prompt.replace(x=prompt.x * shrink[:, None], y=prompt.y * shrink)

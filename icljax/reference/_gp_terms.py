@@ -1,4 +1,4 @@
-"""The terms of a kernel that are a linear model in disguise."""
+"""Separating the linear and constant terms of a kernel, which can be fitted by their weights."""
 
 from typing import NamedTuple, TypeVar
 
@@ -20,7 +20,7 @@ class Terms(NamedTuple):
     rest: Kernel | None = None
 
     def variances(self) -> Float[Array, " weights"]:
-        """The prior's, for a weight on each column of `features`."""
+        """The prior variance of the weight on each column of `features`."""
         return jnp.hstack([v for v in (self.linear, self.constant) if v is not None])
 
     def features(self, prompt: Prompt) -> Prompt:
@@ -32,7 +32,7 @@ class Terms(NamedTuple):
 
 
 def split(kernel: Kernel, dim: int) -> Terms:
-    """Looks through sums and multiples. A subclass may have another formula, and stays whole."""
+    """Finds the terms in sums and multiples. Subclasses may have other formulas, so are skipped."""
     if type(kernel) is Linear:
         return Terms(linear=checks.per_dimension("variance", kernel.variance, dim))
     if type(kernel) is Constant:

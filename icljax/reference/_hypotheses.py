@@ -19,10 +19,10 @@ _MOST_MOVED = 0.03
 
 
 class Components(NamedTuple):
-    """Along the last axis: hypotheses, each with a normal prediction at every query.
+    """Hypotheses, along the last axis. Each makes a normal prediction at every query.
 
-    `logits` are the logs of the prior weight times the evidence, and `blur` is their rounding.
-    Rounding decides a `singular` prediction.
+    `logits` are the logs of the prior weight times the evidence, and `blur` is their rounding
+    error. A `singular` prediction is spoilt by rounding. A `sampled` one was drawn from the prior.
     """
 
     logits: Float[Array, " c"]
@@ -40,25 +40,21 @@ def gaussian_process(
         prompt = prompt.replace(y=prompt.y - mean(prompt.x))
     out, evidence, blur = posterior_and_evidence(kernel, noise, prompt)
     means = out.mean if mean is None else out.mean + mean(prompt.query)
-    singular = (jnp.isinf(blur) | out.diagnostics.diverged)[:, None]
-    return Components(
-        evidence[None],
-        blur[None],
-        means[:, None],
-        out.variance[:, None],
-        singular,
-        jnp.zeros(1, bool),
-    )
+    return _one(evidence, blur, means, out.variance, jnp.isinf(blur) | out.diagnostics.diverged)
 
 
 def one_function(function: Callable, noise: Array, prompt: Prompt) -> Components:
+    """The hypothesis that the labels are this function's values plus noise."""
     noise, n = noise.astype(prompt.dtype), len(prompt.x)
     values = function(jnp.vstack([prompt.x, prompt.query]))
     evidence = jnp.where(keep(prompt), Gaussian(values[:n], noise**2).log_prob(prompt.y), 0).sum()
     pull = jnp.where(keep(prompt), values[:n] * (prompt.y - values[:n]), 0) / noise**2
-    means, blur = values[n:, None], epsilon(pull) * norm(jax.lax.stop_gradient(pull))
-    variances, singular = jnp.full_like(means, noise**2), jnp.zeros_like(means, bool)
-    return Components(evidence[None], blur[None], means, variances, singular, jnp.zeros(1, bool))
+    means, blur = values[n:], epsilon(pull) * norm(jax.lax.stop_gradient(pull))
+    return _one(evidence, blur, means, jnp.full_like(means, noise**2), jnp.zeros_like(means, bool))
+
+
+def _one(*fields: Array) -> Components:
+    return Components._make(field[..., None] for field in (*fields, jnp.array(False)))
 
 
 def each(
@@ -91,7 +87,7 @@ def prediction(found: Components, finite: Bool[Array, " m"], sampled: bool) -> G
 
 
 def rounding_decides(logits: Float[Array, " c"], blur: Float[Array, " c"]) -> Bool[Array, ""]:
-    """Whether raising each logit by its rounding moves the weights by a few percent in all."""
+    """Whether the logits' rounding errors could move the weights by a few percent in all."""
     logs, blur = jax.lax.stop_gradient(
         (jax.nn.log_softmax(logits), blur + epsilon(blur) * abs(logits))
     )

@@ -18,7 +18,7 @@ def lasso(penalty: Numbers, prompt: Prompt) -> Point:
     """Predicts with the w that minimises mean((y − x·w)²) + penalty·‖w‖₁. There is no intercept.
 
     `penalty` is twice scikit-learn's alpha. A fit that has not converged, or that rounding
-    decides, is flagged `diverged`.
+    has spoilt, is flagged `diverged`.
 
     >>> print(icl.reference.lasso(1.0, icl.Prompt([1, -1], [2, -2], query=[2])).mean.round(4))
     [3.]
@@ -38,7 +38,7 @@ def _predict(penalty: Array, prompt: Prompt) -> Point:
     rest = prompt.replace(x=jnp.where(w[None] != 0, prompt.x, 0), y=prompt.y - matmul(prompt.x, w))
     step = solve(zero, rest)
     w += step.weights - step.inverse(prompt.size.astype(x.dtype) * threshold * sign)
-    # Rounding must decide neither which weights are zero, nor the others' values.
+    # Flag the fit if rounding could change which weights are zero, or the others' values.
     slack = 8 * epsilon(b) * matmul(jnp.abs(y) + matmul(jnp.abs(x), jnp.abs(w)), jnp.abs(x))
     converged &= jnp.where(sign == 0, slack <= threshold, w * sign * jnp.diag(gram) >= -slack).all()
     whole, fit = rest.replace(y=prompt.y), step._replace(weights=w)

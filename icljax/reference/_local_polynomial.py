@@ -1,7 +1,7 @@
 """Local polynomial regression, by weighted Gram–Schmidt at each query.
 
-That is as stable as a QR factorisation, where the normal equations would square the condition
-number, and it is plain arithmetic on whole blocks of queries.
+The normal equations would square the condition number. Gram–Schmidt is as stable as a QR
+factorisation, and unlike one it vectorises over many queries.
 """
 
 import functools
@@ -71,7 +71,8 @@ def local_polynomial(
     >>> print(f"{out.mean[0]:.3f}", out.ok)
     0.800 [ True False]
     """
-    return _predict(smoother(degree, bandwidth, prompt, kernel, ridge, derivative), prompt)
+    checked = smoother(degree, bandwidth, prompt, kernel, ridge, derivative)
+    return limited("A local fit", _predict, prompt, checked)
 
 
 _Result = TypeVar("_Result")
@@ -93,7 +94,7 @@ class Smoother(Pytree):
     derivative: Exponent = static()
 
     def design(self, x: Array, query: Array) -> tuple[Float[Array, "monomials n"], Array]:
-        """The monomials of u, and the weights."""
+        """The monomials of u = (x − query)/bandwidth, and the kernel's weight on each point."""
         u = [
             jnp.clip((c - q) / h, -_REACH, _REACH)
             for c, q, h in zip(x.T, query, self.bandwidth, strict=True)
@@ -117,8 +118,9 @@ class Smoother(Pytree):
         weights /= jnp.where(heaviest > jnp.finfo(y.dtype).tiny ** 0.9, heaviest, 1)
         least = jnp.sum(rows[:-1] ** 2 * weights[None], axis=1) * (1e3 * epsilon(y)) ** 2 + 1e-18
 
-        # Each step removes the first row from the others. `wanted` is a further point of weight
-        # 0, so the labels' residual there ends as minus the estimate.
+        # Each step projects the first row out of the others, the last of which is the labels.
+        # `wanted` is an extra point with no weight and a label of 0, at which only the wanted
+        # monomial is non-zero. So its residual ends as minus that monomial's coefficient.
         index = monomials.exponents(len(query), self.degree).index(self.derivative)
         wanted, thin = jnp.zeros(count + 1, y.dtype).at[index].set(1), jnp.array(False)
         for floor in least:
@@ -133,7 +135,7 @@ class Smoother(Pytree):
         return Fit(-wanted[0] * math.prod(units), empty, thin & ~empty)
 
     def each(self, function: Callable[..., _Result], n: int, *arguments: Array) -> _Result:
-        """Maps a function that calls `fit` on n points over queries, in bounded memory."""
+        """`vmap` over queries, in blocks that bound the memory of a `fit` to n points at each."""
         numbers = n * (1 + math.comb(self.degree + len(self.bandwidth), self.degree))
 
         def within(most: int) -> _Result:
@@ -177,8 +179,8 @@ def smoother(
     return Smoother(bandwidth.astype(prompt.dtype), ridge, degree, kernel, orders)
 
 
-@limited("A local fit")
-def _predict(smoother: Smoother, prompt: Prompt) -> Point:
+@jax.jit
+def _predict(prompt: Prompt, smoother: Smoother) -> Point:
     prompt, finite = sanitize(prompt)
     one = functools.partial(smoother.fit, prompt.x, prompt.y, keep(prompt))
     value, empty, thin = smoother.each(one, len(prompt.x), prompt.query)

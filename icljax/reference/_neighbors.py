@@ -1,5 +1,7 @@
 """Averages of nearby labels."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -18,7 +20,7 @@ def nearest_neighbors(k: int, prompt: Prompt) -> Point:
     >>> print(icl.reference.nearest_neighbors(2, icl.Prompt([0, 1, 5], [2, 4, 9], [0])).mean)
     [3.]
     """
-    return _predict(prompt, checks.integer("k", k))
+    return limited("A search for neighbours", _predict, prompt, static=(checks.integer("k", k),))
 
 
 def nadaraya_watson(bandwidth: Numbers, prompt: Prompt, *, kernel: str = "gaussian") -> Point:
@@ -26,7 +28,7 @@ def nadaraya_watson(bandwidth: Numbers, prompt: Prompt, *, kernel: str = "gaussi
     return local_polynomial(0, bandwidth, prompt, kernel=kernel)
 
 
-@limited("A search for neighbours", options=1)
+@functools.partial(jax.jit, static_argnums=1)
 def _predict(prompt: Prompt, k: int) -> Point:
     prompt, finite = sanitize(prompt)
     kept, unit = keep(prompt), power_of_two(jnp.ptp(prompt.x, axis=0).max())

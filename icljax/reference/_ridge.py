@@ -12,14 +12,14 @@ from icljax._core.numerics import divide, epsilon, matmul, norm
 from icljax._core.types import Numbers
 from icljax.distributions import Diagnostics, Point
 from icljax.prompt import Prompt, keep, sanitize
-from icljax.reference._columns import Columns, orthogonalize
+from icljax.reference._rank import Columns, orthogonalize
 
 
 def ridge(ridge: Numbers, prompt: Prompt) -> Point:
     """Predicts with the w that minimises mean((y − x·w)²) + ridge·|w|². There is no intercept.
 
-    `diagnostics.error_bound` bounds the rounding, and is infinite if that decides the rank. Where
-    rounding could pass 1% of the labels' spread, the prediction is flagged `diverged`.
+    `diagnostics.error_bound` bounds the rounding error. It is infinite if rounding leaves the rank
+    of x in doubt. Where the error could pass 1% of the labels' spread, it is flagged `diverged`.
 
     >>> print(icl.reference.ridge(1.0, icl.Prompt([1, -1], [2, -2], query=[3])).mean.round(4))
     [3.]
@@ -30,8 +30,8 @@ def ridge(ridge: Numbers, prompt: Prompt) -> Point:
 def least_squares(prompt: Prompt) -> Point:
     """Predicts with the least-squares w, and the shortest one if there are several.
 
-    A column counts as a combination of others if it is one to within their rounding, so their
-    units have no say in the rank. The diagnostics are those of `ridge`.
+    A column counts as dependent if it is a combination of others to within their rounding, so the
+    rank does not depend on the columns' units. The diagnostics are those of `ridge`.
 
     >>> x, y = [[1, 2001], [1, 2002], [1, 2003]], [5, 7, 9]
     >>> print(icl.reference.least_squares(icl.Prompt(x, y, query=[1, 2010])).mean.round(1))
@@ -52,11 +52,11 @@ class Solution(NamedTuple):
 
     Attributes:
         weights: The w of `ridge`.
-        basis: Its columns span x's rows, or are zero. It times its transpose is the inverse of
-            XᵀX + n·ridge·I within that span.
-        responses: About how w moves with the labels, along what each kept column added.
-        null: Its columns span what x sends to zero, or are zero.
-        beyond: Takes a vector to the combination of those that is nearest to it.
+        basis: Its non-zero columns span x's rows. Within that span, basis·basisᵀ is the inverse of
+            XᵀX + n·ridge·I.
+        responses: Roughly, the derivative of w in the labels, along each orthogonalised column.
+        null: Its non-zero columns span the null space of x.
+        beyond: The pseudo-inverse of `null`, so that null·beyond projects on the null space.
     """
 
     weights: Float[Array, " d"]
@@ -71,7 +71,11 @@ class Solution(NamedTuple):
 
 
 def solve(ridge: Array, prompt: Prompt) -> Solution:
-    """The basis is found with no derivative. What follows is exact in any basis, and has one."""
+    """Fits the weights, with derivatives.
+
+    The basis that whitens x is treated as a constant. The steps after it give the same w in any
+    basis, so differentiating only those steps is exact.
+    """
     (x, y), dim = _unpadded(prompt), prompt.dim
     job, needed = f"Least squares on {dim:,} columns", 7 * dim**2 * x.dtype.itemsize
     limits.check_memory(job, needed, "Use fewer, or reference.gp with a linear kernel.")
@@ -85,7 +89,7 @@ def solve(ridge: Array, prompt: Prompt) -> Solution:
         factor = cholesky(gram + jnp.diag(jnp.where(used, 0, unit)))
         return solve_lower(factor, jnp.diag(unit)).T
 
-    # The null space moves with x. This step follows it, and changes no value.
+    # `drift` is 0 in value. It gives the null space its derivative in x.
     white, drift = matmul(x, basis), matmul(x - jax.lax.stop_gradient(x), null)
     products = matmul(white.T, white)
     plain = root(products, kept)
@@ -103,13 +107,12 @@ def solve(ridge: Array, prompt: Prompt) -> Solution:
         slope = matmul(y - matmul(x, w), white) - matmul(penalty * w, basis)
         w += matmul(basis, matmul(last, matmul(slope, last)))
 
-    # Under a ridge, a change in x that raises its rank moves w too. This is also 0 in value.
+    # `pull` is 0 in value too. Under a ridge, it is w's derivative as x gains in rank.
     pull = matmul(y - matmul(x, w), matmul(x, null))
     pull = (pull - jax.lax.stop_gradient(pull)) / jnp.where(penalty > 0, penalty, 1)
     w += matmul(jnp.where(penalty > 0, pull, 0), beyond)
-    return Solution(
-        w, matmul(basis, last), basis * jnp.diag(last)[None] ** 2, null, beyond, columns
-    )
+    responses = basis * jnp.diag(last)[None] ** 2
+    return Solution(w, matmul(basis, last), responses, null, beyond, columns)
 
 
 def rounding(
@@ -136,8 +139,8 @@ def rounding(
     blur = eps * matmul(lengths, jnp.abs(fit.basis)).max()
     remainders, spare = fit.columns.remainders(x), size - kept.sum().astype(x.dtype)
     inexact = (_lengths(remainders) > 0) & (spare > 0)
-    # Rounding may hide a real column: one that the labels follow, or the next power of a column
-    # with an offset, since those shrink by equal factors.
+    # A dropped column may be real. Suspect that if the residual follows its remainder, or if a kept
+    # column was nearly dropped too, as happens with the powers of a column that is far from 0.
     cosines = divide(matmul(divide(left, residual), remainders), _lengths(remainders))
     hidden = inexact & ((cosines**2 > jnp.minimum(0.5, 25 / spare)) | (blur**2 > eps / 4))
     mean = y.sum() / size

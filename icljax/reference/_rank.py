@@ -1,11 +1,11 @@
 """Which columns of a design are independent, whatever their units.
 
-Gram–Schmidt drops a column as soon as what is left of it is no more than its own rounding. It
-takes the least dependent column first, which is the most accurate order for a unique solution.
+Gram–Schmidt drops a column once what remains of it is no larger than its own rounding error. The
+order of the columns matters. If the solution is unique, the least dependent column goes first.
 
-A ridge, or the choice of the shortest solution, is in the user's units. Then it takes the longest
-column first (Hough and Vavasis, SIAM J. Matrix Anal. Appl. 18, 1997), so that no short column
-enters the combination that cancels a long one.
+A ridge, or the choice of the shortest solution, depends on the user's units. Then the longest
+column goes first (Hough and Vavasis, SIAM J. Matrix Anal. Appl. 18, 1997), so that a long column is
+never written as a combination of short ones.
 """
 
 import math
@@ -19,12 +19,12 @@ from icljax._core.numerics import divide, epsilon, matmul, power_of_two
 
 
 class Columns(NamedTuple):
-    """Has no derivative. Column j of `basis` is a combination of x's columns, in their units.
+    """The result of `orthogonalize`. It has no derivative.
 
     Attributes:
-        basis: x times it is orthonormal where `independent`, and zero to rounding elsewhere.
+        basis: The columns of x·basis are orthonormal where `independent`, and 0 elsewhere.
         independent: Whether the column was kept.
-        lengths: Of x's columns.
+        lengths: The norms of x's columns.
         turn: The step at which each column was kept or dropped.
     """
 
@@ -34,9 +34,10 @@ class Columns(NamedTuple):
     turn: Int[Array, " d"]
 
     def remainders(self, x: Float[Array, "n d"]) -> Float[Array, "n d"]:
-        """What the others leave of each dropped column. It is 0 if they leave nothing at all.
+        """The part of each dropped column that the others do not span, or 0 if there is none.
 
-        That is below x's rounding, so the leading bits are multiplied on a grid, without any.
+        That part is smaller than the rounding of an ordinary product. So each factor is split into
+        its leading bits, whose product is exact, and the rest.
         """
         units, eps = power_of_two(jnp.abs(x).max(axis=0)), epsilon(x)
         mixes = jnp.where(self.independent[None], 0, self.basis * units[:, None])
