@@ -1,6 +1,7 @@
-"""Checking, scaling and padding a table, and running a model on it."""
+"""What the estimators share: turning a table into prompts, and predictions into arrays."""
 
 import contextlib
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -21,8 +22,9 @@ from icljax.sklearn import _columns
 
 QUERIES = 32  # in each call, so that one compiled program serves any number
 _PROMPTS = 4  # a fit or a prediction may take this many times the limit on one prompt's work
-_FEW_PAIRS = 2**28  # so few comparisons of rows that counting their operations would take longer
-# Which predictions have a kind of trouble, what to say, and how.
+_FEW_PAIRS = 2**28  # a job with fewer comparisons of rows is too quick to be worth a check
+_MARGIN = 3  # how far beyond a column's values a query may lie, in its standard deviations
+# A flag for each prediction, and the text and the category of the warning about those flagged.
 Trouble: TypeAlias = tuple[ArrayLike, str, type[Warning]]
 
 
@@ -31,12 +33,14 @@ class RangeWarning(UserWarning):
 
 
 class Estimator(BaseEstimator):
-    """Subclasses set `model_` and `context_` in `_fit`, from standardised columns."""
+    """The base of the estimators.
+
+    A subclass's `_fit` gets standardised columns, and sets `model_` and `context_`. It may change
+    `_range`, the least and greatest standardised inputs that are predicted without a warning.
+    """
 
     model_: Transformer
     context_: tuple[np.ndarray, np.ndarray]
-    _rounding: np.ndarray = np.array(_columns.ROUNDING)
-    _remainder: np.ndarray = np.zeros(())  # of each column's mean, which `x_shift_` rounds off
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Chooses any hyperparameters, builds the model, and keeps the data as its context.
@@ -50,8 +54,11 @@ class Estimator(BaseEstimator):
             self._finite(x)
             self._rounding = np.array([*map(_columns.rounding, columns)])
             self._set_scales(columns, y)
+            x = self._offsets(columns) / self.x_scale_
+            margin = _MARGIN * x.std(axis=0)
+            self._range = x.min(axis=0) - margin, x.max(axis=0) + margin
             with _in_float64():
-                self._fit(self._offsets(columns) / self.x_scale_, y)
+                self._fit(x, y)
             self.model_ = jax.device_get(self.model_)  # as NumPy, float64 survives a pickle
         except BaseException:
             self._forget()
@@ -74,6 +81,7 @@ class Estimator(BaseEstimator):
         """A constant column gets an infinite scale, so that it stays at 0."""
         self.x_shift_, scales = np.array([_columns.standardized(c)[1:] for c in columns]).T
         self.x_scale_ = np.where([_columns.is_constant(c, y) for c in columns], np.inf, scales)
+        # What `x_shift_` rounds off each column's mean, which matters for huge integers.
         self._remainder = np.mean([*map(_columns.offsets, columns, self.x_shift_)], axis=1)
 
     def _offsets(self, columns: list[np.ndarray]) -> np.ndarray:
@@ -89,16 +97,19 @@ class Estimator(BaseEstimator):
         """Standardised inputs, as the model takes them."""
         return widened(x, self.model_.dim)
 
-    def _predictions(self, query: np.ndarray, size: int | None = None) -> Iterator[Prediction]:
-        """For each chunk of the queries."""
-        size = size or self._checked_chunk(len(query))
-        return (predict(self.model_, padded(*self.context_, q, size)) for q in chunks(query, size))
+    def _predictions(self, query: np.ndarray) -> Iterator[Prediction]:
+        """A prediction for each chunk of the queries."""
+        prompts = self._prompts(query, self._checked_chunk(len(query)))
+        return (predict(self.model_, prompt) for prompt in prompts)
+
+    def _prompts(self, query: np.ndarray, size: int) -> Iterator[Prompt]:
+        return (padded(*self.context_, chunk, size) for chunk in chunks(query, size))
 
     def _checked_chunk(self, queries: int, least: int = QUERIES, repeats: int = 1) -> int:
-        """How many queries to give the model at once, if it can get through them all.
+        """How many queries to give the model at once. Refuses a job that would take hours.
 
-        Each call reads the context again. Where the queries share that work, a long context is
-        worth spreading over as many queries as it has rows.
+        Each call reads the context again. If the model reads it once for all the queries of a call,
+        a long context gets as many queries at a time as it has rows.
         """
         rows = len(self.context_[0])
         many = self.model_.shared and rows > 256 and queries > least
@@ -112,7 +123,10 @@ class Estimator(BaseEstimator):
         yield ~out.ok, "are not to be trusted: the solver failed", ConvergenceWarning
 
     def _measure(self, X: ArrayLike, measure: Callable[[Prediction], ArrayLike]) -> np.ndarray:
-        """Rows of a function of the prediction, in the model's units."""
+        """Predicts for X, and warns of any trouble.
+
+        `measure` takes a prediction to an array with a column for each query, in the model's units.
+        """
         check_is_fitted(self, "model_")
         columns = _columns.columns(X)
         x = self._finite(validate_data(self, X, dtype=float, ensure_all_finite=False, reset=False))
@@ -120,21 +134,20 @@ class Estimator(BaseEstimator):
         blur = 8 * np.maximum(self._rounding, rounding) * np.abs(self.x_shift_)
         moved = np.abs(offsets).max(axis=0) > blur
         for column in np.flatnonzero(np.isinf(self.x_scale_) & moved)[:1]:
-            text = (
-                f"Column {self._name(column)} was constant in training, so its change is ignored."
-            )
-            warnings.warn(text, RangeWarning, 3)
-        query = self._inputs(offsets / self.x_scale_)
+            warn(f"Column {self._name(column)} was constant in training, so its change is ignored.")
+        query, (low, high) = offsets / self.x_scale_, self._range
+        if count := ((query < low) | (query > high)).any(axis=1).sum():
+            warn(f"{count} of {len(x)} rows lie outside the range that the model was given.")
         values, trouble = [], []
         with _in_float64():
-            for out in self._predictions(query):
+            for out in self._predictions(self._inputs(query)):
                 values.append(np.asarray(measure(out)))
                 trouble.append(list(self._check(out)))
         said = np.zeros(len(x), bool)
         for kind in zip(*trouble, strict=True):
             rows = np.concatenate([flags for flags, *_ in kind])[: len(x)] & ~said
             if rows.any():
-                warnings.warn(f"{rows.sum()} of {len(x)} rows {kind[0][1]}.", kind[0][2], 3)
+                warn(f"{rows.sum()} of {len(x)} rows {kind[0][1]}.", kind[0][2])
             said |= rows
         return np.hstack(values)[:, : len(x)]
 
@@ -152,7 +165,7 @@ class Estimator(BaseEstimator):
 
 
 class Regressor(RegressorMixin, Estimator):
-    """Its labels are standardised too."""
+    """An estimator of numbers, which standardises y too."""
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """The mean for each row."""
@@ -180,28 +193,27 @@ class DistributionRegressor(Regressor):
         self, X: ArrayLike, return_std: bool = False
     ) -> np.ndarray | tuple[np.ndarray, ...]:
         """The mean for each row, and if asked, the standard deviation of y, noise included."""
-
-        def moments(out: Prediction) -> list:
-            return [out.mean, _distribution(out).variance ** 0.5] if return_std else [out.mean]
-
-        mean, *deviation = self._measure(X, moments) * self._to_labels()[1]
-        mean = mean + self._to_labels()[0]
-        return (mean, *deviation) if return_std else mean
+        if not return_std:
+            return super().predict(X)
+        mean, variance = self._measure(X, lambda out: [out.mean, _distribution(out).variance])
+        shift, scale = self._to_labels()
+        return shift + scale * mean, scale * np.sqrt(variance)
 
     def predict_quantiles(
         self, X: ArrayLike, quantiles: ArrayLike = (0.05, 0.5, 0.95)
     ) -> np.ndarray:
-        """Of y: one row for each of X, and one column for each quantile."""
+        """Quantiles of y, with a row for each row of X and a column for each quantile."""
         levels = np.reshape(np.asarray(quantiles, float), (-1, 1))
         if not ((levels > 0) & (levels < 1)).all():
             raise ValueError(f"quantiles must lie between 0 and 1; got {quantiles!s}.")
         found = self._measure(X, lambda out: _distribution(out).quantile(levels))
-        return found.T * self._to_labels()[1] + self._to_labels()[0]
+        shift, scale = self._to_labels()
+        return shift + scale * found.T
 
 
 @contextlib.contextmanager
 def _in_float64() -> Iterator[None]:
-    """On the host's CPU in the place of a TPU, which only emulates it."""
+    """Computes in float64. A TPU only emulates that, so its host's CPU is used instead."""
     emulated = jax.default_backend() == "tpu"
     with jax.enable_x64(True), jax.default_device("cpu" if emulated else jax.default_device.value):
         yield
@@ -212,13 +224,13 @@ def padded_size(n: int) -> int:
 
 
 def chunks(query: np.ndarray, size: int) -> Iterator[np.ndarray]:
-    """Of `size` rows each, with the last row repeated to fill the last."""
+    """Splits the queries into chunks of `size` rows, padding the last with its final row."""
     for start in range(0, len(query), size):
         yield query[np.minimum(start + np.arange(size), len(query) - 1)]
 
 
 def padded(x: np.ndarray, y: np.ndarray, query: np.ndarray, queries: int = QUERIES) -> Prompt:
-    """A prompt of one of a few shapes, since each new shape is compiled."""
+    """A prompt that is padded to one of a few shapes, since each new shape is compiled."""
     n, extra = len(x), padded_size(len(x)) - len(x)
     query = next(chunks(query, queries))
     return Prompt(
@@ -227,7 +239,7 @@ def padded(x: np.ndarray, y: np.ndarray, query: np.ndarray, queries: int = QUERI
 
 
 def widened(x: np.ndarray, dim: int | None = None) -> np.ndarray:
-    """With columns of zeros, which change no distance, up to `dim` or else a multiple of four."""
+    """Adds columns of zeros, which change no distance, up to `dim` or else a multiple of four."""
     return np.pad(x, ((0, 0), (0, -x.shape[1] % 4 if dim is None else dim - x.shape[1])))
 
 
@@ -246,25 +258,29 @@ def tuning_rows(x: np.ndarray, y: np.ndarray, most: int) -> np.ndarray:
     return rows[spread_rows(len(rows), most)]
 
 
-def warn_of_range(outside: np.ndarray) -> None:
-    if count := int(outside.any(axis=1).sum()):
-        text = f"{count} of {len(outside)} rows lie outside the range that the model was given."
-        warnings.warn(text, RangeWarning, stacklevel=5)
+def warn(text: str, category: type[Warning] = RangeWarning) -> None:
+    """Warns at the line that called into this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("icljax.sklearn."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, category, level)
 
 
 def warn_if_no_better(y: np.ndarray, errors: np.ndarray) -> None:
-    """From standardised held-out labels. Tuning flatters few rows, so those must gain more."""
+    """Warns if the errors on these held-out, standardised labels are nearly those of their mean.
+
+    Tuning can lower the errors on a few rows by chance, so a small table must do better to pass.
+    """
     if y.any() and not errors @ errors < (1 - np.clip(8 / len(y), 0.1, 0.3)) * (y @ y):
-        text = (
+        warn(
             "On held-out rows, the model is hardly better than the mean of y: its squared error "
             f"is {errors @ errors / (y @ y):.0%} of the mean's. Look for outliers in y, or for "
             "columns that say more about it."
         )
-        warnings.warn(text, RangeWarning, stacklevel=4)
 
 
 def check_passes(job: str, model: Transformer, rows: int, queries: int, passes: int) -> None:
-    """Refuses a job that would take hours, as so many passes of a model over a table."""
+    """Refuses a job of so many `passes` of a model over a table, if it would take hours."""
 
     def run(model: Transformer, prompt: Prompt) -> jax.Array:
         return jax.lax.fori_loop(0, passes, lambda _, n: n + predict(model, prompt).ok.sum(), 0)

@@ -21,7 +21,7 @@ from icljax.priors import squashed
 from icljax.prompt import Prompt
 from icljax.sklearn import _base, _columns, _loading
 
-_QUERIES, _MARGIN = 128, 3  # the margin is in standard deviations, beyond the training rows
+_QUERIES = 128  # in each call
 _REACH = 3  # how many widths of a column's middle 90% a value may lie outside it, and count in full
 
 
@@ -38,8 +38,8 @@ class PretrainedClassifier(ClassifierMixin, _base.Estimator):
         model: A name for `icljax.pretrained`, the path of a model file, or a `Transformer`.
         context: The shortest and longest that your own model was trained on, for the warning.
         orders: The logits are averaged over this many random orders of the columns and classes.
-            Those are first sorted by their statistics, so their given order and their names matter
-            only where two tie.
+            Both are first sorted by their statistics, so unless two tie, the result depends neither
+            on the order of X's columns nor on the names of the classes.
 
     Attributes:
         model_: The transformer.
@@ -102,7 +102,7 @@ class PretrainedClassifier(ClassifierMixin, _base.Estimator):
         centre, scale = tame.mean(axis=0), np.where(tame.any(axis=0), tame.std(axis=0), 1)
         order = np.argsort(np.mean(squashed((tame - centre) / scale + 1), axis=0).round(9))
         self._kept, self._bulk = kept[order], (centre[order], scale[order])
-        self.model_, self._range = model, (x.min(axis=0) - _MARGIN, x.max(axis=0) + _MARGIN)
+        self.model_ = model
         self.context_ = self._inputs(x), y
 
         sums = [np.bincount(y, column).round(9) for column in self.context_[0].T]
@@ -112,16 +112,14 @@ class PretrainedClassifier(ClassifierMixin, _base.Estimator):
         self._names = np.array([rng.permutation(count)[ranks] for _ in range(orders)])
 
     def _inputs(self, x: np.ndarray) -> np.ndarray:
-        _base.warn_of_range((x < self._range[0]) | (x > self._range[1]))
         centre, scale = self._bulk
         return super()._inputs(squashed(np.clip((x[:, self._kept] - centre) / scale, -1e9, 1e9)))
 
-    def _predictions(self, query: np.ndarray, size: int | None = None) -> Iterator[Prediction]:
+    def _predictions(self, query: np.ndarray) -> Iterator[Prediction]:
         count, classes = len(self.classes_), cast(heads.Categorical, self.model_.head).classes
         names = np.pad(self._names, ((0, 0), (0, classes - count)))
-        size = size or self._checked_chunk(len(query), _QUERIES, repeats=len(names))
-        for chunk in _base.chunks(query, size):
-            prompt = _base.padded(*self.context_, chunk, size)
+        size = self._checked_chunk(len(query), _QUERIES, repeats=len(names))
+        for prompt in self._prompts(query, size):
             yield _averaged(self.model_, prompt, self._columns, names, count)
 
 

@@ -14,11 +14,11 @@ _TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.ti
 
 
 class _NotNumbers(ValueError, TypeError):
-    """scikit-learn raises the first for text and the second for objects, and callers catch them."""
+    """scikit-learn raises ValueError for text and TypeError for objects, so this is both."""
 
 
 def columns(X: ArrayLike) -> list[np.ndarray]:
-    """Each column in its own dtype, once it is known to hold numbers. Shapes are not checked."""
+    """The columns of X, each in its own dtype. Refuses any that does not hold numbers."""
     if hasattr(X, "columns"):
         names = list(getattr(X, "column_names", X.columns))
         found = [np.asarray(_safe_indexing(X, j, axis=1)) for j in range(len(names))]
@@ -107,10 +107,10 @@ def spacing(column: np.ndarray) -> np.ndarray:
 
 
 def units(x: np.ndarray) -> list[np.ndarray]:
-    """Ways to weigh standardised columns against each other.
+    """One or two candidate units for the standardised columns, for a search to start from.
 
-    The first is alike. Gaps and outliers inflate a deviation, so where there are any, the second
-    is by the deviation that a column would have if all its steps were typical.
+    The first is 1 for every column. Gaps and outliers inflate a standard deviation, so if there are
+    any, the second is about the deviation that each column would have without them.
     """
     typical = np.array([np.median(s) * len(s) / 2.5 for s in map(spacing, x.T)])
     typical = np.where(typical < 1 / 3, typical, 1)

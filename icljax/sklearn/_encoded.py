@@ -1,7 +1,7 @@
-"""Contexts that models have read, kept between calls of `predict`.
+"""A cache of encoded contexts, so that each call of `predict` need not read the table again.
 
-They are held apart from their estimators, so a pickle or a copy stays small and predicting changes
-nothing in one. Many fitted estimators share one budget, and the least recently used gives way.
+It is kept outside the estimators, so that their pickles stay small and `predict` does not change
+them. All estimators share one budget of memory, and the least recently used entry is dropped first.
 """
 
 import threading

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Self
 
@@ -14,6 +13,7 @@ from icljax import kernels
 from icljax._core import checks
 from icljax.distributions import Prediction
 from icljax.kernels import Kernel
+from icljax.model import predict
 from icljax.sklearn import _base, _encoded, _gp_cost
 from icljax.sklearn._gp_climb import climb
 from icljax.sklearn._gp_search import blocks, search
@@ -23,7 +23,6 @@ _KERNELS: dict[str, Callable[..., kernels.RBF | kernels.Matern]] = {
     "rbf": kernels.RBF,
     "matern": functools.partial(kernels.Matern, 2.5),
 }
-_MARGIN = 3  # how far beyond a column's values a query may lie, in its standard deviations
 # A kernel and a noise for the standardised labels, then those labels and their held-out errors.
 _Choice = tuple[Kernel, float, tuple[np.ndarray, np.ndarray]]
 
@@ -46,8 +45,8 @@ class GPRegressor(_base.DistributionRegressor):
         kernel: "rbf", "matern" with ν = 5/2, or any `icljax.kernels.Kernel`. A kernel object's
             fields are parameters too, such as `kernel__lengthscale`.
         ard: For a named kernel, give each column a lengthscale of its own. Otherwise there is one,
-            in standard deviations of each column. Gaps and outliers are left out of those if that
-            fits better.
+            in units of each column's standard deviation, or of that without its gaps and outliers
+            if this fits better.
         depth: The number of layers. Any that `tolerance` does not need are empty. The default is
             enough for it, up to 16,384.
         tolerance: On the solver's error, in standard deviations of y.
@@ -67,8 +66,6 @@ class GPRegressor(_base.DistributionRegressor):
     [50.]
     """
 
-    _job: _gp_cost.Job | None = None  # which older pickles lack
-
     def __init__(
         self,
         kernel: str | Kernel = "rbf",
@@ -84,7 +81,7 @@ class GPRegressor(_base.DistributionRegressor):
         return own | _fields("kernel", self.kernel) if deep else own
 
     def set_params(self, **params: object) -> Self:
-        """A kernel never changes, so `kernel__lengthscale=2` puts a new one in its place."""
+        """Kernels are immutable, so `kernel__lengthscale=2` replaces the kernel with a new one."""
         nested = {name: params.pop(name) for name in list(params) if name.startswith("kernel__")}
         kernel = _replaced("kernel", params.get("kernel", self.kernel), nested)
         return super().set_params(**params | {"kernel": kernel})
@@ -136,16 +133,15 @@ class GPRegressor(_base.DistributionRegressor):
         if self.ard:
             raise ValueError("ard needs a named kernel. Give yours a lengthscale for each column.")
         best, offset = climb(start, x[rows], y[rows]), 0.0
-        if not start.stationary and self.y_scale_:  # as a line through 0 may need y as it was
+        if not start.stationary and self.y_scale_:  # a line through 0 may fit y better uncentred
             raw = climb(start, x[rows], y[rows] + self.y_shift_ / self.y_scale_)
             if raw.loss < best.loss:
                 best, offset, self.y_shift_ = raw, self.y_shift_ / self.y_scale_, 0.0
         if best.floored and best.noise > 0.01:
-            text = (
+            _base.warn(
                 "The kernel's prior deviation on X is so much larger than y's that the noise could "
                 "not be fitted, and is too large. Subtract an origin from X, if it is far from 0."
             )
-            warnings.warn(text, _base.RangeWarning, stacklevel=4)
         factor, (labels, errors) = best.kernel.first.peak(x.shape[1]), best.left_out
         self.kernel_ = jax.device_get(factor * self.y_scale_**2 * best.kernel.second)
         self.context_ = (x, y + offset)
@@ -160,25 +156,16 @@ class GPRegressor(_base.DistributionRegressor):
             numbers = 2 + (2 * dim if self.ard else 1)  # each column is scanned, too
         seconds = _gp_cost.climb_seconds([len(rows) for rows in blocks(x)], dim, numbers)
         job = f"Fitting the kernel to {len(x):,} rows"
-        _gp_cost.warn_if_long(job, seconds, "Fit fewer rows, or fewer hyperparameters.", 4)
+        _gp_cost.warn_if_long(job, seconds, "Fit fewer rows, or fewer hyperparameters.")
 
-    def _predictions(self, query: np.ndarray, size: int | None = None) -> Iterator[Prediction]:
-        job, rows = self._job, len(self.context_[0])
-        if job is None:
-            return super()._predictions(query)
+    def _predictions(self, query: np.ndarray) -> Iterator[Prediction]:
+        job, what = self._job, f"Predicting {len(query):,} rows from {len(self.context_[0]):,}"
         seconds, size = job.seconds(len(query), _encoded.has(self)), job.chunk(len(query))
-        what = f"Predicting {len(query):,} rows from {rows:,}"
-        _gp_cost.warn_if_long(what, seconds, "Fit a sample of the rows.", 4)
+        _gp_cost.warn_if_long(what, seconds, "Fit a sample of the rows.")
         if not job.encodes:
-            return super()._predictions(query, size)
+            return (predict(self.model_, prompt) for prompt in self._prompts(query, size))
         encoded = _encoded.encoded(self, job.kept_bytes, _gp_cost.budget())
         return map(encoded.predict, _base.chunks(query, size))
-
-    def _inputs(self, x: np.ndarray) -> np.ndarray:
-        x, seen = super()._inputs(x), self.context_[0]
-        margin = _MARGIN * seen.std(axis=0)
-        _base.warn_of_range((x < seen.min(axis=0) - margin) | (x > seen.max(axis=0) + margin))
-        return x
 
     def _check(self, out: Prediction) -> Iterator[_base.Trouble]:
         yield from super()._check(out)
@@ -198,7 +185,7 @@ def _fields(name: str, part: object) -> dict[str, object]:
 
 
 def _replaced(name: str, part: object, changes: dict[str, object]) -> object:
-    """`part`, with those of the changes whose names lie under its own."""
+    """A copy of `part`, with each of the changes whose nested name starts with `name`."""
     inside = [key.removeprefix(f"{name}__") for key in changes if key.startswith(f"{name}__")]
     if not inside:
         return part

@@ -1,11 +1,10 @@
-"""Fitting a user's kernel: the peak of the likelihood above the hyperparameters that it came with.
+"""Fitting a user's kernel, by climbing the likelihood from the hyperparameters that it came with.
 
-The vector holds the logs of the prior's deviation on the data and of noise/deviation, then how far
-each of the kernel's numbers has moved.
+The optimiser's vector holds the log of the prior's standard deviation on the data, the log of the
+noise divided by that, and then how far each of the kernel's numbers has moved.
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -35,7 +34,7 @@ class Fitted(NamedTuple):
 
 
 def climb(kernel: Kernel, x: np.ndarray, y: np.ndarray) -> Fitted:
-    """For raw x and y of unit deviation. The result is a number times a kernel like this one."""
+    """Fits a multiple of the kernel to x in raw units, and y with a standard deviation of 1."""
     kernel, sample = cast(kernel, float), x[np.resize(_base.spread_rows(len(x), 64), 64)]
     in_logs = _in_logs(kernel)
     build = Partial(_build, kernel, in_logs, sample)
@@ -44,7 +43,7 @@ def climb(kernel: Kernel, x: np.ndarray, y: np.ndarray) -> Fitted:
     reach = np.where(in_logs, _REACH, np.inf)
     bounds = np.vstack([np.log(_AMPLITUDES), np.log(RATIOS[[0, -1]]), np.c_[-reach, reach]])
     whole = Likelihood(build, x, y, blocks(x))
-    if not math.isfinite((peak := whole.climb_with_care(start, bounds)).loss):
+    if not math.isfinite((peak := whole.climb(start, bounds, careful=True)).loss):
         raise _indefinite(kernel)
     fitted, noise = build(peak.logs)
     floored = peak.logs[1] < bounds[1, 0] + 0.01
@@ -52,7 +51,7 @@ def climb(kernel: Kernel, x: np.ndarray, y: np.ndarray) -> Fitted:
 
 
 def _in_logs(kernel: Kernel) -> np.ndarray:
-    """For each number, whether it moves by a factor. A variance does, so that 0 stays 0."""
+    """Which of the kernel's numbers are fitted in logs: the positive ones, and any variance."""
     parts = jax.tree.leaves(kernel, is_leaf=lambda part: type(part) in (Linear, Constant))
     flags = [
         isinstance(part, Kernel) or (part > 0).all()
@@ -81,17 +80,16 @@ def _start(kernel: Kernel, view: Likelihood, count: int) -> np.ndarray:
         raise _indefinite(kernel)
     peaks = scan(view, np.zeros((1, count)), _AMPLITUDES)
     start = min(peaks, key=lambda peak: peak.loss).logs
-    for leaf in np.array(_names(kernel))[~np.isfinite(view.per_row(start)[1][2:])][:1]:
+    slope = view.with_slope(start, np.log(_AMPLITUDES))[1][2:]
+    names = [
+        leaf_name(path) for path, a in jax.tree.leaves_with_path(kernel) for _ in range(a.size)
+    ]
+    for leaf in np.array(names)[~np.isfinite(slope)][:1]:
         raise ValueError(
             f"The kernel {name} has no finite derivative in {leaf}, so it cannot be fitted. Check "
             "evaluate where a = b. A field that is not to be fitted is declared with icljax.static."
         )
     return start
-
-
-def _names(kernel: Kernel) -> Sequence[str]:
-    leaves = jax.tree.leaves_with_path(kernel)
-    return [leaf_name(path) for path, leaf in leaves for _ in range(leaf.size)]
 
 
 def _indefinite(kernel: Kernel) -> ValueError:

@@ -1,7 +1,6 @@
-"""What a GP costs, in seconds on two CPU cores and in bytes. Only sizes enter, never a clock."""
+"""Estimates of a GP's memory, and of its seconds on two CPU cores, from its sizes alone."""
 
 import math
-import warnings
 from typing import NamedTuple
 
 import jax
@@ -9,7 +8,7 @@ from sklearn.exceptions import EfficiencyWarning
 
 from icljax._core import limits
 from icljax._core.scores import MAX_SCORES
-from icljax.sklearn._base import QUERIES, padded_size
+from icljax.sklearn._base import QUERIES, padded_size, warn
 
 _MULTIPLY_ADD = 2e-11  # in a large product
 _READ = 2e-9  # one entry of a matrix that is kept from call to call
@@ -29,7 +28,7 @@ class Job(NamedTuple):
 
     @property
     def kept_bytes(self) -> int:
-        """By `encode`: a matrix for each layer, and three for the diagnostics."""
+        """What `encode` keeps: a matrix for each layer, and three for the diagnostics."""
         return 8 * (self.depth + 3) * self.size**2
 
     @property
@@ -41,7 +40,7 @@ class Job(NamedTuple):
         return self.solver == "newton_schulz" and self.kept_bytes <= budget()
 
     def chunk(self, queries: int) -> int:
-        """The queries in each call. A larger one is another program, so it must be worth it."""
+        """The number of queries in each call. A brief job is not worth compiling a larger one."""
         if self._answers(queries, QUERIES) < _BRIEF:
             return QUERIES
         allowed = (chunk for chunk in _CHUNKS if chunk <= self.size)
@@ -72,7 +71,7 @@ def budget() -> int:
 
 
 def climb_seconds(blocks: list[int], dim: int, numbers: int) -> float:
-    """Climbing a likelihood in so many hyperparameters, on blocks of these sizes."""
+    """The time to maximise a likelihood in so many hyperparameters, on blocks of these sizes."""
     step = sum(n**3 * _MULTIPLY_ADD + n**2 * 4 * (_KERNEL + dim * _COLUMN) for n in blocks)
     return (4 * numbers + 4) * step
 
@@ -89,10 +88,10 @@ def check_seconds(job: str, seconds: float, advice: str) -> None:
     limits.check_count(job, seconds // 60, "minutes on two CPU cores", most // 60, advice)
 
 
-def warn_if_long(job: str, seconds: float, advice: str, stacklevel: int) -> bool:
+def warn_if_long(job: str, seconds: float, advice: str) -> bool:
     """Warns of a job of minutes, and refuses one of hours."""
     check_seconds(job, seconds, advice)
     if seconds > _LONG:
         text = f"{job} may take about {seconds / 60:,.0f} minutes on two CPU cores. {advice}"
-        warnings.warn(text, EfficiencyWarning, stacklevel + 1)
+        warn(text, EfficiencyWarning)
     return seconds > _LONG

@@ -1,6 +1,6 @@
 """Finding the highest peak of a stationary kernel's likelihood: scan coarsely, then climb.
 
-The vector holds the logs of the amplitude, of noise/amplitude, and of the lengthscales.
+The optimiser's vector holds the logs of the amplitude, of noise/amplitude, and of the lengthscales.
 """
 
 import math
@@ -138,7 +138,7 @@ def _climb(view: Likelihood, bounds: np.ndarray, starts: list[Peak], most: int) 
 
 
 def _confirm(whole: Likelihood, bounds: np.ndarray, peaks: list[Peak]) -> Peak:
-    """Climbs on the whole table, from those peaks of its parts that could prove the best."""
+    """Climbs on the whole table, from the most promising peaks that were found on parts of it."""
     starts = sorted((whole.scaled(peak.logs, bounds[0]) for peak in peaks), key=_loss)
     found = [whole.climb(starts[0].logs, bounds)]
     for start in starts[1:3]:

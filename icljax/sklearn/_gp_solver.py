@@ -21,7 +21,7 @@ _depth_for_values = functools.partial(construct.gp_depth, derivatives=False)
 
 
 class Chooser:
-    """For standardised labels. With a `depth`, the model has exactly that many layers."""
+    """Builds the model for standardised labels. Given a `depth`, it has that many layers."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Chooser:
         self.spectrum = noise**2, noise**2 + self.variances.sum()
 
     def choose(self) -> tuple[Transformer, Job, bool]:
-        """The model, its working layers, and whether they surely meet the tolerance."""
+        """The model, the job of its non-empty layers, and whether it surely meets the tolerance."""
         jobs = [self._newton_schulz(), *([self._chebyshev()] if self.kernel.bounded else [])]
         enough = (job for job in jobs if job.fits and job.depth <= self.most)
         known = min(map(self._rounded, enough), key=_cost, default=None)
@@ -66,7 +66,7 @@ class Chooser:
         return self._job("newton_schulz", _depth_for_values(*arguments, **options))
 
     def _rounded(self, job: Job) -> Job:
-        """Up to one of a few depths, unless spare layers would cost more than compiling does."""
+        """Rounds the depth up, so that similar fits share one compiled program."""
         if job.solver == "chebyshev":
             depth = max(16, 1 << (job.depth - 1).bit_length())
         else:
@@ -75,9 +75,9 @@ class Chooser:
         return job._replace(depth=min(depth, self.most))
 
     def _conjugate_gradients(self, rival: Job | None) -> Job | None:
-        """Their steps are not known beforehand, so they double until they converge or lose.
+        """Doubles the number of steps until trial queries converge, or `rival` is the cheaper.
 
-        Other queries may need more steps than those that were tried, so the model gets half again.
+        Other queries may need more steps than the trial's, so the model gets half as many again.
         """
         (x, y), rng = self.context, np.random.default_rng(0)
         shifts = x.std(axis=0) * rng.normal(size=(_base.QUERIES, self.dim)) / 2
@@ -89,13 +89,13 @@ class Chooser:
                 break
             what, advice = f"Finding a depth for {self.rows:,} rows", "Fit a sample of the rows."
             check_seconds(what, max(spent, _cost(job)), advice)
-            warned = warned or warn_if_long(what, spent, advice, stacklevel=5)
+            warned = warned or warn_if_long(what, spent, advice)
             if (bound(predict(self._build(job), prompt)) < self.tolerance / 10).all():
                 return job._replace(depth=min(job.depth + (job.depth - 3) // 2, self.most))
         return None
 
     def _best_effort(self, jobs: list[Job]) -> Job:
-        """Where nothing is known to meet the tolerance."""
+        """The job to run when none is known to meet the tolerance."""
         if jobs[0].fits:
             return jobs[0]._replace(depth=self.most)
         return self._job("cg" if self.most >= 6 else "chebyshev", self.most)
@@ -110,7 +110,7 @@ class Chooser:
 
 
 def bound(out: Prediction) -> np.ndarray:
-    """On the error of each query's mean and variance."""
+    """For each query, a bound on the errors of both its mean and its variance."""
     return np.max(np.array([out.diagnostics.error_bound, out.diagnostics.variance_bound]), axis=0)
 
 

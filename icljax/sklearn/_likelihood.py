@@ -1,4 +1,9 @@
-"""A GP's marginal likelihood as a function of log-hyperparameters, and climbing it."""
+"""A GP's marginal likelihood as a function of its log-hyperparameters, and its local maxima.
+
+This does not use `reference.gp_log_marginal_likelihood`, because a search takes hundreds of
+gradients. Here SciPy factorises the matrix and JAX differentiates only the kernel, which is several
+times quicker than differentiating through a factorisation, and compiles once for any table.
+"""
 
 import contextlib
 import itertools
@@ -21,12 +26,14 @@ _NUDGE = 1e-4
 
 
 class Peak(NamedTuple):
+    """Minus the log likelihood, and the log-hyperparameters at which it is that."""
+
     loss: float
     logs: np.ndarray
 
 
 def near(a: Peak, b: Peak, within: float, first: int = 1) -> bool:
-    """In the entries from `first` on. Lengthscales far beyond the data are all alike."""
+    """Compares the entries from `first` on. Lengthscales far beyond the data count as equal."""
     return np.abs(np.minimum(a.logs, 4) - np.minimum(b.logs, 4))[first:].max() < within
 
 
@@ -38,9 +45,7 @@ class _Solved(NamedTuple):
 
 
 class Likelihood:
-    """Of blocks of rows that count as independent, so it is exact if there is one.
-
-    JAX differentiates only the kernel. Through a factorisation, it would take several times longer.
+    """The likelihood of a table whose blocks of rows are independent. With one block it is exact.
 
     Args:
         build: Takes a vector of log-hyperparameters to (kernel, noise). The first must scale
@@ -72,71 +77,54 @@ class Likelihood:
         """yᵀA⁻¹y and ln det A, with each shift added to the covariance A's diagonal."""
         return np.sum([_shifted(*block, shifts) for block in self.covariances(logs)], axis=0)
 
-    def climb(self, start: np.ndarray, bounds: np.ndarray) -> Peak:
+    def climb(self, start: np.ndarray, bounds: np.ndarray, careful: bool = False) -> Peak:
         """The local maximum above `start`. `bounds` has a row (lo, hi) for each of its entries.
 
-        The amplitude is solved for at each step, which takes a long ridge out of the climb. It
-        ends early if it comes up just below a peak that an earlier one reached.
+        The amplitude has a closed form at each step, so the optimiser moves only the other entries.
+        It stops early if it nears a higher peak that an earlier climb has reached.
+
+        A `careful` climb is for a likelihood that may be far steeper in some entries, such as a
+        period. It scales each entry by the curvature at the start, and has tighter tolerances.
         """
         seen: list[Peak] = []
+
+        def per_row(rest: np.ndarray) -> tuple[float, np.ndarray]:
+            """Dividing by the number of rows makes the optimiser's first step a modest one."""
+            with contextlib.suppress(np.linalg.LinAlgError):
+                peak, slope = self.with_slope(np.r_[0, rest], bounds[0])
+                if np.isfinite(peak.loss) and np.isfinite(slope).all():
+                    seen.append(peak)
+                    return peak.loss / self.rows, slope[1:] / self.rows
+            # A user's kernel may fail at some values, and the line search cannot take infinity.
+            return (seen[0].loss / self.rows + 10 if seen else 0), np.zeros(len(rest))
+
+        def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+            loss, slope = per_row(point * unit)
+            return loss, slope * unit
 
         def arrive(_: np.ndarray) -> None:
             if any(peak.loss < seen[-1].loss and near(peak, seen[-1], 0.3) for peak in self.peaks):
                 raise StopIteration
 
-        def per_row(rest: np.ndarray) -> tuple[float, np.ndarray]:
-            logs = np.r_[0, rest]
-            peak, solved = self._scaled(logs, bounds[0])
-            seen.append(peak)
-            slope = self._slope(logs, solved, math.exp(peak.logs[0]))
-            return peak.loss / self.rows, slope[1:] / self.rows
-
+        first, unit = start[1:], np.ones(len(start) - 1)
         options = {"ftol": 1e-4 / self.rows, "gtol": 0.01 / self.rows, "maxfun": 200}
-        settings = {"bounds": bounds[1:], "options": options, "callback": arrive}
-        fit = minimize(per_row, start[1:], (), "L-BFGS-B", True, **settings)
-        best = min(seen, key=lambda peak: peak.loss)
+        if careful:
+            nudged = [per_row(first + step)[1] for step in _NUDGE * np.eye(len(first))]
+            curvature = (np.diag(nudged) - per_row(first)[1]) / _NUDGE
+            unit = 1 / np.sqrt(np.maximum(np.abs(curvature), 1))
+            options |= {"ftol": 1e-6 / self.rows, "gtol": 1e-3 / self.rows}
+            options |= {"maxfun": 400, "maxcor": 30}
+        settings = {"bounds": bounds[1:] / unit[:, None], "options": options, "callback": arrive}
+        fit = minimize(objective, first / unit, method="L-BFGS-B", jac=True, **settings)
+        best = min(seen, key=lambda peak: peak.loss, default=Peak(math.inf, start))
         if fit.success:
             self.peaks.append(best)
         return best
-
-    def climb_with_care(self, start: np.ndarray, bounds: np.ndarray) -> Peak:
-        """As `climb`, for a kernel that may be far steeper in some entries, or fail at some values.
-
-        A period is such an entry. Each gets a unit from the curvature at the start.
-        """
-
-        def safely(logs: np.ndarray) -> tuple[float, np.ndarray]:
-            with contextlib.suppress(np.linalg.LinAlgError):
-                loss, slope = self.per_row(logs)
-                if np.isfinite(loss) and np.isfinite(slope).all():
-                    return loss, slope
-            return math.inf, np.zeros(len(logs))
-
-        height, slope = safely(start)
-        if math.isinf(height):
-            return Peak(height, start)
-        steps = enumerate(_NUDGE * np.eye(len(start)))
-        curvature = [(safely(start + step)[1][i] - slope[i]) / _NUDGE for i, step in steps]
-        unit = 1 / np.sqrt(np.maximum(np.abs(curvature), 1))
-
-        def scaled(point: np.ndarray) -> tuple[float, np.ndarray]:
-            loss, slope = safely(point * unit)
-            return min(loss, height + 10), slope * unit  # the line search cannot take infinity
-
-        options = {"ftol": 1e-6 / self.rows, "gtol": 1e-3 / self.rows, "maxfun": 400, "maxcor": 30}
-        box = bounds / unit[:, None]
-        fit = minimize(scaled, start / unit, (), "L-BFGS-B", True, bounds=box, options=options)
-        return Peak(fit.fun * self.rows, fit.x * unit)
 
     def left_out(self, logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The labels, and the error at each when it is predicted from the rest of its block."""
         errors = [s.weights / np.diag(_inverse(s.factor)) for s in self._solved(logs)]
         return np.concatenate([y for _, y in self.blocks]), np.concatenate(errors)
-
-    def per_row(self, logs: np.ndarray) -> tuple[float, np.ndarray]:
-        """The loss and its gradient, scaled so that the optimiser's first step is a modest one."""
-        peak, solved = self._scaled(logs, logs[[0, 0]])
-        return peak.loss / self.rows, self._slope(logs, solved, 1.0) / self.rows
 
     def _solved(self, logs: np.ndarray) -> list[_Solved]:
         return [_solve(*block) for block in self.covariances(logs)]
@@ -147,19 +135,21 @@ class Likelihood:
         loss, move = best_scale(misfit, volume, self.rows, limits - logs[0])
         return Peak(float(loss), np.r_[logs[0] + move, logs[1:]]), solved
 
-    def _slope(self, logs: np.ndarray, solved: list[_Solved], scale: float) -> np.ndarray:
-        """Of the loss, for labels divided by `scale`. It uses up the factors."""
+    def with_slope(self, logs: np.ndarray, limits: np.ndarray) -> tuple[Peak, np.ndarray]:
+        """`scaled`, and the gradient of the loss there."""
+        peak, solved = self._scaled(logs, limits)
+        scale = math.exp(peak.logs[0] - logs[0])
         parts = []
         for (tiles, y), block in zip(self.blocks, solved, strict=True):
             pull = blas.dsyr(
                 -(scale**-2), block.weights, lower=True, a=_inverse(block.factor), overwrite_a=True
             )
-            pull[np.diag_indices(len(y))] /= 2  # the rest stands for both triangles
+            pull[np.diag_indices(len(y))] /= 2  # each other entry counts for both triangles
             for where, a, b, diagonal in tiles:
                 tile = np.zeros((len(b), len(a)))
                 tile[tuple(map(slice, pull[where].T.shape))] = pull[where].T
                 parts.append(np.asarray(_slope(logs, self.build, b, a, diagonal, tile)))
-        return np.sum(parts, axis=0)
+        return peak, np.sum(parts, axis=0)
 
 
 def best_scale(
@@ -172,9 +162,9 @@ def best_scale(
 
 
 def _tiles(x: np.ndarray) -> list[tuple[tuple[slice, slice], Array, Array, bool]]:
-    """Squares that cover a lower triangle: the place, both sides' points, and if on the diagonal.
+    """Cuts the kernel matrix's lower triangle into squares, so that one program serves any table.
 
-    So one compiled program, with little memory, serves any number of rows.
+    Each has its slices, its rows' points, its columns' points, and whether it is on the diagonal.
     """
     size = min(256, padded_size(len(x)))
     spans = [slice(start, start + size) for start in range(0, len(x), size)]
@@ -190,10 +180,11 @@ def _solve(covariance: np.ndarray, y: np.ndarray) -> _Solved:
 
 
 def _shifted(covariance: np.ndarray, y: np.ndarray, shifts: np.ndarray) -> np.ndarray:
-    """One reduction to a tridiagonal T serves every shift, at a fraction of eigenvectors' cost.
+    """yᵀA⁻¹y and ln det A, for A = `covariance` + shift·I at each shift.
 
-    With y as a border, the reduction turns y onto the first axis. So if T is eliminated from its
-    far end, yᵀA⁻¹y is |y|² over the last pivot.
+    One reduction to a tridiagonal T serves every shift, and costs much less than eigenvectors. With
+    y as an extra first row and column, the reduction rotates y onto the first axis. So if T is
+    eliminated from its far end, yᵀA⁻¹y is |y|² over the last pivot.
     """
     n = len(y)
     bordered = np.zeros((n + 1, n + 1), order="F")
@@ -208,7 +199,7 @@ def _shifted(covariance: np.ndarray, y: np.ndarray, shifts: np.ndarray) -> np.nd
 
 
 def _inverse(factor: np.ndarray) -> np.ndarray:
-    """The covariance's, in the lower triangle only."""
+    """The lower triangle of the covariance's inverse. It overwrites the Cholesky factor."""
     return lapack.dpotri(factor, lower=True, overwrite_c=True)[0]
 
 

@@ -1,7 +1,6 @@
 """Finding a pretrained model, and checking that a table suits it."""
 
 import os
-import warnings
 
 import jax
 
@@ -22,7 +21,7 @@ def checked(
     classifies: bool,
     passes: int,
 ) -> Transformer:
-    """The model in float64, if so many `passes` through it on this table can finish."""
+    """Loads the model in float64. Refuses a table that it cannot take, or run `passes` times."""
     named = storage.SHIPPED.get(model) if isinstance(model, str) else None
     if named:
         model = storage.pretrained(str(model))
@@ -39,11 +38,10 @@ def checked(
             f"X has {columns} columns that vary, but the model takes at most {model.dim}."
         )
     wide: Transformer = jax.device_get(cast(model, float))
-    # On a longer table `predict` would refuse the first pass, and not say what they all take.
+    # Tracing a longer table would raise `predict`'s own error, which counts only one pass.
     job, traced = f"Making {passes} passes over {rows:,} rows", min(rows, _TRACED)
     _base.check_passes(job, wide, traced, _base.QUERIES, passes * rows**2 // traced**2)
     shortest, longest = context_range(context or named or rows)
     if not shortest <= rows <= longest:
-        text = f"The model was trained on {shortest} to {longest} rows, and X has {rows}."
-        warnings.warn(text, _base.RangeWarning, stacklevel=4)
+        _base.warn(f"The model was trained on {shortest} to {longest} rows, and X has {rows}.")
     return wide

@@ -17,9 +17,9 @@ _BOUND = 5  # on a prediction, in the labels' greatest distance from their mean
 class LocalPolynomialRegressor(_base.Regressor):
     """Local polynomial regression by `construct.local_polynomial`, with gated products.
 
-    What is not given has the least leave-one-out error. Each column gets a bandwidth of its own,
-    and is left out if it does not lower that error. Predictions are clipped, with a warning, to
-    five times the labels' greatest distance from their mean.
+    The degree and the bandwidth, unless given, minimise the leave-one-out error. Each column gets
+    its own bandwidth, and is left out if it does not lower that error. Predictions are clipped,
+    with a warning, to five times the labels' greatest distance from their mean.
 
     Args:
         degree: The default tries 0, 1 and 2, as far as the rows and columns allow.
@@ -28,8 +28,8 @@ class LocalPolynomialRegressor(_base.Regressor):
 
     Attributes:
         model_: The transformer, which takes the standardised columns numbered in `columns_`.
-        degree_: The one in use.
-        bandwidth_: The one given, or else the best single number for all the columns.
+        degree_: The degree in use.
+        bandwidth_: The bandwidth given, or else the best single number for all the columns.
         bandwidth_factors_: Each column's bandwidth is `bandwidth_` times its factor, which is
             infinite if the column is left out.
     """
@@ -57,6 +57,7 @@ class LocalPolynomialRegressor(_base.Regressor):
         self.bandwidth_factors_ = np.full(columns, np.inf)
         self.bandwidth_factors_[varying] = factors
         self.context_, size = (self._inputs(x), y), _base.padded_size(n)
+        self._range = np.array(-np.inf), np.array(np.inf)  # a far query has an empty window instead
         self.model_ = construct.local_polynomial(
             len(self.columns_),
             self.degree_,
@@ -84,11 +85,8 @@ class LocalPolynomialRegressor(_base.Regressor):
 
     def _check(self, out: Prediction) -> Iterator[_base.Trouble]:
         empty, thin = np.asarray(out.diagnostics.empty), np.asarray(out.diagnostics.thin)
-        yield (
-            empty,
-            "have no training point within the bandwidth, and get y's mean",
-            _base.RangeWarning,
-        )
+        text = "have no training point within the bandwidth, and get y's mean"
+        yield empty, text, _base.RangeWarning
         reached = np.abs(out.mean) >= (1 - 1e-9) * _bound(self.context_[1])
         text = "are clipped, as the polynomial goes far beyond the range of y"
         yield np.asarray(out.diagnostics.out_of_range) | reached, text, _base.RangeWarning

@@ -22,11 +22,11 @@ _RESOLVED = 1e-11  # the least eigenvalue of a window's moments, per row, that t
 
 
 class HeldOut(NamedTuple):
-    """For each held row, of its prediction from all the others."""
+    """How well each held-out row is predicted from all the other rows."""
 
     errors: np.ndarray
-    gains: np.ndarray  # on the variance of the labels' noise
-    thin: np.ndarray  # or empty
+    gains: np.ndarray  # the factor by which the prediction multiplies the noise's variance
+    thin: np.ndarray  # the window does not determine the polynomial, or is empty
     empty: np.ndarray
 
 
@@ -35,14 +35,14 @@ class Setting(NamedTuple):
     widths: tuple[float, ...]
 
     def times(self, factors: float | np.ndarray) -> "Setting":
-        """With scaled bandwidths, none of them uselessly wide."""
+        """Scales the bandwidths, up to a width that covers the whole table."""
         widths = np.multiply(self.widths, factors)
         capped = np.minimum(widths, _WIDEST * len(widths))
         return Setting(self.degree, tuple(np.where(np.isinf(widths), np.inf, capped).tolist()))
 
 
 class Search:
-    """On standardised data. `degree` is None to choose it, and `bound` clips the predictions."""
+    """The search on standardised data. `degree` may be None, and `bound` clips predictions."""
 
     def __init__(self, x: np.ndarray, y: np.ndarray, degree: int | None, bound: float):
         # Shuffled, so that the first rows are a fair sample, of the table or of any window.
@@ -107,9 +107,10 @@ class Search:
     def _score(self, setting: Setting) -> tuple[float, float]:
         """The log of the cost, and the share of empty windows.
 
-        Nearly thin windows err wildly but seldom, so a setting could pass by luck. So a thin window
-        costs y's variance, and one that amplifies the noise is charged for that. Each column is
-        charged more than chance usually earns it. Errors that are only rounding tie.
+        The cost is the mean squared error plus penalties. A window with barely enough points makes
+        rare but huge errors, which the held-out rows could miss. So a thin window adds y's
+        variance, and one that amplifies the noise adds that noise. Each column in use adds a little
+        more than it would gain by chance. Costs below 1e-12 are only rounding, and count as equal.
         """
         errors, gains, thin, empty = self.held_out(setting)
         cost = np.mean(errors**2 + thin + np.median(errors**2) * np.clip(gains - 1, 0, 1000))
@@ -146,7 +147,7 @@ class Search:
         return best
 
     def _refine(self, best: Setting) -> Setting:
-        """Steps in each column, and in all, for as long as a step gains more than chance would."""
+        """Scales one bandwidth at a time, and all at once, while that gains more than chance."""
         axes = np.eye(len(best.widths))[np.isfinite(best.widths)]
         moves = [sign * axis for axis in (axes.sum(axis=0), *axes) for sign in (1, -1)]
         for step in (2, 2**0.5):

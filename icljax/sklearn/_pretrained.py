@@ -14,18 +14,19 @@ from icljax.distributions import Point, Prediction
 from icljax.model import Transformer, predict
 from icljax.sklearn import _base, _loading
 
-_GAINS, _FOLDS, _REACH = (1, 0.5, 0.25, 2), 4, math.sqrt(3)  # a uniform law's, in deviations
+_GAINS, _FOLDS = (1, 0.5, 0.25, 2), 4
+_REACH = math.sqrt(3)  # the half-width of a uniform distribution, in standard deviations
 _TRIALS = 13  # the pairs of scales that a fit tries, at the most
-_WILD = 12.0  # standard deviations of the prior's labels
+_WILD = 12.0  # a label is out of range beyond this many standard deviations of the prior's
 
 
 class PretrainedRegressor(_base.DistributionRegressor):
     """Reads the training data as a pretrained model's context. No weight changes.
 
-    It chooses a scale for x and one for y, by the model's error on held-out rows. A standard model
-    gets x inside a box with its prior's mean and variance. Constant columns are left out, and
-    missing ones filled with their mean. `return_std` and quantiles need a model that predicts a
-    distribution.
+    It chooses a scale for x and one for y, by the model's error on held-out rows. For a standard
+    model, x is scaled to lie in a box with the mean and variance of its pretraining inputs.
+    Constant columns are left out. If the model takes more columns than X has, the rest are held at
+    their pretraining mean. `return_std` and quantiles need a model that predicts a distribution.
 
     Args:
         model: A name for `icljax.pretrained`, the path of a model file, or a `Transformer`.
@@ -35,8 +36,6 @@ class PretrainedRegressor(_base.DistributionRegressor):
         model_: The transformer.
         zoom_, gain_: The factors on standardised x and y.
     """
-
-    _kept: np.ndarray | slice = slice(None)  # the columns that the model sees
 
     def __init__(
         self,
@@ -50,13 +49,12 @@ class PretrainedRegressor(_base.DistributionRegressor):
         n, columns = len(x), len(self._kept)
         model = _loading.checked(self.model, self.context, n, columns, False, _TRIALS * _FOLDS)
         if model.embedding.ranges is not None and model.embedding.y_limit is None:
-            # Held-out rows vouch for the labels' scale, so only a wild label is out of range.
+            # The labels' scale is tested on held-out rows below, so flag only wild labels.
             model = model.replace(embedding=model.embedding.replace(y_limit=_WILD))
         self.model_, rng = model, np.random.default_rng(0)
         zooms = 2.0 ** np.arange(-3, 3) / math.sqrt(columns)
         if model.embedding.calibrated is not None:
             zooms = _REACH / (np.abs(x).max() or 1) * np.array([1, 0.7, 0.5, 0.25])
-        self._limit = np.abs(x).max() + 3  # on standardised x, for a construction
         folds = [f[: _base.QUERIES] for f in np.array_split(rng.permutation(n), _FOLDS) if len(f)]
 
         @functools.cache
@@ -79,19 +77,18 @@ class PretrainedRegressor(_base.DistributionRegressor):
 
         zoom, _ = least(zooms.tolist(), [1])
         _, gain = least([zoom], _GAINS)
-        # A model that was trained at one level of noise has a deviation of that over the gain.
+        # For a model trained at one noise level, the gain sets the deviation, so it is refined.
         for step in () if isinstance(model.head, heads.Point) else (2**0.5, 2**0.25):
             _, gain = least([zoom], [gain, gain * step, gain / step])
         _base.warn_if_no_better(y[np.concatenate(folds)], trial((zoom, gain))[1])
         self.zoom_, self.gain_ = zoom, gain
-        self.context_ = (self._inputs(x), self._labels(y))
+        self.context_, limit = (self._inputs(x), self._labels(y)), np.abs(x).max() + 3
+        if model.embedding.calibrated is not None:  # the shipped ones were trained on uniform x
+            limit = (1.05 * _REACH if self.model in tuple(storage.SHIPPED) else 4) / zoom
+        self._range = -limit, limit
 
     def _inputs(self, x: np.ndarray) -> np.ndarray:
-        embedding, limit = self.model_.embedding, self._limit
-        if embedding.calibrated is not None:  # the shipped ones were trained on uniform x
-            limit = (1.05 * _REACH if self.model in tuple(storage.SHIPPED) else 4) / self.zoom_
-        _base.warn_of_range(np.abs(x) > limit)
-        x = self.zoom_ * super()._inputs(x[:, self._kept])
+        embedding, x = self.model_.embedding, self.zoom_ * super()._inputs(x[:, self._kept])
         return x if embedding.calibrated is None else embedding.x_shift + embedding.x_scale * x
 
     def _check(self, out: Prediction) -> Iterator[_base.Trouble]:

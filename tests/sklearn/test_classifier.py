@@ -127,9 +127,11 @@ def test_warnings_outside_its_range():
     x, y, _ = homes()
     with pytest.warns(RangeWarning, match="trained on 32 to 200 rows, and X has 12"):
         PretrainedClassifier().fit(x[:12], y[:12])
-    with pytest.warns(RangeWarning, match="1 of 2 rows lie outside"):
-        found = PretrainedClassifier().fit(x, y).predict_proba(x[:2].assign(year=[1990, 1e200]))
+    fitted, far = PretrainedClassifier().fit(x, y), x[:2].assign(year=[1990, 1e200])
+    with pytest.warns(RangeWarning, match="1 of 2 rows lie outside") as caught:
+        found, _ = fitted.predict_proba(far), fitted.predict(far)
     assert np.isfinite(found).all()
+    assert [warning.filename for warning in caught] == [__file__] * 2
 
 
 def test_refusals():
