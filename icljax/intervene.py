@@ -94,7 +94,7 @@ def ablate(model: Transformer, layer: int, part: int | str | None = None) -> Tra
     """
     blocks = _layers(model, layer, 1)
     block = blocks[layer - 1]
-    heads = [(i, j) for i, head in enumerate(block.attention) for j in range(head.heads)]
+    heads = [(i, j) for i, head in enumerate(block.attention) for j in range(head._heads)]
     named = [name for name in ("attention", "feed_forward") if getattr(block, name)]
     checks.one_of(f"A part of layer {layer}", part, (None, *named, *range(len(heads))))
     if part is None:
@@ -104,7 +104,7 @@ def ablate(model: Transformer, layer: int, part: int | str | None = None) -> Tra
     else:
         (index, silent), attention = heads[part], list(block.attention)
         head = attention[index]
-        kept = (np.arange(head.heads)[:, None] != silent).astype(np.float32)
+        kept = (np.arange(head._heads)[:, None] != silent).astype(np.float32)
         attention[index] = head.replace(output=head.output * kept)
         block = block.replace(attention=attention)
     return _with_layers(model, [*blocks[: layer - 1], block, *blocks[layer:]])

@@ -26,6 +26,7 @@ class Setting(NamedTuple):
         tasks: How many tasks the library's own `vmap` runs side by side.
         precision: The precision of matrix products.
         kernel: The fused attention that may be used: "cudnn", "splash" or None.
+        columns: Whether the trainer has asked for the layout with one token to a column.
     """
 
     devices: tuple[jax.Device, ...] = ()
@@ -33,6 +34,7 @@ class Setting(NamedTuple):
     tasks: int = 1
     precision: str = "highest"
     kernel: str | None = None
+    columns: bool = False
 
 
 _SETTING = jax.make_user_context(Setting())

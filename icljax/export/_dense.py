@@ -10,7 +10,7 @@ from icljax._core import checks, limits
 from icljax._core.numerics import cast, common_float
 from icljax._core.pytree import leaf_name
 from icljax._core.types import Numbers, PyTree
-from icljax.model import Attention, Block, Map, Transformer, bind, layers, validate, width
+from icljax.model import Block, Layer, Map, Skip, Transformer, bind, layers, validate, width
 
 Matrix = Callable[[Map], np.ndarray]
 Named = Iterator[tuple[str, Numbers | None]]
@@ -30,6 +30,8 @@ def dense(model: Transformer) -> dict[str, np.ndarray]:
     - `blocks.L.W_skip` (w, w) is the sum of the layer's skips.
     - `blocks.L.feed_forward.` has `W_in`, `b_in`, `W_gate` and `W_out`.
     - `blocks.L.attention_norm.`, `blocks.L.feed_forward_norm.` and `norm.` have `scale` and `bias`.
+    - A layer of your own has `W_name` (w, k) for each map that it reads, `W_output` (k, w), and its
+      other weights by name.
     - `W_U` (w, outputs) reads out, for the head and its `head.*`.
 
     L counts from 0. What is not an array, such as the kind of attention, is in `icljax.summary`.
@@ -94,29 +96,19 @@ def _embedding(matrix: Matrix, model: Transformer) -> Numbers:
 
 
 def _block(matrix: Matrix, block: Block) -> Named:
+    def named(prefix: str, layer: Layer) -> Named:
+        return ((f"{prefix}.{name}", array) for name, array in layer._arrays(matrix))
+
     yield from _leaves("attention_norm", block.attention_norm)
-    for index, head in enumerate(block.attention):
-        yield from ((f"attention.{index}.{name}", a) for name, a in _attention(matrix, head))
-    if block.skips:
-        pairs = ((matrix(s.source), matrix(s.output)) for s in block.skips)
-        yield "W_skip", sum(source @ output.T for source, output in pairs)
+    for index, layer in enumerate(block.attention):
+        yield from named(f"attention.{index}", layer)
+    if skips := [layer for layer in block.skips if type(layer) is Skip]:
+        yield "W_skip", sum(matrix(skip.source) @ matrix(skip.output).T for skip in skips)
+    for index, layer in enumerate(block.skips):
+        yield from () if type(layer) is Skip else named(f"skips.{index}", layer)
     yield from _leaves("feed_forward_norm", block.feed_forward_norm)
-    if (ff := block.feed_forward) is not None:
-        yield "feed_forward.W_in", matrix(ff.hidden)
-        yield "feed_forward.b_in", None if ff.bias is None else np.resize(ff.bias, width(ff.hidden))
-        yield "feed_forward.W_gate", None if ff.gate is None else matrix(ff.gate)
-        yield "feed_forward.W_out", matrix(ff.output).T
-
-
-def _attention(matrix: Matrix, head: Attention) -> Named:
-    def by_head(map_: Map) -> np.ndarray:
-        return np.stack(np.split(matrix(map_), head.heads, axis=1))
-
-    yield from (("W_Q", by_head(head.query)), ("W_K", by_head(head.key)))
-    yield from (("W_V", by_head(head.value)), ("W_O", by_head(head.output).mT))
-    yield "W_self", None if head.self_value is None else by_head(head.self_value)
-    yield "self_weight", head.self_weight
-    yield from _leaves("kernel", head.kernel)
+    if block.feed_forward is not None:
+        yield from named("feed_forward", block.feed_forward)
 
 
 def _leaves(prefix: str, tree: PyTree) -> Named:

@@ -1,6 +1,7 @@
 """The forward pass in PyTorch. Every weight is taken from `dense`."""
 
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from icljax import model as parts
 from icljax.export import _torch_heads, _torch_kernels
 from icljax.export._dense import dense, ready
 from icljax.export._torch_layers import Arrays, linear, refuse, under
+
+T = TypeVar("T")
 
 
 def _reciprocal(hidden: Tensor) -> Tensor:
@@ -142,14 +145,15 @@ class Block(nn.Module):
         super().__init__()
         self.attention_norm = _norm(block.attention_norm, under(arrays, "attention_norm"), width)
         self.attention = nn.ModuleList(
-            Attention(head, under(arrays, f"attention.{i}"))
+            Attention(_only(parts.Attention, head), under(arrays, f"attention.{i}"))
             for i, head in enumerate(block.attention)
         )
-        self.skip = linear(arrays["W_skip"]) if block.skips else None
+        skips = [_only(parts.Skip, layer) for layer in block.skips]
+        self.skip = linear(arrays["W_skip"]) if skips else None
         self.feed_forward_norm = _norm(
             block.feed_forward_norm, under(arrays, "feed_forward_norm"), width
         )
-        ff = block.feed_forward
+        ff = _only(parts.FeedForward, block.feed_forward) if block.feed_forward else None
         self.feed_forward = FeedForward(ff, under(arrays, "feed_forward")) if ff else None
 
     def forward(self, z: Tensor, mask: Tensor) -> Tensor:
@@ -226,6 +230,13 @@ class FeedForward(nn.Module):
     def forward(self, z: Tensor) -> Tensor:
         units = _ACTIVATIONS[self.activation](self.hidden(z))
         return self.output(units if self.gate is None else units * self.gate(z))
+
+
+def _only(kind: type[T], layer: parts.Layer) -> T:
+    """The layer, unless it is of another class, which has no counterpart here."""
+    if type(layer) is not kind:
+        refuse("layer", layer)
+    return layer
 
 
 def _norm(norm: parts.Norm | None, arrays: Arrays, width: int) -> nn.Module:

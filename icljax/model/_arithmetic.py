@@ -7,18 +7,19 @@ import jax
 
 from icljax._core import hardware, limits
 from icljax._core.types import PyTree
+from icljax.model._optimise import Fast
 from icljax.model._transformer import Transformer
 from icljax.prompt import Prompt
 
 T = TypeVar("T")
 
 
-def of(model: Transformer, fast: bool = True) -> AbstractContextManager:
-    """Wraps the blocks alone, so the embedding, the head and the diagnostics keep their digits."""
+def of(model: Transformer, fast: Fast) -> AbstractContextManager:
+    """The setting in which to run the blocks. The embedding and the head stay at full precision."""
     if model._is_construction:
         return hardware.using(precision="highest", kernel=None)
     chosen = model.precision or jax.default_matmul_precision.value or "highest"
-    kernel = hardware.kernel() if fast and model.fused else None
+    kernel = hardware.kernel() if "fused" in fast and model.fused else None
     return hardware.using(precision="default" if model.bfloat16 else chosen, kernel=kernel)
 
 
@@ -31,7 +32,10 @@ def check(model: Transformer) -> None:
 
 
 def fusing(model: T) -> T:
-    """For a caller that knows the devices, and takes no forward-mode derivative."""
+    """Turns fused attention on, unless the model has made a choice or the device has no kernel.
+
+    Call it only where no forward-mode derivative can be asked for, since the kernels have none.
+    """
     undecided = isinstance(model, Transformer) and model.fused is None
     if undecided and hardware.setting().devices and hardware.kernel_for(hardware.device()):
         return model.replace(fused=True)  # type: ignore[attr-defined]
@@ -39,7 +43,7 @@ def fusing(model: T) -> T:
 
 
 def call(
-    function: jax.stages.Wrapped, model: Transformer, prompt: Prompt, *options: bool
+    function: jax.stages.Wrapped, model: Transformer, prompt: Prompt, *options: Fast
 ) -> PyTree:
     """Calls a jitted function, within the limits, and tells it its device if that is known."""
     devices = () if model._is_construction else hardware.devices_of(model, prompt)

@@ -4,7 +4,7 @@ Only the layers are compiled. So an edit gets a Python integer, and a new one co
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import jax
@@ -14,56 +14,58 @@ from jax import Array
 from icljax._core import checks, limits
 from icljax._core.scores import map_blocks
 from icljax._core.types import Numbers
-from icljax.model import _arithmetic, _loops, _run
-from icljax.model._layers import Block
+from icljax.model import _arithmetic
+from icljax.model._layers import Part
 from icljax.model._maps import State
+from icljax.model._optimise import Fast
+from icljax.model._prepare import embed, prepare
+from icljax.model._run import Pass, as_rows, as_sequence
 from icljax.model._transformer import Transformer, layers
+from icljax.model._view import unpacked
+from icljax.prompt import Prompt, sanitize
 
 Stream: TypeAlias = dict[str, Array]  # each register, of shape (sequences, tokens, width)
 Edit: TypeAlias = Callable[[int, Stream], Mapping[str, Numbers]]
 _MOST_SCORES = 2**25  # over the sequences that run together
 
 
-def sequences(model: Transformer, context: State, queries: State) -> Stream:
-    """One that all the queries share, or one for each."""
+def streams(model: Transformer, prompt: Prompt, edit: Edit, fast: Fast) -> Iterator[Stream]:
+    """The edited stream at layer 0, which is the embedding, and then after each other layer."""
+    if not callable(edit):
+        raise ValueError(f"edit must be a function of (layer, stream); got {type(edit).__name__}.")
+    if hasattr(edit, "_check_depth"):  # a patch of a layer that never comes would do nothing
+        edit._check_depth(model.depth)
+    prompt, _ = sanitize(prompt)
+    model = prepare(model, prompt)
+    stream, bare = _embedded(model, prompt), model.replace(blocks=(), tied={})
+    _check_work(model, prompt, stream, fast)
+    yield (stream := _edited(edit, 0, stream))
+    for layer, block in enumerate(layers(model), 1):
+        after = _run(bare, [block], prompt, stream, fast)
+        yield (stream := _edited(edit, layer, {name: after[name] for name in stream}))
+
+
+def _embedded(model: Transformer, prompt: Prompt) -> Stream:
+    """One sequence that all the queries share, or one for each."""
 
     def joined(context: Array, queries: Array) -> Array:
         queries = queries[None] if model.shared else queries[:, None]
         return jnp.hstack([jnp.broadcast_to(context, (len(queries), *context.shape)), queries])
 
-    n, m = (len(next(iter(rows.values()))) for rows in (context, queries))
+    n, m = len(prompt.x), len(prompt.query)
     tokens = n + m if model.shared else m * (n + 1)
     job = f"An edited run of {m:,} queries on {n:,} points"
     limits.check_memory(job, 16 * tokens * model.registers.width, "Use fewer queries.")
-    return {name: joined(context[name], queries[name]) for name in model.registers.names}
-
-
-def walk(
-    model: Transformer, stream: Stream, mask: Array, edit: Edit, fast: bool
-) -> Iterator[Stream]:
-    """A bound model's edited stream at layer 0, the embedding, and then at each other."""
-    if not callable(edit):
-        raise ValueError(f"edit must be a function of (layer, stream); got {type(edit).__name__}.")
-    if hasattr(edit, "_check_depth"):  # a patch of a layer that never comes would do nothing
-        edit._check_depth(model.depth)
-    settings = model.replace(blocks=(), tied={})
-    _check_work(model, stream, mask, fast)
-    yield (stream := _edited(edit, 0, stream))
-    for layer, block in enumerate(layers(model), 1):
-        after = _layer(settings, block, stream, mask, fast)
-        yield (stream := _edited(edit, layer, {name: after[name] for name in stream}))
+    rows = embed(model, prompt)
+    context = unpacked(rows["context"], prompt.mask)
+    return {name: joined(context[name], rows["query"][name]) for name in model.registers.names}
 
 
 @functools.partial(jax.jit, static_argnames="fast")
-def _check_work(model: Transformer, stream: Stream, mask: Array, fast: bool) -> None:
-    """Counts all the layers together. Being jitted, it does so once for each shape."""
-    settings = model.replace(blocks=(), tied={})
-
-    def step(block: Block, stream: Stream, _: None) -> tuple[Stream, None]:
-        return _layer(settings, block, stream, mask, fast), None
-
-    program = jax.jit(lambda stream: _loops.fold(step, model.blocks, stream)[0]).trace(stream)
-    job = f"An edited run of {model.depth:,} layers on {len(mask):,} points"
+def _check_work(model: Transformer, prompt: Prompt, stream: Stream, fast: Fast) -> None:
+    """Counts the work of all the layers together. Being jitted, it does so once for each shape."""
+    program = _run.trace(model, model.blocks, prompt, stream, fast - {"scores"})
+    job = f"An edited run of {model.depth:,} layers on {len(prompt.x):,} points"
     limits.check_work(job, [program], "Use fewer layers, points or queries.")
 
 
@@ -91,20 +93,12 @@ def fitting(name: str, value: Numbers, like: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames="fast")
-def _layer(model: Transformer, block: Block, stream: Stream, mask: Array, fast: bool) -> Stream:
-    registers, n = model.registers, len(mask)
-
-    def plain(state: State) -> State:
-        z = _run.streams(model.replace(blocks=block), registers._join(state), mask)[0]
-        return registers._split(z)
-
-    def structured(state: State) -> State:
-        parts = {"context": slice(n), "query": slice(n, None)}
-        rows = {kind: {name: a[part] for name, a in state.items()} for kind, part in parts.items()}
-        settings = _run.Settings(registers, model.remat)
-        rows = _run.run_block(block, settings, rows, _run.ScoreCache(mask))
-        return {name: jnp.vstack([rows[kind][name] for kind in parts]) for name in state}
+def _run(
+    model: Transformer, parts: Sequence[Part], prompt: Prompt, stream: Stream, fast: Fast
+) -> Stream:
+    def one(sequence: State) -> State:
+        rows = Pass.of(model, prompt, fast).fold(parts, as_rows(sequence, prompt))[0]
+        return as_sequence(rows, prompt)
 
     with _arithmetic.of(model, fast):
-        most = max(1, _MOST_SCORES // n**2)
-        return map_blocks(jax.vmap(structured if fast else plain), (stream,), most)
+        return map_blocks(jax.vmap(one), (stream,), max(1, _MOST_SCORES // len(prompt.x) ** 2))

@@ -1,23 +1,33 @@
 """From a prompt to the first residual stream."""
 
-from typing import TYPE_CHECKING
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from icljax._core import checks
 from icljax._core.numerics import cast, divide, matmul
-from icljax._core.pytree import Pytree, static
+from icljax._core.pytree import Converted, Pytree, field, static
 from icljax._core.types import Scalar
 from icljax.distributions import is_class
 from icljax.heads import Categorical, Head
 from icljax.model import _ranges
-from icljax.model._maps import State, Weight, width
+from icljax.model._maps import Map, State, Weight, width
 from icljax.model._registers import Registers
 from icljax.prompt import Prompt, keep
 
 _FAR_X, _FAR_Y = 10.0, 15.0  # standard deviations, for a model that was saved with no ranges
+
+
+def _scale(name: str, scale: Weight) -> Weight:
+    if isinstance(scale, Map):
+        raise ValueError(f"{name} holds numbers, or a Tied that names them, and not registers.")
+    return scale
+
+
+def _limit(name: str, limit: float) -> float:
+    if not limit > 0:
+        raise ValueError(f"{name} must be positive; got {limit}.")
+    return float(limit)
 
 
 class Embedding(Pytree, tag="embedding"):
@@ -46,35 +56,25 @@ class Embedding(Pytree, tag="embedding"):
             `out_of_range`. Further training only widens them.
     """
 
-    dim: int = static()
+    dim: int = field(converter=checks.integer, static=True)
     center: bool = static(default=False)
     x_shift: Array | None = None
-    x_scale: Array | None = None
+    x_scale: Converted[Weight | None, Array | None] = field(converter=_scale, default=None)
     y_shift: Array | None = None
     y_scale: Array | None = None
     calibrated: Array | None = None
     frequencies: Array | None = None
     projection: Array | None = None
-    x_limit: float | None = static(default=None)
-    y_limit: float | None = static(default=None)
+    x_limit: float | None = field(converter=_limit, default=None, static=True)
+    y_limit: float | None = field(converter=_limit, default=None, static=True)
     position: str | None = static(default=None)
     ranges: Array | None = None
     _constants = ("x_shift", "x_scale", "y_shift", "y_scale", "calibrated", "ranges")
 
-    if TYPE_CHECKING:
-
-        def __init__(self, dim: int, center: bool = False, **fields: "Weight | str | None"): ...
-
     def __post_init__(self) -> None:
-        self._set(dim=checks.integer("dim", self.dim))
         checks.one_of("position", self.position, (None, "index", "one_hot"))
         if self.position and self.projection is not None:
             raise ValueError("A position goes to a register of its own, and not to a projection.")
-        for name in ("x_limit", "y_limit"):
-            if (limit := getattr(self, name)) is not None:
-                if not limit > 0:
-                    raise ValueError(f"{name} must be positive; got {limit}.")
-                self._set(**{name: float(limit)})
         if self.frequencies is not None and self.projection is None:
             raise ValueError("Fourier features reach the stream only through a projection.")
 
@@ -170,13 +170,15 @@ class Embedding(Pytree, tag="embedding"):
     def _tokens(
         self, registers: Registers, head: Head, prompt: Prompt, prefixes: bool = False
     ) -> tuple[State, State]:
-        """The context's and the queries'. With `prefixes`, query i is at point i's position."""
+        """The context's tokens and the queries', for a prompt whose padding comes last.
+
+        With `prefixes`, query i is at point i's position.
+        """
         labels = head.encode(prompt.y, *self._label_units()).astype(prompt.dtype)
         if labels.ndim != 2 or len(labels) != len(prompt.y):
             name = type(head).__name__
             raise ValueError(f"{name}.encode must give a row for each label; got {labels.shape}.")
-        kept, origin, m = keep(prompt), self._origin(prompt), len(prompt.query)
-        index = jnp.cumsum(kept) - kept.astype(int)
+        origin, m, index = self._origin(prompt), len(prompt.query), jnp.arange(len(prompt.x))
         after = index if prefixes else jnp.full(m, prompt.size)
         blank = jnp.zeros_like(prompt.query, shape=(m, labels.shape[1]))
         return (

@@ -1,30 +1,19 @@
-"""A block's maps, written out as the equations that they stand for."""
+"""Maps and weights, written out as the equations that they stand for."""
 
 from collections.abc import Iterator
 
 from icljax._core import text
 from icljax._core.types import PyTree
 from icljax.model import _maps as maps
-from icljax.model._layers import Attention, Block, FeedForward, Skip
 from icljax.model._maps import Map, PerLayer, Reference
 
-_KEYS = {"context": "ᵢ", "causal": "ᵢ≤ⱼ", "query": "ᵢ₌query", "all": "ᵢ∈all", "self": "ᵢ₌ⱼ"}
 
-
-def equations(block: Block) -> Iterator[str]:
-    """One for each part, in the order in which they run. A part's references keep their names."""
-    parts: list[Attention | Skip | FeedForward] = [*block.attention, *block.skips]
-    for part in parts + ([block.feed_forward] if block.feed_forward else []):
-        lead = "then " if part is block.feed_forward and (block.attention or block.skips) else ""
-        if isinstance(part, Reference):
-            yield lead + expression(part)
-            continue
-        result = _result(part)
-        (target, factors), *more = targets = list(_targets(part.output, ""))
-        if more:
-            yield f"{lead}Δ = {result};  " + ", ".join(f"{t} += {f}Δ" for t, f in targets)
-        else:
-            yield f"{lead}{target} += {factors}{_grouped(result) if factors else result}"
+def assignment(output: Map | Reference, result: str) -> str:
+    """The equation that adds `result` to the registers of `output`."""
+    (target, factors), *more = targets = list(_targets(output, ""))
+    if more:
+        return f"Δ = {result};  " + ", ".join(f"{t} += {f}Δ" for t, f in targets)
+    return f"{target} += {factors}{grouped(result) if factors else result}"
 
 
 def expression(node: PyTree) -> str:
@@ -37,11 +26,11 @@ def expression(node: PyTree) -> str:
         case maps.Fixed(inner=maps.Slot(name="one")):
             return _number(node.constant)
         case maps.Fixed() | maps.Scaled():
-            return _factor(node) + _term(node.inner)
+            return _factor(node) + term(node.inner)
         case maps.Constant():
             return expression(node.weight)
         case maps.Mixed():
-            return f"{_term(node.inner)}·{expression(node.matrix)}"
+            return f"{term(node.inner)}·{expression(node.matrix)}"
         case maps.Sum():
             return " + ".join(map(expression, node.terms)).replace("+ −", "− ")
         case maps.Concat(parts=(only,)):
@@ -49,7 +38,7 @@ def expression(node: PyTree) -> str:
         case maps.Concat():
             return f"[{', '.join(map(expression, node.parts))}]"
         case maps.Picked():
-            return f"{_term(node.inner)}[{_columns(node.columns)}]"
+            return f"{term(node.inner)}[{_columns(node.columns)}]"
         case maps.Tiled() | maps.Repeated():
             name = "tile" if isinstance(node, maps.Tiled) else "repeat"
             return (
@@ -61,34 +50,11 @@ def expression(node: PyTree) -> str:
     return f"W{list(shape)}".replace(" ", "") if len(shape) > 1 else text.brief(node)
 
 
-def _result(part: Attention | Skip | FeedForward) -> str:
-    if isinstance(part, Skip):
-        return expression(part.source)
-    if isinstance(part, FeedForward):
-        bias = "" if part.bias is None else f" + {expression(part.bias)}"
-        gate = "" if part.gate is None else f"⊙{_term(part.gate)}"
-        return f"{name_of(part.activation)}({expression(part.hidden)}{bias}){gate}"
-    q, k, keys = _term(part.query), f"{_term(part.key)}ᵢ", _KEYS[part.keys]
-    if callable(part.kind):
-        return f"{name_of(part.kind)}({q}, {k}, {_term(part.value)}ᵢ)"
-    kernel = expression(part.kernel) if isinstance(part.kernel, Reference) else name_of(part.kernel)
-    score = {"linear": f"⟨{q}, {k}⟩", "softmax": f"exp⟨{q}, {k}⟩"}.get(
-        part.kind, f"{kernel}({q}, {k})"
-    )
-    total = f"Σ{keys} {score}·{_term(part.value)}ᵢ"
-    total += "" if part.self_value is None else f" + {expression(part.self_value)}"
-    if part.kind in ("linear", "kernel"):
-        return f"{_grouped(total)}/n" if part.mean else total
-    own = "" if part.self_weight is None else f" + {expression(part.self_weight)}"
-    return f"({total})/(Σ{keys} {score}{own})"
-
-
-def name_of(function: object) -> str:
-    return (
-        function
-        if isinstance(function, str)
-        else getattr(function, "__name__", type(function).__name__)
-    )
+def name_of(thing: object) -> str:
+    """What to call a kind of attention, a kernel or an activation."""
+    if isinstance(thing, str | Reference):
+        return thing if isinstance(thing, str) else expression(thing)
+    return getattr(thing, "__name__", type(thing).__name__)
 
 
 def _targets(output: Map | Reference, factors: str) -> Iterator[tuple[str, str]]:
@@ -120,11 +86,11 @@ def _columns(columns: tuple[int, ...]) -> str:
     return f"{first}:{last + 1}" if run else ",".join(map(str, columns))
 
 
-def _term(node: PyTree) -> str:
-    return _grouped(expression(node))
+def term(node: PyTree) -> str:
+    return grouped(expression(node))
 
 
-def _grouped(formula: str) -> str:
+def grouped(formula: str) -> str:
     """In brackets, if it has a sum or a sign outside any."""
     level = 0
     for character in formula:

@@ -1,10 +1,8 @@
-"""From loops to the layers that they stand for."""
+"""From loops to the blocks that they stand for."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import jax
-import jax.numpy as jnp
-from jax import Array
 
 from icljax._core import checks
 from icljax._core.pytree import static
@@ -94,47 +92,6 @@ def depth(part: PyTree, tied: Mapping[str, PyTree]) -> int:
     if isinstance(part, tuple | list):
         return sum(depth(each, tied) for each in part)
     return part.length * depth(part.block, tied) if isinstance(part, Loop) else 1
-
-
-def fold(
-    step: Callable[[Block, PyTree, PyTree], tuple[PyTree, PyTree]],
-    parts: Sequence[Part],
-    carry: PyTree,
-    given: Sequence[PyTree] | None = None,
-) -> tuple[PyTree, tuple[PyTree, ...]]:
-    """Applies `carry, result = step(block, carry, input)` for every layer, and scans each loop.
-
-    The results, and the `given` inputs, have an entry for each part. A loop's is that of its body,
-    with the turns on the first axis.
-    """
-    results = []
-    for part, inputs in zip(parts, given or [None] * len(parts), strict=True):
-        if isinstance(part, Loop):
-
-            def advance(carry: PyTree, each: tuple, part: Loop = part) -> tuple[PyTree, PyTree]:
-                return fold(step, turn(part, each[0]), carry, each[1])
-
-            carry, result = jax.lax.scan(advance, carry, (stacks(part), inputs), length=part.length)
-        else:
-            carry, result = step(part, carry, inputs)
-        results.append(result)
-    return carry, tuple(results)
-
-
-def scan(
-    step: Callable[[Block, Array], Array], parts: Sequence[Part], z: Array
-) -> tuple[Array, Array]:
-    """Applies `step` for every layer. Also returns the stream after each, stacked."""
-
-    def stacked(found: PyTree, around: int) -> Array:
-        if not isinstance(found, tuple):
-            return jnp.expand_dims(found, around)
-        inner = [stacked(each, around + isinstance(each, tuple)) for each in found]
-        inner = [jax.lax.collapse(a, around, a.ndim - z.ndim) for a in inner]
-        return jnp.concatenate(inner, around)
-
-    last, found = fold(lambda block, z, _: (step(block, z),) * 2, parts, z)
-    return last, stacked(found, 0) if found else z[None][:0]
 
 
 def _map_references(

@@ -11,40 +11,30 @@ from jaxtyping import Array
 
 from icljax._core import checks, limits
 from icljax._core.pytree import Pytree
-from icljax._core.scores import Columns
 from icljax._core.types import Numbers
 from icljax.distributions import Diagnostics, Gaussian, JointGaussian, Prediction, gathered
-from icljax.model import _arithmetic, _loops
-from icljax.model._layers import Attention, Block
-from icljax.model._maps import State
-from icljax.model._padding import check_padding
-from icljax.model._predict import (
-    check_arguments,
+from icljax.model import _arithmetic, _optimise
+from icljax.model._conclude import (
     conclude,
     diagnose_each,
-    embed,
     finish,
     looks_inside,
-    predict,
-    prepare,
     read_out,
     unguided,
 )
-from icljax.model._run import (
-    Memory,
-    ScoreCache,
-    Settings,
-    fitted,
-    keys_and_values,
-    normed,
-    run_block,
-)
+from icljax.model._maps import State, touched
+from icljax.model._optimise import Fast
+from icljax.model._predict import predict, rerunning
+from icljax.model._prepare import check_arguments, embed, prepare
+from icljax.model._run import Pass
 from icljax.model._transformer import Transformer, distinct_blocks
+from icljax.model._trials import check_padding
+from icljax.model._view import unpacked
 from icljax.prompt import Prompt, keep, sanitize
 
 
 class Encoded(Pytree):
-    """A context that a model has read: the keys and values of every layer. See `encode`."""
+    """A context that a model has read, as every layer's memory of it. `encode` makes one."""
 
     model: Transformer
     prompt: Prompt
@@ -103,58 +93,53 @@ def predict_prefixes(model: Transformer | Callable, prompt: Prompt) -> Any:  # n
 
 def is_causal(model: Transformer) -> bool:
     """Whether no token of a bound model depends on a later one."""
-    heads = [head for block in distinct_blocks(model) for head in block.attention]
-    return (
-        model.shared
-        and not model.embedding.center
-        and all(h.keys in ("causal", "self") for h in heads)
-    )
+    keys = {layer.keys for block in distinct_blocks(model) for layer in block._layers()}
+    return model.shared and not model.embedding.center and keys <= {"causal", "self"}
+
+
+def _apart() -> Fast:
+    """The fast paths that work on the context and the queries in separate passes."""
+    return _optimise.chosen({"scores": False, "liveness": False})
 
 
 @jax.jit
 def _encode(model: Transformer, prompt: Prompt) -> tuple[Prompt, tuple, State]:
     prompt, _ = sanitize(prompt.replace(query=prompt.query[:0]))
-    model = fitted(prepare(model, prompt, roll=True), prompt)
-    memory, context = _remember(model, prompt)
-    return prompt, memory, context if looks_inside(model) else {}
+    model = prepare(model, prompt, fast := _apart())
+    stream = {"context": embed(model, prompt)["context"]}
+    with _arithmetic.of(model, fast):
+        run = Pass.of(model, prompt, fast)
+        stream, memory = run.fold(model.blocks, stream, record=lambda _, __, memories: memories)
+    return prompt, memory, unpacked(stream["context"], prompt.mask) if looks_inside(model) else {}
 
 
 @jax.jit
 def _answer(encoded: Encoded, prompt: Prompt) -> Prediction:
     prompt, finite = sanitize(prompt)
-    model = fitted(prepare(encoded.model, prompt, roll=True), prompt)
-
-    def visible(_: Attention, k: Array, values: Columns) -> Memory:
-        return Memory(k, values, prompt.mask, position=len(prompt.x))
-
-    queries = _recall(model, embed(model, prompt)[1], encoded.memory, visible)
-    readouts = read_out(model, queries, prompt)
-    found = diagnose_each(model, prompt, encoded.context or {}, queries, readouts)
-    return conclude(model, prompt, readouts, finite, found)
+    model = prepare(encoded.model, prompt, fast := _apart())
+    stream = {"query": embed(model, prompt)["query"]}
+    with _arithmetic.of(model, fast):
+        stream, _ = Pass.of(model, prompt, fast).fold(model.blocks, stream, memories=encoded.memory)
+    readouts = read_out(model, stream["query"], prompt)
+    found = diagnose_each(model, prompt, encoded.context or {}, stream["query"], readouts)
+    return conclude(model, prompt, readouts, finite, found, rerunning(_optimise.chosen()))
 
 
 @jax.jit
-def _predict_prefixes(model: Transformer, prompt: Prompt) -> Prediction:
-    if not is_causal(prepare(model, prompt, roll=True)):
-        return _point_by_point(model, prompt)
-    n, judged = len(prompt.x), model.target and _point_by_point(model, prompt).diagnostics
+def _predict_prefixes(given: Transformer, prompt: Prompt) -> Prediction:
+    """Each point is also a query, which stands at its place and sees the points before it."""
+    fast = _optimise.chosen({"positions": False})
+    if not is_causal(model := prepare(given, prompt, fast)):
+        return _point_by_point(given, prompt)
+    n, judged = len(prompt.x), given.target and _point_by_point(given, prompt).diagnostics
     prompt, _ = sanitize(prompt)
-    prompt, model = prompt.replace(query=prompt.x), prepare(model, prompt, roll=True)
-
-    def delayed(array: Array) -> Array:  # row i then sees, causally, the keys before i
-        return jnp.concatenate([jnp.zeros_like(array[:1]), array[:-1]])
-
-    visible = delayed(keep(prompt))
-
-    def earlier(head: Attention, k: Array, values: Columns) -> Memory:
-        if callable(head.kind):  # it may read positions, so the keys stay where they are
-            return Memory(k, values, keep(prompt), causal="strict")
-        return Memory(delayed(k), tuple(map(delayed, values)), visible, causal=True)
-
-    queries = embed(model, prompt, prefixes=True)[1]
-    queries = _recall(model, queries, _remember(model, prompt)[0], earlier)
-    empty = ((jnp.cumsum(visible) == 0) | ~keep(prompt))[:n]
-    outputs = read_out(model, queries, prompt)[:n]
+    prompt = prompt.replace(query=prompt.x)
+    read = frozenset(model.registers.names) if model.norm else touched([model.readout])
+    run, stream = Pass.of(model, prompt, fast, prefixes=True), embed(model, prompt, prefixes=True)
+    with _arithmetic.of(model, fast):
+        stream, _ = run.fold(model.blocks, stream, {"context": frozenset(), "query": read})
+    outputs = unpacked(read_out(model, stream["query"], prompt), prompt.mask)[:n]
+    empty = ((jnp.cumsum(keep(prompt)) == 1) | ~keep(prompt))[:n]
     far = model.embedding._out_of_range(model.registers, model.head, prompt, prefixes=True)
     diagnostics = Diagnostics(empty=empty, out_of_range=None if far is None else far[:n])
     out = finish(model, outputs, jnp.ones_like(empty), diagnostics)
@@ -199,36 +184,3 @@ def _point_by_point(model: Transformer | Callable, prompt: Prompt) -> Prediction
         return stacked[:, 0] if stacked.shape[1:2] == (1,) else stacked[0]
 
     return jax.tree.map(joined, jax.lax.map(one, rows))
-
-
-def _remember(model: Transformer, prompt: Prompt) -> tuple[tuple, State]:
-    """Every layer's keys and values, laid out by `_loops.fold`, and the context's last layer."""
-    settings = Settings(model.registers, model.remat)
-
-    def step(block: Block, context: State, _: None) -> tuple[State, list]:
-        seen = normed(block.attention_norm, model.registers, context)
-        rows = run_block(block, settings, {"context": context}, ScoreCache(prompt.mask))
-        return rows["context"], [keys_and_values(head, seen) for head in block.attention]
-
-    context = embed(model, prompt)[0]
-    with _arithmetic.of(model):
-        context, memory = _loops.fold(step, model.blocks, context)
-    return memory, context
-
-
-def _recall(
-    model: Transformer,
-    queries: State,
-    memory: tuple,
-    visible: Callable[[Attention, Array, Columns], Memory],
-) -> State:
-    """The queries' last layer. `visible` says what they see of a head's keys and values."""
-    settings = Settings(model.registers, model.remat)
-
-    def step(block: Block, queries: State, kept: list) -> tuple[State, None]:
-        heads = [visible(head, *found) for head, found in zip(block.attention, kept, strict=True)]
-        rows = run_block(block, settings, {"query": queries}, ScoreCache(None), memory=heads)
-        return rows["query"], None
-
-    with _arithmetic.of(model):
-        return _loops.fold(step, model.blocks, queries, memory)[0]

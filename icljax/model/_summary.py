@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from icljax._core import checks, text
 from icljax._core.types import PyTree
 from icljax.model import _loops
-from icljax.model._equations import equations, expression, name_of
-from icljax.model._layers import Block, Loop
-from icljax.model._maps import Map, Reference, Tied, touched, width
-from icljax.model._rolled import is_matrix
+from icljax.model._equations import assignment, expression
+from icljax.model._layers import Block, Layer, Loop
+from icljax.model._maps import Reference, Tied, touched, width
+from icljax.model._optimise.loops import is_matrix
 from icljax.model._transformer import Transformer, bind, distinct_blocks, parameters
 
 _LINE = 100
@@ -55,7 +55,7 @@ def summary(model: Transformer) -> str:
     for _, group in itertools.groupby(found, lambda entry: _form(entry[1], entry[2], names)):
         places, blocks, (ready, *_) = zip(*group, strict=True)
         name = _numbers(sorted(itertools.chain(*places)))
-        rows.append([name, _heads(ready), _units(ready), f"{parameters(blocks):,}"])
+        rows.append([name, *_columns(ready), f"{parameters(blocks):,}"])
         if lines := [_wrapped(line, "  ") for line in _equations(blocks[0], ready, names)]:
             formulas += [f"layer{'s' * (not name.isdecimal())} {name}", *lines]
     sizes = {name: width(model.registers[name]) for name in model.registers.names}
@@ -98,26 +98,31 @@ def _form(written: PyTree, ready: Block, names: set[str]) -> Hashable:
     return jax.tree.structure(ready), shapes, tuple(_equations(written, ready, names))
 
 
-def _equations(written: PyTree, ready: Block, names: set[str]) -> Iterable[str]:
-    """None for dense matrices, which say nothing."""
-    nodes = jax.tree.leaves(ready, is_leaf=lambda node: isinstance(node, Map))
-    maps = [node for node in nodes if isinstance(node, Map)]
-    if not isinstance(written, Block) or all(is_matrix(n) and touched([n]) == names for n in maps):
-        return ()
-    return equations(written)
+def _equations(written: PyTree, ready: Block, names: set[str]) -> Iterator[str]:
+    """One for each layer, in which references keep their names. Dense matrices get none."""
+    maps = [map_ for layer in ready._layers() for map_ in layer._maps().values()]
+    if not isinstance(written, Block) or all(is_matrix(m) and touched([m]) == names for m in maps):
+        return
+    for stage, (_, layers) in enumerate(written._stages()):
+        for layer in layers:
+            if isinstance(layer, Reference):
+                yield "then " * stage + expression(layer)
+            else:
+                yield "then " * stage + assignment(layer.output, layer._formula())
 
 
-def _heads(block: Block) -> str:
-    counts = collections.Counter[str]()
-    for head in block.attention:
-        counts[name_of(head.kind) + f" ({head.keys})" * (head.keys != "context")] += head.heads
-    return ", ".join(f"{count} {kind}" for kind, count in counts.items())
+def _columns(block: Block) -> tuple[str, str]:
+    """The table's entries under "heads" and "feed-forward". Our skips are too small to list."""
 
+    def entry(layers: Iterable[Layer], usual: str) -> str:
+        counts = collections.Counter[str]()
+        for layer in layers:
+            count, kind = layer._label()
+            counts[kind + f" ({layer.keys})" * (layer.keys != usual)] += count
+        return ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
 
-def _units(block: Block) -> str:
-    if (ff := block.feed_forward) is None:
-        return ""
-    return f"{width(ff.hidden):,} {'gated ' * (ff.gate is not None)}{name_of(ff.activation)}"
+    first = [*block.attention, *(layer for layer in block.skips if layer._has_users_code)]
+    return entry(first, "context"), entry(filter(None, [block.feed_forward]), "self")
 
 
 def _numbers(layers: list[int]) -> str:

@@ -1,22 +1,30 @@
 """The one model type: constructed, random and trained weights all take this form."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING
 
 import jax
 
 from icljax import heads
 from icljax._core import checks, limits
-from icljax._core.pytree import Pytree, static
+from icljax._core.pytree import Converted, Pytree, field, static
 from icljax._core.types import PyTree
 from icljax.model import _loops
 from icljax.model._embedding import Embedding
 from icljax.model._layers import Block, Norm, Part
+from icljax.model._layers.base import output_map
 from icljax.model._maps import Map, PerLayer, Reference, Tied
 from icljax.model._registers import Registers
 from icljax.model._target import Equals, Target
 
 PRECISIONS = ("highest", "high", "default")
+
+
+def _parts(name: str, parts: PyTree) -> tuple[Part, ...]:
+    return (parts,) if isinstance(parts, Part) else tuple(parts)
+
+
+def _target(name: str, target: Target | Callable) -> Target:
+    return target if isinstance(target, Target) else Equals.of(target)
 
 
 class Transformer(Pytree, tag="transformer"):
@@ -43,58 +51,37 @@ class Transformer(Pytree, tag="transformer"):
         precision: Of the blocks' float32 products on an accelerator: "highest", "high" or
             "default", as in `jax.lax.Precision`. None is `jax.default_matmul_precision` if that is
             set, and otherwise "highest". A construction always runs at "highest".
-        fused: Whether softmax attention uses an accelerator's fused kernel, which has no
-            forward-mode derivative. None uses it only where none can be asked for: in `pretrain`
-            and `evaluate` with named losses, and in `predict` outside any transformation. On
-            several TPU chips, your own `jit` gets it only inside `shard_map`.
+        fused: Whether softmax attention runs in an accelerator's fused kernel, which is faster and
+            never holds the scores. Those kernels have no forward-mode derivative. So the default,
+            None, uses one only where no such derivative can be asked for: in `pretrain` and
+            `evaluate` with a built-in loss, and in `predict` outside `jit`, `vmap` and `grad`. If
+            JAX sees several TPU chips, a `jit` of your own gets the kernel only inside `shard_map`.
     """
 
     registers: Registers = static()
     embedding: Embedding
-    blocks: tuple[Part, ...]
-    readout: Map
+    blocks: Converted[Iterable[Part | Reference], tuple[Part, ...]] = field(converter=_parts)
+    readout: Converted[Map | Reference, Map] = field(converter=output_map)
     head: heads.Head = heads.Point()
     tied: dict[str, PyTree] = None  # type: ignore[assignment]
     norm: Norm | None = None
     shared: bool = static(default=False)
-    target: Target | None = None
+    target: Converted[Target | Callable | None, Target | None] = field(
+        converter=_target, default=None
+    )
     remat: bool = static(default=False)
     bfloat16: bool = static(default=False)
     constructed: bool | None = static(default=None)
     precision: str | None = static(default=None)
     fused: bool | None = static(default=None)
 
-    if TYPE_CHECKING:
-
-        def __init__(
-            self,
-            registers: Registers,
-            embedding: Embedding,
-            blocks: Iterable[Part | Reference],
-            readout: Map | Reference,
-            head: heads.Head = ...,
-            tied: Mapping[str, PyTree] | None = None,
-            norm: Norm | None = None,
-            shared: bool = False,
-            target: Target | Callable | None = None,
-            remat: bool = False,
-            bfloat16: bool = False,
-            constructed: bool | None = None,
-            precision: str | None = None,
-            fused: bool | None = None,
-        ): ...
-
     def __post_init__(self) -> None:
         checks.instance("registers", self.registers, Registers, "an icljax.Registers")
         checks.instance("head", self.head, heads.Head, "a head, such as icljax.heads.Point()")
         checks.instance("embedding", self.embedding, Embedding, "an icljax.model.Embedding")
-        checks.instance("readout", self.readout, Map | Reference, "an expression in the registers")
         checks.one_of("precision", self.precision, (None, *PRECISIONS))
         checks.one_of("fused", self.fused, (None, True, False))
-        if self.target is not None and not isinstance(self.target, Target):
-            self._set(target=Equals.of(self.target))
-        blocks = [self.blocks] if isinstance(self.blocks, Part) else self.blocks
-        self._set(blocks=tuple(blocks), tied=dict(self.tied or {}))
+        self._set(tied=dict(self.tied or {}))
 
     @property
     def dim(self) -> int:

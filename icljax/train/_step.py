@@ -12,7 +12,7 @@ from icljax._core.keys import threefry
 from icljax._core.pytree import Pytree, static
 from icljax._core.types import PyTree, Scalar
 from icljax._evaluate import losses
-from icljax.model import gather, hoisted, with_hoisted
+from icljax.model import gather, transposes, with_transposes
 from icljax.train import _trainable
 from icljax.train._batches import Batch
 from icljax.train._calibration import calibrated, having_seen, without_ranges
@@ -107,17 +107,18 @@ def step(key: PRNGKeyArray, state: State, recipe: Recipe) -> tuple[State, Info]:
     ) -> Array:
         (key, task), params = item, merged(free, frozen)
         params = gather(params, jax.tree.unflatten(structure, specs), direct) if split else params
-        params = with_hoisted(params, copies) if copies else params
+        params = with_transposes(params, copies) if copies else params
         task = recipe.task(key, step) if task is None else task
-        return recipe._objective(params, task, jax.random.fold_in(key, _DROPOUT))
+        with hardware.using(columns=on_cpu):
+            return recipe._objective(params, task, jax.random.fold_in(key, _DROPOUT))
 
     tasks, devices, direct = None, recipe.devices, recipe._is_direct(state.params)
     if isinstance(batch := recipe.prior, Batch):  # each device gets only its share of these
         tasks, recipe = batch.tasks, recipe.replace(prior=Batch(None), batch_size=batch.size)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(threefry(key), jnp.arange(recipe.batch_size))
     specs, whole = spread.specs(leaves, devices, recipe.shard), jax.P()
-    split = any(map(any, specs))
-    copies = hoisted(state.params) if direct and devices[0].platform == "cpu" and not split else []
+    split, on_cpu = any(map(any, specs)), devices[0].platform == "cpu"
+    copies = transposes(state.params) if direct and on_cpu and not split else []
     frozen = [None if i in free else leaf for i, leaf in enumerate(leaves)]
     value, gradient = of_slices(
         loss,

@@ -12,7 +12,6 @@ import pytest
 from helpers import CONSTRUCTIONS, close, moments
 
 import icljax as icl
-from icljax.model._run import _cpu_columns
 
 pytestmark = pytest.mark.usefixtures("strict")
 
@@ -138,14 +137,6 @@ def test_forward_mode_and_second_derivatives(name, x64):
         return jax.jit(lambda s: (jax.jacfwd(total)(s), jax.hessian(total)(s)))(1.0)
 
     close(derivatives(True), derivatives(False), 1e-8)
-
-
-@pytest.mark.parametrize("name", ["softmax", "causal", "own"])
-def test_the_accelerators_path_for_standard_models(name, x64, monkeypatch):
-    model, prompt = helpers.perturbed(MODELS[name]()), helpers.prompt(n=5)
-    expected = differentiate(model, prompt, fast=False)
-    monkeypatch.setattr(_cpu_columns, "applies", lambda model: False)
-    close(differentiate(model.replace(remat=True), prompt), expected, 1e-9)
 
 
 @pytest.mark.slow

@@ -178,7 +178,7 @@ def loop(weight, **tied):
         (lambda: FeedForward(R.x, R.out, bias=R.s), "not registers"),
         (lambda: run(Block(feed_forward=FeedForward(R.x, R.out, bias=[1, 2]))), "are 3 units"),
         (lambda: Skip(R.x, 1.0), "output must be an expression"),
-        (lambda: Block(Skip(R.x, R.out)), "attention must be Attention; got Skip"),
+        (lambda: Block(R.x), "attention must be a layer; got Slot"),
         (lambda: Loop([Skip(R.x, R.out)], 2), "must be blocks or loops; got Skip"),
         (lambda: run(Skip(R.x, R.out)), "must be a Block or a Loop"),
         (lambda: loop(PerLayer("a", loops=2), a=np.ones((2, 2))), "inside only 1 loop"),

@@ -11,7 +11,7 @@ from helpers import close
 import icljax as icl
 from icljax._core import scores
 from icljax.model import Attention, Block, Embedding, FeedForward, PerLayer, _predict, concat
-from icljax.model._run import _block
+from icljax.model._optimise import scores as formed
 
 pytestmark = pytest.mark.usefixtures("x64", "strict")
 R = icl.Registers(x=1, y=1, one=1, out=1)
@@ -72,7 +72,7 @@ def test_the_trace_shows_a_solvers_attention():
 def test_blocks_of_scores_and_chunks_of_queries_change_nothing(monkeypatch):
     model, prompt = helpers.CONSTRUCTIONS["gp-normalized"](), helpers.prompt(n=13, m=5)
     expected = icl.predict(model, prompt, fast=False)
-    for module in (scores, _block):
+    for module in (scores, formed):
         monkeypatch.setattr(module, "MAX_SCORES", 20)
     monkeypatch.setattr(scores, "_BLOCK_SCORES", 60)
     monkeypatch.setattr(_predict, "_CHUNK_NUMBERS", 400)

@@ -10,7 +10,8 @@ from helpers import close
 
 import icljax as icl
 from icljax.kernels import RBF
-from icljax.model import Attention, Block, Embedding, FeedForward, Norm, Skip, _run, bind
+from icljax.model import Attention, Block, Embedding, FeedForward, Norm, Skip, bind
+from icljax.model._optimise import positions
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -73,4 +74,4 @@ def test_the_shortcuts_change_nothing(name):
     model = icl.Transformer(R, Embedding(2, position="one_hot"), [first, middle, last], readout)
     prompt = helpers.padded(helpers.prompt(4, 2), 2)
     close(icl.predict(model, prompt).mean, icl.predict(model, prompt, fast=False).mean, 1e-12)
-    assert (_run.fitted(bind(model), prompt).registers != R) == narrows
+    assert (positions.fitted(bind(model), len(prompt.x)).registers != R) == narrows

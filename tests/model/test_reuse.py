@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import icljax as icl
-from icljax.model import _own_attention
 
 pytestmark = pytest.mark.usefixtures("x64", "strict")
 
@@ -54,8 +53,8 @@ def test_a_model_that_cannot_reuse_a_context_says_so():
         icl.encode(helpers.CONSTRUCTIONS["gd"](), helpers.prompt())
 
 
-def nearby(q, k, v, mask):
-    distance = jnp.arange(len(q))[:, None] - np.arange(len(k))[None]
+def nearby(q, k, v, mask, positions):
+    distance = positions[:, None] - np.arange(len(k))[None]
     weights = jnp.where(mask, jnp.exp(q @ k.T - 0.1 * distance.astype(q.dtype) ** 2), 0)
     return weights @ v / (1 + weights.sum(1, keepdims=True))
 
@@ -71,10 +70,10 @@ def test_a_function_that_reads_positions_gives_one_value_on_every_path(causal):
     # In the plain pass, the query is the row after the context.
     block, norm = model.blocks[0], model.blocks[0].attention_norm
     bare = model.replace(blocks=[block.replace(feed_forward=None)])
-    (head,), seen = block.attention, norm._apply(z[0])
+    (head,), seen = block.attention, norm(z[0])
     q, k, v = (seen @ model.registers.matrix(m) for m in (head.query, head.key, head.value))
     mask = np.tri(6, 5, dtype=bool) | (not causal)
-    out = [nearby(q[:, c], k[:5, c], v[:5, c], mask) for c in (slice(4), slice(4, 8))]
+    out = [nearby(q[:, c], k[:5, c], v[:5, c], mask, np.arange(6)) for c in (slice(4), slice(4, 8))]
     expected = z[0] + jnp.hstack(out) @ head.output.matrix.T
     helpers.close(icl.trace(bare, last).stream[1, 0], expected, 1e-12)
 
@@ -90,24 +89,3 @@ def test_a_function_that_reads_positions_gives_one_value_on_every_path(causal):
         found += [icl.predict_prefixes(model, longer)]
         found += [icl.predict_prefixes(model, helpers.padded(longer, extra=1))]
     helpers.close([out.mean[-1] for out in found], [expected] * len(found), 1e-12)
-
-
-def test_only_a_function_that_could_read_positions_pays_for_them():
-    def content(q, k, v, mask):
-        return jax.nn.softmax(jnp.where(mask, jax.nn.relu(q @ k.T), -1e9)) @ v / len(k)
-
-    def rolled(q, k, v, mask):
-        return content(jnp.roll(q, 1, axis=0), k, v, mask)
-
-    def table(q, k, v, mask):
-        return content(q * np.cos(np.arange(len(q)))[:, None], k, v, mask)
-
-    def counting(q, k, v, mask):
-        return content(q, k, v, mask) / len(q)
-
-    q = jnp.ones((3, 2))
-    found = [
-        _own_attention._may_read_positions(f, q, q, q)
-        for f in (content, nearby, rolled, table, counting)
-    ]
-    assert found == [False, True, True, True, True]

@@ -1,4 +1,4 @@
-"""Refusing a user's function whose answer changes when a context is padded."""
+"""Trying a user's function or layer on a small case, to refuse one that sees what it should not."""
 
 import functools
 from collections.abc import Callable
@@ -7,15 +7,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
+from jax.tree_util import PyTreeDef
 
 from icljax._core import probes
 from icljax._core.types import PyTree
 from icljax.distributions import Diagnostics, Prediction
+from icljax.model._layers import Layer
+from icljax.model._layers.base import is_map
+from icljax.model._maps import Slot, join, width
+from icljax.model._optimise.registers import SeparateRegisters, UnknownMap
+from icljax.model._registers import Registers
+from icljax.model._tokens import Tokens
+from icljax.model._view import View
 from icljax.prompt import Prompt
 
 _BLANK = 1e-3  # an array of weights with none larger than this may hide what comes before it
-_KEYS, _PADDED = 4, 12  # on which an attention function is tried
+_SEEN, _ALL = 4, 12  # how many tokens a layer on trial may see, and how many it is given
 
 
 def check_padding(
@@ -50,28 +57,70 @@ def check_padding(
         )
 
 
-@functools.lru_cache
-def check_attention(
-    function: Callable, key_width: int, value_width: int, dtype: DTypeLike, causal: bool
-) -> None:
-    """The same for an attention function, in the rows of a short context and of its query."""
+def check_layer(layer: Layer, padded: bool) -> None:
+    """Refuses a layer whose update depends on tokens that it may not see.
 
-    def rows(qkv: tuple[Array, Array, Array]) -> Array:
-        mask = jnp.tile(jnp.arange(len(qkv[1])) < _KEYS, (len(qkv[0]), 1))
-        return function(*qkv, mask=jnp.tril(mask) if causal else mask)[: _KEYS + 1]
-
-    def differs() -> Array:
-        numbers = probes.irregular((_PADDED, 2 * key_width + value_width)).astype(dtype)
-        q, k, v = jnp.split(numbers, [key_width, 2 * key_width], axis=1)
-        q /= key_width**0.5
-        return _differs(rows, (q, k, v), (q[: _KEYS + 1], k[:_KEYS], v[:_KEYS]))
-
-    if probes.run_now(differs):
+    It is tried once for each structure, with made-up weights and a register for each of its maps.
+    """
+    maps = layer._maps()
+    slots = (Slot(f"map{index}", width(map_)) for index, map_ in enumerate(maps.values()))
+    leaves, structure = jax.tree.flatten(
+        jax.tree.map(lambda node: next(slots) if is_map(node) else node, layer, is_leaf=is_map)
+    )
+    hides = layer.keys == "causal" or (padded and layer.keys in ("context", "all"))
+    peeks, mixes = _try_layer(structure, tuple(map(jnp.shape, leaves)), hides)
+    name = f"The layer {layer._label()[1]!r}"
+    if mixes:
         raise ValueError(
-            "The attention function's result changes with keys that its mask hides, such as "
-            "padding. Give no weight to a key where mask is False, and count the keys with "
-            "mask.sum(1): len(q) and len(k) include the padding."
+            f"{name} gives a token an update that depends on its row, or on the rows beside it, so "
+            "queries would change each other. Take a token's position from view.position, or in an "
+            "attention function from a parameter named positions, and not from its row."
         )
+    if peeks:
+        raise ValueError(
+            f"{name} changes with keys that its mask hides, such as padding or later points. Give "
+            "no weight to a key where the mask is False, and count the keys with mask.sum(1): "
+            "len(k) includes the hidden ones."
+        )
+
+
+@functools.lru_cache
+def _try_layer(structure: PyTreeDef, shapes: tuple, hides: bool) -> tuple[bool, bool]:
+    """Whether a query's update changes with hidden tokens, and whether with other queries."""
+
+    def update(given: tuple[Layer, Tokens, Tokens]) -> Array:
+        layer, context, queries = given
+        m, n = len(queries), len(context)
+        view = View((m, n), size=jnp.array(_SEEN) if n > _SEEN else None, after=_SEEN)
+        memory = None if layer.keys == "self" else layer.remember(context)
+        return join(layer._update(queries, memory, view))[-1]
+
+    def trials() -> tuple[Array, Array]:
+        weights = [probes.made_up(jnp.zeros(shape)) for shape in shapes]
+        layer = jax.tree.unflatten(structure, weights)
+        registers = Registers(**{slot.name: slot.width for slot in layer._maps().values()})
+        numbers = probes.irregular((2 * _ALL, registers.width)).astype(float)
+        state = {
+            name: columns / columns.shape[1] ** 0.25  # so that their products are about 1
+            for name, columns in registers._split(numbers).items()
+        }
+        state["hidden"] = state.pop(layer.output.name)  # liveness assumes that it is not read
+
+        def tokens(rows: slice) -> Tokens:
+            return SeparateRegisters(registers, {name: a[rows] for name, a in state.items()})
+
+        context, query = tokens(slice(_SEEN)), tokens(slice(-1, None))
+        longer, more = tokens(slice(_ALL)), tokens(slice(_ALL, None))
+        plain = layer, context, query
+        peeks = _differs(update, (layer, longer, query), plain) if hides else jnp.array(False)
+        return peeks, _differs(update, (layer, context, more), plain)
+
+    try:
+        return probes.run_now(trials)
+    except UnknownMap:
+        raise
+    except Exception:  # it may take only one length. If it is broken, the real pass will say so
+        return False, False
 
 
 def _differs(function: Callable, padded: PyTree, plain: PyTree) -> Array:

@@ -1,4 +1,4 @@
-"""Freeing a construction's non-zero weights, and no others."""
+"""Two ways to give each layer weights of its own, so that a construction can train freely."""
 
 import jax
 import jax.numpy as jnp
@@ -6,11 +6,35 @@ import jax.numpy as jnp
 from icljax._core import checks
 from icljax._core.numerics import cast, common_float
 from icljax._core.types import PyTree
-from icljax.model._layers import Attention, Block, Loop, Part
+from icljax.model._layers import Attention, Block, Layer, Loop, Part
+from icljax.model._layers.base import is_map
 from icljax.model._maps import PerLayer, Reference, Slot, Tied
-from icljax.model._transformer import Transformer, substitute
+from icljax.model._transformer import Transformer, bind, layers, substitute
+from icljax.model._validate import validate
 
 _SCORE_FIELDS = ("query", "key", "kernel", "self_weight")
+
+
+def untie(model: Transformer) -> Transformer:
+    """The same function, with one `Block` per layer and a dense matrix in each map.
+
+    No weight is shared, and every zero becomes a weight that can train.
+
+    >>> dense = icl.untie(icl.construct.least_squares(dim=2, depth=3))
+    >>> dense.blocks[2].attention[0].query.matrix.shape
+    (4, 2)
+    """
+    checks.instance("model", model, Transformer, "an icljax.Transformer")
+    dtype = common_float(*map(jnp.asarray, jax.tree.leaves(model)))
+    model = bind(cast(model, dtype))
+    validate(model)
+    registers = model.registers
+
+    def dense(node: PyTree) -> PyTree:
+        return registers._all() @ registers.matrix(node, dtype) if is_map(node) else node
+
+    blocks, readout = jax.tree.map(dense, (tuple(layers(model)), model.readout), is_leaf=is_map)
+    return model.replace(blocks=blocks, readout=readout, tied={})
 
 
 def learnable(model: Transformer, *, scores: bool = True) -> Transformer:
@@ -74,7 +98,9 @@ def learnable(model: Transformer, *, scores: bool = True) -> Transformer:
             tied[f"{label}_{name}"] = per_turn(node, gains, lengths)
             return PerLayer(f"{label}_{name}", len(lengths))
 
-        def head(j: int, old: Attention) -> Attention:
+        def head(j: int, old: Layer) -> Layer:
+            if type(old) is not Attention:
+                return own(f"head{j}", old)
             # A kernel's lengthscales already scale what it compares.
             gains = {name: old.kernel is None or name not in _SCORE_FIELDS for name in fields}
             return old.replace(

@@ -1,4 +1,7 @@
-"""Runs of like blocks as loops, so that compile time does not grow with depth."""
+"""The fast path "loops": rolls a run of like blocks into a loop, which compiles only once.
+
+Without it, the time to compile a standard transformer would grow with its depth.
+"""
 
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -24,9 +27,9 @@ class Run(NamedTuple):
 
 
 def runs(model: Transformer) -> tuple[Run, ...]:
-    """Of blocks that have the same shapes, and dense matrices of their own."""
+    """Finds the runs of blocks that have the same shapes, and dense matrices of their own."""
     kinds, found, start = [_kind(part) for part in model.blocks], [], 0
-    del kinds[len(kinds) - model.shared :]  # apart, the last block can skip the context's rows
+    del kinds[len(kinds) - model.shared :]  # outside a loop, the last block can skip the context
 
     def longest(period: int) -> Run:
         body, turns = kinds[start : start + period], 1

@@ -1,0 +1,178 @@
+"""What every layer has in common."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from icljax._core import checks, registry
+from icljax._core.pytree import Pytree, leaf_name
+from icljax._core.scores import Columns
+from icljax._core.types import Numbers, PyTree
+from icljax.model._equations import expression
+from icljax.model._maps import Map, Reference, Weight, as_map, width
+from icljax.model._tokens import Tokens
+from icljax.model._view import View
+
+KEYS = ("context", "causal", "self", "query", "all")
+MapLike: TypeAlias = Map | Weight
+Matrix: TypeAlias = Callable[[Map], np.ndarray]
+Named: TypeAlias = Iterator[tuple[str, Numbers | None]]
+
+
+class Layer(Pytree):
+    """The base class of anything that a `Block` runs: it reads tokens, and adds an update to them.
+
+    A subclass declares its weights as fields, and defines `remember` and `update`. It reads the
+    stream only through fields that hold maps, and its update is written through the field `output`.
+    Set `keys` to say which tokens it may see:
+
+    - "context", the default: every token sees all of the context.
+    - "causal": a context point sees itself and those before it, and a query sees them all.
+    - "self": no token sees another, so there is no memory.
+    - "query" or "all": every token sees the query, alone or after the context. Each query then
+      needs a sequence of its own, which is `shared=False`.
+
+    This layer copies a value from the last point that each token sees.
+
+    >>> from icljax.model import Block, Embedding, Layer, Map
+    >>> class Latest(Layer):
+    ...     value: Map
+    ...     output: Map
+    ...     keys = "causal"
+    ...     def remember(self, tokens):
+    ...         return tokens.read(self.value)
+    ...     def update(self, tokens, memory, view):
+    ...         return jnp.where(view.count[:, None] > 0, memory[view.count - 1], 0)
+    >>> r = icl.Registers(x=1, y=1, fit=1)
+    >>> model = icl.Transformer(r, Embedding(1), [Block(Latest(r.y, r.fit))], r.fit, shared=True)
+    >>> print(icl.predict_prefixes(model, icl.Prompt([0, 1, 2], [5, 7, 6], query=[])).mean)
+    [0. 5. 7.]
+    """
+
+    keys = "context"
+    _stretches = tuple[str, ...]()  # the fields in which one column stands for the output's width
+
+    if TYPE_CHECKING:  # each subclass declares the field, in the place that suits its constructor
+
+        @property
+        def output(self) -> Map: ...
+
+    def remember(self, tokens: Tokens) -> PyTree:
+        """Returns what other tokens need to know of these, such as keys and values, or states.
+
+        Row i is the point at position i, and padding may follow the last. So in a memory that sums
+        or scans over the rows, keep the result after each row, for `update` to choose among.
+        `encode` stores the memory.
+        """
+        return None
+
+    def update(self, tokens: Tokens, memory: PyTree, view: View) -> Array | Columns:
+        """Returns what to add to each token, with a column for each of `output`.
+
+        It is called for the context, and again for the queries. A token's update must depend only
+        on the token itself, its `view.position`, and the rows of the memory that the view shows it.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define update.")
+
+    def attention_weights(
+        self, tokens: Tokens, memory: PyTree, view: View
+    ) -> Float[Array, "heads m n"]:
+        """The weight that each token gives to each row of the memory, for `trace` to show.
+
+        Defining it is optional. With more than one head, give their number in a field `heads`.
+        """
+        raise NotImplementedError
+
+    # The rest is what the tools ask of a layer. The answers here suit any, and ours refine them.
+
+    @property
+    def _heads(self) -> int:
+        """How many heads `trace` shows."""
+        shown = type(self).attention_weights is not Layer.attention_weights
+        return getattr(self, "heads", 1) if shown else 0
+
+    @property
+    def _has_users_code(self) -> bool:
+        return not registry.is_ours(type(self))
+
+    def _update(self, tokens: Tokens, memory: PyTree, view: View) -> Columns:
+        """The result of `update`, checked, as groups of columns."""
+        result = self.update(tokens, memory, view)
+        groups = result if isinstance(result, tuple) else (result,)
+        shapes = [jnp.shape(group) for group in groups]
+        m, wide = len(tokens), width(self.output)
+        if any(shape[:-1] != (m,) for shape in shapes) or sum(s[1] for s in shapes) != wide:
+            raise ValueError(
+                f"{type(self).__name__}.update must return a row for each token and a column for "
+                f"each of its output's, which is {m, wide}; got {' and '.join(map(str, shapes))}."
+            )
+        return tuple(group.astype(tokens._dtype) for group in groups)
+
+    def _maps(self) -> dict[str, Map]:
+        """By the name of the field. Inside a tuple, that is a name such as `gates.0`."""
+        found = jax.tree.leaves_with_path(self, is_leaf=is_map)
+        return {leaf_name(path): node for path, node in found if is_map(node)}
+
+    def _reads(self) -> tuple[list[Map], list[Map]]:
+        """The maps that `update` reads, and those that `remember` reads."""
+        maps = [map_ for name, map_ in self._maps().items() if name != "output"]
+        return maps, maps
+
+    def _scored_by(self) -> list[Map] | None:
+        """The maps on which its m × n scores depend, or None if it forms no such matrix."""
+        return None if self.keys == "self" else self._reads()[0]
+
+    def _stretched(self) -> Self:
+        """Called once no reference is left. Repeats a map of one column to the output's width."""
+        layer = self.replace()  # checks what the references stood for
+        checks.one_of(f"The keys of {type(self).__name__}", layer.keys, KEYS)
+        wide = width(output_map(f"{type(self).__name__}.output", getattr(layer, "output", None)))
+        maps = {name: getattr(layer, name) for name in layer._stretches}
+        narrow = {name: m for name, m in maps.items() if m is not None and width(m) == 1 < wide}
+        return layer.replace(**{n: m.repeat(wide) for n, m in narrow.items()}) if narrow else layer
+
+    def _validate(self) -> None:
+        """Raises `ValueError` if the shapes of its weights do not fit together."""
+
+    def _label(self) -> tuple[int, str]:
+        """For `summary`: how many heads or units it has, and of what kind."""
+        return max(self._heads, 1), type(self).__name__
+
+    def _formula(self) -> str:
+        """For `summary`: the update, as an equation."""
+        fields = (f.name for f in dataclasses.fields(self) if f.name != "output")  # type: ignore[arg-type]
+        given = (f"{name}={expression(getattr(self, name))}" for name in fields)
+        return f"{type(self).__name__}({', '.join(given)})"
+
+    def _arrays(self, matrix: Matrix) -> Named:
+        """For `export.dense`: its weights by name, given the way to make a map dense."""
+        for path, node in jax.tree.leaves_with_path(self, is_leaf=is_map):
+            if (name := leaf_name(path)) == "output":
+                yield "W_output", matrix(node).T
+            else:
+                yield (f"W_{name}", matrix(node)) if is_map(node) else (name, node)
+
+
+def is_map(node: PyTree) -> bool:
+    return isinstance(node, Map)
+
+
+def input_map(name: str, value: MapLike) -> Map | Reference:
+    """The converter for a map that is read. A number becomes a constant."""
+    return value if isinstance(value, Reference) else as_map(value)
+
+
+def output_map(name: str, value: PyTree) -> Map:
+    checks.instance(name, value, Map | Reference, "an expression in registers")
+    return value
+
+
+def check_widths(**maps: Map | None) -> None:
+    widths = {name: width(map_) for name, map_ in maps.items() if map_ is not None}
+    if len(set(widths.values())) > 1:
+        raise ValueError(f"these maps must be equally wide, but they are {widths}.")

@@ -1,0 +1,145 @@
+"""The fast path "positions", for a model that gives each context point a column of its own.
+
+Such a model is as wide as its longest context, and there are two savings. On a shorter context the
+columns of the missing points stay 0, so the model is narrowed to leave them out. And a linear head
+whose key is the one-hot position need not multiply by its keys, so it becomes a `LookUp`.
+"""
+
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+
+from icljax._core.numerics import einsum
+from icljax._core.scores import Columns, combine
+from icljax._core.types import PyTree
+from icljax.model._layers import ELEMENTWISE, Attention, Block, FeedForward, Layer, Memory, Skip
+from icljax.model._maps import (
+    Concat,
+    Fixed,
+    Map,
+    Repeated,
+    Scaled,
+    Slot,
+    Sum,
+    Tiled,
+    join,
+    regroup,
+    touched,
+    width,
+)
+from icljax.model._optimise.liveness import written
+from icljax.model._registers import Registers
+from icljax.model._tokens import Tokens
+from icljax.model._transformer import Transformer, distinct_blocks
+from icljax.model._view import View
+
+
+class LookUp(Attention):
+    """Linear attention whose key i is 1 in column i, so that column i of a query weighs value i."""
+
+    def remember(self, tokens: Tokens) -> Memory:
+        k, values = super().remember(tokens)
+        return Memory(k[:, :0], values)
+
+    def update(self, tokens: Tokens, memory: Memory, view: View) -> Columns:
+        q, v = self._cut(self._queries(tokens)), join(memory.values)
+        v = v if view._real is None else jnp.where(view._real[:, None], v, 0)
+        n = min(len(v), q.shape[2])
+        sums = jax.lax.collapse(einsum("jhi,ihv->jhv", q[..., :n], self._cut(v[:n])), 1)
+        groups = regroup((sums,), tuple(columns.shape[1] for columns in memory.values))
+        return combine(groups, self._own(tokens, memory), None, None)
+
+
+def fitted(model: Transformer, n: int) -> Transformer:
+    """A bound model that gives the same results on a context of n points."""
+    if model.embedding.position != "one_hot":
+        return model
+    blocks = distinct_blocks(model)
+    normed = model.norm or any(norm for block in blocks for norm, _ in block._stages())
+    if normed or "position" in written(blocks):
+        return model
+    if n < width(model.registers.position) and (wide := _by_position(model, blocks)):
+        model = _narrowed(model, wide, n)
+    blocks = jax.tree.map(_looking_up, model.blocks, is_leaf=lambda node: isinstance(node, Layer))
+    return model.replace(blocks=blocks)
+
+
+def _looking_up(node: PyTree) -> PyTree:
+    if type(node) is not Attention or (node.kind, node.keys) != ("linear", "context") or node.mean:
+        return node
+    count, key = (node.key.count, node.key.inner) if isinstance(node.key, Tiled) else (1, node.key)
+    one_hot = count == node.heads and isinstance(key, Slot) and key.name == "position"
+    return LookUp(**vars(node)) if one_hot else node
+
+
+def _narrowed(model: Transformer, wide: frozenset[str], n: int) -> Transformer:
+    size = width(model.registers.position)
+    widths = {k: w // size * n if k in wide else w for k, w in model.registers._widths.items()}
+
+    def narrow(node: PyTree) -> PyTree:
+        if isinstance(node, Repeated):
+            return node.replace(count=n)
+        return Slot(node.name, widths[node.name]) if isinstance(node, Slot) else node
+
+    blocks = jax.tree.map(narrow, model.blocks, is_leaf=lambda node: _is_end(node, size))
+    return model.replace(registers=Registers(**widths), blocks=blocks)
+
+
+def _by_position(model: Transformer, blocks: list[Block]) -> frozenset[str]:
+    """The registers that can be narrowed, because they hold runs with a column for each position.
+
+    There are none unless every layer treats the columns of a run alike, and leaves 0 in a column
+    that no point uses. A run may be summed into an ordinary column only by an output.
+    """
+    size, links = width(model.registers.position), [link for b in blocks for link in _links(b)]
+
+    def ends(maps: PyTree, kind: type) -> list:
+        found = jax.tree.leaves(maps, is_leaf=lambda node: _is_end(node, size))
+        return [node for node in found if isinstance(node, kind)]
+
+    def aligned(map_: Map, groups: int = 1) -> bool:
+        if width(map_) % (groups * size):
+            return False
+        if isinstance(map_, Scaled):
+            shape = map_.weight.shape  # one number, or one for each group of runs
+            return len(shape) != 1 and aligned(map_.inner, *shape[:1])
+        if isinstance(map_, Fixed | Sum | Concat | Tiled):
+            return all(map(aligned, map_._parts()))
+        return _is_end(map_, size) and bool(touched([map_]) & wide) == isinstance(map_, Slot)
+
+    wide, before = frozenset(["position"]), frozenset[str]()
+    while wide != before:
+        before = wide
+        wide |= touched(ends([output for reads, output, _ in links if touched(reads) & wide], Slot))
+
+    for reads, output, groups in links:
+        maps = [*reads, *filter(None, [output])]
+        if (touched(maps) & wide or ends(maps, Repeated)) and (
+            groups is None or ends(reads, Repeated) or not all(aligned(m, groups) for m in maps)
+        ):
+            return frozenset()
+    outside = touched([model.readout]) | model.embedding._features() - {"position"}
+    return frozenset() if wide & outside else wide
+
+
+def _is_end(node: PyTree, size: int) -> bool:
+    """Whether a map is a register, or repeats each of its columns into a whole run."""
+    return isinstance(node, Slot) or (isinstance(node, Repeated) and node.count == size)
+
+
+def _links(block: Block) -> Iterator[tuple[list[Map], Map | None, int | None]]:
+    """The groups of maps whose columns are paired off, such as a head's values and its output.
+
+    Each is the maps that are read, the map that is written if there is one, and the number of heads
+    that share their columns. That number is None where a column of zeros could change the result.
+    """
+    for layer in block._layers():
+        if type(layer) is Attention and not callable(layer.kind):
+            products = layer.kind in ("linear", "softmax")
+            yield [layer.query, layer.key], None, layer.heads if products else None
+            yield [layer.value, *filter(None, [layer.self_value])], layer.output, layer.heads
+            continue
+        gated = type(layer) is FeedForward and layer.gate is not None and layer.bias is None
+        keeps_zeros = type(layer) is Skip or (gated and layer.activation in ELEMENTWISE)  # type: ignore[attr-defined]
+        yield layer._reads()[0], layer.output, 1 if keeps_zeros else None

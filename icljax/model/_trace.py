@@ -1,0 +1,184 @@
+"""A model's activations: the stream after every layer, and the attention in each."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from icljax._core import hardware, limits
+from icljax._core.numerics import cast
+from icljax._core.pytree import Pytree, static
+from icljax._core.types import Count
+from icljax.model import _arithmetic, _edit
+from icljax.model._conclude import read_out
+from icljax.model._edit import Edit
+from icljax.model._layers import Block, Layer, Rows
+from icljax.model._maps import State
+from icljax.model._prepare import check_arguments, embed, prepare
+from icljax.model._registers import Registers
+from icljax.model._run import Pass, as_rows, as_sequence
+from icljax.model._tokens import Tokens
+from icljax.model._transformer import Transformer, bind, layers
+from icljax.model._validate import validate
+from icljax.prompt import Prompt, sanitize
+
+_PLAIN = frozenset[str]()
+
+
+class Trace(Pytree):
+    """A model's activations. `trace["name"]` is one register of the stream.
+
+    There is one sequence per query, or a single one if the model's queries share it. Its tokens
+    are the context, then the query or queries.
+
+    Attributes:
+        stream: The embedding, then the result of each layer.
+        attention: For each layer, the weight κᵢⱼ/Dⱼ that token j gives to key i, with shape
+            (sequences, heads, j, i). A self weight makes up the rest of a normalised row.
+        registers: The layout of the stream's last axis.
+    """
+
+    stream: Float[Array, "layers sequences tokens width"]
+    attention: tuple[Float[Array, "sequences _heads tokens tokens"], ...]
+    registers: Registers = static()
+
+    def __getitem__(self, name: str) -> Array:
+        return self.stream[..., self.registers.slice(name)]
+
+
+def trace(model: Transformer, prompt: Prompt, *, edit: Edit | None = None) -> Trace:
+    """Runs the plain forward pass and keeps every layer's residual stream and attention.
+
+    The attention takes depth × tokens² numbers per sequence and head. A trace that is too large
+    is refused. With an `edit`, as in `predict`, it holds each stream as edited.
+
+    >>> model = icl.construct.least_squares(dim=1, depth=3, step_size=0.5)
+    >>> activations = icl.trace(model, icl.Prompt([1, -1], [2, -2], query=[1]))
+    >>> print(activations["fit"][:, 0, -1, 0])  # the query's prediction, layer by layer
+    [0.   1.   1.5  1.75]
+    """
+    check_arguments(model, prompt)
+    sequences, tokens = 1, len(prompt.x) + len(prompt.query)
+    if not model.shared:
+        sequences, tokens = len(prompt.query), len(prompt.x) + 1
+    validate(bound := bind(cast(model, prompt.dtype)))
+    blocks, clean = list(layers(bound)), sanitize(prompt)[0]
+    run = Pass.of(bound, clean, _PLAIN)
+    if not hardware.any_traced(model, prompt):  # or the attention may never be computed
+        _check_size(model, run, blocks, clean, sequences, tokens)
+    stream = _plain(model, prompt) if edit is None else _edited(model, prompt, edit)
+    attention = (_attention(run, block, clean, stream, i) for i, block in enumerate(blocks))
+    return Trace(stream, tuple(attention), model.registers)
+
+
+def _check_size(
+    model: Transformer, run: Pass, blocks: list[Block], prompt: Prompt, sequences: int, tokens: int
+) -> None:
+    heads = sum(layer._heads for block in blocks for layer in block.attention)
+    width = model.registers.width
+    numbers = sequences * tokens * (heads * tokens + 2 * model.depth * width)
+    job = f"A trace of {model.depth:,} layers and {sequences:,} × {tokens:,} tokens"
+    advice = "Use fewer queries, or take only the stream from it under jax.jit."
+    limits.check_memory(job, numbers * prompt.dtype.itemsize, advice)
+    stream = jax.ShapeDtypeStruct((model.depth + 1, sequences, tokens, width), prompt.dtype)
+    limits.check_work(job, [_attention.trace(run, b, prompt, stream, 0) for b in blocks], advice)
+
+
+def _plain(model: Transformer, prompt: Prompt) -> Array:
+    return limits.call_often(lambda: _arithmetic.job(model, prompt), _streams, (model, prompt))
+
+
+@jax.jit
+def _streams(model: Transformer, prompt: Prompt) -> Float[Array, "layers sequences tokens width"]:
+    prompt, finite = sanitize(prompt)
+    model = prepare(model, prompt)
+    start = embed(model, prompt)
+
+    def dense(_: Block | None, stream: Rows, *__: list) -> Array:
+        return model.registers._join(as_sequence(stream, prompt))
+
+    def sequence(queries: State) -> Array:
+        stream = start | {"query": queries}
+        _, records = Pass.of(model, prompt, _PLAIN).fold(model.blocks, stream, record=dense)
+        return _in_order((dense(None, stream), *records))
+
+    def by_sequence(rows: Array) -> Array:
+        rows = jnp.where(finite[:, None], rows, jnp.nan)
+        return rows[None] if model.shared else rows[:, None]
+
+    return jax.vmap(sequence, out_axes=1)(jax.tree.map(by_sequence, start["query"]))
+
+
+def _in_order(records: tuple, loops: int = 0) -> Array:
+    """Stacks the fold's records of the stream by layer, behind the axes of the `loops` around."""
+    stacks = [
+        jax.lax.collapse(_in_order(each, loops + 1), loops, loops + 2)
+        if isinstance(each, tuple)
+        else jnp.expand_dims(each, loops)
+        for each in records
+    ]
+    return jnp.concatenate(stacks, loops)
+
+
+def _edited(model: Transformer, prompt: Prompt, edit: Edit) -> Array:
+    stream = jnp.stack([*map(model.registers._join, _edit.streams(model, prompt, edit, _PLAIN))])
+    prompt, finite = sanitize(prompt)
+    finite = finite[None] if model.shared else finite[:, None]
+    finite = jnp.pad(finite, ((0, 0), (len(prompt.x), 0)), constant_values=True)
+    return jnp.where(finite[None, ..., None], stream, jnp.nan)
+
+
+@jax.jit
+def _attention(
+    run: Pass, block: Block, prompt: Prompt, stream: Array, index: Count
+) -> Float[Array, "sequences heads tokens tokens"]:
+    """For one layer at a time, so that no second copy of them all is held."""
+    block, tokens = cast(block, stream.dtype), stream.shape[2]
+    numbered = as_rows({"token": jnp.arange(tokens)[:, None]}, prompt)
+
+    def shown(layer: Layer, seen: dict[str, Tokens], rows: str) -> Array:
+        """The weights of these rows, as (token, heads, token), with the keys in their places."""
+        view = run.view(layer.keys, rows, len(seen[rows]))
+        weights = layer.attention_weights(seen[rows], run.memory(layer, seen), view)
+        if weights.shape != (layer._heads, *view.shape):
+            raise ValueError(
+                f"{type(layer).__name__}.attention_weights must have shape (heads, m, n) = "
+                f"{layer._heads, *view.shape}; got {weights.shape}."
+            )
+        weights, own = weights.swapaxes(0, 1), numbered[rows]["token"]
+        if layer.keys == "self":
+            return jnp.where((jnp.arange(tokens)[None] == own)[:, None], weights, 0)
+        keys = run.remembered(layer.keys, numbered)["token"][:, 0]
+        return (
+            jnp.zeros_like(weights, shape=(len(own), layer._heads, tokens))
+            .at[..., keys]
+            .add(weights)
+        )
+
+    def sequence(z: Array) -> Array:
+        rows = as_rows(run.registers._split(z), prompt)
+        seen = {each: run.tokens(rows[each])._through(block.attention_norm) for each in rows}
+        heads = [
+            as_sequence({each: shown(layer, seen, each) for each in rows}, prompt)
+            for layer in block.attention
+            if layer._heads
+        ]
+        return jnp.hstack([jnp.zeros((tokens, 0, tokens), z.dtype), *heads]).swapaxes(0, 1)
+
+    return jax.vmap(sequence)(stream[index])
+
+
+def query_streams(model: Transformer, prompt: Prompt) -> Float[Array, "layers m width"]:
+    check_arguments(model, prompt)
+    stream, m = _plain(model, prompt), len(prompt.query)
+    return stream[:, 0, stream.shape[2] - m :] if model.shared else stream[:, :, -1]
+
+
+def read_layers(model: Transformer, prompt: Prompt) -> Float[Array, "layers m"]:
+    """The means that the model would predict if it ended at each layer."""
+    streams, model = query_streams(model, prompt), prepare(model, prompt)
+
+    def mean(z: Array) -> Array:
+        outputs = read_out(model, model.registers._split(z), prompt)
+        return model.head.predict(outputs, *model.embedding._label_units()).mean
+
+    return jax.vmap(mean)(streams)

@@ -1,0 +1,76 @@
+"""What a token may see.
+
+Before the layers run, the context's padding is moved behind its real points. Padding, causal keys
+and prefixes then all come to the same thing: each token sees the first few rows of a memory.
+"""
+
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from icljax._core.pytree import Pytree, static
+
+T = TypeVar("T")
+
+
+class View(Pytree):
+    """What each of m tokens may see of a memory of n tokens: token j sees the first `count[j]`.
+
+    Row i of the memory is the context's point at position i. Any padding comes last.
+
+    Attributes:
+        shape: The pair (m, n).
+        rows: Whether the m tokens are the "context" or each a "query".
+        size: How many rows of the memory are not padding, or None if it has none.
+        lag: None if every token sees all those rows. Otherwise token j sees up to row j − lag.
+        after: The position that all the tokens share, or None if token j is at position j.
+    """
+
+    shape: tuple[int, int] = static()
+    rows: str = static(default="query")
+    size: Int[Array, ""] | None = None
+    lag: int | None = static(default=None)
+    after: Int[Array, ""] | int | None = None
+
+    @property
+    def count(self) -> Int[Array, " m"]:
+        """How many rows of the memory each token sees."""
+        m, n = self.shape
+        size = n if self.size is None else self.size
+        if self.lag is None:
+            return jnp.full(m, size)
+        return jnp.minimum(jnp.arange(m) + 1 - self.lag, size)
+
+    @property
+    def mask(self) -> Bool[Array, "m n"]:
+        """True where token j sees row i."""
+        return jnp.arange(self.shape[1])[None] < self.count[:, None]
+
+    @property
+    def position(self) -> Int[Array, " m"]:
+        """Each token's place in the sequence. A query comes just after the points that it sees."""
+        m = self.shape[0]
+        return jnp.arange(m) if self.after is None else jnp.full(m, self.after)
+
+    @property
+    def _real(self) -> Bool[Array, " n"] | None:
+        """False on the rows that are padding."""
+        return None if self.size is None else jnp.arange(self.shape[1]) < self.size
+
+
+def packed(context: T, mask: Bool[Array, " n"] | None) -> T:
+    """Arrays with a row for each point, with the padding moved behind the real points."""
+    if mask is None:
+        return context
+    order = jnp.argsort(~mask, stable=True)
+    return jax.tree.map(lambda rows: rows[order], context)
+
+
+def unpacked(context: T, mask: Bool[Array, " n"] | None) -> T:
+    """The inverse of `packed`."""
+    if mask is None or not jax.tree.leaves(context):
+        return context
+    order = jnp.argsort(jnp.argsort(~mask, stable=True))
+    return jax.tree.map(lambda rows: rows[order], context)
