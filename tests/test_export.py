@@ -130,8 +130,13 @@ def test_what_pytorch_cannot_run_is_refused_by_name():
     def mine(q, k, v, mask):
         return mask @ v
 
+    class Mine(Skip):
+        pass
+
+    stream = standard().registers.stream
     for model, name in (
         (standard(attention=mine), "attention function mine"),
+        (standard().replace(blocks=Block(Mine(stream, stream))), "layer Mine"),
         (standard(head=parts.LaplaceHead()), "head LaplaceHead"),
         (parts.nested(), "activation shrink"),
         (CONSTRUCTIONS["gp-cg"](), "kernel Cauchy"),

@@ -91,15 +91,8 @@ def _errors(model: icl.Transformer, keys: Array) -> tuple[Array, Array]:
 
 def parameters(model: icl.Transformer) -> int:
     """As the paper's class counts them: every block has dense Q, K and V and a ReLU layer."""
-<<<<<<< HEAD
     side, blocks = model.registers.width, distinct_blocks(bind(model))
-    hidden = max(width(block.feed_forward.hidden) for block in blocks if block.feed_forward)
-=======
-    side = model.registers.width
-    hidden = max(
-        width(b.feed_forward.output) for b in distinct_blocks(bind(model)) if b.feed_forward
-    )
->>>>>>> 151d659 (Let layers own their behaviour, and run them all in one fold)
+    hidden = max(width(block.feed_forward.output) for block in blocks if block.feed_forward)
     return model.depth * (3 * side**2 + 2 * side * hidden)
 
 
