@@ -13,6 +13,7 @@ from scipy import special
 import icljax as icl
 from icljax.construct import binned, logistic
 from icljax.kernels import RBF, Linear, Matern, Periodic, RationalQuadratic
+from icljax.model import Block, Skip
 
 
 def _besov():
