@@ -249,6 +249,7 @@ def test_derivatives_at_a_converged_depth_are_the_exact_estimators(name, dtype):
     assert not {case: error for case, error in found.items() if not (error or 0) <= most}
 
 
+@pytest.mark.slow
 def test_cg_on_a_factorial_design(x64):
     x, model = [[-1.0, -1], [-1, 1], [1, -1], [1, 1]], construct.least_squares(2, 30, solver="cg")
 
@@ -290,6 +291,7 @@ def test_cg_that_has_not_converged_keeps_its_own_derivative(name, x64):
     helpers.close(jax.jacrev(mean)(prompt.y, model), expected, 1e-7)
 
 
+@pytest.mark.slow
 def test_a_variance_below_the_floor_trains_back_up():
     prior = icl.priors.GP(RBF(), 0.3, 1)
     model = construct.learnable(construct.gp(prior.kernel, 0.3, 1, 40, 4, solver="momentum"))

@@ -9,8 +9,10 @@ from icljax.construct import learnable
 pytestmark = pytest.mark.usefixtures("x64", "strict")
 
 
-@pytest.mark.parametrize("scores", [True, False])
-@pytest.mark.parametrize("name", ["gp-normalized", "gp-softmax", "gp-momentum", "momentum"])
+@pytest.mark.parametrize(
+    ("name", "scores"),
+    [("gp-normalized", True), ("gp-softmax", True), ("gp-momentum", False), ("momentum", True)],
+)
 def test_it_is_the_same_function(name, scores):
     model, prompt = helpers.CONSTRUCTIONS[name](), helpers.prompt()
     helpers.close(

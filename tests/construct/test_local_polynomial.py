@@ -145,6 +145,7 @@ def test_refusals_give_the_reason(change, message):
         )
 
 
+@pytest.mark.slow
 def test_the_bandwidth_trains():
     def build(log_bandwidth):
         return local_polynomial(

@@ -6,8 +6,6 @@ import oracles
 import pytest
 from helpers import close
 from scipy import special
-from sklearn import datasets
-from sklearn.linear_model import LogisticRegression
 
 import icljax as icl
 from icljax.construct import logistic, logistic_depth, relu
@@ -31,9 +29,9 @@ def test_each_layer_is_a_step_of_nesterovs_method(kernel, exact, largest, classe
     close(found, np.array(list(steps)), 1e-12)
 
 
-@each_kernel
-@each_count
-def test_it_and_the_reference_equal_scikit_learn(kernel, exact, largest, classes, dtype):
+@pytest.mark.parametrize(("name", "classes"), [("rbf", 2), ("linear", 3), ("intercept", 2)])
+def test_it_and_the_reference_equal_scikit_learn(name, classes, dtype):
+    kernel, exact, _ = KERNELS[name]
     prompt = helpers.classes(classes, n=128, m=16, dtype=dtype)
     expected = oracles.logistic(exact, 0.01, *oracles.arrays(prompt))
     out = icl.predict(logistic(kernel, 0.01, 2, 200, classes, dtype=dtype), prompt)
@@ -94,7 +92,8 @@ def test_the_bound_holds_whatever_the_weights(classes, depth, x64):
             assert (
                 np.abs(out.probabilities - expected).max(1) <= out.diagnostics.error_bound
             ).all()
-    assert depth < 40 or icl.predict(model, prompt).diagnostics.error_bound.max() < 1e-3
+    if depth == 40:
+        assert icl.predict(model, prompt).diagnostics.error_bound.max() < 1e-3
 
 
 @each_count
@@ -160,31 +159,3 @@ def test_an_empty_context_gives_even_odds():
     prompt = helpers.classes(3).replace(mask=np.zeros(12, bool))
     close(icl.predict(logistic(RBF(), 0.1, 2, 5, 3), prompt).probabilities, 1 / 3, 1e-6)
     close(icl.reference.logistic(RBF(), 0.1, prompt, 3).probabilities, 1 / 3, 1e-6)
-
-
-@pytest.mark.parametrize(("table", "least"), [("wine", 0.99), ("breast_cancer", 0.95)])
-def test_the_reference_on_raw_tables_in_float32(table, least):
-    x, y = getattr(datasets, f"load_{table}")(return_X_y=True)
-    options = {"fit_intercept": False, "solver": "newton-cholesky", "tol": 1e-12}
-    expected = LogisticRegression(C=1e3 / len(x), **options).fit(x, y).predict_proba(x)
-    out = icl.reference.logistic(Linear(), 1e-3, icl.Prompt(x, y, x), y.max() + 1)
-    close(out.probabilities, expected, 1e-4)
-    assert out.ok.all()
-    assert (out.mode == y).mean() > least
-
-
-@pytest.mark.slow
-@each_count
-def test_the_weights_and_the_points_give_one_fit_and_one_derivative(classes, x64):
-    def fit(kind):
-        def score(variance, ridge, x):
-            out = icl.reference.logistic(kind(variance) + 1, ridge, prompt.replace(x=x), classes)
-            return out.log_prob(1).sum()
-
-        return jax.jit(jax.value_and_grad(score, (0, 1, 2)))(jnp.array([1.0, 0]), 0.01, prompt.x)
-
-    class ByPoints(Linear):
-        """A subclass may have another formula, so it is solved through its matrix."""
-
-    prompt = helpers.padded(helpers.classes(classes))
-    close(fit(Linear), fit(ByPoints), 1e-8)

@@ -59,6 +59,7 @@ def test_the_bound_sees_a_small_column_with_a_large_weight(solver):
 )
 def test_every_gp_bound_holds(solver, attention, x64):
     """In float32, where rounding is most of the error."""
+    tight = 0
     for seed in range(24):
         offset, unit, noise = (
             [0, 30, 2000][seed // 8],
@@ -80,6 +81,8 @@ def test_every_gp_bound_holds(solver, attention, x64):
         mean, variance = oracles.gp(oracle, noise * unit, x, y, query)
         assert (np.abs(out.mean - mean) <= out.diagnostics.error_bound).all()
         assert (np.abs(out.variance - variance) <= out.diagnostics.variance_bound).all()
+        tight += np.sum(out.ok & (out.diagnostics.error_bound < 0.1 * unit))
+    assert tight >= 16  # of 96, so that a bound which is always huge does not pass
 
 
 @pytest.mark.parametrize("solver", ["whitening", "chebyshev"])
