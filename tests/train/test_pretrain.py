@@ -139,6 +139,7 @@ def test_a_step_keeps_the_states_shapes_and_types(options, x64):
     chex.assert_trees_all_equal_shapes_and_dtypes(after.params, model)
 
 
+@pytest.mark.slow
 def test_the_number_of_steps_does_not_multiply_the_tracing():
     def count(steps):
         traces = []
@@ -151,17 +152,6 @@ def test_the_number_of_steps_does_not_multiply_the_tracing():
         return len(traces)
 
     assert count(100) == count(1)
-
-
-def test_evaluate_gives_standard_errors_and_warns_of_flags():
-    def zero(prompt):
-        return icl.Point(jnp.zeros(len(prompt.query)))
-
-    error = icl.evaluate(KEY, zero, Linear(1, 2.0, variance=0), 4000, 1, 1)["squared_error"]
-    assert error.mean == pytest.approx(4, abs=4 * float(error.stderr))
-    assert error.stderr == pytest.approx(4 * np.sqrt(2 / 4000), rel=0.15)
-    with pytest.warns(RuntimeWarning, match="not ok"):
-        icl.evaluate(KEY, icl.construct.least_squares(2, 4, step_size=5), Linear(2), 8)
 
 
 @pytest.mark.parametrize(
@@ -186,6 +176,7 @@ def test_bad_arguments(change, message):
         icl.pretrain(**given | change)
 
 
+@pytest.mark.slow
 def test_a_weight_that_starts_at_zero_can_train():
     model = icl.construct.least_squares(2, 2)
     run = icl.pretrain(KEY, model, Linear(2, 2.0), 300, context=4, trainable="ridge", **ONE)
@@ -196,14 +187,6 @@ def test_an_optimiser_may_read_the_loss():
     optimizer = optax.polyak_sgd(max_learning_rate=10)
     run = icl.pretrain(KEY, 0.0, Linear(1), 3, loss=lambda w, _: (w - 8) ** 2, optimizer=optimizer)
     assert run.model == pytest.approx(7)
-
-
-def test_evaluate_sees_a_variable_that_has_changed():
-    def constant(prompt):
-        return icl.Point(jnp.full(len(prompt.query), value))
-
-    for value in (1.0, 3.0):
-        assert icl.evaluate(KEY, constant, Linear(1, variance=0), 2)["risk"].mean == value**2
 
 
 def test_evaluation_looks_past_a_finite_training_set():

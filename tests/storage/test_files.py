@@ -11,7 +11,7 @@ import icljax as icl
 from icljax import storage
 from icljax._core import registry
 
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parents[1] / "samples"
 MODELS = helpers.CONSTRUCTIONS | {
     "bins": lambda: helpers.standard(head=icl.heads.Bins([0, 1, 3], tails=False), loop=True),
     "gated": lambda: helpers.standard(gated=True, attention="kernel", fourier_features=2),
