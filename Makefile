@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 LOWEST ?= python3.11
 PYTHONS ?= python3.13
 TESTS ?= tests docs README.md
-JAX_TESTS ?= tests/train --ignore tests/train/test_networks.py tests/storage/test_files.py tests/test_lowering.py README.md
+JAX_TESTS ?= tests/train --ignore tests/train/test_networks.py tests/storage/test_files.py tests/test_lowering.py docs/first-prediction.md docs/constructions.md
 export JAX
 # pip compiles nothing, so Python must be free to keep the bytecode of what it imports.
 unexport PYTHONDONTWRITEBYTECODE

@@ -52,7 +52,7 @@ def iterates(
     """The mean at each query after 0, 1, ... `steps` steps on A·w = b, from w = 0.
 
     By default that is the system of `reference.ridge`. With a kernel, it is that of `reference.gp`.
-    These are the textbook iterations. The page on probing says which constructions equal them.
+    These are the textbook iterations. docs/reference/solvers.md lists constructions equal to them.
     Without a kernel, "newton_schulz" and "cg" give NaN if rounding stops them short of the answer.
 
     Args:
