@@ -1,4 +1,4 @@
-"""The direction of imports, and the public names."""
+"""The direction of imports, the public names, and where the tests are."""
 
 import ast
 import graphlib
@@ -20,6 +20,8 @@ construct analysis intervene plot symbols export _evaluate _codec storage train
 flax sklearn experiments
 cli __main__
 """.split()  # noqa: SIM905
+# The subjects of the tests that check the package as a whole.
+WHOLE = {"accelerator", "default_flags", "install", "layout", "lowering", "manual", "shapes"}
 
 
 def imports(path):
@@ -80,3 +82,10 @@ def test_the_reference_lists_every_public_module():
     public = {n for n in names if "._" not in n and importlib.import_module(n).__all__}
     page = (TESTS.parent / "docs/reference/api.md").read_text("utf-8").splitlines()
     assert {line.removeprefix("::: ") for line in page if line.startswith("::: ")} == public
+
+
+def test_every_test_belongs_to_a_part_of_the_source():
+    """The tests of icljax/PART are in tests/PART/ or tests/test_PART.py."""
+    parts = {module.split(".")[1].lstrip("_") for module in FILES}
+    paths = (path.relative_to(TESTS).with_suffix("") for path in TESTS.rglob("test_*.py"))
+    assert {path.parts[0].removeprefix("test_") for path in paths} - parts == WHOLE
