@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import jax
 
 from icljax import heads
-from icljax._core import probes
+from icljax._core import checks
 from icljax._core.types import PyTree
 from icljax._evaluate import losses
 from icljax._evaluate.losses import Loss
@@ -62,7 +62,7 @@ def _check_labels(model: PyTree, prior: Prior, context: tuple[int, int], queries
     if not isinstance(head, heads.Categorical):
         return
     drawing = jax.make_jaxpr(lambda: draw(jax.random.key(0), prior, context, queries))()
-    if probes.is_traced(drawing.consts):  # the trial would use stand-ins, whose labels mean nothing
+    if checks.is_traced(drawing.consts):  # the trial would use stand-ins, whose labels mean nothing
         return
     if isinstance(tasks := examples(prior, context, queries, _CLASS_TASKS), Task):
         check_classes(tasks.prompt.y, head.classes, tasks.prompt.mask)
