@@ -121,16 +121,25 @@ class Pytree:
 
 
 def _convert_first(kind: type[Pytree]) -> None:
-    """Makes the fields' converters run ahead of the class's `__post_init__`."""
+    """Makes the fields' converters run ahead of the class's `__post_init__`.
+
+    A field that is declared again, such as to change its default, keeps its converter.
+    """
     check = getattr(kind.__post_init__, "__wrapped__", kind.__post_init__)
+
+    @functools.cache
+    def converters() -> dict[str, Callable]:
+        classes = filter(dataclasses.is_dataclass, reversed(kind.__mro__))
+        fields = (each for base in classes for each in dataclasses.fields(base))
+        return {f.name: f.metadata["converter"] for f in fields if f.metadata.get("converter")}
 
     @functools.wraps(check)
     def convert_and_check(self: Pytree) -> None:
         if type(self) is kind:  # otherwise a subclass has called it, and has converted them
-            for each in dataclasses.fields(self):  # type: ignore[arg-type]
-                converter, value = each.metadata.get("converter"), getattr(self, each.name)
-                if converter and not (value is None and each.default is None):
-                    self._set(**{each.name: converter(each.name, value)})
+            for name, converter in converters().items():
+                value, default = getattr(self, name), getattr(kind, name, dataclasses.MISSING)
+                if value is not None or default is not None:
+                    self._set(**{name: converter(name, value)})
         check(self)
 
     kind.__post_init__ = convert_and_check  # type: ignore[method-assign]

@@ -127,3 +127,12 @@ def test_a_class_of_numbers_can_serve_as_a_mask():
 
     assert jax.tree.leaves(Pair(True, False)) == [True, False]
     assert jax.tree.leaves(Pair().replace(second="slow")) == [1.0, "slow"]
+
+
+def test_a_field_that_is_declared_again_keeps_its_check():
+    class Wide(icl.kernels.RBF):
+        lengthscale: float = 2.0
+
+    assert Wide().lengthscale.shape == ()
+    with pytest.raises(ValueError, match="lengthscale"):
+        Wide(-1.0)
