@@ -27,7 +27,11 @@ plugins:
           options:
             force_inspection: true  # the classes become dataclasses as they are defined
             extensions: [docs/site/docstrings.py]
-            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
+            docstring_options:
+              warn_missing_types: false
+              warn_unknown_params: false
+              returns_multiple_items: false  # a Returns section is one piece of prose
+              returns_named_value: false
             docstring_section_style: list
             filters: public
             inherited_members: true
