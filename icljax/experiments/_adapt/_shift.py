@@ -66,9 +66,8 @@ def run(key: Array, config: Config, report: Report) -> None:
                 scores["ratio"] = found.risk / found.posterior_risk
                 shift = {"chi_square_from_mixture": round(float(found.chi_square), 2)}
                 report.add("risk", labels | shift, scores)
-            prompts = sample(
-                test, keys if n in config.sizes else keys[: config.long_tasks], n
-            ).prompt
+            tasks = config.tasks if n in config.sizes else config.long_tasks
+            prompts = sample(test, keys[:tasks], n).prompt
             oracle, best = posteriors(prior, prompts), posteriors(test, prompts)
             risks = _constructed.add(report, labels, built, prompts, oracle, best)
             if kappa == config.headline and n >= config.slope_from:

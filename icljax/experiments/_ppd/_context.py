@@ -119,14 +119,10 @@ def untrained(exams: dict[int, Exam], edges: Array, config: Config, report: Repo
             methods.append((labels, predictions(model, exam.tasks.prompt)))
         for labels, out in methods:
             assert isinstance(out, icl.Gaussian)
-            scores: dict = {
-                "bin_tv": _shared.scores(binned(out), exam)["bin_tv"],
-                "ok": out.ok.mean(1),
-            }
             with jax.enable_x64(True):
                 distance = analysis.total_variation(precise, cast(out, jnp.float64))
-            scores["moments_tv"] = np.asarray(distance).mean(1)
-            report.add("untrained", labels, scores)
+            scores = {"bin_tv": _shared.scores(binned(out), exam)["bin_tv"], "ok": out.ok.mean(1)}
+            report.add("untrained", labels, scores | {"moments_tv": np.asarray(distance).mean(1)})
 
 
 def draw(tables: dict, figure: Figure) -> None:

@@ -1,7 +1,6 @@
 """Total variation against depth, bins and head width, for linear and RBF priors."""
 
 import itertools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +38,7 @@ PRESETS = {
 
 def start(family: str, prior: priors.GP, solver: str, depth: int) -> icl.Transformer:
     """The paper's unnormalised Richardson iteration, or the best of ours for the depth."""
-    options: dict[str, Any]
+    options: dict
     if family == "linear":  # 512 points put the top eigenvalue near 512 × 2/5
         options = {"solver": "momentum", "spectrum": (8, 280)}
         options = options if solver == "ours" else {"solver": "richardson", "spectrum": (100, 280)}
