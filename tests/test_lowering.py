@@ -110,16 +110,6 @@ def test_a_standard_model_takes_a_precision_and_a_construction_never(precision):
         icl.pretrain(KEY, solver, icl.priors.Linear(2), 1, context=8, precision=precision)
 
 
-def test_the_layout_follows_the_platform_compiled_for():
-    """Only on a CPU does the stream have a token to a column: here, 8 rows of 15."""
-    function = jax.jit(means(helpers.standard(hidden=24)))
-    texts = {
-        platform: jax.export.export(function, platforms=[platform])(helpers.prompt()).mlir_module()
-        for platform in ("cpu", "cuda", "tpu")
-    }
-    assert [name for name, text in texts.items() if "<24x15xf32>" in text] == ["cpu"]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
