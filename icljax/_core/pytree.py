@@ -87,6 +87,7 @@ class Pytree:
 
     def __init_subclass__(cls, tag: str | None = None) -> None:
         _convert_first(cls)
+        _redeclare_defaults(cls)
         dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         if not registry.is_ours(cls):
@@ -143,6 +144,17 @@ def _convert_first(kind: type[Pytree]) -> None:
         check(self)
 
     kind.__post_init__ = convert_and_check  # type: ignore[method-assign]
+
+
+def _redeclare_defaults(kind: type) -> None:
+    """Makes `name = value` the default of an inherited field. A dataclass would ignore it."""
+    for name, old in getattr(kind, "__dataclass_fields__", {}).items():
+        value = vars(kind).get(name, dataclasses.MISSING)
+        is_method = hasattr(value, "__get__") and not is_static(old)
+        if name not in kind.__annotations__ and value is not dataclasses.MISSING and not is_method:
+            kind.__annotations__[name] = old.type
+            again = dataclasses.field(default=value, kw_only=old.kw_only, metadata=old.metadata)
+            setattr(kind, name, again)
 
 
 def _adopt(kind: type, fields: tuple[dataclasses.Field, ...]) -> None:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from icljax._core.numerics import divide, epsilon, matmul, norm, power_of_two, with_derivative_of
-from icljax.model import ImplicitLoop, Loop, Rows, Run, State
+from icljax.model import ImplicitLoop, Loop, RunParts, Sides, State
 from icljax.prompt import Prompt
 from icljax.reference import solve
 
@@ -31,7 +31,7 @@ class GPSteps(ImplicitLoop, tag="loop.gp_conjugate_gradients"):
 
     unit: Array
 
-    def _differentiable(self, run: Run, rows: Rows, kept: Bool[Array, " n"]) -> Rows:
+    def _differentiable(self, run: RunParts, rows: Sides, kept: Bool[Array, " n"]) -> Sides:
         after = run([self], rows)
         # With no trace of the query, the labels' system is solved once for all the queries.
         blank = {
@@ -83,7 +83,7 @@ class LinearSteps(ImplicitLoop, tag="loop.linear_conjugate_gradients"):
 
     ridge: Array
 
-    def _differentiable(self, run: Run, rows: Rows, kept: Bool[Array, " n"]) -> Rows:
+    def _differentiable(self, run: RunParts, rows: Sides, kept: Bool[Array, " n"]) -> Sides:
         after, x = run([self], rows), rows["context"]["x"]
         first, last = (state["query"] for state in (rows, after))  # every token carries the same
         settled = _settled(first["residual"][:1], last["a"][:1], last["residual"][:1])

@@ -14,8 +14,8 @@ from icljax.model._layers import (
     Loop,
     Norm,
     Part,
-    Rows,
-    Run,
+    RunParts,
+    Sides,
     Skip,
 )
 from icljax.model._maps import Map, PerLayer, State, Tied, concat, width

@@ -14,7 +14,7 @@ from icljax.prompt import Prompt
 T = TypeVar("T")
 
 
-def of(model: Transformer, fast: Fast) -> AbstractContextManager:
+def scope(model: Transformer, fast: Fast) -> AbstractContextManager:
     """The setting in which to run the blocks. The embedding and the head stay at full precision."""
     if model._is_construction:
         return hardware.using(precision="highest", kernel=None)

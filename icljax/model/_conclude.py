@@ -1,4 +1,4 @@
-"""From the last layer to a prediction, with its diagnostics."""
+"""From the last layer to a prediction: `read_out`, then `diagnose`, then `checked_prediction`."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from icljax._core import checks
 from icljax._core.numerics import cast
 from icljax._core.scores import map_blocks
 from icljax.distributions import Categorical, Diagnostics, Prediction, gathered
-from icljax.model._maps import State
+from icljax.model._maps import State, touched
 from icljax.model._optimise.registers import SeparateRegisters
 from icljax.model._target import Target, ran_away
 from icljax.model._transformer import Transformer
@@ -25,7 +25,11 @@ def read_out(model: Transformer, queries: State, prompt: Prompt) -> Array:
     return tokens._through(model.norm).read(model.readout)
 
 
-def looks_inside(model: Transformer) -> bool:
+def read_by_read_out(model: Transformer) -> frozenset[str]:
+    return frozenset(model.registers.names) if model.norm else touched([model.readout])
+
+
+def target_reads_stream(model: Transformer) -> bool:
     """Whether the target reads the context's last layer, which otherwise may never be computed."""
     return model.target is not None and type(model.target).diagnose is not Target.diagnose
 
@@ -50,11 +54,11 @@ def diagnose_each(
 
     most = max(1, _MOST_PAIRS // len(prompt.x))
     return map_blocks(
-        jax.vmap(one), (prompt.query, queries if looks_inside(model) else {}, readouts), most
+        jax.vmap(one), (prompt.query, queries if target_reads_stream(model) else {}, readouts), most
     )
 
 
-def conclude(
+def checked_prediction(
     model: Transformer,
     prompt: Prompt,
     readouts: Array,
@@ -65,7 +69,7 @@ def conclude(
     """The head's prediction, with what the embedding and the target say of it."""
     far = model.embedding._out_of_range(model.registers, model.head, prompt)
     found = gathered(found, Diagnostics(out_of_range=far), shape=finite.shape)
-    out = finish(model, readouts, finite, found)
+    out = apply_head(model, readouts, finite, found)
     model, prompt, judged = jax.lax.stop_gradient((model, prompt, out))
     target = model.target or Target()
 
@@ -73,12 +77,14 @@ def conclude(
         return rerun(model, prompt.replace(y=labels, query=prompt.x[:1]))
 
     more = target.compare(prompt, judged), Diagnostics(diverged=target.unstable(prompt, run))
-    found = gathered(out.diagnostics, *more, unguided(model, prompt, judged), shape=finite.shape)
+    found = gathered(
+        out.diagnostics, *more, runaway_flags(model, prompt, judged), shape=finite.shape
+    )
     out._set(diagnostics=found)
     return out
 
 
-def unguided(
+def runaway_flags(
     model: Transformer, prompt: Prompt, out: Prediction, prefixes: bool = False
 ) -> Diagnostics:
     """Flags a runaway mean, in a model that has no target to judge it."""
@@ -86,7 +92,9 @@ def unguided(
     return ran_away(prompt, out, units, prefixes) if model.target is None else Diagnostics()
 
 
-def finish(model: Transformer, readouts: Array, finite: Array, found: Diagnostics) -> Prediction:
+def apply_head(
+    model: Transformer, readouts: Array, finite: Array, found: Diagnostics
+) -> Prediction:
     """Turns read-outs into the head's prediction."""
     out = model.head.predict(readouts, *model.embedding._label_units())
     name = f"What {type(model.head).__name__}.predict returns"

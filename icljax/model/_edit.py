@@ -19,7 +19,7 @@ from icljax.model._layers import Part
 from icljax.model._maps import State
 from icljax.model._optimise import Fast
 from icljax.model._prepare import embed, prepare
-from icljax.model._run import Pass, as_rows, as_sequence
+from icljax.model._run import Pass, as_sequence, as_sides
 from icljax.model._transformer import Transformer, layers
 from icljax.model._view import unpacked
 from icljax.prompt import Prompt, sanitize
@@ -97,8 +97,8 @@ def _run(
     model: Transformer, parts: Sequence[Part], prompt: Prompt, stream: Stream, fast: Fast
 ) -> Stream:
     def one(sequence: State) -> State:
-        rows = Pass.of(model, prompt, fast).fold(parts, as_rows(sequence, prompt))[0]
+        rows = Pass.of(model, prompt, fast).fold(parts, as_sides(sequence, prompt))[0]
         return as_sequence(rows, prompt)
 
-    with _arithmetic.of(model, fast):
+    with _arithmetic.scope(model, fast):
         return map_blocks(jax.vmap(one), (stream,), max(1, _MOST_SCORES // len(prompt.x) ** 2))

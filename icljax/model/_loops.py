@@ -111,4 +111,4 @@ def _ready(part: PyTree) -> tuple[Part, ...]:
     if isinstance(part, tuple | list):
         return tuple(each for inner in part for each in _ready(inner))
     checks.instance("Each of a model's blocks", part, Block | Loop, "a Block or a Loop")
-    return (part._stretched() if isinstance(part, Block) else part,)
+    return (part._broadcast() if isinstance(part, Block) else part,)

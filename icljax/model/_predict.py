@@ -12,9 +12,16 @@ from icljax._core import checks
 from icljax._core.scores import map_blocks
 from icljax.distributions import Diagnostics, Prediction
 from icljax.model import _arithmetic, _edit, _functions, _optimise
-from icljax.model._conclude import conclude, diagnose, diagnose_each, looks_inside, read_out
+from icljax.model._conclude import (
+    checked_prediction,
+    diagnose,
+    diagnose_each,
+    read_by_read_out,
+    read_out,
+    target_reads_stream,
+)
 from icljax.model._edit import Edit, Stream
-from icljax.model._layers import ImplicitLoop, Part, Rows
+from icljax.model._layers import ImplicitLoop, Part, Sides
 from icljax.model._maps import State, touched
 from icljax.model._optimise import Fast, columns, liveness
 from icljax.model._prepare import check_arguments, embed, prepare
@@ -87,7 +94,7 @@ def _predict(model: Transformer, prompt: Prompt, fast: Fast) -> Prediction:
 
         most = max(1, _CHUNK_NUMBERS // _numbers_per_query(model, len(prompt.x), fast))
         readouts, found = map_blocks(jax.vmap(alone), (prompt.query,), most)
-    return conclude(model, prompt, readouts, finite, found, rerunning(fast))
+    return checked_prediction(model, prompt, readouts, finite, found, rerunning(fast))
 
 
 @functools.partial(jax.jit, static_argnames="fast")
@@ -107,26 +114,26 @@ def _from_stream(model: Transformer, prompt: Prompt, stream: Stream, fast: Fast)
         found = diagnose_each(model, prompt, context, queries, readouts)
     else:
         found = jax.vmap(alone)(prompt.query, context, readouts)
-    return conclude(model, prompt, readouts, finite, found, rerunning(fast))
+    return checked_prediction(model, prompt, readouts, finite, found, rerunning(fast))
 
 
 def last_layer(
-    model: Transformer, prompt: Prompt, fast: Fast, inside: bool = False
+    model: Transformer, prompt: Prompt, fast: Fast, keep_context: bool = False
 ) -> tuple[State, State]:
     """Runs one sequence, and returns the last registers of the context and of the queries.
 
-    Only what the read-out needs is computed, and the context's are left empty, unless `inside` is
-    set or the model's target reads them.
+    Only what the read-out needs is computed, and the context's are left empty, unless
+    `keep_context` is set or the model's target reads them.
     """
-    inside |= looks_inside(model)
+    keep_context |= target_reads_stream(model)
     everything = frozenset(model.registers.names)
     run, stream = Pass.of(model, prompt, fast), embed(model, prompt)
 
-    def through(parts: Sequence[Part], stream: Rows) -> Rows:
+    def through(parts: Sequence[Part], stream: Sides) -> Sides:
         return run.fold(parts, stream, dict.fromkeys(stream, everything))[0]
 
-    with _arithmetic.of(model, fast):
-        if "columns" in fast and not inside and columns.applies(model):
+    with _arithmetic.scope(model, fast):
+        if "columns" in fast and not keep_context and columns.applies(model):
             return {}, model.registers._split(columns.run(run, model, stream))
         done = 0
         for index, part in enumerate(model.blocks):
@@ -134,15 +141,15 @@ def last_layer(
                 stream = through(model.blocks[done:index], stream)
                 stream = part._differentiable(through, stream, packed(keep(prompt), prompt.mask))
                 done = index + 1
-        last = everything if model.norm or (inside and model.shared) else touched([model.readout])
-        wanted = {"context": everything if inside else frozenset(), "query": last}
+        last = everything if keep_context and model.shared else read_by_read_out(model)
+        wanted = {"context": everything if keep_context else frozenset(), "query": last}
         stream = run.fold(model.blocks[done:], stream, wanted)[0]
-    return unpacked(stream["context"], prompt.mask) if inside else {}, stream["query"]
+    return unpacked(stream["context"], prompt.mask) if keep_context else {}, stream["query"]
 
 
 def rerunning(fast: Fast) -> Callable[[Transformer, Prompt], State]:
-    """How `conclude` gets the context's last registers, for a prompt with other labels."""
-    return lambda model, prompt: last_layer(model, prompt, fast, inside=True)[0]
+    """A function that gives the context's last registers, for a target to try other labels."""
+    return lambda model, prompt: last_layer(model, prompt, fast, keep_context=True)[0]
 
 
 def _numbers_per_query(model: Transformer, n: int, fast: Fast) -> int:

@@ -8,7 +8,7 @@ from icljax._core import checks
 from icljax._core.numerics import cast
 from icljax.distributions import check_classes
 from icljax.model import _arithmetic
-from icljax.model._layers import Rows
+from icljax.model._layers import Sides
 from icljax.model._maps import width
 from icljax.model._optimise import Fast, loops, positions
 from icljax.model._transformer import Transformer, bind
@@ -44,11 +44,11 @@ def prepare(model: Transformer, prompt: Prompt, fast: Fast = frozenset()) -> Tra
     if model.bfloat16:
         blocks, tied = cast((model.blocks, model.tied), jnp.bfloat16)
         model = model.replace(blocks=blocks, tied=tied)
-    validate(model, padded=prompt.mask is not None)
+    validate(model, prompt)
     return positions.fitted(model, len(prompt.x)) if "positions" in fast else model
 
 
-def embed(model: Transformer, prompt: Prompt, prefixes: bool = False) -> Rows:
+def embed(model: Transformer, prompt: Prompt, prefixes: bool = False) -> Sides:
     """The first stream, with the context's padding last. `prefixes` is as in `Pass`."""
     if prompt.mask is not None:
         x, y, mask = packed((prompt.x, prompt.y, prompt.mask), prompt.mask)

@@ -15,14 +15,15 @@ from icljax._core.types import Numbers
 from icljax.distributions import Diagnostics, Gaussian, JointGaussian, Prediction, gathered
 from icljax.model import _arithmetic, _optimise
 from icljax.model._conclude import (
-    conclude,
+    apply_head,
+    checked_prediction,
     diagnose_each,
-    finish,
-    looks_inside,
+    read_by_read_out,
     read_out,
-    unguided,
+    runaway_flags,
+    target_reads_stream,
 )
-from icljax.model._maps import State, touched
+from icljax.model._maps import State
 from icljax.model._optimise import Fast
 from icljax.model._predict import predict, rerunning
 from icljax.model._prepare import check_arguments, embed, prepare
@@ -97,7 +98,7 @@ def is_causal(model: Transformer) -> bool:
     return model.shared and not model.embedding.center and keys <= {"causal", "self"}
 
 
-def _apart() -> Fast:
+def _paths_for_one_side() -> Fast:
     """The fast paths that work on the context and the queries in separate passes."""
     return _optimise.chosen({"scores": False, "liveness": False})
 
@@ -105,24 +106,28 @@ def _apart() -> Fast:
 @jax.jit
 def _encode(model: Transformer, prompt: Prompt) -> tuple[Prompt, tuple, State]:
     prompt, _ = sanitize(prompt.replace(query=prompt.query[:0]))
-    model = prepare(model, prompt, fast := _apart())
+    model = prepare(model, prompt, fast := _paths_for_one_side())
     stream = {"context": embed(model, prompt)["context"]}
-    with _arithmetic.of(model, fast):
+    with _arithmetic.scope(model, fast):
         run = Pass.of(model, prompt, fast)
         stream, memory = run.fold(model.blocks, stream, record=lambda _, __, memories: memories)
-    return prompt, memory, unpacked(stream["context"], prompt.mask) if looks_inside(model) else {}
+    return (
+        prompt,
+        memory,
+        unpacked(stream["context"], prompt.mask) if target_reads_stream(model) else {},
+    )
 
 
 @jax.jit
 def _answer(encoded: Encoded, prompt: Prompt) -> Prediction:
     prompt, finite = sanitize(prompt)
-    model = prepare(encoded.model, prompt, fast := _apart())
+    model = prepare(encoded.model, prompt, fast := _paths_for_one_side())
     stream = {"query": embed(model, prompt)["query"]}
-    with _arithmetic.of(model, fast):
+    with _arithmetic.scope(model, fast):
         stream, _ = Pass.of(model, prompt, fast).fold(model.blocks, stream, memories=encoded.memory)
     readouts = read_out(model, stream["query"], prompt)
     found = diagnose_each(model, prompt, encoded.context or {}, stream["query"], readouts)
-    return conclude(model, prompt, readouts, finite, found, rerunning(_optimise.chosen()))
+    return checked_prediction(model, prompt, readouts, finite, found, rerunning(_optimise.chosen()))
 
 
 @jax.jit
@@ -131,19 +136,22 @@ def _predict_prefixes(given: Transformer, prompt: Prompt) -> Prediction:
     fast = _optimise.chosen({"positions": False})
     if not is_causal(model := prepare(given, prompt, fast)):
         return _point_by_point(given, prompt)
-    n, judged = len(prompt.x), given.target and _point_by_point(given, prompt).diagnostics
+    original, n = prompt, len(prompt.x)
     prompt, _ = sanitize(prompt)
     prompt = prompt.replace(query=prompt.x)
-    read = frozenset(model.registers.names) if model.norm else touched([model.readout])
+    wanted = {"context": frozenset[str](), "query": read_by_read_out(model)}
     run, stream = Pass.of(model, prompt, fast, prefixes=True), embed(model, prompt, prefixes=True)
-    with _arithmetic.of(model, fast):
-        stream, _ = run.fold(model.blocks, stream, {"context": frozenset(), "query": read})
+    with _arithmetic.scope(model, fast):
+        stream, _ = run.fold(model.blocks, stream, wanted)
     outputs = unpacked(read_out(model, stream["query"], prompt), prompt.mask)[:n]
     empty = ((jnp.cumsum(keep(prompt)) == 1) | ~keep(prompt))[:n]
     far = model.embedding._out_of_range(model.registers, model.head, prompt, prefixes=True)
     diagnostics = Diagnostics(empty=empty, out_of_range=None if far is None else far[:n])
-    out = finish(model, outputs, jnp.ones_like(empty), diagnostics)
-    judged = judged or unguided(model, prompt, out, prefixes=True)
+    out = apply_head(model, outputs, jnp.ones_like(empty), diagnostics)
+    if given.target is None:
+        judged = runaway_flags(model, prompt, out, prefixes=True)
+    else:  # a target judges one context at a time, so it needs a pass for each prefix
+        judged = _point_by_point(given, original).diagnostics
     out._set(diagnostics=gathered(out.diagnostics, judged, shape=empty.shape))
     return out
 

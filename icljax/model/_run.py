@@ -1,6 +1,6 @@
 """The one fold that runs a model's layers.
 
-`predict`, `predict_prefixes`, `encode`, `trace` and edits differ only in the rows that they give
+`predict`, `predict_prefixes`, `encode`, `trace` and edits differ only in the tokens that they give
 it, and in what they ask it to record. With no fast path on, this file and the layers are the whole
 definition of the forward pass.
 """
@@ -15,7 +15,7 @@ from jaxtyping import Array, Int
 from icljax._core.pytree import Pytree, static
 from icljax._core.types import PyTree
 from icljax.model import _loops
-from icljax.model._layers import Block, Layer, Loop, Part, Rows
+from icljax.model._layers import Block, Layer, Loop, Part, Sides
 from icljax.model._maps import State
 from icljax.model._optimise import Fast, liveness, scores
 from icljax.model._optimise.liveness import Live
@@ -26,13 +26,14 @@ from icljax.model._transformer import Transformer
 from icljax.model._view import View, packed, unpacked
 from icljax.prompt import Prompt
 
-Record: TypeAlias = Callable[[Block, Rows, list], PyTree]
+Record: TypeAlias = Callable[[Block, Sides, list], PyTree]
 
 
 class Pass(Pytree):
     """Runs the blocks of a bound model on one sequence, whose padding comes last in its context.
 
-    The context's rows are held apart from the queries', so that either can be run alone.
+    A sequence has two sides, the "context" and the "query" tokens. They are held apart, so that
+    either can be run alone. A bound model is one whose references are resolved: see `bind`.
 
     Attributes:
         registers: The model's.
@@ -56,22 +57,22 @@ class Pass(Pytree):
     def of(cls, model: Transformer, prompt: Prompt, fast: Fast, prefixes: bool = False) -> "Pass":
         size = None if prompt.mask is None else prompt.size
         # A construction's block is cheaper to run again than its many small arrays are to keep.
-        loops = model.remat or ("registers" in fast and not model.shared)
-        return cls(model.registers, len(prompt.x), size, fast, model.remat, loops, prefixes)
+        remat_loops = model.remat or ("registers" in fast and not model.shared)
+        return cls(model.registers, len(prompt.x), size, fast, model.remat, remat_loops, prefixes)
 
     def fold(
         self,
         parts: Sequence[Part],
-        stream: Rows,
+        stream: Sides,
         wanted: Live | None = None,
         memories: Sequence[PyTree] | None = None,
         record: Record | None = None,
-    ) -> tuple[Rows, tuple]:
+    ) -> tuple[Sides, tuple]:
         """Runs blocks and loops in order, and returns the last stream and the records.
 
         Args:
             parts: What to run.
-            stream: The rows of the context, of the queries, or both.
+            stream: The registers of one side, or of both.
             wanted: The registers that must be right at the end. By default, all are.
             memories: Recorded from an earlier pass over a context, which `stream` then lacks.
             record: `record(block, stream after it, its layers' memories)` says what to keep of
@@ -93,21 +94,25 @@ class Pass(Pytree):
             records.append(found)
         return stream, tuple(records)
 
-    def view(self, keys: str, rows: str, count: int) -> View:
-        """What `count` tokens of the "context" or "query" rows may see, in a layer with `keys`."""
-        n, size, is_query = self.points, self.size, rows == "query"
-        after = (n if size is None else size) if is_query and not self.prefixes else None
-        if keys in ("self", "query"):
-            return View((count, 1), rows, after=after)
-        if keys == "all":
-            return View((count, n + 1), rows, None if size is None else size + 1, after=after)
-        lag = int(is_query) if keys == "causal" and after is None else None
-        return View((count, n), rows, size, lag, after)
+    def view(self, keys: str, side: str, m: int) -> View:
+        """What the m tokens of one side may see, in a layer with these `keys`."""
+        n, real, is_query = self.points, self.size, side == "query"
+        # A query stands after the whole context, unless it stands for a prefix.
+        at_the_end = is_query and not self.prefixes
+        position = (n if real is None else real) if at_the_end else None
+        if keys in ("self", "query"):  # one token is all that there is to see
+            return View((m, 1), side, common_position=position)
+        if keys == "all":  # the query follows the context
+            return View((m, n + 1), side, None if real is None else real + 1, None, position)
+        if keys == "context" or at_the_end:
+            return View((m, n), side, real, None, position)
+        # Point j sees itself. The query for prefix j must not see point j, whose label it predicts.
+        return View((m, n), side, real, lag=1 if is_query else 0)
 
     def remembered(self, keys: str, stream: dict[str, PyTree]) -> PyTree:
         """The tokens from which a layer with these `keys` makes its memory."""
-        if keys != "all":
-            return stream["query" if keys == "query" else "context"]
+        if len(sides := liveness.remembered_sides(keys)) == 1:
+            return stream[sides[0]]
 
         def with_query(context: Array, query: Array) -> Array:
             rows = jnp.concatenate([context, query])
@@ -122,20 +127,20 @@ class Pass(Pytree):
         return kind._of(self.registers, state)
 
     def run_block(
-        self, block: Block, stream: Rows, active: Collection[str], given: list | None
-    ) -> tuple[Rows, list]:
-        """Updates the `active` rows. Also returns each layer's memory, which may be `given`."""
-        tokens = {rows: self.tokens(state) for rows, state in stream.items()}
+        self, block: Block, stream: Sides, active: Collection[str], given: list | None
+    ) -> tuple[Sides, list]:
+        """Updates the `active` sides. Also returns each layer's memory, which may be `given`."""
+        tokens = {side: self.tokens(state) for side, state in stream.items()}
         memories: list = []
         for norm, layers in block._stages():
-            seen = {rows: each._through(norm) for rows, each in tokens.items()}
+            seen = {side: each._through(norm) for side, each in tokens.items()}
             for layer in layers:
                 memories.append(self.memory(layer, seen) if given is None else given[len(memories)])
-                for rows in active:
-                    view = self.view(layer.keys, rows, len(seen[rows]))
-                    update = layer._update(seen[rows], memories[-1], view)
-                    tokens[rows] = tokens[rows]._plus(layer.output, update)
-        return {rows: each._state() for rows, each in tokens.items()}, memories
+                for side in active:
+                    view = self.view(layer.keys, side, len(seen[side]))
+                    update = layer._update(seen[side], memories[-1], view)
+                    tokens[side] = tokens[side]._plus(layer.output, update)
+        return {side: each._state() for side, each in tokens.items()}, memories
 
     def memory(self, layer: Layer, seen: dict[str, Tokens]) -> PyTree:
         return None if layer.keys == "self" else layer.remember(self.remembered(layer.keys, seen))
@@ -143,15 +148,15 @@ class Pass(Pytree):
     def _block(
         self,
         block: Block,
-        stream: Rows,
+        stream: Sides,
         changing: Live | None,
         given: list | None,
         record: Record | None,
         cache: scores.Cache,
-    ) -> tuple[Rows, PyTree]:
+    ) -> tuple[Sides, PyTree]:
         active = tuple(changing or stream)
 
-        def run(block: Block, stream: Rows, cache: scores.Cache) -> tuple[Rows, PyTree]:
+        def run(block: Block, stream: Sides, cache: scores.Cache) -> tuple[Sides, PyTree]:
             ready = (
                 scores.in_block(block, stream, active, cache) if "scores" in self.fast else block
             )
@@ -165,32 +170,32 @@ class Pass(Pytree):
     def _loop(
         self,
         loop: Loop,
-        stream: Rows,
+        stream: Sides,
         live: Live | None,
         changing: Live | None,
         given: PyTree,
         record: Record | None,
         cache: scores.Cache,
-    ) -> tuple[Rows, PyTree]:
+    ) -> tuple[Sides, PyTree]:
         """One `lax.scan`, which carries only the `changing` registers from turn to turn."""
 
-        def carried(stream: Rows) -> Rows:
+        def carried(stream: Sides) -> Sides:
             if changing is None:
                 return stream
-            return {rows: {n: stream[rows][n] for n in changing[rows]} for rows in changing}
+            return {side: {n: stream[side][n] for n in changing[side]} for side in changing}
 
-        def scan(loop: Loop, start: Rows, outer: Pass, record: Record | None) -> tuple:
+        def scan(loop: Loop, start: Sides, outer: Pass, record: Record | None) -> tuple:
             # With its scores formed, a block keeps only vectors, so there is nothing to run again.
-            formed = scores.is_formed(loop)
-            remat = outer.remat_loops and not formed
+            cached = scores.is_cached(loop)
+            remat = outer.remat_loops and not cached
             inner = outer.replace(remat=remat, remat_loops=remat)
 
-            def turn(carry: Rows, each: tuple) -> tuple[Rows, tuple]:
+            def turn(carry: Sides, each: tuple) -> tuple[Sides, tuple]:
                 parts = _loops.turn(loop, each[0])
                 after, records = inner.fold(parts, _merged(start, carry), live, each[1], record)
                 return carried(after), records
 
-            unroll = 2 if formed and isinstance(loop.block, Block) else 1
+            unroll = 2 if cached and isinstance(loop.block, Block) else 1
             each = _loops.stacks(loop), given
             return jax.lax.scan(turn, carried(start), each, loop.length, unroll=unroll)
 
@@ -206,7 +211,7 @@ class Pass(Pytree):
         return scores.Cache(self.view("context", "context", self.points)._real)
 
 
-def as_rows(sequence: dict[str, Array], prompt: Prompt) -> Rows:
+def as_sides(sequence: dict[str, Array], prompt: Prompt) -> Sides:
     """From registers that list the context's points and then the queries, to what a pass takes."""
     n = len(prompt.x)
     context = packed({name: a[:n] for name, a in sequence.items()}, prompt.mask)
@@ -214,10 +219,10 @@ def as_rows(sequence: dict[str, Array], prompt: Prompt) -> Rows:
 
 
 def as_sequence(stream: dict[str, PyTree], prompt: Prompt) -> PyTree:
-    """The inverse of `as_rows`."""
+    """The inverse of `as_sides`."""
     context = unpacked(stream["context"], prompt.mask)
     return jax.tree.map(lambda *rows: jnp.concatenate(rows), context, stream["query"])
 
 
-def _merged(stream: Rows, changes: Rows) -> Rows:
-    return {rows: state | changes.get(rows, {}) for rows, state in stream.items()}
+def _merged(stream: Sides, changes: Sides) -> Sides:
+    return {side: state | changes.get(side, {}) for side, state in stream.items()}

@@ -11,11 +11,11 @@ from icljax._core.types import Count
 from icljax.model import _arithmetic, _edit
 from icljax.model._conclude import read_out
 from icljax.model._edit import Edit
-from icljax.model._layers import Block, Layer, Rows
+from icljax.model._layers import Block, Layer, Sides
 from icljax.model._maps import State
 from icljax.model._prepare import check_arguments, embed, prepare
 from icljax.model._registers import Registers
-from icljax.model._run import Pass, as_rows, as_sequence
+from icljax.model._run import Pass, as_sequence, as_sides
 from icljax.model._tokens import Tokens
 from icljax.model._transformer import Transformer, bind, layers
 from icljax.model._validate import validate
@@ -93,7 +93,7 @@ def _streams(model: Transformer, prompt: Prompt) -> Float[Array, "layers sequenc
     model = prepare(model, prompt)
     start = embed(model, prompt)
 
-    def dense(_: Block | None, stream: Rows, *__: list) -> Array:
+    def dense(_: Block | None, stream: Sides, *__: list) -> Array:
         return model.registers._join(as_sequence(stream, prompt))
 
     def sequence(queries: State) -> Array:
@@ -133,18 +133,18 @@ def _attention(
 ) -> Float[Array, "sequences heads tokens tokens"]:
     """For one layer at a time, so that no second copy of them all is held."""
     block, tokens = cast(block, stream.dtype), stream.shape[2]
-    numbered = as_rows({"token": jnp.arange(tokens)[:, None]}, prompt)
+    numbered = as_sides({"token": jnp.arange(tokens)[:, None]}, prompt)
 
-    def shown(layer: Layer, seen: dict[str, Tokens], rows: str) -> Array:
-        """The weights of these rows, as (token, heads, token), with the keys in their places."""
-        view = run.view(layer.keys, rows, len(seen[rows]))
-        weights = layer.attention_weights(seen[rows], run.memory(layer, seen), view)
+    def shown(layer: Layer, seen: dict[str, Tokens], side: str) -> Array:
+        """The weights that one side gives, as (token, heads, token) in the prompt's order."""
+        view = run.view(layer.keys, side, len(seen[side]))
+        weights = layer.attention_weights(seen[side], run.memory(layer, seen), view)
         if weights.shape != (layer._heads, *view.shape):
             raise ValueError(
                 f"{type(layer).__name__}.attention_weights must have shape (heads, m, n) = "
                 f"{layer._heads, *view.shape}; got {weights.shape}."
             )
-        weights, own = weights.swapaxes(0, 1), numbered[rows]["token"]
+        weights, own = weights.swapaxes(0, 1), numbered[side]["token"]
         if layer.keys == "self":
             return jnp.where((jnp.arange(tokens)[None] == own)[:, None], weights, 0)
         keys = run.remembered(layer.keys, numbered)["token"][:, 0]
@@ -155,7 +155,7 @@ def _attention(
         )
 
     def sequence(z: Array) -> Array:
-        rows = as_rows(run.registers._split(z), prompt)
+        rows = as_sides(run.registers._split(z), prompt)
         seen = {each: run.tokens(rows[each])._through(block.attention_norm) for each in rows}
         heads = [
             as_sequence({each: shown(layer, seen, each) for each in rows}, prompt)

@@ -131,7 +131,10 @@ def substitute(tree: PyTree, kind: type[Reference], weights: Mapping[str, PyTree
 
 
 def bind(model: Transformer) -> Transformer:
-    """Resolves the references. Each use of a weight then holds the very same array."""
+    """Puts weights in the place of `Tied` and `PerLayer`. The result is called a bound model.
+
+    Every use of a tied weight then holds the very same array.
+    """
     target, model = model.target, substitute(model.replace(target=None), Tied, model.tied)
     outside = (model.embedding, model.readout, model.head, model.norm)
     for node in jax.tree.leaves(outside, is_leaf=lambda node: isinstance(node, PerLayer)):

@@ -1,6 +1,7 @@
 """Trying a user's function or layer on a small case, to refuse one that sees what it should not."""
 
 import functools
+import warnings
 from collections.abc import Callable
 
 import jax
@@ -15,14 +16,15 @@ from icljax.distributions import Diagnostics, Prediction
 from icljax.model._layers import Layer
 from icljax.model._layers.base import is_map
 from icljax.model._maps import Slot, join, width
-from icljax.model._optimise.registers import SeparateRegisters, UnknownMap
+from icljax.model._optimise.registers import SeparateRegisters
 from icljax.model._registers import Registers
 from icljax.model._tokens import Tokens
 from icljax.model._view import View
 from icljax.prompt import Prompt
 
 _BLANK = 1e-3  # an array of weights with none larger than this may hide what comes before it
-_SEEN, _ALL = 4, 12  # how many tokens a layer on trial may see, and how many it is given
+_POINTS = 12  # in the context on which a layer is tried
+_SCALES = (1.0, 3.0, -1.0)  # of its made-up weights, until one gives finite results
 
 
 def check_padding(
@@ -45,7 +47,7 @@ def check_padding(
     rows = np.flatnonzero(np.asarray(prompt.mask))
 
     def differs(weights: PyTree, padded: Prompt) -> Array:
-        weights = _awakened(weights, trainable)
+        weights = _with_zeros_filled(weights, trainable)
         plain = Prompt(padded.x[rows], padded.y[rows], padded.query, jnp.ones(len(rows), bool))
         return _differs(lambda given: function(*given), (weights, padded), (weights, plain))
 
@@ -57,18 +59,21 @@ def check_padding(
         )
 
 
-def check_layer(layer: Layer, padded: bool) -> None:
+def check_layer(layer: Layer, prompt: Prompt) -> None:
     """Refuses a layer whose update depends on tokens that it may not see.
 
     It is tried once for each structure, with made-up weights and a register for each of its maps.
     """
-    maps = layer._maps()
-    slots = (Slot(f"map{index}", width(map_)) for index, map_ in enumerate(maps.values()))
+    slots = (Slot(f"map{i}", width(map_)) for i, map_ in enumerate(layer._maps().values()))
     leaves, structure = jax.tree.flatten(
         jax.tree.map(lambda node: next(slots) if is_map(node) else node, layer, is_leaf=is_map)
     )
-    hides = layer.keys == "causal" or (padded and layer.keys in ("context", "all"))
-    peeks, mixes = _try_layer(structure, tuple(map(jnp.shape, leaves)), hides)
+    padded = prompt.mask is not None and layer.keys not in ("self", "query")
+    trial = functools.partial(_try_layer, structure, tuple(map(jnp.shape, leaves)), padded)
+    try:
+        finite, peeks, mixes = trial(_POINTS)
+    except Exception:  # it may take only the length that it was built for
+        finite, peeks, mixes = trial(max(len(prompt.x), 1))
     name = f"The layer {layer._label()[1]!r}"
     if mixes:
         raise ValueError(
@@ -80,47 +85,59 @@ def check_layer(layer: Layer, padded: bool) -> None:
         raise ValueError(
             f"{name} changes with keys that its mask hides, such as padding or later points. Give "
             "no weight to a key where the mask is False, and count the keys with mask.sum(1): "
-            "len(k) includes the hidden ones."
+            "len(k) includes the hidden ones. A token may see no key at all: view.last allows "
+            "for that."
         )
+    if not finite:
+        text = f"{name} is not finite on made-up inputs, so it is unchecked for seeing hidden keys."
+        warnings.warn(text, RuntimeWarning, stacklevel=2)
 
 
 @functools.lru_cache
-def _try_layer(structure: PyTreeDef, shapes: tuple, hides: bool) -> tuple[bool, bool]:
-    """Whether a query's update changes with hidden tokens, and whether with other queries."""
+def _try_layer(structure: PyTreeDef, shapes: tuple, padded: bool, n: int) -> tuple[bool, ...]:
+    """Whether its updates are finite, change with hidden points, and change with other queries."""
+    seen, index = max(n // 3, 1), np.arange(n)
 
-    def update(given: tuple[Layer, Tokens, Tokens]) -> Array:
-        layer, context, queries = given
-        m, n = len(queries), len(context)
-        view = View((m, n), size=jnp.array(_SEEN) if n > _SEEN else None, after=_SEEN)
-        memory = None if layer.keys == "self" else layer.remember(context)
-        return join(layer._update(queries, memory, view))[-1]
-
-    def trials() -> tuple[Array, Array]:
-        weights = [probes.made_up(jnp.zeros(shape)) for shape in shapes]
+    def trials(scale: Array) -> tuple[Array, Array, Array]:
+        weights = [scale * probes.made_up(jnp.zeros(shape)) for shape in shapes]
         layer = jax.tree.unflatten(structure, weights)
-        registers = Registers(**{slot.name: slot.width for slot in layer._maps().values()})
-        numbers = probes.irregular((2 * _ALL, registers.width)).astype(float)
-        state = {
-            name: columns / columns.shape[1] ** 0.25  # so that their products are about 1
-            for name, columns in registers._split(numbers).items()
-        }
-        state["hidden"] = state.pop(layer.output.name)  # liveness assumes that it is not read
+        tokens = _made_up_tokens(layer, 3 * n)
+        context, shorter = tokens(index), tokens(index[:seen])
+        changed = tokens(np.where(index < seen, index, n + index))  # in all but its first points
+        queries, query = tokens(2 * n + index), tokens(2 * n + index[-1:])
 
-        def tokens(rows: slice) -> Tokens:
-            return SeparateRegisters(registers, {name: a[rows] for name, a in state.items()})
+        def update(view: View, rows: slice, given: tuple[Tokens, Tokens]) -> Array:
+            memory = None if layer.keys == "self" else layer.remember(given[0])
+            return join(layer._update(given[1], memory, view))[rows]
 
-        context, query = tokens(slice(_SEEN)), tokens(slice(-1, None))
-        longer, more = tokens(slice(_ALL)), tokens(slice(_ALL, None))
-        plain = layer, context, query
-        peeks = _differs(update, (layer, longer, query), plain) if hides else jnp.array(False)
-        return peeks, _differs(update, (layer, context, more), plain)
+        def last_query(given: tuple[Tokens, Tokens]) -> Array:
+            size, m = map(len, given)
+            real = jnp.array(seen) if size > seen and padded else None
+            view = View((m, size), "query", real, None, size if real is None else real)
+            return update(view, slice(-1, None), given)
 
-    try:
-        return probes.run_now(trials)
-    except UnknownMap:
-        raise
-    except Exception:  # it may take only one length. If it is broken, the real pass will say so
-        return False, False
+        peeks = jnp.array(False)
+        for other in (shorter, changed) if padded else ():
+            peeks |= _differs(last_query, (context, query), (other, query))
+        for lag, side in enumerate(("context", "query") if layer.keys == "causal" else ()):
+            early = functools.partial(update, View((n, n), side, lag=lag), slice(seen + lag))
+            peeks |= _differs(early, (context, queries), (changed, queries))
+        mixes = _differs(last_query, (context, queries), (context, query))
+        return jnp.isfinite(last_query((context, query))).all(), peeks, mixes
+
+    for scale in _SCALES:
+        if (found := probes.run_now(trials, scale))[0]:
+            break
+    return found
+
+
+def _made_up_tokens(layer: PyTree, count: int) -> Callable[[np.ndarray], Tokens]:
+    """A function that picks rows from `count` tokens, which hold all that the layer may read."""
+    registers = Registers(**{slot.name: slot.width for slot in layer._maps().values()})
+    numbers = registers._split(probes.irregular((count, registers.width)).astype(float))
+    state = {name: a / a.shape[1] ** 0.25 for name, a in numbers.items()}  # products are about 1
+    state["hidden"] = state.pop(layer.output.name)  # so that reading it is an error
+    return lambda rows: SeparateRegisters(registers, {name: a[rows] for name, a in state.items()})
 
 
 def _differs(function: Callable, padded: PyTree, plain: PyTree) -> Array:
@@ -153,7 +170,7 @@ def _arrays(answer: PyTree) -> list[Array]:
     return [jnp.asarray(leaf, float) for leaf in jax.tree.leaves(kept)]
 
 
-def _awakened(weights: PyTree, trainable: tuple[bool, ...]) -> PyTree:
+def _with_zeros_filled(weights: PyTree, trainable: tuple[bool, ...]) -> PyTree:
     leaves, structure = jax.tree.flatten(weights)
     for i in np.flatnonzero(trainable):
         blank = jnp.abs(leaves[i]).max(initial=0) < _BLANK

@@ -8,10 +8,11 @@ from icljax.model._layers import Layer
 from icljax.model._maps import Map, touched, width
 from icljax.model._optimise.liveness import written
 from icljax.model._transformer import Transformer, distinct_blocks
+from icljax.prompt import Prompt
 
 
-def validate(model: Transformer, padded: bool = False) -> None:
-    """Raises `ValueError` if a bound model is malformed, or cannot run on a `padded` prompt."""
+def validate(model: Transformer, prompt: Prompt | None = None) -> None:
+    """Raises `ValueError` if a bound model is malformed, or has a layer that fails its trial."""
     registers, embedding = model.registers, model.embedding
     if embedding.projection is None and "y" not in registers.names:
         raise ValueError(
@@ -22,7 +23,7 @@ def validate(model: Transformer, padded: bool = False) -> None:
     for index, part in enumerate(model.blocks):
         for block in _loops.blocks([part]):
             for layer in block._layers():
-                _layer(f"blocks[{index}]", layer, model, padded)
+                _layer(f"blocks[{index}]", layer, model, prompt)
     _slots_exist("The readout", [model.readout], model)
     if width(model.readout) != model.head.width:
         raise ValueError(
@@ -33,7 +34,7 @@ def validate(model: Transformer, padded: bool = False) -> None:
         _warn_of_zeros(model)
 
 
-def _layer(where: str, layer: Layer, model: Transformer, padded: bool) -> None:
+def _layer(where: str, layer: Layer, model: Transformer, prompt: Prompt | None) -> None:
     _slots_exist(where, list(layer._maps().values()), model)
     try:
         layer._validate()
@@ -44,8 +45,8 @@ def _layer(where: str, layer: Layer, model: Transformer, padded: bool) -> None:
             f"{where} has keys={layer.keys!r}, so queries that share a sequence would change "
             "each other's predictions. Use shared=False."
         )
-    if layer._has_users_code:
-        _trials.check_layer(layer, padded)
+    if prompt is not None and layer._has_users_code:
+        _trials.check_layer(layer, prompt)
 
 
 def _slots_exist(where: str, maps: list[Map], model: Transformer) -> None:

@@ -20,25 +20,28 @@ class View(Pytree):
 
     Row i of the memory is the context's point at position i. Any padding comes last.
 
+    A layer needs only `count`, `mask`, `position` and `last`. The fields are what the fold makes
+    those from.
+
     Attributes:
         shape: The pair (m, n).
-        rows: Whether the m tokens are the "context" or each a "query".
-        size: How many rows of the memory are not padding, or None if it has none.
+        side: Whether the m tokens are the "context", or are each a "query".
+        unpadded: How many rows of the memory are not padding, or None if it has none.
         lag: None if every token sees all those rows. Otherwise token j sees up to row j − lag.
-        after: The position that all the tokens share, or None if token j is at position j.
+        common_position: The position of every token, or None if token j is at position j.
     """
 
     shape: tuple[int, int] = static()
-    rows: str = static(default="query")
-    size: Int[Array, ""] | None = None
+    side: str = static(default="query")
+    unpadded: Int[Array, ""] | None = None
     lag: int | None = static(default=None)
-    after: Int[Array, ""] | int | None = None
+    common_position: Int[Array, ""] | int | None = None
 
     @property
     def count(self) -> Int[Array, " m"]:
         """How many rows of the memory each token sees."""
         m, n = self.shape
-        size = n if self.size is None else self.size
+        size = n if self.unpadded is None else self.unpadded
         if self.lag is None:
             return jnp.full(m, size)
         return jnp.minimum(jnp.arange(m) + 1 - self.lag, size)
@@ -52,12 +55,21 @@ class View(Pytree):
     def position(self) -> Int[Array, " m"]:
         """Each token's place in the sequence. A query comes just after the points that it sees."""
         m = self.shape[0]
-        return jnp.arange(m) if self.after is None else jnp.full(m, self.after)
+        return jnp.arange(m) if self.common_position is None else jnp.full(m, self.common_position)
+
+    def last(self, memory: T) -> T:
+        """For each token, the last row that it sees of each array, or zeros if it sees none."""
+
+        def pick(rows: Array) -> Array:
+            seen = jnp.expand_dims(self.count > 0, range(1, rows.ndim))
+            return jnp.where(seen, rows[jnp.maximum(self.count - 1, 0)], 0)
+
+        return jax.tree.map(pick, memory)
 
     @property
     def _real(self) -> Bool[Array, " n"] | None:
         """False on the rows that are padding."""
-        return None if self.size is None else jnp.arange(self.shape[1]) < self.size
+        return None if self.unpadded is None else jnp.arange(self.shape[1]) < self.unpadded
 
 
 def packed(context: T, mask: Bool[Array, " n"] | None) -> T:

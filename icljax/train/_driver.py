@@ -69,7 +69,7 @@ class Driver:
         recipe: Recipe,
         most: int,
         feed: Feed | None,
-        runs: tuple[rolling.Run, ...],
+        runs: tuple[rolling.Repeat, ...],
     ):
         """Compiles up to `most` steps for a state with the shapes of `like`, if they will fit."""
         self.history, self._began, self._norm = History(), time.monotonic(), 0.0
@@ -236,7 +236,7 @@ class Driver:
         return error
 
 
-def _changed(state: State, change: Callable, runs: tuple[rolling.Run, ...]) -> State:
+def _changed(state: State, change: Callable, runs: tuple[rolling.Repeat, ...]) -> State:
     """Rolls or unrolls a state. Layers are rolled only in a run where every weight trains."""
     if not runs:
         return state

@@ -263,7 +263,7 @@ def _sharded(model: PyTree, recipe: Recipe) -> PyTree:
     return spread.send(model, spread.layout(model, recipe.devices, True))
 
 
-def _runs(model: PyTree, recipe: Recipe, trainable: Trainable) -> tuple[rolling.Run, ...]:
+def _runs(model: PyTree, recipe: Recipe, trainable: Trainable) -> tuple[rolling.Repeat, ...]:
     """The runs of like layers to roll into loops.
 
     There are none if the user's loss, optimiser or `trainable` might treat those layers unequally.

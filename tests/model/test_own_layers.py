@@ -30,7 +30,7 @@ class Smoothing(Layer):
         return jax.lax.scan(step, jnp.zeros_like(values[0]), values)[1]
 
     def update(self, tokens, memory, view):
-        return jnp.where(view.count[:, None] > 0, memory[view.count - 1], 0)
+        return view.last(memory)
 
 
 class Window(Layer):
@@ -127,6 +127,29 @@ def test_no_fast_path_takes_a_subclass_for_its_base():
     close(icl.predict(model, prompt).mean, icl.predict(model, prompt, fast=False).mean, 1e-12)
 
 
+def test_the_tools_do_not_take_a_subclass_for_its_base():
+    class Causal(Gated):
+        keys = "causal"
+
+    model = model_of(Block(Causal(R.x, R.x, R.y, R.fit, "softmax", gate=R.x[0])))
+    assert "1 Causal (causal)" in icl.summary(model)
+    assert "gate=x[0]" in icl.summary(model)
+    assert icl.export.dense(model)["blocks.0.attention.0.W_gate"].T.tolist() == [[1, 0, 0, 0]]
+    assert icl.trace(model, helpers.prompt(4)).attention[0].shape == (1, 0, 7, 7)
+
+
+def test_a_number_is_a_constant_map():
+    r = icl.Registers(x=2, y=1, one=1, fit=1)
+    model = icl.Transformer(r, Embedding(2), Block(Smoothing(3, r.fit, 0.0)), r.fit)
+    close(icl.predict(model, helpers.prompt()).mean, 3, 0)
+
+
+def test_a_layer_that_cannot_be_tried_gives_a_warning():
+    layer = careless(lambda *a: latest(*a) * jnp.nan, jnp.sin)
+    with pytest.warns(RuntimeWarning, match="'Careless' is not finite on made-up inputs"):
+        jax.eval_shape(icl.predict, model_of(Block(layer)), helpers.prompt())
+
+
 def test_it_may_stand_in_any_place_of_a_block():
     layer, prompt = Smoothing(R.y, R.fit, jnp.array(0.5)), helpers.prompt(5)
     model = model_of(Block(layer, layer, layer))
@@ -166,7 +189,18 @@ def careless(update, remember, keys="causal"):
 
 
 def latest(tokens, memory, view):
-    return memory[view.count - 1]
+    return view.last(memory)
+
+
+def any_rows_mask(q, k, v, mask):
+    return jnp.broadcast_to(mask.any(0)[None], mask.shape).astype(v.dtype) @ v
+
+
+class Unscaled(Smoothing):
+    """It is finite only for weights above 1, and looks at the last point."""
+
+    def update(self, tokens, memory, view):
+        return jnp.log(self.decay - 1) * memory[-1:].repeat(len(tokens), 0)
 
 
 def by_row(q, k, v, mask):
@@ -178,6 +212,10 @@ def by_row(q, k, v, mask):
     [
         (lambda: careless(latest, lambda v: v - v.mean()), "keys that its mask hides"),
         (lambda: careless(lambda t, m, _: m[-1:].repeat(len(t), 0), jnp.sin), "its mask hides"),
+        (lambda: careless(lambda t, m, v: m[v.count - 1], jnp.sin), "may see no key at all"),
+        (lambda: careless(lambda t, m, v: m[v.position], jnp.sin), "its mask hides"),
+        (lambda: Attention(R.x, R.x, R.y, R.fit, any_rows_mask, "causal"), "'any_rows_mask'"),
+        (lambda: Unscaled(R.y, R.fit, 2.0), "its mask hides"),
         (lambda: careless(lambda *a: latest(*a).cumsum(0), jnp.sin), "depends on its row"),
         (lambda: Attention(R.x, R.x, R.y, R.fit, by_row), "a parameter named positions"),
         (lambda: careless(lambda t, *_: t.read(R.y), jnp.sin), "only the maps that its own"),

@@ -93,7 +93,7 @@ class Attention(Layer, tag="attention"):
     )
     mean: bool = static(default=False)
     stacked: bool = static(default=False)
-    _stretches = ("value", "self_value")
+    _broadcast_fields = ("value", "self_value")
 
     def __post_init__(self) -> None:
         checks.one_of("keys", self.keys, KEYS)
@@ -207,7 +207,7 @@ class Attention(Layer, tag="attention"):
         return callable(self.kind) or super()._has_users_code
 
     def _reads(self) -> tuple[list[Map], list[Map]]:
-        if self._has_users_code or self.keys == "self":
+        if self.keys == "self":
             return super()._reads()
         return [self.query, *filter(None, [self.self_value])], [self.key, self.value]
 
@@ -234,7 +234,7 @@ class Attention(Layer, tag="attention"):
             check_normalizable(self.kernel)
 
     def _label(self) -> tuple[int, str]:
-        return self.heads, name_of(self.kind) if type(self) is Attention else type(self).__name__
+        return self.heads, name_of(self.kind)
 
     def _formula(self) -> str:
         q, k, v = term(self.query), f"{term(self.key)}ᵢ", f"{term(self.value)}ᵢ"

@@ -1,6 +1,7 @@
 """What every layer has in common."""
 
 import dataclasses
+import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Self, TypeAlias
 
@@ -35,7 +36,7 @@ class Layer(Pytree):
     - "causal": a context point sees itself and those before it, and a query sees them all.
     - "self": no token sees another, so there is no memory.
     - "query" or "all": every token sees the query, alone or after the context. Each query then
-      needs a sequence of its own, which is `shared=False`.
+      needs a sequence of its own, which is `shared=False`. Alone, it is the memory's only row.
 
     This layer copies a value from the last point that each token sees.
 
@@ -47,7 +48,7 @@ class Layer(Pytree):
     ...     def remember(self, tokens):
     ...         return tokens.read(self.value)
     ...     def update(self, tokens, memory, view):
-    ...         return jnp.where(view.count[:, None] > 0, memory[view.count - 1], 0)
+    ...         return view.last(memory)
     >>> r = icl.Registers(x=1, y=1, fit=1)
     >>> model = icl.Transformer(r, Embedding(1), [Block(Latest(r.y, r.fit))], r.fit, shared=True)
     >>> print(icl.predict_prefixes(model, icl.Prompt([0, 1, 2], [5, 7, 6], query=[])).mean)
@@ -55,19 +56,33 @@ class Layer(Pytree):
     """
 
     keys = "context"
-    _stretches = tuple[str, ...]()  # the fields in which one column stands for the output's width
+    _broadcast_fields = tuple[str, ...]()  # in these, one column stands for the output's width
 
     if TYPE_CHECKING:  # each subclass declares the field, in the place that suits its constructor
 
         @property
         def output(self) -> Map: ...
 
+    def __init_subclass__(cls, tag: str | None = None) -> None:
+        super().__init_subclass__(tag)
+        if registry.is_ours(cls):
+            return
+        # What one of our layers tells the tools about itself may be untrue of a user's subclass.
+        for name in ("_reads", "_scored_by", "_label", "_formula", "_arrays"):
+            setattr(cls, name, getattr(Layer, name))
+        inherits_ours = cls.attention_weights.__module__.startswith("icljax.")
+        if inherits_ours and vars(cls).keys() & {"remember", "update"}:
+            cls.attention_weights = Layer.attention_weights  # type: ignore[method-assign]
+        for each in dataclasses.fields(cls):  # type: ignore[arg-type]
+            if each.type in (Map, "Map") and each.name != "output":
+                each.metadata = types.MappingProxyType({**each.metadata, "converter": input_map})
+
     def remember(self, tokens: Tokens) -> PyTree:
         """Returns what other tokens need to know of these, such as keys and values, or states.
 
         Row i is the point at position i, and padding may follow the last. So in a memory that sums
-        or scans over the rows, keep the result after each row, for `update` to choose among.
-        `encode` stores the memory.
+        or scans over the rows, keep the result after each row, and let `update` take its own with
+        `view.last`. `encode` stores the memory.
         """
         return None
 
@@ -76,6 +91,7 @@ class Layer(Pytree):
 
         It is called for the context, and again for the queries. A token's update must depend only
         on the token itself, its `view.position`, and the rows of the memory that the view shows it.
+        The columns may come as a tuple of arrays, as ours do. `jnp.hstack` joins those.
         """
         raise NotImplementedError(f"{type(self).__name__} must define update.")
 
@@ -127,12 +143,12 @@ class Layer(Pytree):
         """The maps on which its m × n scores depend, or None if it forms no such matrix."""
         return None if self.keys == "self" else self._reads()[0]
 
-    def _stretched(self) -> Self:
-        """Called once no reference is left. Repeats a map of one column to the output's width."""
+    def _broadcast(self) -> Self:
+        """Repeats a map of one column to the output's width. Call it after resolving references."""
         layer = self.replace()  # checks what the references stood for
         checks.one_of(f"The keys of {type(self).__name__}", layer.keys, KEYS)
         wide = width(output_map(f"{type(self).__name__}.output", getattr(layer, "output", None)))
-        maps = {name: getattr(layer, name) for name in layer._stretches}
+        maps = {name: getattr(layer, name) for name in layer._broadcast_fields}
         narrow = {name: m for name, m in maps.items() if m is not None and width(m) == 1 < wide}
         return layer.replace(**{n: m.repeat(wide) for n, m in narrow.items()}) if narrow else layer
 

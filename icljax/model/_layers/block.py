@@ -15,7 +15,7 @@ from icljax.model._layers.base import Layer
 from icljax.model._maps import Reference, State
 
 Layers: TypeAlias = Layer | Reference | Sequence[Layer | Reference]
-Rows: TypeAlias = dict[str, State]  # the registers of the "context" rows and of the "query" rows
+Sides: TypeAlias = dict[str, State]  # the registers of the two sides, "context" and "query"
 
 
 class Norm(Pytree, tag="norm"):
@@ -91,11 +91,11 @@ class Block(Pytree, tag="block"):
     def _layers(self) -> list[Layer]:
         return [layer for _, layers in self._stages() for layer in layers]
 
-    def _stretched(self) -> "Block":
-        """Called once no reference is left: see `Layer._stretched`."""
+    def _broadcast(self) -> "Block":
+        """Applies `Layer._broadcast` to each layer. Call it after references are resolved."""
         block = self.replace()  # checks what the references stood for
         return jax.tree.map(
-            lambda node: node._stretched() if isinstance(node, Layer) else node,
+            lambda node: node._broadcast() if isinstance(node, Layer) else node,
             block,
             is_leaf=lambda node: isinstance(node, Layer),
         )
@@ -123,7 +123,7 @@ class Loop(Pytree, tag="loop"):
 
 
 Part: TypeAlias = Block | Loop
-Run: TypeAlias = Callable[[Sequence[Part], Rows], Rows]
+RunParts: TypeAlias = Callable[[Sequence[Part], Sides], Sides]
 
 
 class ImplicitLoop(Loop):
@@ -134,6 +134,6 @@ class ImplicitLoop(Loop):
     that is not inside another. Tools that take the loop apart, such as `trace`, see its layers.
     """
 
-    def _differentiable(self, run: Run, rows: Rows, kept: Bool[Array, " n"]) -> Rows:
+    def _differentiable(self, run: RunParts, rows: Sides, kept: Bool[Array, " n"]) -> Sides:
         """The values of `run([self], rows)`, with the derivatives that it should have."""
         raise NotImplementedError

@@ -48,7 +48,7 @@ class Skip(Layer, tag="skip"):
 
     source: Converted[MapLike, Map] = field(converter=input_map)
     output: Converted[Map | Reference, Map] = field(converter=output_map)
-    keys, _stretches = "self", ("source",)
+    keys, _broadcast_fields = "self", ("source",)
 
     def update(self, tokens: Tokens, memory: None, view: View) -> Columns:
         """The source, as it is."""
@@ -86,7 +86,7 @@ class FeedForward(Layer, tag="feed_forward"):
     activation: str | Callable[[Array], Array] = static(default="relu")
     gate: Converted[MapLike | None, Map | None] = field(converter=input_map, default=None)
     bias: Converted[Weight | None, Array | None] = field(converter=_bias, default=None)
-    keys, _stretches = "self", ("hidden", "gate")
+    keys, _broadcast_fields = "self", ("hidden", "gate")
 
     def __post_init__(self) -> None:
         if not callable(self.activation):

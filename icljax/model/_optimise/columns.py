@@ -16,7 +16,7 @@ from icljax._core.numerics import einsum, matmul
 from icljax._core.pytree import static
 from icljax._core.scores import MAX_SCORES, exponentials, inverse_total
 from icljax._core.types import PyTree
-from icljax.model._layers import Attention, Block, FeedForward, Layer, Memory, Rows
+from icljax.model._layers import Attention, Block, FeedForward, Layer, Memory, Sides
 from icljax.model._maps import Fixed, Map, Mixed, Slot, join
 from icljax.model._run import Pass
 from icljax.model._transformer import Transformer, distinct_blocks
@@ -59,9 +59,9 @@ def with_transposes(model: Transformer, copies: list[Array]) -> Transformer:
     return jax.tree.map(attach, model, is_leaf=_has_matrix)
 
 
-def run(rows: Pass, model: Transformer, stream: Rows) -> Array:
+def run(usual: Pass, model: Transformer, stream: Sides) -> Array:
     """The queries' last stream, with one token to a row as usual."""
-    (name,), columns = model.registers.names, _ColumnPass(**vars(rows)).replace(fast=frozenset())
+    (name,), columns = model.registers.names, _ColumnPass(**vars(usual)).replace(fast=frozenset())
     z = jnp.concatenate([stream["context"][name], stream["query"][name]])
     # XLA would fuse a plain transpose with every layer's part of the gradient, and stride them all.
     start = {"tokens": {name: einsum("ij,nj->in", jnp.eye(z.shape[1], dtype=z.dtype), z)}}
@@ -78,8 +78,8 @@ class _ColumnPass(Pass):
     queries_only: bool = static(default=False)  # the last block need not update the context
 
     def run_block(
-        self, block: Block, stream: Rows, active: Collection[str], given: list | None
-    ) -> tuple[Rows, list]:
+        self, block: Block, stream: Sides, active: Collection[str], given: list | None
+    ) -> tuple[Sides, list]:
         ((name, z),), n = stream["tokens"].items(), self.points
         counts = {"context": n, "query": z.shape[1] - n}
         for norm, layers in block._stages():
@@ -109,7 +109,7 @@ def _attend(head: Attention, q: Array, k: Array, v: Array, views: list[View]) ->
         return jnp.hstack([join(out).T for out in outs])
     q, k, v = (a.reshape(head.heads, len(a) // head.heads, a.shape[1]) for a in (q, k, v))
     logits = _times(_copy_transposed(k), k, q)
-    if any(view.size is not None or view.lag is not None for view in views):
+    if any(view.unpadded is not None or view.lag is not None for view in views):
         counts = jnp.concatenate([view.count for view in views])
         logits = jnp.where((jnp.arange(n)[:, None] < counts[None])[None], logits, -jnp.inf)
     scores = exponentials(logits, head.self_weight, axis=1)

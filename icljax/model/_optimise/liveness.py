@@ -1,7 +1,7 @@
-"""The fast path "liveness": leaves out the rows and registers that the result does not need.
+"""The fast path "liveness": leaves out the registers that the result does not need.
 
 A register is live if something that is wanted depends on it. A loop carries from turn to turn only
-the live registers that it writes, and a block skips rows in which it writes none.
+the live registers that it writes, and a block skips a side on which it writes none.
 """
 
 import itertools
@@ -11,12 +11,12 @@ from icljax.model import _loops
 from icljax.model._layers import Block, Part
 from icljax.model._maps import touched
 
-Live = dict[str, frozenset[str]]  # register names, for the "context" rows and the "query" rows
+Live = dict[str, frozenset[str]]  # register names, for the "context" side and the "query" side
 _REMEMBERED = {"self": (), "query": ("query",), "all": ("context", "query")}
 
 
-def remembered_rows(keys: str) -> tuple[str, ...]:
-    """The rows from which a layer with these `keys` makes its memory."""
+def remembered_sides(keys: str) -> tuple[str, ...]:
+    """The sides from which a layer with these `keys` makes its memory."""
     return _REMEMBERED.get(keys, ("context",))
 
 
@@ -33,18 +33,18 @@ def plan(parts: Sequence[Part], wanted: Live, everything: frozenset[str]) -> lis
 
 
 def changing(part: Part, live: Live) -> Live:
-    """The live registers that a part writes. Rows that have none are left out."""
+    """The live registers that a part writes. A side that has none is left out."""
     names = written(_loops.blocks([part]))
-    return {rows: names & live[rows] for rows in live if names & live[rows]}
+    return {side: names & live[side] for side in live if names & live[side]}
 
 
 def _needed(blocks: Sequence[Block], after: Live, everything: frozenset[str]) -> Live:
     """The `after` registers, and all that they depend on through any number of these blocks."""
     live, stages = dict(after), [stage for block in blocks for stage in block._stages()]
-    for (norm, layers), rows in itertools.product(reversed(stages), after):
-        for layer in (layer for layer in layers if touched([layer.output]) & live[rows]):
+    for (norm, layers), side in itertools.product(reversed(stages), after):
+        for layer in (layer for layer in layers if touched([layer.output]) & live[side]):
             own, others = (everything if norm else touched(maps) for maps in layer._reads())
-            live[rows] |= own
-            for source in remembered_rows(layer.keys):
+            live[side] |= own
+            for source in remembered_sides(layer.keys):
                 live[source] |= others
     return live if live == after else _needed(blocks, live, everything)

@@ -18,7 +18,7 @@ LEAST_TURNS, _LONGEST_BODY = 8, 4  # a shorter run compiles quickly, and is fast
 _PREFIX = "blocks.#"  # of the stacked weights' names
 
 
-class Run(NamedTuple):
+class Repeat(NamedTuple):
     """`turns` times through `period` blocks."""
 
     start: int
@@ -26,16 +26,17 @@ class Run(NamedTuple):
     turns: int
 
 
-def runs(model: Transformer) -> tuple[Run, ...]:
+def runs(model: Transformer) -> tuple[Repeat, ...]:
     """Finds the runs of blocks that have the same shapes, and dense matrices of their own."""
     kinds, found, start = [_kind(part) for part in model.blocks], [], 0
-    del kinds[len(kinds) - model.shared :]  # outside a loop, the last block can skip the context
+    if model.shared:  # outside a loop, the last block can skip the context
+        kinds = kinds[:-1]
 
-    def longest(period: int) -> Run:
+    def longest(period: int) -> Repeat:
         body, turns = kinds[start : start + period], 1
         while None not in body and body == kinds[start + turns * period :][:period]:
             turns += 1
-        return Run(start, period, turns if turns >= LEAST_TURNS else 0)
+        return Repeat(start, period, turns if turns >= LEAST_TURNS else 0)
 
     while start < len(kinds):
         run = max(map(longest, range(1, _LONGEST_BODY + 1)), key=lambda run: run.turns)
@@ -44,7 +45,7 @@ def runs(model: Transformer) -> tuple[Run, ...]:
     return tuple(found)
 
 
-def roll(tree: PyTree, runs: tuple[Run, ...]) -> PyTree:
+def roll(tree: PyTree, runs: tuple[Repeat, ...]) -> PyTree:
     """Rolls a model, or whatever in a tree has its shape, such as an optimiser's moments."""
 
     def one(model: Transformer) -> Transformer:
@@ -60,7 +61,7 @@ def roll(tree: PyTree, runs: tuple[Run, ...]) -> PyTree:
     return _each_model(one, tree) if runs else tree
 
 
-def unroll(tree: PyTree, runs: tuple[Run, ...]) -> PyTree:
+def unroll(tree: PyTree, runs: tuple[Repeat, ...]) -> PyTree:
     """The inverse of `roll`."""
 
     def one(model: Transformer) -> Transformer:

@@ -59,7 +59,7 @@ def fitted(model: Transformer, n: int) -> Transformer:
     normed = model.norm or any(norm for block in blocks for norm, _ in block._stages())
     if normed or "position" in written(blocks):
         return model
-    if n < width(model.registers.position) and (wide := _by_position(model, blocks)):
+    if n < width(model.registers.position) and (wide := _per_position_registers(model, blocks)):
         model = _narrowed(model, wide, n)
     blocks = jax.tree.map(_looking_up, model.blocks, is_leaf=lambda node: isinstance(node, Layer))
     return model.replace(blocks=blocks)
@@ -82,23 +82,31 @@ def _narrowed(model: Transformer, wide: frozenset[str], n: int) -> Transformer:
             return node.replace(count=n)
         return Slot(node.name, widths[node.name]) if isinstance(node, Slot) else node
 
-    blocks = jax.tree.map(narrow, model.blocks, is_leaf=lambda node: _is_end(node, size))
+    blocks = jax.tree.map(narrow, model.blocks, is_leaf=lambda node: _is_leaf_map(node, size))
     return model.replace(registers=Registers(**widths), blocks=blocks)
 
 
-def _by_position(model: Transformer, blocks: list[Block]) -> frozenset[str]:
+def _per_position_registers(model: Transformer, blocks: list[Block]) -> frozenset[str]:
     """The registers that can be narrowed, because they hold runs with a column for each position.
 
     There are none unless every layer treats the columns of a run alike, and leaves 0 in a column
     that no point uses. A run may be summed into an ordinary column only by an output.
-    """
-    size, links = width(model.registers.position), [link for b in blocks for link in _links(b)]
 
-    def ends(maps: PyTree, kind: type) -> list:
-        found = jax.tree.leaves(maps, is_leaf=lambda node: _is_end(node, size))
+    For example, `position` is one run. A head that copies `position.tile(2)` into `w` makes `w` two
+    runs, and so both can be narrowed. A layer that reads `w[::-1]` would move a point's column to
+    where no point is, and then nothing can be.
+    """
+    size, pairs = (
+        width(model.registers.position),
+        [pair for b in blocks for pair in _paired_maps(b)],
+    )
+
+    def leaf_maps(maps: PyTree, kind: type) -> list:
+        found = jax.tree.leaves(maps, is_leaf=lambda node: _is_leaf_map(node, size))
         return [node for node in found if isinstance(node, kind)]
 
     def aligned(map_: Map, groups: int = 1) -> bool:
+        """Whether each of the map's `groups` is whole runs, with their columns in order."""
         if width(map_) % (groups * size):
             return False
         if isinstance(map_, Scaled):
@@ -106,29 +114,34 @@ def _by_position(model: Transformer, blocks: list[Block]) -> frozenset[str]:
             return len(shape) != 1 and aligned(map_.inner, *shape[:1])
         if isinstance(map_, Fixed | Sum | Concat | Tiled):
             return all(map(aligned, map_._parts()))
-        return _is_end(map_, size) and bool(touched([map_]) & wide) == isinstance(map_, Slot)
+        return _is_leaf_map(map_, size) and bool(touched([map_]) & wide) == isinstance(map_, Slot)
 
+    # Whatever is written from such a register is one too.
     wide, before = frozenset(["position"]), frozenset[str]()
     while wide != before:
         before = wide
-        wide |= touched(ends([output for reads, output, _ in links if touched(reads) & wide], Slot))
+        wide |= touched(
+            leaf_maps([output for reads, output, _ in pairs if touched(reads) & wide], Slot)
+        )
 
-    for reads, output, groups in links:
+    for reads, output, groups in pairs:
         maps = [*reads, *filter(None, [output])]
-        if (touched(maps) & wide or ends(maps, Repeated)) and (
-            groups is None or ends(reads, Repeated) or not all(aligned(m, groups) for m in maps)
+        if (touched(maps) & wide or leaf_maps(maps, Repeated)) and (
+            groups is None
+            or leaf_maps(reads, Repeated)
+            or not all(aligned(m, groups) for m in maps)
         ):
             return frozenset()
     outside = touched([model.readout]) | model.embedding._features() - {"position"}
     return frozenset() if wide & outside else wide
 
 
-def _is_end(node: PyTree, size: int) -> bool:
+def _is_leaf_map(node: PyTree, size: int) -> bool:
     """Whether a map is a register, or repeats each of its columns into a whole run."""
     return isinstance(node, Slot) or (isinstance(node, Repeated) and node.count == size)
 
 
-def _links(block: Block) -> Iterator[tuple[list[Map], Map | None, int | None]]:
+def _paired_maps(block: Block) -> Iterator[tuple[list[Map], Map | None, int | None]]:
     """The groups of maps whose columns are paired off, such as a head's values and its output.
 
     Each is the maps that are read, the map that is written if there is one, and the number of heads

@@ -15,10 +15,6 @@ from icljax.model._registers import Registers
 from icljax.model._tokens import Tokens
 
 
-class UnknownMap(ValueError):
-    """A layer has read a map that the other tools do not know it reads."""
-
-
 class SeparateRegisters(Tokens):
     stream: State  # type: ignore[assignment]
 
@@ -34,7 +30,7 @@ class SeparateRegisters(Tokens):
 
     def _groups(self, map_: Map) -> Columns:
         if not isinstance(map_, Map) or not touched([map_]) <= self.stream.keys():
-            raise UnknownMap(
+            raise ValueError(
                 "A layer can read only the maps that its own fields hold, other than its output. "
                 "Give it a field for this one, holding an expression in the registers such as r.x."
             )

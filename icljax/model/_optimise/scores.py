@@ -1,9 +1,9 @@
 """The fast path "scores": forms a matrix of attention scores once, and uses it many times.
 
 A solver multiplies by the same kernel matrix in every layer. So a head whose scores no turn of its
-loop can change is replaced by a `Formed` head, which holds them ready. Heads outside loops share
-those matrices too. The matrix's gradient is then one product after the loop, in place of a sum of
-n × n terms over the turns.
+loop can change is replaced by a `CachedAttention`, which holds them ready. Heads outside loops
+share those matrices too. The matrix's gradient is then one product after the loop, in place of a
+sum of n × n terms over the turns.
 """
 
 import functools
@@ -21,35 +21,35 @@ from icljax._core.pytree import static
 from icljax._core.scores import MAX_SCORES, Columns, Scores, combine, form, inverse_denominator
 from icljax._core.types import PyTree
 from icljax.model import _loops
-from icljax.model._layers import Attention, Block, Layer, Loop, Memory, Part, Rows
+from icljax.model._layers import Attention, Block, Layer, Loop, Memory, Part, Sides
 from icljax.model._maps import read, regroup, touched
 from icljax.model._optimise.liveness import written
 from icljax.model._tokens import Tokens
 from icljax.model._view import View
 
 Place: TypeAlias = tuple[int, ...]  # a block's index in each loop around it, and then the head's
-Site: TypeAlias = tuple[Place, str]  # a head, and the rows that attend
+Site: TypeAlias = tuple[Place, str]  # a head, and the side that attends
 
 
-class Ready(NamedTuple):
-    """A head's scores for the context's rows, or for the queries'.
+class CachedScores(NamedTuple):
+    """A head's scores for one side: the context's tokens, or the queries.
 
     Attributes:
         matrix, unit: As in `Scores`.
         inverse: 1/D for each row, or None where D is 1.
-        probes: Zeros that are added to the products, so that a derivative can be fed in there.
+        inlets: Zeros that are added to the products, so that a derivative can be fed in there.
     """
 
     matrix: Array
     unit: Array | None
     inverse: Array | None
-    probes: PyTree = None
+    inlets: PyTree = None
 
 
-class Formed(Attention):
-    """A head with scores that are ready for some rows. For other rows it forms them as usual."""
+class CachedAttention(Attention):
+    """A head with scores that are ready for some sides. For another side it forms them as usual."""
 
-    ready: dict[str, Ready] = None  # type: ignore[assignment]
+    ready: dict[str, CachedScores] = None  # type: ignore[assignment]
     widths: tuple[int, ...] = static(default=())  # of the values' groups of columns
 
     def remember(self, tokens: Tokens) -> Memory:
@@ -57,11 +57,11 @@ class Formed(Attention):
         return Memory(k, regroup(values, self.widths))
 
     def update(self, tokens: Tokens, memory: Memory, view: View) -> Columns:
-        if view.rows not in self.ready:
+        if view.side not in self.ready:
             return super().update(tokens, memory, view)
-        matrix, unit, inverse, probes = self.ready[view.rows]
+        matrix, unit, inverse, inlets = self.ready[view.side]
         products = tuple(matmul(matrix, columns) for columns in memory.values)
-        products = products if probes is None else tuple(map(_plus_zeros, products, probes))
+        products = products if inlets is None else tuple(map(_plus_zeros, products, inlets))
         return combine(products, self._own(tokens, memory), unit, inverse)
 
 
@@ -72,68 +72,72 @@ class Cache:
         self._real = real  # false on the context's padding
         self._entries: dict[Hashable, tuple[Scores, list]] = {}
 
-    def get(self, head: Attention, stream: Rows, rows: str) -> Ready | None:
+    def get(self, head: Attention, stream: Sides, side: str) -> CachedScores | None:
         """Returns None if the matrix is too large to keep, or would be in bfloat16."""
-        q, k = read(head.query, stream[rows]), read(head.key, stream[head.keys])
+        q, k = read(head.query, stream[side]), read(head.key, stream[head.keys])
         if len(q) * len(k) > MAX_SCORES or q.dtype == jnp.bfloat16:
             return None
         mask = None if self._real is None or head.keys == "query" else self._real[None]
         arrays, structure = jax.tree.flatten((head.query, head.key, head.kernel))
-        arrays += [stream[rows][name] for name in sorted(touched([head.query]))]
+        arrays += [stream[side][name] for name in sorted(touched([head.query]))]
         arrays += [stream[head.keys][name] for name in sorted(touched([head.key]))]
         shifted = head.kind == "softmax" and head.self_weight is None
-        key = (rows, head.keys, structure, shifted, *map(id, arrays))
+        key = (side, head.keys, structure, shifted, *map(id, arrays))
         if key not in self._entries:  # holding the arrays keeps their ids from being reused
             self._entries[key] = form(head._rule(), q, k, mask), arrays
         scores = self._entries[key][0]
-        return Ready(*scores, inverse_denominator(head._rule(), scores, mask))
+        return CachedScores(*scores, inverse_denominator(head._rule(), scores, mask))
 
 
-def in_block(block: Block, stream: Rows, active: Collection[str], cache: Cache) -> Block:
-    """The block, with its heads' scores for the `active` rows taken from the cache."""
+def in_block(block: Block, stream: Sides, active: Collection[str], cache: Cache) -> Block:
+    """The block, with its heads' scores for the `active` sides taken from the cache."""
     for index, head in _candidates(block):
-        ready = {rows: found for rows in active if (found := cache.get(head, stream, rows))}
-        block = _with_formed(block, (index,), ready, head.value._widths())
+        ready = {side: found for side in active if (found := cache.get(head, stream, side))}
+        block = _with_cached(block, (index,), ready, head.value._widths())
     return block
 
 
-def is_formed(part: Part) -> bool:
+def is_cached(part: Part) -> bool:
     """Whether any head in it has its scores ready."""
-    nodes = jax.tree.leaves(part, is_leaf=lambda node: isinstance(node, Formed))
-    return any(isinstance(node, Formed) for node in nodes)
+    nodes = jax.tree.leaves(part, is_leaf=lambda node: isinstance(node, CachedAttention))
+    return any(isinstance(node, CachedAttention) for node in nodes)
 
 
 def in_loop(
-    scan: Callable[..., tuple[Rows, PyTree]],
+    scan: Callable[..., tuple[Sides, PyTree]],
     loop: Loop,
-    stream: Rows,
+    stream: Sides,
     active: Collection[str],
     cache: Cache,
-    others: PyTree,
+    pass_: PyTree,
     record: Callable | None,
-) -> tuple[Rows, PyTree]:
-    """`scan(loop, stream, others, record)`, with the scores that no turn changes formed first."""
-    matrices, scales, shapes, widths = {}, {}, {}, {}
-    for place, head, turns in _unchanging(loop, written(_loops.blocks([loop]))):
-        for rows in active:
-            if (found := cache.get(head, stream, rows)) is not None:
-                matrices[place, rows] = found.matrix
-                scales[place, rows] = found._replace(matrix=None)  # type: ignore[arg-type]
-                widths[place] = head.value._widths()
-                shapes[place, rows] = [(*turns, len(found.matrix), w) for w in widths[place]]
+) -> tuple[Sides, PyTree]:
+    """`scan(loop, stream, pass_, record)`, with the scores that no turn changes formed first.
 
-    def run(matrices: dict, operands: tuple, probes: dict, record: Callable | None) -> tuple:
-        loop, scales, *rest = operands
+    The matrices are kept apart from everything else, because they have a derivative rule of their
+    own. `run` puts them back into the loop's heads.
+    """
+    matrices, denominators, shapes, widths = {}, {}, {}, {}
+    for place, head, turns in _unchanging(loop, written(_loops.blocks([loop]))):
+        for side in active:
+            if (found := cache.get(head, stream, side)) is not None:
+                matrices[place, side] = found.matrix
+                denominators[place, side] = found._replace(matrix=None)  # type: ignore[arg-type]
+                widths[place] = head.value._widths()
+                shapes[place, side] = [(*turns, len(found.matrix), w) for w in widths[place]]
+
+    def run(matrices: dict, operands: tuple, inlets: dict, record: Callable | None) -> tuple:
+        loop, denominators, *rest = operands
         for place in widths:
             ready = {
-                site[1]: scales[site]._replace(matrix=matrix, probes=_per_turn(site, probes))
+                site[1]: denominators[site]._replace(matrix=matrix, inlets=_per_turn(site, inlets))
                 for site, matrix in matrices.items()
                 if site[0] == place
             }
-            loop = _with_formed(loop, place, ready, widths[place])
+            loop = _with_cached(loop, place, ready, widths[place])
         return scan(loop, *rest, record)
 
-    operands = loop, scales, stream, others
+    operands = loop, denominators, stream, pass_
     if record or not matrices:
         return run(matrices, operands, {}, record)
     return _with_one_product_for_each_matrix(run, shapes)(matrices, operands), None
@@ -178,35 +182,35 @@ def _is_fixed(head: Layer, changing: frozenset[str]) -> bool:
     return not per_turn and not touched([head.query, head.key]) & changing
 
 
-def _with_formed(part: PyTree, place: Place, ready: dict, widths: tuple[int, ...]) -> PyTree:
+def _with_cached(part: PyTree, place: Place, ready: dict, widths: tuple[int, ...]) -> PyTree:
     """A block or a loop, in which the head at `place` has these scores."""
     if not place:
-        return Formed(**vars(part), ready=ready, widths=widths) if ready else part
+        return CachedAttention(**vars(part), ready=ready, widths=widths) if ready else part
     name = "block" if isinstance(part, Loop) else "attention"
     inner = getattr(part, name)
     if not isinstance(inner, tuple):
-        return part.replace(block=_with_formed(inner, place[1:], ready, widths))
-    changed = _with_formed(inner[place[0]], place[1:], ready, widths)
+        return part.replace(block=_with_cached(inner, place[1:], ready, widths))
+    changed = _with_cached(inner[place[0]], place[1:], ready, widths)
     return part.replace(**{name: (*inner[: place[0]], changed, *inner[place[0] + 1 :])})
 
 
-def _per_turn(site: Site, probes: dict[Site, list[Array]]) -> _loops.Stack | None:
-    return _loops.Stack(str(site), len(site[0]) - 1, probes[site]) if probes else None
+def _per_turn(site: Site, inlets: dict[Site, list[Array]]) -> _loops.Stack | None:
+    return _loops.Stack(str(site), len(site[0]) - 1, inlets[site]) if inlets else None
 
 
 def _with_one_product_for_each_matrix(run: Callable, shapes: dict[Site, list]) -> Callable:
     """Differentiates a loop without touching an n × n tangent in each turn.
 
     Turn t computes K·vₜ, so a change dK enters it as dK·vₜ. The rule records every vₜ, forms those
-    changes in one product, and feeds them in through the probes. When JAX transposes it for reverse
+    changes in one product, and feeds them in through the inlets. When JAX transposes it for reverse
     mode, each turn's cotangent is kept, and K's is one product at the end.
     """
 
     @jax.custom_jvp
-    def function(matrices: dict, operands: tuple) -> Rows:
+    def function(matrices: dict, operands: tuple) -> Sides:
         return run(matrices, operands, {}, None)[0]
 
-    def rule(primals: tuple, tangents: tuple) -> tuple[Rows, Rows]:
+    def rule(primals: tuple, tangents: tuple) -> tuple[Sides, Sides]:
         matrices, operands = primals
         leaves, structure = jax.tree.flatten(operands)
         changes = {
@@ -215,32 +219,34 @@ def _with_one_product_for_each_matrix(run: Callable, shapes: dict[Site, list]) -
             if not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
         }
 
-        def probed(probes: dict, changed: dict) -> tuple[Rows, dict]:
+        def with_inlets(inlets: dict, changed: dict) -> tuple[Sides, dict]:
             merged = [changed.get(i, leaf) for i, leaf in enumerate(leaves)]
             operands = jax.tree.unflatten(structure, merged)
-            out, memories = run(matrices, operands, probes, _values)
-            return out, {site: functools.reduce(_item, site[0], memories) for site in probes}
+            out, memories = run(matrices, operands, inlets, _values)
+            return out, {site: functools.reduce(_item, site[0], memories) for site in inlets}
 
         zeros = {k: [jnp.zeros_like(m, shape=s) for s in shapes[k]] for k, m in matrices.items()}
         out, linear, values = jax.linearize(
-            probed, zeros, {i: leaves[i] for i in changes}, has_aux=True
+            with_inlets, zeros, {i: leaves[i] for i in changes}, has_aux=True
         )
-        probes = {
+        inlets = {
             site: zeros[site]
             if isinstance(tangent, SymbolicZero) or values[site] is None
             else [einsum("...jw,ij->...iw", v, tangent) for v in values[site]]
             for site, tangent in tangents[0].items()
         }
-        return out, linear(probes, changes)
+        return out, linear(inlets, changes)
 
     function.defjvp(rule, symbolic_zeros=True)
     return function
 
 
-def _values(block: Block, stream: Rows, memories: list) -> list[Columns | None]:
-    """What each formed head's matrix multiplied."""
+def _values(block: Block, stream: Sides, memories: list) -> list[Columns | None]:
+    """What each cached head's matrix multiplied."""
     pairs = zip(block._layers(), memories, strict=True)
-    return [memory.values if isinstance(layer, Formed) else None for layer, memory in pairs]
+    return [
+        memory.values if isinstance(layer, CachedAttention) else None for layer, memory in pairs
+    ]
 
 
 def _item(records: PyTree, index: int) -> PyTree:

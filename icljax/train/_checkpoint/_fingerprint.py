@@ -43,7 +43,7 @@ def fingerprint(
     state: State,
     recipe: Recipe,
     steps: int | None,
-    runs: tuple[rolling.Run, ...],
+    runs: tuple[rolling.Repeat, ...],
     fresh: bool,
 ) -> dict:
     """`steps` is None unless the optimiser is the default. `fresh` batches never repeat."""
@@ -204,7 +204,7 @@ def _made_up(like: Array) -> Array:
     return values.astype(like.dtype)
 
 
-def _updates(recipe: Recipe, params: PyTree, runs: tuple[rolling.Run, ...]) -> Array:
+def _updates(recipe: Recipe, params: PyTree, runs: tuple[rolling.Repeat, ...]) -> Array:
     """Summaries of three updates to a tiny copy of the weights, from each step in `_COUNTS`."""
 
     def pattern(phase: int) -> PyTree:
