@@ -1,3 +1,1 @@
-"""Least squares and ridge regression as weights. Importing a solver registers its name."""
-
-from icljax.construct._linear import _descent, _newton
+"""Least squares and ridge regression as weights."""

@@ -1,3 +1,1 @@
-"""Local polynomial regression as weights. Importing a solver registers its name."""
-
-from icljax.construct._local import _descent, _whitening
+"""Local polynomial regression as weights."""
