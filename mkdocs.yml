@@ -31,7 +31,6 @@ plugins:
               warn_missing_types: false
               warn_unknown_params: false
               returns_multiple_items: false  # a Returns section is one piece of prose
-              returns_named_value: false
             docstring_section_style: list
             filters: public
             inherited_members: true
