@@ -17,7 +17,7 @@ def test_plain_meanings_are_converted():
     ("change", "message"),
     [
         ({"y": np.ones(4)}, r"y has shape \(4,\), but x has shape \(3, 2\)"),
-        ({"y": np.ones((3, 3))}, r"y has shape \(3, 3\)"),
+        ({"y": np.ones((2, 3))}, r"y has shape \(2, 3\)"),
         ({"query": np.ones((2, 3))}, r"query has shape \(2, 3\).*\(m, 2\)"),
         ({"query": np.ones(4)}, "query has shape"),
         ({"mask": [True]}, "mask has shape"),
@@ -87,3 +87,37 @@ def test_large_integers_do_not_wrap_around():
 def test_float64_warns_of_nanoseconds(x64):
     with pytest.warns(RuntimeWarning, match="float64 blurs"):
         icl.Prompt(10**18 + np.arange(500), np.ones(500), [0])
+
+
+def test_a_label_is_a_vector_only_if_it_has_two_numbers_or_more():
+    assert icl.Prompt([0, 1], [[1], [2]], [0]).y.shape == (2,)
+    prompt = icl.Prompt([0, 1], [[1, 2, 3], [4, 5, 6]], [0], mask=[True, False])
+    assert (prompt.y.shape, prompt.outputs, prompt.size) == ((2, 3), 3, 1)
+    assert icl.Task(prompt, [[1, 2, 3]]).target.shape == (1, 3)
+    with pytest.raises(ValueError, match=r"must be \(1, 3\)"):
+        icl.Task(prompt, [1])
+    with pytest.raises(ValueError, match=r"must be \(1,\)"):
+        icl.Task(icl.Prompt([0, 1], [1, 2], [0]), [[1, 2]])
+
+
+def test_a_sequence_takes_its_next_input_in_either_way():
+    for prompt in icl.Prompt.sequence([5, 6], [1, 2, 3]), icl.Prompt.sequence([5, 6], [1, 2], [3]):
+        assert (prompt.x.tolist(), prompt.query.tolist()) == ([[1], [2]], [[3]])
+    with pytest.raises(ValueError, match="y has shape"):
+        icl.Prompt.sequence([5, 6], [1, 2, 3, 4])
+    batch = jax.vmap(icl.Task.sequence)(np.zeros((4, 7, 2)))
+    assert (batch.prompt.x.shape, batch.target.shape) == ((4, 6, 0), (4, 1, 2))
+
+
+def test_the_target_of_a_padded_sequence_is_its_last_real_step():
+    task = icl.Task.sequence([1, np.nan, 2, 3, np.nan], mask=[1, 0, 1, 1, 0])
+    assert (task.prompt.y[task.prompt.mask].tolist(), task.target.tolist()) == ([1, 2], [3])
+
+
+def test_a_gap_or_a_blurred_value_in_a_sequence_is_named():
+    with pytest.raises(ValueError, match="y is nan at step 1"):
+        icl.Prompt.sequence([1, np.nan, 2])
+    with pytest.raises(ValueError, match=r"x is .*inf.* at step 0"):
+        icl.Prompt.sequence([1, 2], [np.inf, 0, 1])
+    with pytest.warns(RuntimeWarning, match="blurs the values of x"):
+        icl.Prompt.sequence([1, 2, 3], 1.7e9 + np.arange(4))

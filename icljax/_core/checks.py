@@ -121,6 +121,14 @@ def column(name: str, value: object, shape: tuple[int, ...], reason: str) -> Arr
     return array.reshape(shape)
 
 
+def labels(name: str, value: object, shape: tuple[int, ...], reason: str) -> Array:
+    """As `column`, but there may also be a vector of two or more numbers for each point."""
+    array = real(name, value)
+    if array.ndim > len(shape) and array.shape[:-1] == shape and array.shape[-1] > 1:
+        return array
+    return column(name, array, shape, reason)
+
+
 def boolean(name: str, value: object) -> Array:
     """Converts a mask of booleans, or of zeros and ones."""
     array, concrete = real(name, value), known(value)

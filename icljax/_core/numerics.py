@@ -101,3 +101,8 @@ def gram_schmidt(rows: Array) -> tuple[Array, Array]:
 def random_frame(key: PRNGKeyArray, dim: int, rank: int, dtype: DTypeLike) -> Array:
     """Uniformly random orthonormal columns. The second pass mends the first one's rounding."""
     return gram_schmidt(gram_schmidt(jax.random.normal(key, (dim, rank), dtype).T)[0])[0].T
+
+
+def where_rows(flags: Array, values: Array, other: Array | float) -> Array:
+    """`jnp.where`, with flags that line up with the first axes of the values and not the last."""
+    return jnp.where(jnp.expand_dims(flags, range(flags.ndim, values.ndim)), values, other)

@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
+
 from icljax._core import checks, text
 from icljax._core.types import Context, PyTree
 from icljax.analysis import Estimate
@@ -12,6 +14,8 @@ from icljax.priors import PriorLike
 
 class Table(list):
     """Rows for `pandas.DataFrame`: one for each prior, context length, model and metric.
+
+    Scores by position have a row for each position too.
 
     `difference` is the mean minus the baseline's, and `difference_stderr` is paired over their
     shared tasks. Both are None where the baseline lacks the metric.
@@ -62,15 +66,22 @@ def table(
         for name, estimates in found.items():
             for metric, estimate in estimates.items():
                 row = {"prior": prior_name, "context": context, "model": name, "metric": metric}
-                rows.append(row | _numbers(estimate, found[baseline].get(metric)))
+                rows += (row | each for each in _numbers(estimate, found[baseline].get(metric)))
     return rows
 
 
-def _numbers(estimate: Estimate, baseline: Estimate | None) -> dict[str, float | None]:
+def _numbers(estimate: Estimate, baseline: Estimate | None) -> list[dict[str, float | None]]:
+    """One entry, or one for each position."""
     gap = None if baseline is None else estimate - baseline
-    return {
-        "mean": float(estimate.mean),
-        "stderr": float(estimate.stderr),
-        "difference": None if gap is None else float(gap.mean),
-        "difference_stderr": None if gap is None else float(gap.stderr),
-    }
+    found = (
+        estimate.mean,
+        estimate.stderr,
+        *((None, None) if gap is None else (gap.mean, gap.stderr)),
+    )
+    columns = [None if a is None else np.atleast_1d(a) for a in found]
+    names = "mean", "stderr", "difference", "difference_stderr"
+    return [
+        ({"position": i} if estimate.mean.ndim else {})
+        | {n: None if a is None else float(a[i]) for n, a in zip(names, columns, strict=True)}
+        for i in range(estimate.mean.size)
+    ]

@@ -18,8 +18,9 @@ from icljax._evaluate._checks import check
 from icljax._evaluate._map import Plan, map_tasks, together
 from icljax._evaluate.losses import Loss
 from icljax.analysis import Estimate, Estimator
-from icljax.model import Transformer, as_pytree, function_of, predict
+from icljax.model import Transformer, as_pytree, function_of, predict, predict_along
 from icljax.priors import Prior, PriorLike, as_prior, draw, is_built_in
+from icljax.prompt import along
 
 _Metrics: TypeAlias = Sequence[str] | Mapping[str, Loss]
 
@@ -37,6 +38,7 @@ def evaluate(
     *,
     metrics: _Metrics | None = None,
     contexts: Sequence[Context] | None = None,
+    by_position: bool = False,
     baseline: str | None = None,
     devices: Sequence[jax.Device] | None = None,
     shard: bool = False,
@@ -54,12 +56,17 @@ def evaluate(
         context: A length, or the tuple (shortest, longest). A range pads each prompt with zeros.
             It is refused if that changes the answer of a function of yours, or if the prior's
             points come in an order.
-        queries: How many in each task.
+        queries: How many in each task. A sequence has just one.
         metrics: Names of `pretrain`'s losses, or a dict whose values may also be functions of
             (model, task). The default is those of "squared_error", "risk", "log_loss" and "crps"
             that apply. For classes it is "log_loss", "brier", "accuracy" and "calibration_error",
-            which is that of `analysis.reliability` over all the tasks together.
+            which is that of `analysis.reliability` over all the tasks together. With
+            vector labels, each score is the mean over the outputs.
         contexts: Context lengths to score one by one, in the place of `context`.
+        by_position: Score the prediction of each point from those before it, and then of the first
+            query. Each estimate then holds `context` + 1 numbers, of which number i is for a
+            context of i points, and a table gains the column "position". A causal model takes one
+            pass.
         baseline: The name of the model that the others are paired with. The default is the first.
         devices: Those that share the tasks, which are the same on any. With several processes, all
             must make the call. The default is wherever the model is.
@@ -96,12 +103,18 @@ def evaluate(
         if not callable(metric):
             checks.one_of("A metric", metric, (*losses.NAMES, *losses.ONLY_METRICS))
 
+    if by_position and any(map(callable, named.values())):
+        raise ValueError(
+            "by_position takes only named metrics. In one of your own, use predict_prefixes."
+        )
+
     def score(model: PyTree, prior: PriorLike, context: Context, where: str = "") -> dict:
         drawn = as_prior(prior), tasks, sizes.context(context), queries
         found = _checked_scores(
-            key, model, drawn, None if metrics is None else named, chosen, shard
+            key, model, drawn, None if metrics is None else named, chosen, shard, by_position
         )
         ok = checks.known(found["ok"].values) if "ok" in found else None
+        ok = ok[1:] if by_position and ok is not None and len(ok) > 1 else ok  # the first is empty
         if ok is not None and np.mean(1 - ok) > _flagged_by_chance(model, tasks):
             warnings.warn(
                 f"{1 - ok.mean():.2%} of the predictions{where} were not ok, and are included in "
@@ -125,6 +138,7 @@ def _checked_scores(
     metrics: Mapping[str, Loss] | None,
     devices: tuple[jax.Device, ...],
     shard: bool,
+    by_position: bool,
 ) -> dict[str, Estimate]:
     """Places the model on its devices, checks that the job is sound and will fit, and runs it."""
     (prior, tasks, context, queries), named = drawn, metrics or {}
@@ -137,7 +151,7 @@ def _checked_scores(
         if len(devices) > 1 or devices != hardware.devices_of(model, key, prior):
             model = spread.send(model, spread.layout(model, devices, shard))
     plan = Plan(devices, shard, together(context[1] + queries), direct and not traced)
-    arguments = key, model, *drawn, tuple(named.items()), metrics is None, plan
+    arguments = key, model, *drawn, tuple(named.items()), metrics is None, plan, by_position
     program = scores.trace(*arguments)
     if not (traced := traced or hardware.any_traced(program.jaxpr.consts)):
         job = f"Scoring tasks={tasks} with context={context[1]} and queries={queries}"
@@ -156,7 +170,7 @@ def _flagged_by_chance(model: PyTree, tasks: int) -> float:
 
 def scorer() -> jax.stages.Wrapped:
     """Jits `_scores` anew, since a user's function may read variables that have since changed."""
-    return jax.jit(functools.partial(_scores), static_argnums=(3, 4, 5, 6, 7, 8))
+    return jax.jit(functools.partial(_scores), static_argnums=(3, 4, 5, 6, 7, 8, 9))
 
 
 def _scores(
@@ -169,21 +183,29 @@ def _scores(
     metrics: tuple[tuple[str, Loss], ...],
     defaults: bool,
     plan: Plan,
+    by_position: bool = False,
 ) -> dict[str, Estimate]:
     def one(model: PyTree, index: Array, fixed: tuple) -> dict[str, Array]:
         key, prior = fixed
         task_key = jax.random.fold_in(jax.random.fold_in(key, _STREAM), index)
-        task = draw(task_key, prior, context, queries)
+        task = draw(task_key, prior, context, queries, truths=by_position)
         found = {name: jnp.mean(f(function_of(model), task)) for name, f in metrics if callable(f)}
         named = {name: metric for name, metric in metrics if isinstance(metric, str)}
         if not named and not defaults:
             return found
         losses.check_task(task)
-        out = predict(model, task.prompt)
+        if by_position and task.prompt.mask is not None:
+            raise ValueError(
+                "by_position needs tasks of one length, with no mask. Give context as one number: "
+                "every shorter length is among the positions."
+            )
+        out = predict_along(model, task) if by_position else predict(model, task.prompt)
+        task, score = (along(task), losses.by_position) if by_position else (task, losses.of_task)
         if defaults:
             named |= {name: name for name in losses.applicable(out, task)}
-        found |= {name: losses.of_task(m, out, task, prior) for name, m in named.items()}
-        return found | {"ok": 1 - jnp.mean(~out.ok, dtype=out.mean.dtype)}
+        found |= {name: score(m, out, task, prior) for name, m in named.items()}
+        axes = range(by_position, out.ok.ndim)
+        return found | {"ok": 1 - jnp.mean(~out.ok, axes, dtype=out.mean.dtype)}
 
     values = map_tasks(one, model, jnp.arange(tasks), (threefry(key), prior), plan)
     return {name: losses.estimate(dict(metrics).get(name, name), a) for name, a in values.items()}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias, cast
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -17,9 +18,9 @@ from icljax.distributions import (
     Point,
     Prediction,
 )
-from icljax.model import Transformer, bind, is_causal, predict, predict_prefixes
+from icljax.model import Transformer, bind, is_causal, predict, predict_along, predict_prefixes
 from icljax.priors import ClassPrior, FunctionPrior, Prior
-from icljax.prompt import Prompt, Task, keep
+from icljax.prompt import Task, along, keep
 
 # One of `NAMES`, or a function of (model, task).
 Loss: TypeAlias = str | Callable[[PyTree, PyTree], Array]
@@ -48,7 +49,7 @@ def default(model: Transformer) -> str:
 def applicable(out: Prediction, task: Task) -> list[str]:
     """The scores that `evaluate` gives by default."""
     if isinstance(out, Categorical):
-        return ["log_loss", *_OF_CLASSES]
+        return ["log_loss", *["risk"] * _has_probabilities(task), *_OF_CLASSES]
     more = [n for n in ("log_loss", "crps") if hasattr(_marginal(out), _METHODS.get(n, "log_prob"))]
     return ["squared_error", *["risk"] * (task.truth is not None), *more]
 
@@ -56,9 +57,39 @@ def applicable(out: Prediction, task: Task) -> list[str]:
 def of_task(name: str, out: Prediction, task: Task, prior: Prior) -> Array:
     """One task's mean score, or for the calibration error its gap in each bin of confidence."""
     if name == "calibration_error":
-        _check_kind(name, out, prior)
+        _check_kind(name, out, task, prior)
         return analysis.calibration_gaps(cast(Categorical, out), task.target)
     return score(name, out, task, prior).mean()
+
+
+def by_position(
+    name: str, out: Prediction, steps: Task, prior: Prior, exact: Prediction | None = None
+) -> Array:
+    """The score at each position, given `steps = along(task)` and the predictions of its points."""
+    if name == "calibration_error":
+
+        def gaps(logits: Array, label: Array) -> Array:
+            return of_task(name, Categorical(logits[None]), Task(one, label[None]), prior)
+
+        _check_kind(name, out, steps, prior)
+        one = steps.prompt.replace(query=steps.prompt.x[:1])
+        return jax.vmap(gaps)(cast(Categorical, out).logits, steps.target)
+    if name == "risk" and steps.truth is None:
+        raise ValueError(
+            "'risk' needs noise-free values at every position. Give them to Task.sequence as "
+            "truth, or to Task as truth and context_truth."
+        )
+    if exact is None and name in OF_POSTERIORS:
+        exact = predict_prefixes(prior.posterior, steps.prompt)
+    return _over_outputs(score(name, out, steps, prior, exact))
+
+
+def _over_outputs(scores: Array) -> Array:
+    return scores.reshape(len(scores), -1).mean(axis=1)
+
+
+def _has_probabilities(task: Task) -> bool:
+    return task.truth is not None and task.truth.ndim > task.target.ndim
 
 
 def estimate(metric: Loss, values: Array) -> analysis.Estimate:
@@ -68,14 +99,17 @@ def estimate(metric: Loss, values: Array) -> analysis.Estimate:
     contributes its own gaps, with the signs of the pooled ones.
     """
     if metric == "calibration_error":
-        values = jnp.sum(values * jnp.sign(values.mean(axis=0, keepdims=True)), axis=1)
-    return analysis.Estimate(values)
+        values = jnp.sum(values * jnp.sign(values.mean(axis=0, keepdims=True)), axis=-1)
+    return analysis.Estimate(values.T)
 
 
-def score(name: str, out: Any, task: Task, prior: Prior) -> Array:  # noqa: ANN401
-    """One number per query. `out` is any prediction that has the method which the score needs."""
+def score(name: str, out: Any, task: Task, prior: Prior, exact: Any = None) -> Array:  # noqa: ANN401
+    """One number per label. `out` is any prediction that has the method which the score needs.
+
+    `exact` is the prior's posterior, if it is already known.
+    """
     out = _marginal(out)
-    _check_kind(name, out, prior)
+    _check_kind(name, out, task, prior)
     if name == "accuracy":
         return out.correct(task.target)
     if name not in SQUARED and not hasattr(out, method := _METHODS.get(name, "log_prob")):
@@ -88,8 +122,10 @@ def score(name: str, out: Any, task: Task, prior: Prior) -> Array:  # noqa: ANN4
     if name == "risk":
         if task.truth is None:
             raise ValueError("'risk' needs noise-free values, but the prior's tasks have no truth.")
+        if isinstance(out, Categorical):
+            return Categorical(jnp.log(task.truth)).kl(out)
         return (out.mean - task.truth) ** 2
-    exact = prior.posterior(task.prompt)
+    exact = prior.posterior(task.prompt) if exact is None else exact
     if name == "posterior_mean":
         return jnp.where(exact.ok, (out.mean - exact.mean) ** 2, jnp.nan)
     if name == "total_variation":
@@ -99,11 +135,16 @@ def score(name: str, out: Any, task: Task, prior: Prior) -> Array:  # noqa: ANN4
     return jnp.where(exact.ok, exact.kl(out), jnp.nan)
 
 
-def _check_kind(name: str, out: Prediction, prior: Prior) -> None:
+def _check_kind(name: str, out: Prediction, task: Task, prior: Prior) -> None:
     """The prediction, the score and the prior must agree on whether a label is a class."""
     if not isinstance(out, Categorical) and name in _OF_CLASSES:
         raise ValueError(f"{name!r} is for classes. Give the model a heads.Categorical.")
-    if isinstance(out, Categorical) and name not in ("log_loss", "kl", *_OF_CLASSES):
+    if name == "risk" and _has_probabilities(task) and not isinstance(out, Categorical):
+        raise ValueError(
+            "The tasks' truth has several numbers for each label, as the probabilities of classes "
+            "do, but the model predicts a number. Give it a heads.Categorical."
+        )
+    if isinstance(out, Categorical) and name not in ("kl", *applicable(out, task)):
         raise ValueError(
             f"{name!r} is for numbers, but the model predicts a class. Use 'log_loss'."
         )
@@ -129,7 +170,7 @@ def _marginal(out: Prediction) -> Prediction:
 
 
 def training_loss(name: str | None, model: PyTree, task: Task, prior: Prior) -> Array:
-    """The mean score. A causal model is scored on the labels of every prefix."""
+    """The mean score. A causal model is scored at every position, in one pass."""
     if not isinstance(model, Transformer) and not callable(model):
         raise ValueError(
             "The built-in losses need a Transformer or a function of a prompt, but the model is a "
@@ -142,14 +183,19 @@ def training_loss(name: str | None, model: PyTree, task: Task, prior: Prior) -> 
         name = name or ("log_loss" if hasattr(out, "log_prob") else "squared_error")
         return score(name, out, task, prior).mean()
     name = name or default(model)
-    if name not in _BY_LABEL or not is_causal(bind(model)):
+    steps = along(task)
+    unknown = name == "risk" and steps.truth is None and not task.prompt.ordered
+    if unknown or not is_causal(bind(model)):
         return score(name, predict(model, task.prompt), task, prior).mean()
-    prompt = task.prompt
-    x, y = jnp.vstack([prompt.x, prompt.query[:1]]), jnp.append(prompt.y, task.target[0])
-    kept = jnp.append(keep(prompt), True)
-    sequence = Task(Prompt(x, y, x, kept), jnp.where(kept, y, y[-1]))
-    scores = score(name, predict_prefixes(model, sequence.prompt), sequence, prior)
-    return jnp.where(kept, scores, 0).sum() / kept.sum().astype(scores.dtype)
+    counted, exact = keep(steps.prompt), None
+    if name in OF_POSTERIORS:
+        exact = predict_prefixes(prior.posterior, steps.prompt)
+        counted &= (jnp.cumsum(counted) > 1) | (_over_outputs(exact.ok) == 1)  # it may need a point
+        rows = jnp.where(counted, jnp.arange(len(counted)), -1)  # so that no NaN reaches a gradient
+        exact = jax.tree.map(lambda a: a[rows] if a.shape[:1] == rows.shape else a, exact)
+    out = predict_along(model, task)
+    scores = by_position(name, out, steps, prior, exact)
+    return jnp.where(counted, scores, 0).sum() / counted.sum().astype(scores.dtype)
 
 
 def check_task(task: object) -> None:

@@ -8,7 +8,7 @@ from icljax.distributions._gaussian import Gaussian, check_comparable
 from icljax.distributions._joint import JointGaussian
 from icljax.distributions._mixture import GaussianMixture
 from icljax.distributions._normal import normal_cdf
-from icljax.distributions._prediction import Point, Prediction
+from icljax.distributions._prediction import Point, Prediction, blanked, joined
 
 __all__ = [
     "Binned",

@@ -118,7 +118,7 @@ def check_classes(y: Numbers, classes: int, mask: Array | None = None) -> None:
     """Refuses labels that are not classes, unless they are traced."""
     values, kept = checks.known(y), checks.known(True if mask is None else mask)
     if values is not None and kept is not None:
-        for wrong in values[kept & ~np.isin(values, np.arange(classes))][:1]:
+        for wrong in values[(kept.T & ~np.isin(values, np.arange(classes)).T).T][:1]:
             raise ValueError(
                 f"The label {wrong} is not one of the classes 0 to {classes - 1}. Number them from "
                 "0, as np.unique(labels, return_inverse=True) does."

@@ -2,6 +2,7 @@
 
 from dataclasses import KW_ONLY
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -27,6 +28,8 @@ ADVICE = {
 
 class Diagnostics(Pytree):
     """One entry per query in each field, or None where the estimator has no such notion.
+
+    With vector labels, there is an entry for each of a query's outputs.
 
     Attributes:
         residual: The solver's residual for the labels, relative to its starting value.
@@ -60,15 +63,19 @@ def only_flags(diagnostics: Diagnostics) -> Diagnostics:
 
 
 def gathered(*found: Diagnostics, shape: tuple[int, ...]) -> Diagnostics:
-    """Merges several diagnostics of one result, taking the worst value of each field."""
+    """Merges several diagnostics of one result, taking the worst value of each field.
+
+    A value may lack the last axes of `shape`, as a flag does that holds for all of a query's
+    outputs.
+    """
     fields: dict[str, Array] = {}
     for diagnostics in found:
         checks.instance("What a target returns", diagnostics, Diagnostics, "icljax.Diagnostics")
         for name, value in vars(diagnostics).items():
             if value is None:
                 continue
-            if (got := jnp.shape(value)) not in ((), shape):
+            if (got := jnp.shape(value)) != shape[: len(got)]:
                 raise ValueError(f"The diagnostics' {name} must have shape {shape}; got {got}.")
-            value = jnp.broadcast_to(value, shape)
+            value = jax.lax.broadcast_in_dim(value, shape, range(len(got)))
             fields[name] = jnp.maximum(fields[name], value) if name in fields else value
     return Diagnostics(**fields)

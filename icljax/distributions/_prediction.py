@@ -1,6 +1,7 @@
 """The base class of predictions, and the one that is only a mean."""
 
-from typing import TYPE_CHECKING, NoReturn
+import copy
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +9,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from icljax._core import checks, text
-from icljax._core.numerics import common_float
+from icljax._core.numerics import common_float, where_rows
 from icljax._core.pytree import Pytree
 from icljax.distributions._arguments import compiled
 from icljax.distributions._diagnostics import ADVICE, Diagnostics, only_flags
 
+P = TypeVar("P", bound="Prediction")
 _NOT_FINITE = (
     "are not finite: a query or a context point is NaN or infinite, or the numbers overflowed. "
     "Mask such points, rescale the data, or use float64."
@@ -106,3 +108,26 @@ class Point(Prediction):
             if name in ("variance", "log_prob", "cdf", "quantile", "crps", "sample"):
                 hint = ": it is only a mean. Use a model that predicts a distribution"
             raise AttributeError(f"A Point prediction has no {name!r}{hint}.")
+
+
+def joined(stacked: P, axes: int = 1) -> P:
+    """Makes one prediction of many that each had one query, and were stacked on so many `axes`.
+
+    An array with no axis of queries, such as the edges of bins, must be the same in all of them.
+    """
+
+    def join(array: Array) -> Array:
+        return array.squeeze(axes) if array.shape[axes:][:1] == (1,) else array[(0,) * axes]
+
+    return jax.tree.map(join, stacked)
+
+
+def blanked(out: P, finite: Bool[Array, " m"]) -> P:
+    """The prediction, with NaN at each query that is not `finite`."""
+
+    out = copy.copy(out)
+    for name, values in list(vars(out).items()):
+        floats = isinstance(values, Array) and jnp.issubdtype(values.dtype, jnp.floating)
+        if floats and name != "edges" and values.shape[:1] == finite.shape:
+            out._set(**{name: where_rows(finite, values, jnp.nan)})
+    return out

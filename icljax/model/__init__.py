@@ -3,7 +3,9 @@
 from icljax.model._arithmetic import fusing
 from icljax.model._edit import Edit, Stream, fitting
 from icljax.model._embedding import Embedding
+from icljax.model._encode import Encoded, encode
 from icljax.model._functions import as_pytree, call
+from icljax.model._generate import generate
 from icljax.model._init import init
 from icljax.model._layers import (
     Attention,
@@ -14,6 +16,8 @@ from icljax.model._layers import (
     Loop,
     Norm,
     Part,
+    RelativeAttention,
+    RotaryAttention,
     RunParts,
     Sides,
     Skip,
@@ -23,8 +27,9 @@ from icljax.model._networks import Network, as_network, function_of, is_plain, m
 from icljax.model._optimise import loops as rolling
 from icljax.model._optimise.columns import transposes, with_transposes
 from icljax.model._predict import predict
+from icljax.model._prefixes import is_causal, predict_along, predict_prefixes
+from icljax.model._prepare import check_shapes
 from icljax.model._registers import Registers
-from icljax.model._reuse import Encoded, encode, is_causal, predict_prefixes
 from icljax.model._sharded import gather
 from icljax.model._summary import summary
 from icljax.model._target import Target
@@ -48,6 +53,8 @@ __all__ = [
     "Norm",
     "PerLayer",
     "Registers",
+    "RelativeAttention",
+    "RotaryAttention",
     "Skip",
     "Target",
     "Tied",
@@ -57,6 +64,7 @@ __all__ = [
     "View",
     "concat",
     "encode",
+    "generate",
     "init",
     "predict",
     "predict_prefixes",

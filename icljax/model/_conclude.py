@@ -9,12 +9,13 @@ from jax import Array
 from icljax._core import checks
 from icljax._core.numerics import cast
 from icljax._core.scores import map_blocks
-from icljax.distributions import Categorical, Diagnostics, Prediction, gathered
+from icljax._core.types import Scalar
+from icljax.distributions import Categorical, Diagnostics, Prediction, blanked, gathered, joined
 from icljax.model._maps import State, touched
 from icljax.model._optimise.registers import SeparateRegisters
 from icljax.model._target import Target, ran_away
 from icljax.model._transformer import Transformer
-from icljax.prompt import Prompt
+from icljax.prompt import Prompt, label_shape
 
 _MOST_PAIRS = 2**25  # of a query and a point, among the queries that are diagnosed together
 
@@ -41,7 +42,7 @@ def diagnose(
     target, arguments = jax.lax.stop_gradient(
         (model.target or Target(), (prompt, context, query, readout))
     )
-    return gathered(target.diagnose(*arguments), shape=())
+    return gathered(target.diagnose(*arguments), shape=label_shape(prompt))
 
 
 def diagnose_each(
@@ -68,7 +69,8 @@ def checked_prediction(
 ) -> Prediction:
     """The head's prediction, with what the embedding and the target say of it."""
     far = model.embedding._out_of_range(model.registers, model.head, prompt)
-    found = gathered(found, Diagnostics(out_of_range=far), shape=finite.shape)
+    shape = finite.shape + label_shape(prompt)
+    found = gathered(found, Diagnostics(out_of_range=far), shape=shape)
     out = apply_head(model, readouts, finite, found)
     model, prompt, judged = jax.lax.stop_gradient((model, prompt, out))
     target = model.target or Target()
@@ -77,9 +79,7 @@ def checked_prediction(
         return rerun(model, prompt.replace(y=labels, query=prompt.x[:1]))
 
     more = target.compare(prompt, judged), Diagnostics(diverged=target.unstable(prompt, run))
-    found = gathered(
-        out.diagnostics, *more, runaway_flags(model, prompt, judged), shape=finite.shape
-    )
+    found = gathered(out.diagnostics, *more, runaway_flags(model, prompt, judged), shape=shape)
     out._set(diagnostics=found)
     return out
 
@@ -92,40 +92,46 @@ def runaway_flags(
     return ran_away(prompt, out, units, prefixes) if model.target is None else Diagnostics()
 
 
+def head_of(model: Transformer, readouts: Array) -> Prediction:
+    """What the head makes of the read-outs, for each of the outputs."""
+    head, embedding = model.head, model.embedding
+
+    def predict(rows: Array, shift: Scalar, scale: Scalar) -> Prediction:
+        out, name = head.predict(rows, shift, scale), f"What {type(head).__name__}.predict returns"
+        checks.instance(name, out, Prediction, "an icljax.Point, or another icljax.Prediction")
+        shape = rows.shape[:1]
+        if not hasattr(out, "diagnostics") or jnp.shape(vars(out).get("mean", rows[:, 0])) != shape:
+            raise ValueError(f"{name} must have diagnostics, and a mean of shape {shape}.")
+        return out
+
+    if model.outputs == 1:
+        return predict(readouts, *embedding._label_units())
+    rows = readouts.reshape(len(readouts), 1, head.width, model.outputs)
+    return joined(jax.vmap(lambda row: embedding._each_output(predict, row))(rows), axes=2)
+
+
 def apply_head(
     model: Transformer, readouts: Array, finite: Array, found: Diagnostics
 ) -> Prediction:
     """Turns read-outs into the head's prediction."""
-    out = model.head.predict(readouts, *model.embedding._label_units())
-    name = f"What {type(model.head).__name__}.predict returns"
-    checks.instance(name, out, Prediction, "an icljax.Point, or another icljax.Prediction")
-    if not hasattr(out, "diagnostics") or jnp.shape(vars(out).get("mean", finite)) != finite.shape:
-        raise ValueError(f"{name} must have diagnostics, and a mean of shape {finite.shape}.")
-
-    def masked(values: Array) -> Array:
-        if not jnp.issubdtype(values.dtype, jnp.floating) or values.shape[:1] != finite.shape:
-            return values
-        return jnp.where(jnp.broadcast_to(finite, values.T.shape).T, values, jnp.nan)
-
     # After the head, so that a NaN cannot reach the gradient of a weight that queries share.
-    arrays = {name: a for name, a in vars(out).items() if isinstance(a, Array) and name != "edges"}
-    out._set(**{name: masked(values) for name, values in arrays.items()})
-    found = _through_head(
-        found, *jax.lax.stop_gradient((out, readouts, model.embedding._label_units()))
-    )
-    out._set(diagnostics=gathered(found, out.diagnostics, shape=finite.shape))
+    out = blanked(head_of(model, readouts), finite)
+    shape = finite.shape + (model.outputs,) * (model.outputs > 1)
+    columns = jnp.moveaxis(readouts.reshape(len(finite), model.head.width, *shape[1:]), 1, 0)
+    given = jax.lax.stop_gradient((out, columns, model.embedding._label_units()))
+    found = _through_head(gathered(found, shape=shape), *given)
+    out._set(diagnostics=gathered(found, out.diagnostics, shape=shape))
     return out
 
 
-def _through_head(
-    found: Diagnostics, out: Prediction, readouts: Array, units: tuple
-) -> Diagnostics:
+def _through_head(found: Diagnostics, out: Prediction, columns: Array, units: tuple) -> Diagnostics:
     """Widens the error bounds of the read-outs by whatever the head changed in them."""
     if isinstance(out, Categorical):
         return found
-    (shift, scale), error, variance = units, found.error_bound, None
+    shift, scale = (jnp.broadcast_to(unit, columns.shape[1:]) for unit in units)
+    error, variance = found.error_bound, None
     if error is not None:
-        error += jnp.abs(out.mean - shift - scale * readouts[:, 0])
-    if found.variance_bound is not None and hasattr(out, "variance") and readouts.shape[1] > 1:
-        variance = found.variance_bound + jnp.abs(out.variance - scale**2 * readouts[:, 1])
+        error += jnp.abs(out.mean - shift - scale * columns[0])
+    if found.variance_bound is not None and hasattr(out, "variance") and len(columns) > 1:
+        variance = found.variance_bound + jnp.abs(out.variance - scale**2 * columns[1])
     return found.replace(error_bound=error, variance_bound=variance)

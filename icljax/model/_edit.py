@@ -19,7 +19,7 @@ from icljax.model._layers import Part
 from icljax.model._maps import State
 from icljax.model._optimise import Fast
 from icljax.model._prepare import embed, prepare
-from icljax.model._run import Pass, as_sequence, as_sides
+from icljax.model._run import Pass
 from icljax.model._transformer import Transformer, layers
 from icljax.model._view import unpacked
 from icljax.prompt import Prompt, sanitize
@@ -52,12 +52,13 @@ def _embedded(model: Transformer, prompt: Prompt) -> Stream:
         queries = queries[None] if model.shared else queries[:, None]
         return jnp.hstack([jnp.broadcast_to(context, (len(queries), *context.shape)), queries])
 
-    n, m = len(prompt.x), len(prompt.query)
+    run = Pass.of(model, prompt, frozenset())
+    n, m = run.points, len(prompt.query)
     tokens = n + m if model.shared else m * (n + 1)
-    job = f"An edited run of {m:,} queries on {n:,} points"
+    job = f"An edited run of {m:,} queries on {len(prompt.x):,} points"
     limits.check_memory(job, 16 * tokens * model.registers.width, "Use fewer queries.")
     rows = embed(model, prompt)
-    context = unpacked(rows["context"], prompt.mask)
+    context = unpacked(rows["context"], run.mask)
     return {name: joined(context[name], rows["query"][name]) for name in model.registers.names}
 
 
@@ -96,9 +97,10 @@ def fitting(name: str, value: Numbers, like: Array) -> Array:
 def _run(
     model: Transformer, parts: Sequence[Part], prompt: Prompt, stream: Stream, fast: Fast
 ) -> Stream:
+    run = Pass.of(model, prompt, fast)
+
     def one(sequence: State) -> State:
-        rows = Pass.of(model, prompt, fast).fold(parts, as_sides(sequence, prompt))[0]
-        return as_sequence(rows, prompt)
+        return run.as_sequence(run.fold(parts, run.as_sides(sequence))[0])
 
     with _arithmetic.scope(model, fast):
-        return map_blocks(jax.vmap(one), (stream,), max(1, _MOST_SCORES // len(prompt.x) ** 2))
+        return map_blocks(jax.vmap(one), (stream,), max(1, _MOST_SCORES // run.points**2))

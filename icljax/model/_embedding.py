@@ -1,5 +1,9 @@
 """From a prompt to the first residual stream."""
 
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -15,6 +19,7 @@ from icljax.model._maps import Map, State, Weight, width
 from icljax.model._registers import Registers
 from icljax.prompt import Prompt, keep
 
+T = TypeVar("T")
 _FAR_X, _FAR_Y = 10.0, 15.0  # standard deviations, for a model that was saved with no ranges
 
 
@@ -37,8 +42,8 @@ class Embedding(Pytree, tag="embedding"):
     goes to the register of its name, if there is one; all other registers start at zero.
 
     Attributes:
-        dim: The dimension of x.
-        center: Subtract the context's mean from x. Nothing else passes between tokens.
+        dim: The dimension of x, which is 0 for a sequence with no inputs.
+        center: Subtract the context's mean from x.
         x_shift, x_scale: x becomes (x − x_shift)/x_scale.
         y_shift, y_scale: The same for y. The head undoes it. Classes have neither.
         calibrated: 0 while the shifts and scales are placeholders, which training replaces.
@@ -49,14 +54,23 @@ class Embedding(Pytree, tag="embedding"):
             Each takes the place of what `ranges` holds for x or for y, so `math.inf` lifts that.
         position: What the register `position` holds. "index" counts the context's points from 0,
             without its padding, and is n on a query. "one_hot" is a 1 in that column, and all 0 on
-            a query. A context longer than the register is wide is refused, or is `out_of_range` if
-            its mask is traced.
+            a query among pairs. A context longer than the register is wide is refused, or is
+            `out_of_range` if its mask is traced.
         ranges: What training has measured of its prompts: how far the inputs and the labels reach,
             and the labels' mean and deviation within a context. A prompt beyond these is
             `out_of_range`. Further training only widens them.
+        outputs: How many numbers each label has. The head treats each alone. So the register `y`
+            and the read-out are that many times as wide, with the outputs next to each other: all
+            the means, say, and then all the variances.
+        max_context: A longer context is refused, or is `out_of_range` if its mask is traced.
+        tokens: How points become tokens. With "pairs", token t is (xₜ, yₜ) and a query is (x, 0).
+            With "shifted", it is (xₜ, yₜ₋₁), as in a language model. With "alternate", (xₜ, 0) and
+            (0, yₜ) are two tokens. In those two layouts a query is just the next token, so under
+            `keys="causal"` it sees itself, and `is_query` marks every token that predicts a label.
+        learned_positions: Row i is added to the stream of the token at position i.
     """
 
-    dim: int = field(converter=checks.integer, static=True)
+    dim: int = field(converter=functools.partial(checks.integer, minimum=0), static=True)
     center: bool = static(default=False)
     x_shift: Array | None = None
     x_scale: Converted[Weight | None, Array | None] = field(converter=_scale, default=None)
@@ -69,14 +83,37 @@ class Embedding(Pytree, tag="embedding"):
     y_limit: float | None = field(converter=_limit, default=None, static=True)
     position: str | None = static(default=None)
     ranges: Array | None = None
+    outputs: int = field(converter=checks.integer, default=1, static=True)
+    max_context: int | None = field(converter=checks.integer, default=None, static=True)
+    tokens: str = static(default="pairs")
+    learned_positions: Array | None = None
     _constants = ("x_shift", "x_scale", "y_shift", "y_scale", "calibrated", "ranges")
 
     def __post_init__(self) -> None:
         checks.one_of("position", self.position, (None, "index", "one_hot"))
+        checks.one_of("tokens", self.tokens, ("pairs", "shifted", "alternate"))
+        if self.learned_positions is not None and self.max_context is None:
+            raise ValueError("Learned positions end somewhere, so they need max_context.")
         if self.position and self.projection is not None:
             raise ValueError("A position goes to a register of its own, and not to a projection.")
         if self.frequencies is not None and self.projection is None:
             raise ValueError("Fourier features reach the stream only through a projection.")
+
+    @property
+    def _tokens_per_point(self) -> int:
+        return 2 if self.tokens == "alternate" else 1
+
+    def _longest(self, registers: Registers) -> int | None:
+        """The most points that a context may have."""
+        if self.position != "one_hot" or "position" not in registers.names:
+            return self.max_context
+        columns = (width(registers.position) - (self.tokens != "pairs")) // self._tokens_per_point
+        return min(columns, self.max_context or columns)
+
+    def _each_output(self, function: Callable[[Array, Scalar, Scalar], T], values: Array) -> T:
+        """`function(values[..., j], shift, scale)` for each output j, stacked on a first axis."""
+        units = (jnp.broadcast_to(unit, self.outputs) for unit in self._label_units())
+        return jax.vmap(function, (-1, 0, 0))(values, *(u.astype(values.dtype) for u in units))
 
     def _label_units(self) -> tuple[Scalar, Scalar]:
         return (
@@ -106,10 +143,11 @@ class Embedding(Pytree, tag="embedding"):
             return jnp.cumsum(flags) - flags if prefixes else flags.sum()
 
         found = [self._far(prompt, prefixes, isinstance(head, Categorical))]
-        if self.position == "one_hot":
-            found.append(count(keep(prompt)) > width(registers.position))
+        if (longest := self._longest(registers)) is not None:
+            found.append(count(keep(prompt)) > longest)
         if isinstance(head, Categorical):
-            found.append(count(~is_class(prompt.y, head.classes)) > 0)
+            known = is_class(prompt.y, head.classes).reshape(len(prompt.x), -1).all(axis=1)
+            found.append(count(~known) > 0)
         flags = [jnp.broadcast_to(flag, len(prompt.query)) for flag in found if flag is not None]
         return jnp.stack(flags).any(axis=0) if flags else None
 
@@ -131,7 +169,7 @@ class Embedding(Pytree, tag="embedding"):
             wide = total(context**2) > (total(jnp.ones_like(context)) + 3) * (far / 2) ** 2
             return self._has_scales(classes) & (wide | (jnp.abs(query) > far)).any(axis=1)
 
-        inputs, labels = (x, query), (y[:, None], jnp.zeros_like(query[:, :1]))
+        inputs, labels = (x, query), (y, jnp.zeros_like(query, shape=(len(query), 1)))
         if self.ranges is None:
             far_x, far_y = unusual(*inputs, _FAR_X), unusual(*labels, _FAR_Y)
         else:
@@ -142,7 +180,7 @@ class Embedding(Pytree, tag="embedding"):
     def _has_scales(self, classes: bool) -> Array | bool:
         """A model that a loop of the user's has trained is `calibrated`, but keeps unit scales."""
         shift, scale = self._label_units()
-        moved = (shift != 0) | (scale != 1)
+        moved = jnp.any((shift != 0) | (scale != 1))
         moved = jnp.any(self.x_scale != 1) if classes and self.x_scale is not None else moved
         return self.calibrated is not None and (self.calibrated > 0) & moved
 
@@ -150,7 +188,9 @@ class Embedding(Pytree, tag="embedding"):
         """The prompt in the model's units. Classes have no size, so each counts as 0."""
         (shift, scale), origin = self._label_units(), self._origin(prompt)
         x, query = (self._scaled(points, origin) for points in (prompt.x, prompt.query))
-        y = jnp.zeros_like(prompt.y) if classes else (prompt.y - shift) / scale
+        y = prompt.y.reshape(len(prompt.x), self.outputs)
+        shift, scale = (jnp.reshape(unit, (1, -1)) for unit in (shift, scale))
+        y = jnp.zeros_like(y) if classes else (y - shift) / scale
         return _ranges.Points(x, y, query, keep(prompt))
 
     def _range_of(self, head: Head, prompt: Prompt) -> Array:
@@ -174,35 +214,68 @@ class Embedding(Pytree, tag="embedding"):
 
         With `prefixes`, query i is at point i's position.
         """
-        labels = head.encode(prompt.y, *self._label_units()).astype(prompt.dtype)
+        origin, (n, m) = self._origin(prompt), (len(prompt.x), len(prompt.query))
+        x, query = (self._scaled(points, origin) for points in (prompt.x, prompt.query))
+        y, predicts = self._labels(head, prompt), jnp.full(n, self.tokens != "pairs")
+        after = jnp.arange(n) if prefixes else jnp.full(m, prompt.size)
+        query_y = jnp.zeros_like(y, shape=(m, y.shape[1]))
+        if self.tokens == "shifted":
+            y = jnp.vstack([jnp.zeros_like(y[:1]), y])
+            y, query_y = y[:n], y[after]
+        elif self.tokens == "alternate":
+            x, y = _in_turn(x, jnp.zeros_like(x)), _in_turn(jnp.zeros_like(y), y)
+            predicts, after = _in_turn(predicts, ~predicts), 2 * after
+        return (
+            self._embed(registers, x, y, predicts, jnp.arange(len(x)), False),
+            self._embed(registers, query, query_y, jnp.ones(m, bool), after, True),
+        )
+
+    def _labels(self, head: Head, prompt: Prompt) -> Array:
+        """The features of each label, as the head encodes them."""
+        if self.outputs == 1:
+            labels = head.encode(prompt.y, *self._label_units())
+        else:
+            labels = jax.lax.collapse(
+                jnp.moveaxis(self._each_output(head.encode, prompt.y), 0, -1), 1
+            )
         if labels.ndim != 2 or len(labels) != len(prompt.y):
             name = type(head).__name__
             raise ValueError(f"{name}.encode must give a row for each label; got {labels.shape}.")
-        origin, m, index = self._origin(prompt), len(prompt.query), jnp.arange(len(prompt.x))
-        after = index if prefixes else jnp.full(m, prompt.size)
-        blank = jnp.zeros_like(prompt.query, shape=(m, labels.shape[1]))
-        return (
-            self._embed(registers, self._scaled(prompt.x, origin), labels, index, False),
-            self._embed(registers, self._scaled(prompt.query, origin), blank, after, True),
-        )
+        return labels.astype(prompt.dtype)
 
-    def _embed(self, registers: Registers, x: Array, y: Array, index: Array, query: bool) -> State:
-        zero = jnp.zeros_like(x, shape=(len(x), 1))
-        features = {"x": x, "y": y, "one": zero + 1, "is_query": zero + int(query)}
-        if self.projection is not None:
+    def _embed(
+        self, registers: Registers, x: Array, y: Array, predicts: Array, index: Array, query: bool
+    ) -> State:
+        one = jnp.ones_like(x, shape=(len(x), 1))
+        features = {"x": x, "y": y, "one": one, "is_query": predicts[:, None].astype(x.dtype)}
+        if self.projection is None:
+            state = self._by_name(registers, features, index, query)
+        else:
             columns = list(features.values())
             if self.frequencies is not None:
                 angles = matmul(x, self.frequencies)
                 columns += [jnp.sin(angles), jnp.cos(angles)]
-            return registers._split(matmul(jnp.hstack(columns), self.projection))
+            state = registers._split(matmul(jnp.hstack(columns), self.projection))
+        if self.learned_positions is None:
+            return state
+        added = jnp.take(self.learned_positions, index, axis=0, mode="clip")
+        return registers._split(registers._join(state) + added)
+
+    def _by_name(self, registers: Registers, features: State, index: Array, query: bool) -> State:
+        x = features["x"]
         state = registers._split(jnp.zeros_like(x, shape=(len(x), registers.width)))
         features["square"] = jnp.sum(x**2, axis=1, keepdims=True)
         if self.position == "index":
             features["position"] = index[:, None].astype(x.dtype)
-        elif self.position == "one_hot" and not query:
+        elif self.position == "one_hot" and not (query and self.tokens == "pairs"):
             features["position"] = jax.nn.one_hot(index, state["position"].shape[1], dtype=x.dtype)
         for name in features.keys() & state.keys():
             if state[name].shape != features[name].shape:
                 raise ValueError(f"Register {name!r} must have width {features[name].shape[1]}.")
             state[name] = features[name]
         return state
+
+
+def _in_turn(first: Array, second: Array) -> Array:
+    """A row of the first, and then a row of the second."""
+    return jax.lax.collapse(jnp.stack([first, second], axis=1), 0, 2)

@@ -101,7 +101,7 @@ def _predict(model: Transformer, prompt: Prompt, fast: Fast) -> Prediction:
 def _from_stream(model: Transformer, prompt: Prompt, stream: Stream, fast: Fast) -> Prediction:
     """The prediction, given the last layer. `Target.unstable` still judges the unedited weights."""
     prompt, finite = sanitize(prompt)
-    model, n = prepare(model, prompt, fast - {"positions"}), len(prompt.x)
+    model, n = prepare(model, prompt, fast - {"positions"}), Pass.of(model, prompt, fast).points
     context = {name: a[:, :n] for name, a in stream.items()}
     queries = {name: jax.lax.collapse(a[:, n:], 0, 2) for name, a in stream.items()}
     readouts = read_out(model, queries, prompt)
@@ -144,7 +144,7 @@ def last_layer(
         last = everything if keep_context and model.shared else read_by_read_out(model)
         wanted = {"context": everything if keep_context else frozenset(), "query": last}
         stream = run.fold(model.blocks[done:], stream, wanted)[0]
-    return unpacked(stream["context"], prompt.mask) if keep_context else {}, stream["query"]
+    return unpacked(stream["context"], run.mask) if keep_context else {}, stream["query"]
 
 
 def rerunning(fast: Fast) -> Callable[[Transformer, Prompt], State]:

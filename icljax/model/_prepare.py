@@ -9,7 +9,6 @@ from icljax._core.numerics import cast
 from icljax.distributions import check_classes
 from icljax.model import _arithmetic
 from icljax.model._layers import Sides
-from icljax.model._maps import width
 from icljax.model._optimise import Fast, loops, positions
 from icljax.model._transformer import Transformer, bind
 from icljax.model._validate import validate
@@ -20,20 +19,35 @@ from icljax.prompt import Prompt
 def check_arguments(model: Transformer, prompt: Prompt) -> None:
     checks.instance("model", model, Transformer, "an icljax.Transformer")
     checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
-    if prompt.dim != model.dim:
-        raise ValueError(
-            f"The model was built with dim={model.dim}, but x has shape {prompt.x.shape}."
-        )
+    check_shapes(model, prompt, "the prompt's")
     if isinstance(model.head, heads.Categorical):
         check_classes(prompt.y, model.head.classes, prompt.mask)
-    if model.embedding.position == "one_hot" and "position" in model.registers.names:
-        most = width(model.registers.position)
-        mask = checks.known(np.ones(prompt.y.shape) if prompt.mask is None else prompt.mask)
-        if mask is not None and (n := int(mask.sum(axis=-1).max())) > most:  # else it is flagged
-            raise ValueError(
-                f"The context has {n:,} points, and the model has a column for each of {most:,}. "
-                "Build it with a larger max_context."
-            )
+    check_length(model, prompt)
+
+
+def check_shapes(model: Transformer, prompt: Prompt, whose: str) -> None:
+    if prompt.dim != model.dim:
+        hint = " A sequence with no inputs needs dim=0." if prompt.dim == 0 else ""
+        raise ValueError(
+            f"The model was built with dim={model.dim}, but {whose} x has shape {prompt.x.shape}."
+            + hint
+        )
+    if prompt.outputs != model.outputs:
+        raise ValueError(
+            f"The model was built with outputs={model.outputs}, but {whose} y has shape "
+            f"{prompt.y.shape}, which is {prompt.outputs} number(s) for each point."
+        )
+
+
+def check_length(model: Transformer, prompt: Prompt, more: int = 0) -> None:
+    """Refuses a context that is too long, with `more` points. A traced mask is flagged instead."""
+    most = model.embedding._longest(model.registers)
+    mask = checks.known(np.ones(prompt.x.shape[:-1]) if prompt.mask is None else prompt.mask)
+    if most is not None and mask is not None and (n := int(mask.sum(axis=-1).max()) + more) > most:
+        raise ValueError(
+            f"The context has {n:,} points, and the model has room for {most:,}. Build it with a "
+            "larger max_context."
+        )
 
 
 def prepare(model: Transformer, prompt: Prompt, fast: Fast = frozenset()) -> Transformer:
@@ -48,11 +62,13 @@ def prepare(model: Transformer, prompt: Prompt, fast: Fast = frozenset()) -> Tra
     return positions.fitted(model, len(prompt.x)) if "positions" in fast else model
 
 
-def embed(model: Transformer, prompt: Prompt, prefixes: bool = False) -> Sides:
+def embed(
+    model: Transformer, prompt: Prompt, prefixes: bool = False, is_packed: bool = False
+) -> Sides:
     """The first stream, with the context's padding last. `prefixes` is as in `Pass`."""
-    if prompt.mask is not None:
+    if prompt.mask is not None and not is_packed:
         x, y, mask = packed((prompt.x, prompt.y, prompt.mask), prompt.mask)
-        prompt = Prompt(x, y, x if prefixes else prompt.query, mask)
+        prompt = prompt.replace(x=x, y=y, query=x if prefixes else prompt.query, mask=mask)
     context, query = model.embedding._tokens(model.registers, model.head, prompt, prefixes)
     stream = {"context": context, "query": query}
     return cast(stream, jnp.bfloat16) if model.bfloat16 else stream

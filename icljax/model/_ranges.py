@@ -29,7 +29,7 @@ class Points(NamedTuple):
     """One prompt."""
 
     x: Float[Array, "n d"]
-    y: Float[Array, " n"]
+    y: Float[Array, "n k"]
     query: Float[Array, "m d"]
     kept: Bool[Array, " n"]
 
@@ -42,18 +42,21 @@ def of_task(points: Points) -> Array:
     """The range of one task alone. Every start of its context counts as a shorter context."""
     x, y, query, kept = points
     counts, means, deviations = _moments(y, kept)
-    long_enough = counts[None] >= jnp.minimum(_LENGTHS, counts[-1])[:, None]
+    outputs = y.shape[1]
+    long_enough = counts.repeat(outputs)[None] >= jnp.minimum(_LENGTHS, counts[-1])[:, None]
     inputs = jnp.vstack([jnp.where(kept[:, None], x, jnp.nan), query])
+    inputs = inputs if x.shape[1] else jnp.zeros(1, x.dtype)
 
     def ends(values: Array, counted: Array) -> Array:
-        values, counted = jnp.broadcast_arrays(values[None], counted & jnp.isfinite(values)[None])
+        values = values.reshape(1, -1)
+        values, counted = jnp.broadcast_arrays(values, counted & jnp.isfinite(values))
         low = values.min(axis=1, where=counted, initial=jnp.inf)
         return jnp.column_stack([low, values.max(axis=1, where=counted, initial=-jnp.inf)])
 
     return jnp.vstack(
         [
-            ends(inputs.ravel(), jnp.ones((1, 1), bool)),
-            ends(jnp.append(y, 0), jnp.append(kept, True)[None]),
+            ends(inputs, jnp.ones((1, 1), bool)),
+            ends(jnp.append(y, 0), jnp.append(kept.repeat(outputs), True)[None]),
             ends(means, long_enough),
             ends(deviations, long_enough),
             jnp.array([1, counts[-1]]).astype(y.dtype),
@@ -90,21 +93,21 @@ def outside(ranges: Array, points: Points, prefixes: bool) -> tuple[Array, Array
         allowed = counts // (2 * longest.astype(jnp.int32) + 1)
         return _totals((far & kept).astype(jnp.int32))[chosen] > allowed
 
-    row = 2 + jnp.sum(counts[:, None] >= _LENGTHS[None, 1:], axis=1)
+    row = 2 + jnp.sum(counts[:, None] >= _LENGTHS[None, 1:], axis=1, keepdims=True)
     inputs = too_many(beyond(x, 0).any(axis=1)) | beyond(query, 0).any(axis=1)
     unusual = beyond(means, row) | beyond(deviations, row + len(_LENGTHS))
-    labels = too_many(beyond(y, 1)) | (unusual & (counts > 0))
+    labels = too_many(beyond(y, 1).any(axis=1)) | (unusual.any(axis=1) & (counts > 0))
     return inputs & (tasks > 0), labels & (tasks > 0)
 
 
 def _moments(y: Array, kept: Array) -> tuple[Array, Array, Array]:
-    """The count, mean and deviation of the labels in the first 0, 1, ..., n rows."""
-    y = jnp.where(kept, _TAIL * jnp.arcsinh(y / _TAIL), 0)
-    n = (counts := _totals(kept.astype(jnp.int32))).astype(y.dtype)
+    """The count, and each output's mean and deviation, in the first 0, 1, ..., n rows."""
+    y = jnp.where(kept[:, None], _TAIL * jnp.arcsinh(y / _TAIL), 0)
+    n = (counts := _totals(kept.astype(jnp.int32))).astype(y.dtype)[:, None]
     means = _totals(y) / jnp.maximum(n, 1)
     variances = (_totals(y**2) - n * means**2) / jnp.maximum(n - 1, 1)
     return counts, means, jnp.sqrt(jnp.maximum(variances, 0))
 
 
 def _totals(values: Array) -> Array:
-    return jnp.cumulative_sum(values, dtype=values.dtype, include_initial=True)
+    return jnp.cumulative_sum(values, axis=0, dtype=values.dtype, include_initial=True)

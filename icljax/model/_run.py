@@ -6,13 +6,14 @@ definition of the forward pass.
 """
 
 from collections.abc import Callable, Collection, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from icljax._core.pytree import Pytree, static
+from icljax._core.scores import MAX_SCORES, map_blocks
 from icljax._core.types import PyTree
 from icljax.model import _loops
 from icljax.model._layers import Block, Layer, Loop, Part, Sides
@@ -26,6 +27,7 @@ from icljax.model._transformer import Transformer
 from icljax.model._view import View, packed, unpacked
 from icljax.prompt import Prompt
 
+T = TypeVar("T")
 Record: TypeAlias = Callable[[Block, Sides, list], PyTree]
 
 
@@ -38,27 +40,39 @@ class Pass(Pytree):
     Attributes:
         registers: The model's.
         points: How many rows the context has.
+        mask: False on the context's padding, in the prompt's own order, or None if it has none.
         size: How many of them are not padding, or None if all are real.
         fast: The fast paths that are on.
         remat: Whether to run each block again in the backward pass, to save memory.
         remat_loops: The same for the blocks inside loops.
         prefixes: Whether query j stands at position j, and sees only the points before it.
+        decoder: Whether a query is the context's next token, and so sees itself in a causal layer.
+        growing: Whether the memories will be given more rows. A layer that does not remember each
+            token alone then keeps its tokens in the place of its memory.
+        appending: Whether the stream holds one new token of the context, and not all of them.
     """
 
     registers: Registers = static()
     points: int = static()
+    mask: Bool[Array, " n"] | None
     size: Int[Array, ""] | None
     fast: Fast = static()
     remat: bool = static()
     remat_loops: bool = static()
     prefixes: bool = static(default=False)
+    decoder: bool = static(default=False)
+    growing: bool = static(default=False)
+    appending: bool = static(default=False)
 
     @classmethod
     def of(cls, model: Transformer, prompt: Prompt, fast: Fast, prefixes: bool = False) -> "Pass":
-        size = None if prompt.mask is None else prompt.size
+        each, decoder = model.embedding._tokens_per_point, model.embedding.tokens != "pairs"
+        mask = None if prompt.mask is None else prompt.mask.repeat(each)
+        rows = each * len(prompt.x), mask, None if mask is None else mask.sum()
         # A construction's block is cheaper to run again than its many small arrays are to keep.
         remat_loops = model.remat or ("registers" in fast and not model.shared)
-        return cls(model.registers, len(prompt.x), size, fast, model.remat, remat_loops, prefixes)
+        flags = model.remat, remat_loops, prefixes, decoder, decoder
+        return cls(model.registers, *rows, fast, *flags)
 
     def fold(
         self,
@@ -98,29 +112,35 @@ class Pass(Pytree):
         """What the m tokens of one side may see, in a layer with these `keys`."""
         n, real, is_query = self.points, self.size, side == "query"
         # A query stands after the whole context, unless it stands for a prefix.
-        at_the_end = is_query and not self.prefixes
+        at_the_end = self.appending or (is_query and not self.prefixes)
         position = (n if real is None else real) if at_the_end else None
         if keys in ("self", "query"):  # one token is all that there is to see
             return View((m, 1), side, common_position=position)
-        if keys == "all":  # the query follows the context
+        if keys == "all" or self.sees_itself(keys, side):  # the token follows the context
             return View((m, n + 1), side, None if real is None else real + 1, None, position)
         if keys == "context" or at_the_end:
             return View((m, n), side, real, None, position)
         # Point j sees itself. The query for prefix j must not see point j, whose label it predicts.
-        return View((m, n), side, real, lag=1 if is_query else 0)
+        return View((m, n), side, real, lag=int(is_query or keys == "earlier"))
+
+    def sees_itself(self, keys: str, side: str) -> bool:
+        """Whether each token of this side sees the context's memory with a row of its own added."""
+        return keys == "causal" and (self.appending or (self.decoder and side == "query"))
 
     def remembered(self, keys: str, stream: dict[str, PyTree]) -> PyTree:
         """The tokens from which a layer with these `keys` makes its memory."""
         if len(sides := liveness.remembered_sides(keys)) == 1:
             return stream[sides[0]]
+        return self.followed(stream["context"], stream["query"])
 
-        def with_query(context: Array, query: Array) -> Array:
-            rows = jnp.concatenate([context, query])
-            if self.size is None:
-                return rows
-            return jnp.where(jnp.arange(len(rows))[:, None] == self.size, query, rows)
+    def followed(self, context: T, token: T) -> T:
+        """Arrays with one more row, where the token's comes just after the context's real ones."""
 
-        return jax.tree.map(with_query, stream["context"], stream["query"])
+        def follow(context: Array, token: Array) -> Array:
+            rows = jnp.concatenate([context, token])
+            return rows if self.size is None else rows.at[self.size].set(token[0])
+
+        return jax.tree.map(follow, context, token)
 
     def tokens(self, state: State) -> Tokens:
         kind = SeparateRegisters if "registers" in self.fast else Tokens
@@ -135,15 +155,53 @@ class Pass(Pytree):
         for norm, layers in block._stages():
             seen = {side: each._through(norm) for side, each in tokens.items()}
             for layer in layers:
-                memories.append(self.memory(layer, seen) if given is None else given[len(memories)])
+                memory = self.memory(layer, seen) if given is None else given[len(memories)]
                 for side in active:
-                    view = self.view(layer.keys, side, len(seen[side]))
-                    update = layer._update(seen[side], memories[-1], view)
+                    update = self.call(layer._update, layer, seen[side], memory, side)
                     tokens[side] = tokens[side]._plus(layer.output, update)
+                if self.appending and memory is not None:
+                    memory = self.followed(memory, self.memory(layer, seen))
+                    memory = jax.tree.map(lambda rows: rows[:-1], memory)
+                memories.append(memory)
         return {side: each._state() for side, each in tokens.items()}, memories
 
     def memory(self, layer: Layer, seen: dict[str, Tokens]) -> PyTree:
-        return None if layer.keys == "self" else layer.remember(self.remembered(layer.keys, seen))
+        if layer.keys == "self":
+            return None
+        tokens = self.remembered(layer.keys, seen)
+        return tokens if self._keeps_tokens(layer) else layer.remember(tokens)
+
+    def call(
+        self, method: Callable[..., T], layer: Layer, tokens: Tokens, memory: PyTree, side: str
+    ) -> T:
+        """`method(tokens, memory, view)` for one side. Its results have a row for each token."""
+
+        def run(tokens: Tokens, memory: PyTree) -> T:
+            memory = layer.remember(memory) if self._keeps_tokens(layer) else memory
+            return method(tokens, memory, self.view(layer.keys, side, len(tokens)))
+
+        def alone(token: Tokens) -> T:
+            return run(token, self.followed(memory, self.memory(layer, {"context": token})))
+
+        if not self.sees_itself(layer.keys, side):
+            return run(tokens, memory)
+        most = max(1, MAX_SCORES // sum(rows.size for rows in jax.tree.leaves(memory)))
+        found = map_blocks(jax.vmap(alone), (jax.tree.map(lambda a: a[:, None], tokens),), most)
+        return jax.tree.map(lambda rows: rows[:, 0], found)
+
+    def as_sides(self, sequence: State) -> Sides:
+        """From registers that list the context and then the queries, to what `fold` takes."""
+        n = self.points
+        context = packed({name: a[:n] for name, a in sequence.items()}, self.mask)
+        return {"context": context, "query": {name: a[n:] for name, a in sequence.items()}}
+
+    def as_sequence(self, stream: dict[str, PyTree]) -> PyTree:
+        """The inverse of `as_sides`."""
+        context = unpacked(stream["context"], self.mask)
+        return jax.tree.map(lambda *rows: jnp.concatenate(rows), context, stream["query"])
+
+    def _keeps_tokens(self, layer: Layer) -> bool:
+        return self.growing and not layer._by_row and layer.keys != "self"
 
     def _block(
         self,
@@ -209,19 +267,6 @@ class Pass(Pytree):
 
     def _cache(self) -> scores.Cache:
         return scores.Cache(self.view("context", "context", self.points)._real)
-
-
-def as_sides(sequence: dict[str, Array], prompt: Prompt) -> Sides:
-    """From registers that list the context's points and then the queries, to what a pass takes."""
-    n = len(prompt.x)
-    context = packed({name: a[:n] for name, a in sequence.items()}, prompt.mask)
-    return {"context": context, "query": {name: a[n:] for name, a in sequence.items()}}
-
-
-def as_sequence(stream: dict[str, PyTree], prompt: Prompt) -> PyTree:
-    """The inverse of `as_sides`."""
-    context = unpacked(stream["context"], prompt.mask)
-    return jax.tree.map(lambda *rows: jnp.concatenate(rows), context, stream["query"])
 
 
 def _merged(stream: Sides, changes: Sides) -> Sides:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from icljax._core.numerics import divide, epsilon
+from icljax._core.numerics import divide, epsilon, where_rows
 from icljax._core.pytree import Pytree, static
 from icljax._core.registry import Absent
 from icljax._core.types import PyTree, Scalar
@@ -46,9 +46,21 @@ class Target(Pytree):
         `context` holds the last layer's registers on the context's rows, by name. `query` holds
         the query's own row if the queries share a sequence, and is otherwise empty. `readout` is
         what the head reads. Bounds are for a read-out of a mean and then a variance, and whatever
-        the head changes is added to them. For classes, the bound is on the probabilities.
+        the head changes is added to them. For classes, the bound is on the probabilities. With
+        vector labels, a field may hold a number for each output.
         """
         return Diagnostics()
+
+    def compare_prefixes(
+        self, prompt: Prompt, prediction: Prediction, context: State, queries: State
+    ) -> Diagnostics | None:
+        """Judges a causal model's one pass over every prefix, in the place of the other methods.
+
+        Row j of `prediction` and of `queries` is for point j, given the points before it. `context`
+        and `queries` hold the last layer's registers. The default, None, has the model run again
+        for each prefix, so that the other methods can judge it.
+        """
+        return None
 
     def unstable(self, prompt: Prompt, run: Callable[[Array], State]) -> Bool[Array, ""] | None:
         """Whether the model diverges on this context, judged by labels of the target's choosing.
@@ -69,18 +81,22 @@ def ran_away(
     if isinstance(out, Categorical):
         return Diagnostics()
 
-    def largest(values: Array) -> Array:
-        values = jnp.where(keep(prompt)[:, None], jnp.abs(values), 0)
-        if prefixes:
-            return jax.lax.cummax(jnp.vstack([jnp.zeros_like(values[:1]), values[:-1]]))
-        return values.max(axis=0, keepdims=True)
-
     first = prompt.x[jnp.argmax(keep(prompt))][None]
-    spread = largest(prompt.x - first)
+    spread = _largest(prompt, prompt.x - first, prefixes)
     reach = divide(jnp.abs(prompt.query - first), jnp.where(spread > 0, spread, jnp.abs(first)))
-    size = largest(prompt.y[:, None])[:, 0] + (jnp.abs(units[0]) + units[1] if units else 0)
-    most = _RUNAWAY * size * jnp.maximum(reach.max(axis=1), 1)
-    return Diagnostics(diverged=(size > 0) & (jnp.abs(out.mean) > most))
+    size = _largest(prompt, prompt.y.reshape(len(prompt.x), -1), prefixes)
+    size += jnp.reshape(jnp.abs(units[0]) + units[1], (1, -1)) if units else 0
+    most = _RUNAWAY * size * reach.max(axis=1, keepdims=True, initial=1)
+    far = (size > 0) & (jnp.abs(out.mean).reshape(most.shape) > most)
+    return Diagnostics(diverged=far.reshape(out.mean.shape))
+
+
+def _largest(prompt: Prompt, values: Array, prefixes: bool) -> Array:
+    """The largest size among the context's rows, or with `prefixes` among those before each."""
+    values = where_rows(keep(prompt), jnp.abs(values), 0)
+    if prefixes:
+        return jax.lax.cummax(jnp.concatenate([jnp.zeros_like(values[:1]), values[:-1]]))
+    return values.max(axis=0, keepdims=True)
 
 
 class Equals(Target, tag="target.equals"):
@@ -112,43 +128,57 @@ class Equals(Target, tag="target.equals"):
         return cls(function.func, numbers, tuple(settings.items()))
 
     def compare(self, prompt: Prompt, prediction: Prediction) -> Diagnostics:
+        return self._distance(prompt, prediction, prompt.size == 0, prefixes=False)
+
+    def compare_prefixes(
+        self, prompt: Prompt, prediction: Prediction, context: State, queries: State
+    ) -> Diagnostics:
+        return self._distance(prompt, prediction, jnp.cumsum(keep(prompt)) <= 1, prefixes=True)
+
+    def _distance(
+        self, prompt: Prompt, out: Prediction, empty: Array, prefixes: bool
+    ) -> Diagnostics:
+        shape = out.mean.shape
         if isinstance(self.function, Absent):
-            both = super().compare(prompt, prediction), ran_away(prompt, prediction, None)
-            return gathered(*both, shape=prompt.query.shape[:1])
+            found = Diagnostics(empty=empty), ran_away(prompt, out, None, prefixes)
+            return gathered(*found, shape=shape)
         given = self.numbers | dict(self.settings)
         first = [given.pop(str(i)) for i in range(sum(map(str.isdecimal, given)))]
-        exact = _functions.prediction(functools.partial(self.function, *first, **given), prompt)
-
-        if isinstance(prediction, Categorical):
-            return _between_classes(prompt, prediction, exact)
-
-        def bound(name: str, own: Array | None) -> Array | None:
-            found, wanted = (getattr(out, name, None) for out in (prediction, exact))
-            if found is None or wanted is None:
-                return None
-            own = 4 * epsilon(found) * jnp.abs(wanted) if own is None else own
-            return jnp.where(exact.ok, jnp.abs(found - wanted) + own, jnp.inf)
-
-        # A solver that starts from 0 is this far off only if its steps amplify the error.
-        size = jnp.abs(jnp.where(keep(prompt), prompt.y, 0)).max() + jnp.abs(exact.mean)
-        far, flags = jnp.abs(prediction.mean - exact.mean) > 2 * size, exact.diagnostics
-        empty = (prompt.size == 0) & (not hasattr(exact, "variance"))  # a posterior has its prior
-        found = Diagnostics(
-            error_bound=bound("mean", flags.error_bound),
-            variance_bound=bound("variance", flags.variance_bound),
-            diverged=far | (jnp.isfinite(prediction.mean) & ~jnp.isfinite(exact.mean)),
-            empty=empty,
+        run = _functions.at_prefixes if prefixes else _functions.prediction
+        exact = run(functools.partial(self.function, *first, **given), prompt)
+        if isinstance(out, Categorical):
+            bounds = _between_classes(out, exact)
+        else:
+            bounds = _between_numbers(out, exact, _largest(prompt, prompt.y, prefixes))
+        # With no context a posterior is its prior, but a mere fit is nothing.
+        empty &= not (hasattr(exact, "variance") or isinstance(exact, Categorical))
+        return gathered(
+            bounds, Diagnostics(empty=empty), only_flags(exact.diagnostics), shape=shape
         )
-        return gathered(found, only_flags(flags), shape=far.shape)
 
 
-def _between_classes(prompt: Prompt, prediction: Categorical, exact: Prediction) -> Diagnostics:
+def _between_numbers(prediction: Prediction, exact: Prediction, largest: Array) -> Diagnostics:
+    def bound(name: str, own: Array | None) -> Array | None:
+        found, wanted = (getattr(out, name, None) for out in (prediction, exact))
+        if found is None or wanted is None:
+            return None
+        own = 4 * epsilon(found) * jnp.abs(wanted) if own is None else own
+        return jnp.where(exact.ok, jnp.abs(found - wanted) + own, jnp.inf)
+
+    # A solver that starts from 0 is this far off only if its steps amplify the error.
+    far = jnp.abs(prediction.mean - exact.mean) > 2 * (largest + jnp.abs(exact.mean))
+    return Diagnostics(
+        error_bound=bound("mean", exact.diagnostics.error_bound),
+        variance_bound=bound("variance", exact.diagnostics.variance_bound),
+        diverged=far | (jnp.isfinite(prediction.mean) & ~jnp.isfinite(exact.mean)),
+    )
+
+
+def _between_classes(prediction: Categorical, exact: Prediction) -> Diagnostics:
     if not isinstance(exact, Categorical) or exact.classes != prediction.classes:
         raise ValueError(f"The target must give a Categorical of {prediction.classes} classes.")
     gap = jnp.abs(prediction.probabilities - exact.probabilities).max(axis=-1)
-    bound = jnp.where(exact.ok, gap + 4 * epsilon(gap), jnp.inf)
-    found = Diagnostics(error_bound=bound, empty=prompt.size == 0)
-    return gathered(found, only_flags(exact.diagnostics), shape=gap.shape)
+    return Diagnostics(error_bound=jnp.where(exact.ok, gap + 4 * epsilon(gap), jnp.inf))
 
 
 def _is_setting(value: PyTree, ours: bool) -> bool:

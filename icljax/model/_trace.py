@@ -1,24 +1,28 @@
 """A model's activations: the stream after every layer, and the attention in each."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from icljax._core import hardware, limits
 from icljax._core.numerics import cast
 from icljax._core.pytree import Pytree, static
-from icljax._core.types import Count
+from icljax._core.types import Count, PyTree
 from icljax.model import _arithmetic, _edit
-from icljax.model._conclude import read_out
+from icljax.model._conclude import head_of, read_out
 from icljax.model._edit import Edit
 from icljax.model._layers import Block, Layer, Sides
 from icljax.model._maps import State
 from icljax.model._prepare import check_arguments, embed, prepare
 from icljax.model._registers import Registers
-from icljax.model._run import Pass, as_sequence, as_sides
+from icljax.model._run import Pass
 from icljax.model._tokens import Tokens
 from icljax.model._transformer import Transformer, bind, layers
 from icljax.model._validate import validate
+from icljax.model._view import View
 from icljax.prompt import Prompt, sanitize
 
 _PLAIN = frozenset[str]()
@@ -28,7 +32,8 @@ class Trace(Pytree):
     """A model's activations. `trace["name"]` is one register of the stream.
 
     There is one sequence per query, or a single one if the model's queries share it. Its tokens
-    are the context, then the query or queries.
+    are the context, then the query or queries. With `tokens="alternate"`, each point of the context
+    is two tokens.
 
     Attributes:
         stream: The embedding, then the result of each layer.
@@ -57,30 +62,29 @@ def trace(model: Transformer, prompt: Prompt, *, edit: Edit | None = None) -> Tr
     [0.   1.   1.5  1.75]
     """
     check_arguments(model, prompt)
-    sequences, tokens = 1, len(prompt.x) + len(prompt.query)
-    if not model.shared:
-        sequences, tokens = len(prompt.query), len(prompt.x) + 1
+    n, m = model.embedding._tokens_per_point * len(prompt.x), len(prompt.query)
+    sequences, tokens = (1, n + m) if model.shared else (m, n + 1)
     validate(bound := bind(cast(model, prompt.dtype)))
     blocks, clean = list(layers(bound)), sanitize(prompt)[0]
     run = Pass.of(bound, clean, _PLAIN)
     if not hardware.any_traced(model, prompt):  # or the attention may never be computed
-        _check_size(model, run, blocks, clean, sequences, tokens)
+        _check_size(model, run, blocks, sequences, tokens, prompt.dtype)
     stream = _plain(model, prompt) if edit is None else _edited(model, prompt, edit)
-    attention = (_attention(run, block, clean, stream, i) for i, block in enumerate(blocks))
+    attention = (_attention(run, block, stream, i) for i, block in enumerate(blocks))
     return Trace(stream, tuple(attention), model.registers)
 
 
 def _check_size(
-    model: Transformer, run: Pass, blocks: list[Block], prompt: Prompt, sequences: int, tokens: int
+    model: Transformer, run: Pass, blocks: list[Block], sequences: int, tokens: int, dtype: np.dtype
 ) -> None:
     heads = sum(layer._heads for block in blocks for layer in block.attention)
     width = model.registers.width
     numbers = sequences * tokens * (heads * tokens + 2 * model.depth * width)
     job = f"A trace of {model.depth:,} layers and {sequences:,} × {tokens:,} tokens"
     advice = "Use fewer queries, or take only the stream from it under jax.jit."
-    limits.check_memory(job, numbers * prompt.dtype.itemsize, advice)
-    stream = jax.ShapeDtypeStruct((model.depth + 1, sequences, tokens, width), prompt.dtype)
-    limits.check_work(job, [_attention.trace(run, b, prompt, stream, 0) for b in blocks], advice)
+    limits.check_memory(job, numbers * dtype.itemsize, advice)
+    stream = jax.ShapeDtypeStruct((model.depth + 1, sequences, tokens, width), dtype)
+    limits.check_work(job, [_attention.trace(run, b, stream, 0) for b in blocks], advice)
 
 
 def _plain(model: Transformer, prompt: Prompt) -> Array:
@@ -91,14 +95,14 @@ def _plain(model: Transformer, prompt: Prompt) -> Array:
 def _streams(model: Transformer, prompt: Prompt) -> Float[Array, "layers sequences tokens width"]:
     prompt, finite = sanitize(prompt)
     model = prepare(model, prompt)
-    start = embed(model, prompt)
+    run, start = Pass.of(model, prompt, _PLAIN), embed(model, prompt)
 
     def dense(_: Block | None, stream: Sides, *__: list) -> Array:
-        return model.registers._join(as_sequence(stream, prompt))
+        return model.registers._join(run.as_sequence(stream))
 
     def sequence(queries: State) -> Array:
         stream = start | {"query": queries}
-        _, records = Pass.of(model, prompt, _PLAIN).fold(model.blocks, stream, record=dense)
+        _, records = run.fold(model.blocks, stream, record=dense)
         return _in_order((dense(None, stream), *records))
 
     def by_sequence(rows: Array) -> Array:
@@ -123,48 +127,53 @@ def _edited(model: Transformer, prompt: Prompt, edit: Edit) -> Array:
     stream = jnp.stack([*map(model.registers._join, _edit.streams(model, prompt, edit, _PLAIN))])
     prompt, finite = sanitize(prompt)
     finite = finite[None] if model.shared else finite[:, None]
-    finite = jnp.pad(finite, ((0, 0), (len(prompt.x), 0)), constant_values=True)
+    finite = jnp.pad(finite, ((0, 0), (stream.shape[2] - finite.shape[1], 0)), constant_values=True)
     return jnp.where(finite[None, ..., None], stream, jnp.nan)
 
 
 @jax.jit
 def _attention(
-    run: Pass, block: Block, prompt: Prompt, stream: Array, index: Count
+    run: Pass, block: Block, stream: Array, index: Count
 ) -> Float[Array, "sequences heads tokens tokens"]:
     """For one layer at a time, so that no second copy of them all is held."""
     block, tokens = cast(block, stream.dtype), stream.shape[2]
-    numbered = as_sides({"token": jnp.arange(tokens)[:, None]}, prompt)
+    numbered = run.as_sides({"token": jnp.arange(tokens)[:, None]})
 
     def shown(layer: Layer, seen: dict[str, Tokens], side: str) -> Array:
         """The weights that one side gives, as (token, heads, token) in the prompt's order."""
-        view = run.view(layer.keys, side, len(seen[side]))
-        weights = layer.attention_weights(seen[side], run.memory(layer, seen), view)
-        if weights.shape != (layer._heads, *view.shape):
-            raise ValueError(
-                f"{type(layer).__name__}.attention_weights must have shape (heads, m, n) = "
-                f"{layer._heads, *view.shape}; got {weights.shape}."
-            )
-        weights, own = weights.swapaxes(0, 1), numbered[side]["token"]
+        memory, own = run.memory(layer, seen), numbered[side]["token"]
+        weights = run.call(functools.partial(_weights, layer), layer, seen[side], memory, side)
         if layer.keys == "self":
             return jnp.where((jnp.arange(tokens)[None] == own)[:, None], weights, 0)
         keys = run.remembered(layer.keys, numbered)["token"][:, 0]
-        return (
-            jnp.zeros_like(weights, shape=(len(own), layer._heads, tokens))
-            .at[..., keys]
-            .add(weights)
-        )
+
+        def placed(weights: Array, own: Array) -> Array:
+            index = run.followed(keys, own) if run.sees_itself(layer.keys, side) else keys
+            return jnp.zeros_like(weights, shape=(layer._heads, tokens)).at[:, index].add(weights)
+
+        return jax.vmap(placed)(weights, own)
 
     def sequence(z: Array) -> Array:
-        rows = as_sides(run.registers._split(z), prompt)
+        rows = run.as_sides(run.registers._split(z))
         seen = {each: run.tokens(rows[each])._through(block.attention_norm) for each in rows}
         heads = [
-            as_sequence({each: shown(layer, seen, each) for each in rows}, prompt)
+            run.as_sequence({each: shown(layer, seen, each) for each in rows})
             for layer in block.attention
             if layer._heads
         ]
         return jnp.hstack([jnp.zeros((tokens, 0, tokens), z.dtype), *heads]).swapaxes(0, 1)
 
     return jax.vmap(sequence)(stream[index])
+
+
+def _weights(layer: Layer, tokens: Tokens, memory: PyTree, view: View) -> Float[Array, "m heads n"]:
+    weights = layer.attention_weights(tokens, memory, view)
+    if weights.shape != (layer._heads, *view.shape):
+        raise ValueError(
+            f"{type(layer).__name__}.attention_weights must have shape (heads, m, n) = "
+            f"{layer._heads, *view.shape}; got {weights.shape}."
+        )
+    return weights.swapaxes(0, 1)
 
 
 def query_streams(model: Transformer, prompt: Prompt) -> Float[Array, "layers m width"]:
@@ -178,7 +187,6 @@ def read_layers(model: Transformer, prompt: Prompt) -> Float[Array, "layers m"]:
     streams, model = query_streams(model, prompt), prepare(model, prompt)
 
     def mean(z: Array) -> Array:
-        outputs = read_out(model, model.registers._split(z), prompt)
-        return model.head.predict(outputs, *model.embedding._label_units()).mean
+        return head_of(model, read_out(model, model.registers._split(z), prompt)).mean
 
     return jax.vmap(mean)(streams)

@@ -88,6 +88,11 @@ class Transformer(Pytree, tag="transformer"):
         return self.embedding.dim
 
     @property
+    def outputs(self) -> int:
+        """How many numbers each label has."""
+        return self.embedding.outputs
+
+    @property
     def depth(self) -> int:
         """The number of layers."""
         return _loops.depth(self.blocks, self.tied)

@@ -48,7 +48,7 @@ def check_padding(
 
     def differs(weights: PyTree, padded: Prompt) -> Array:
         weights = _with_zeros_filled(weights, trainable)
-        plain = Prompt(padded.x[rows], padded.y[rows], padded.query, jnp.ones(len(rows), bool))
+        plain = padded.replace(x=padded.x[rows], y=padded.y[rows], mask=jnp.ones(len(rows), bool))
         return _differs(lambda given: function(*given), (weights, padded), (weights, plain))
 
     if probes.run_now(differs, weights, prompt):
@@ -119,7 +119,8 @@ def _try_layer(structure: PyTreeDef, shapes: tuple, padded: bool, n: int) -> tup
         peeks = jnp.array(False)
         for other in (shorter, changed) if padded else ():
             peeks |= _differs(last_query, (context, query), (other, query))
-        for lag, side in enumerate(("context", "query") if layer.keys == "causal" else ()):
+        lags = {"causal": (0, 1), "earlier": (1, 1)}.get(layer.keys, ())
+        for lag, side in zip(lags, ("context", "query"), strict=False):
             early = functools.partial(update, View((n, n), side, lag=lag), slice(seen + lag))
             peeks |= _differs(early, (context, queries), (changed, queries))
         mixes = _differs(last_query, (context, queries), (context, query))

@@ -25,10 +25,11 @@ def validate(model: Transformer, prompt: Prompt | None = None) -> None:
             for layer in block._layers():
                 _layer(f"blocks[{index}]", layer, model, prompt)
     _slots_exist("The readout", [model.readout], model)
-    if width(model.readout) != model.head.width:
+    if width(model.readout) != model.head.width * model.outputs:
+        each = f" for each of {model.outputs} outputs" if model.outputs > 1 else ""
         raise ValueError(
             f"The readout has {width(model.readout)} column(s), but the head "
-            f"{type(model.head).__name__} reads {model.head.width}."
+            f"{type(model.head).__name__} reads {model.head.width}{each}."
         )
     if embedding.projection is None:
         _warn_of_zeros(model)

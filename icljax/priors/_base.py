@@ -34,10 +34,16 @@ class Prior(Pytree):
     """The base of all priors. Make one of your own with `from_function`, not by subclassing."""
 
     def sample(self, key: PRNGKeyArray, n: int, m: int = 1) -> Drawn:
-        """Draws a `Task` with `n` context points and `m` queries."""
+        """Draws a `Task` with `n` context points and `m` queries.
+
+        A sequence has one query, its next step, whatever `m` is.
+        """
         checks.key(key)
         n, m = checks.integer("n", n, 0), checks.integer("m", m, 0)
-        return _draw(self, key, n, m) if is_built_in(self) else self._sample(key, n, m)
+        task = _draw(self, key, n, m) if is_built_in(self) else self._sample(key, n, m)
+        # Pairs are often given another context, which a `context_truth` would no longer fit.
+        pairs = isinstance(task, Task) and not task.prompt.ordered and not isinstance(self, Sampler)
+        return task.replace(context_truth=None) if pairs else task
 
     def posterior(self, prompt: Prompt) -> Posterior:
         """The exact posterior predictive distribution, for the priors that have one."""
@@ -161,11 +167,15 @@ class Sampler(Prior):
                 f"The sampler returned {type(task).__name__}, which has no answers to train on. "
                 "Return icljax.Task(prompt, target, truth)."
             )
-        if isinstance(task, Task) and (task.prompt.y.shape, task.target.shape) != ((n,), (m,)):
-            raise ValueError(
-                f"The sampler was asked for n={n} and m={m}, but its y has shape "
-                f"{task.prompt.y.shape} and its target {task.target.shape}."
-            )
+        if isinstance(task, Task):
+            prompt, ordered = task.prompt, task.prompt.ordered
+            if (prompt.x.shape[:-1], prompt.query.shape[:-1]) != ((n,), (1 if ordered else m,)):
+                raise ValueError(
+                    f"The sampler was asked for n={n} and m={m}, but its y has shape "
+                    f"{prompt.y.shape} and its target {task.target.shape}."
+                    + " Give Task.sequence n + 1 steps, of which the last is the target."
+                    * ordered
+                )
         return task
 
     def _refuse_other_randomness(self, key: PRNGKeyArray, n: int, m: int) -> None:

@@ -151,6 +151,8 @@ class Cut(ClassPrior):
     def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Task:
         task = self.prior.sample(key, n, m + _SPARE * (self.edges is None))
         checks.instance("What the prior draws", task, Task, "an icljax.Task")
+        if task.prompt.outputs > 1 or (task.prompt.ordered and self.edges is None):
+            raise ValueError("Cut needs one number for each label, and for a sequence its edges.")
         edges, ranks, dtype = self.edges, jnp.arange(1, self.classes), task.target.dtype
         if edges is None:
             levels = jnp.minimum(ranks.astype(dtype) / self._count.astype(dtype), 1)

@@ -18,7 +18,7 @@ from icljax._core.types import Count, Numbers
 from icljax.priors._base import Drawn, Prior, PriorLike, as_prior, map_parts
 from icljax.priors._functions import FunctionPrior, Parametric
 from icljax.priors._processes import Processes
-from icljax.prompt import Prompt
+from icljax.prompt import Prompt, Task
 from icljax.reference import Components, hypotheses
 
 _MOST_MEMBERS = 2**31 - 1  # each is numbered by a 32-bit integer
@@ -97,7 +97,7 @@ class Mixture(Prior):
         return all(prior._reusable for prior in self.priors)
 
     def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Drawn:
-        return self._choose(key, lambda prior, key: prior.sample(key, n, m))
+        return self._choose(key, lambda prior, key: prior._sample(key, n, m))
 
     def _observe(self, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Drawn:
         return self._choose(function_key, lambda prior, rest: prior._observe(rest, key, n, m))
@@ -106,6 +106,9 @@ class Mixture(Prior):
         choice_key, key = jax.random.split(key)
         branches = [functools.partial(draw, prior) for prior in self.priors]
         shapes = [jax.eval_shape(branch, key) for branch in branches]
+        if any(getattr(shape, "context_truth", 0) is None for shape in shapes):
+            branches = [functools.partial(_without_context_truth, branch) for branch in branches]
+            shapes = [jax.eval_shape(branch, key) for branch in branches]
         forms = [jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", s) for s in shapes]
         if len({(jax.tree.structure(form), *jax.tree.leaves(form)) for form in forms}) > 1:
             raise ValueError(
@@ -185,7 +188,11 @@ class FixedPrompts(_Finite):
     prior: Converted[PriorLike, Prior] = field()
 
     def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Drawn:
-        return self.prior.sample(self._member(key), n, m)
+        return self.prior._sample(self._member(key), n, m)
+
+
+def _without_context_truth(draw: Callable, key: PRNGKeyArray) -> Drawn:
+    return task.replace(context_truth=None) if isinstance(task := draw(key), Task) else task
 
 
 def _stackable(priors: Sequence) -> bool:

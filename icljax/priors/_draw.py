@@ -8,7 +8,7 @@ from jaxtyping import PRNGKeyArray
 from icljax._core import checks, probes
 from icljax._core.types import Context, Count
 from icljax.priors._base import Drawn, Prior
-from icljax.prompt import Task, keep
+from icljax.prompt import Task, shortened
 
 _CANDIDATES = 32  # for a padded example
 
@@ -29,11 +29,15 @@ def draw(
     context: tuple[int, int],
     queries: int,
     limit: Count | None = None,
+    truths: bool = False,
 ) -> Drawn:
-    """One task, padded with zeros to the longest context. Its length is uniform on the range."""
+    """One task, padded with zeros to the longest context. Its length is uniform on the range.
+
+    With `truths`, it has a `context_truth` if the prior knows one.
+    """
     task_key, length_key = jax.random.split(key)
     shortest, longest = context
-    task = prior.sample(task_key, longest, queries)
+    task = (prior._sample if truths else prior.sample)(task_key, longest, queries)
     if shortest == longest and limit is None:
         return task
     if not isinstance(task, Task):
@@ -43,10 +47,7 @@ def draw(
         )
     limit = longest if limit is None else limit
     length = jax.random.randint(length_key, (), jnp.minimum(shortest, limit), limit + 1)
-    mask = keep(task.prompt) & (jnp.arange(longest) < length)
-    # The padding is zeroed, or a function that ignored the mask would see the whole context.
-    x, y = jnp.where(mask[:, None], task.prompt.x, 0), jnp.where(mask, task.prompt.y, 0)
-    return task.replace(prompt=task.prompt.replace(x=x, y=y, mask=mask))
+    return shortened(task, length)
 
 
 def examples(prior: Prior, context: tuple[int, int], queries: int, count: int) -> Drawn:

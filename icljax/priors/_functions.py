@@ -69,7 +69,7 @@ class FunctionPrior(Prior):
         x = jnp.where(self._active()[None], x, 0)
         f, noise = self._with_noise(function_key, x, jnp.asarray(self.noise, x.dtype))
         y = f + noise * jax.random.normal(noise_key, f.shape, f.dtype)
-        return Task(Prompt(x[:n], y[:n], x[n:]), y[n:], f[n:])
+        return Task(Prompt(x[:n], y[:n], x[n:]), y[n:], f[n:], f[:n])
 
     def _check_points(self, points: int) -> None:
         size = (points * (self.dim + 3) + self._numbers(points)) * jnp.dtype(self.dtype).itemsize

@@ -1,7 +1,8 @@
 """Refusing to shorten the context of a prior whose points come in an order.
 
 A short task is the start of a long one, with the long one's queries. That is a fair draw only if
-the points are exchangeable. In a sequence it would leave a gap before the queries.
+the points are exchangeable. In a sequence that is not marked as one, it would leave a gap before
+the queries.
 """
 
 import numpy as np
@@ -20,12 +21,12 @@ def check_order(prior: Prior, context: tuple[int, int], queries: int) -> None:
     shortest, longest = context
     for part in prior._leaves() if shortest < longest else ():
         tasks = None if is_built_in(part) else examples(part, (longest, longest), queries, _TASKS)
-        if isinstance(tasks, Task) and _is_ordered(tasks.prompt):
+        if isinstance(tasks, Task) and not tasks.prompt.ordered and _is_ordered(tasks.prompt):
             raise ValueError(
                 "The prior's context points come in an order, as a sequence's do, so a shorter "
-                "context cannot be cut from a longer one: its queries would not come next. Give "
-                "context as one length, with no curriculum over it, or let the sampler choose "
-                "each length and return a mask. If the order means nothing, shuffle the points."
+                "context cannot be cut from a longer one: its queries would not come next. Return "
+                "icljax.Task.sequence(y, x), or give context as one length, with no curriculum "
+                "over it. If the order means nothing, shuffle the points."
             )
 
 

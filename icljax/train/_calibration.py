@@ -9,7 +9,7 @@ from icljax._core.limits import check_memory
 from icljax._core.types import PyTree
 from icljax._evaluate import sizes
 from icljax.heads import Head
-from icljax.model import Embedding, Transformer
+from icljax.model import Embedding, Transformer, check_shapes
 from icljax.priors import Drawn, population
 from icljax.prompt import Prompt, Task, keep
 from icljax.train._batches import Batch
@@ -24,16 +24,12 @@ def calibrated(key: PRNGKeyArray, model: PyTree, recipe: Recipe) -> PyTree:
     """Stores the prior's scales, unless the model has some, and widens its range to the prior's."""
     if not _is_standard(model) or not isinstance(task := jax.eval_shape(recipe.task, key), Task):
         return model
-    if task.prompt.dim != model.dim:
-        raise ValueError(
-            f"The model was built with dim={model.dim}, but the prior draws x with "
-            f"{task.prompt.dim} dimension(s)."
-        )
+    check_shapes(model, task.prompt, "the prior's")
     embedding, head = model.embedding, model.head
     if (known := checks.known(embedding.calibrated)) is None or not known > 0:
-        scales = jax.jit(lambda key: _measure(key, recipe))(key)
+        scales = jax.jit(lambda key: _measure(key, recipe, model.dim))(key)
         chosen = {
-            name: jnp.where(embedding.calibrated > 0, old, new.astype(old.dtype))
+            name: jnp.where(embedding.calibrated > 0, old, new.astype(old.dtype).reshape(old.shape))
             for name, new in scales.items()
             if (old := getattr(embedding, name)) is not None
         }
@@ -85,11 +81,11 @@ def _is_standard(model: PyTree) -> bool:
     return isinstance(model, Transformer) and model.embedding.calibrated is not None
 
 
-def _measure(key: PRNGKeyArray, recipe: Recipe) -> dict[str, Array]:
+def _measure(key: PRNGKeyArray, recipe: Recipe, dim: int) -> dict[str, Array]:
     def points(key: PRNGKeyArray) -> tuple[Array, Array]:
         task = recipe.task(key)
         x = jnp.vstack([task.prompt.x, task.prompt.query])
-        y = jnp.append(task.prompt.y, task.target)
+        y = jnp.concatenate([task.prompt.y, task.target])
         kept = jnp.append(keep(task.prompt), jnp.ones(len(task.target), bool))
         return jnp.column_stack([x, y]), kept
 
@@ -101,8 +97,8 @@ def _measure(key: PRNGKeyArray, recipe: Recipe) -> dict[str, Array]:
     scale = (values - origin).std(axis=(0, 1), where=kept)
     scale = jnp.where(scale > 0, scale, 1)
     return {
-        "x_shift": shift[:-1],
-        "x_scale": scale[:-1],
-        "y_shift": shift[-1],
-        "y_scale": scale[-1],
+        "x_shift": shift[:dim],
+        "x_scale": scale[:dim],
+        "y_shift": shift[dim:],
+        "y_scale": scale[dim:],
     }

@@ -85,7 +85,7 @@ class Recipe(Pytree):
         prior, limit = self.prior, None
         if self.curriculum is not None and step is not None:
             prior, limit = self.curriculum._at(step, prior, self.context[1])
-        return draw(key, prior, self.context, self.queries, limit)
+        return draw(key, prior, self.context, self.queries, limit, self.loss == "risk")
 
     def _check(self, params: PyTree, trainable: tuple[bool, ...]) -> None:
         """Tries a few tasks, and refuses a run that would silently learn the wrong thing."""

@@ -172,4 +172,6 @@ def _loss_unit(params: PyTree, recipe: Recipe) -> Scalar:
     if not recipe._is_direct(params):
         return 1.0
     name, scale = recipe.loss or losses.default(params), params.embedding._label_units()[1]
-    return scale**2 if name in losses.SQUARED else scale if name == "crps" else 1.0
+    return (
+        jnp.mean(scale**2) if name in losses.SQUARED else jnp.mean(scale) if name == "crps" else 1.0
+    )

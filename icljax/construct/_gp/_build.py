@@ -30,6 +30,7 @@ def gp(
     step_size: Numbers | None = None,
     momentum: Numbers | None = None,
     self_weight: bool = True,
+    outputs: int = 1,
     dtype: DTypeLike | None = None,
 ) -> Transformer:
     """A transformer whose output tends to a GP's posterior predictive distribution with depth.
@@ -65,6 +66,8 @@ def gp(
         momentum: The same, for the solvers that have one.
         self_weight: False leaves noise² out of D, which is the paper's normalised form. It
             diverges at queries far from the context.
+        outputs: How many numbers each label has. They share the kernel and the noise, and so share
+            one solve.
         dtype: Of the weights.
 
     >>> kernel = icl.kernels.Matern(nu=1.5, lengthscale=[0.5, 2.0])
@@ -86,6 +89,7 @@ def gp(
         step_size=step_size,
         momentum=momentum,
         self_weight=self_weight,
+        outputs=checks.integer("outputs", outputs),
     )
     options = {"spectrum": spectrum, "step_size": step_size, "momentum": momentum}
     solver = GPSolver._find(solver, **options, self_weight=None if self_weight else False)
@@ -93,7 +97,8 @@ def gp(
         raise ValueError("self_weight=False needs attention 'normalized' or 'softmax'.")
     own = None if registry.is_ours(type(solver)) else cast(solver, dtype)
     target = GPTarget(kernel, noise, problem.attention, solver._label(), self_weight, own)
-    return solver._built(problem, depth).replace(target=target)
+    model = solver._built(problem, depth)
+    return model if model.target is not None else model.replace(target=target)
 
 
 def gp_depth(

@@ -51,6 +51,7 @@ class GPProblem:
     step_size: Numbers | None = None
     momentum: Numbers | None = None
     self_weight: bool = True
+    outputs: int = 1
 
     @property
     def normalized(self) -> bool:
@@ -139,13 +140,13 @@ class GPProblem:
         self, r: Registers, blocks: Iterable[Part], moments: Map, **tied: PyTree
     ) -> Transformer:
         """The transformer that predicts `moments`, with the kernel and noise added to `tied`."""
-        embedding = Embedding(self.dim)
+        embedding = Embedding(self.dim, outputs=self.outputs)
         weights: dict[str, PyTree] = {"kernel": self.kernel}
         if isinstance(self.kernel, Linear) and self.attention == "linear":
             weights = {"variance": checks.per_dimension("variance", self.kernel.variance, self.dim)}
         elif isinstance(self.kernel, RBF) and self.attention == "softmax":
             # Logits err by eps·|x|², so keep x small.
-            embedding = Embedding(self.dim, center=True, x_scale=Tied("lengthscale"))
+            embedding = embedding.replace(center=True, x_scale=Tied("lengthscale"))
             peak = self.kernel.peak(self.dim)
             weights = {
                 "lengthscale": self.kernel.lengthscale,

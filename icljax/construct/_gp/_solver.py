@@ -23,7 +23,7 @@ class GPSolver(Solver):
     """
 
     def build(self, problem: GPProblem, depth: int) -> Transformer:
-        """A model of `depth` layers, from `problem.model`. The constructor adds its target."""
+        """A model of `depth` layers, from `problem.model`. If it has no target, it is given one."""
         raise self._lacks("build(self, problem, depth)")
 
     def depth(self, problem: GPProblem, tolerance: float) -> int:

@@ -31,7 +31,7 @@ from icljax.model._maps import Map, Reference, Weight, join, regroup, width
 from icljax.model._tokens import Tokens
 from icljax.model._view import View
 
-_SUMS = {"context": "Σᵢ", "causal": "Σᵢ≤ⱼ", "query": "Σᵢ₌query", "all": "Σᵢ∈all", "self": "Σᵢ₌ⱼ"}
+_SUMS = dict(zip(KEYS, ("Σᵢ", "Σᵢ≤ⱼ", "Σᵢ<ⱼ", "Σᵢ₌ⱼ", "Σᵢ₌query", "Σᵢ∈all"), strict=True))
 
 
 class Memory(NamedTuple):
@@ -93,7 +93,7 @@ class Attention(Layer, tag="attention"):
     )
     mean: bool = static(default=False)
     stacked: bool = static(default=False)
-    _broadcast_fields = ("value", "self_value")
+    _by_row, _broadcast_fields = True, ("value", "self_value")
 
     def __post_init__(self) -> None:
         checks.one_of("keys", self.keys, KEYS)

@@ -19,7 +19,7 @@ from icljax.model._maps import Map, Reference, Weight, as_map, width
 from icljax.model._tokens import Tokens
 from icljax.model._view import View
 
-KEYS = ("context", "causal", "self", "query", "all")
+KEYS = ("context", "causal", "earlier", "self", "query", "all")
 MapLike: TypeAlias = Map | Weight
 Matrix: TypeAlias = Callable[[Map], np.ndarray]
 Named: TypeAlias = Iterator[tuple[str, Numbers | None]]
@@ -34,6 +34,7 @@ class Layer(Pytree):
 
     - "context", the default: every token sees all of the context.
     - "causal": a context point sees itself and those before it, and a query sees them all.
+    - "earlier": the same, but a context point does not see itself.
     - "self": no token sees another, so there is no memory.
     - "query" or "all": every token sees the query, alone or after the context. Each query then
       needs a sequence of its own, which is `shared=False`. Alone, it is the memory's only row.
@@ -56,6 +57,7 @@ class Layer(Pytree):
     """
 
     keys = "context"
+    _by_row = False  # whether each row of its memory comes from one token alone
     _broadcast_fields = tuple[str, ...]()  # in these, one column stands for the output's width
 
     if TYPE_CHECKING:  # each subclass declares the field, in the place that suits its constructor
@@ -73,6 +75,7 @@ class Layer(Pytree):
         inherits_ours = cls.attention_weights.__module__.startswith("icljax.")
         if inherits_ours and vars(cls).keys() & {"remember", "update"}:
             cls.attention_weights = Layer.attention_weights  # type: ignore[method-assign]
+        cls._by_row &= "remember" not in vars(cls)
         for each in dataclasses.fields(cls):  # type: ignore[arg-type]
             if each.type in (Map, "Map") and each.name != "output":
                 each.metadata = types.MappingProxyType({**each.metadata, "converter": input_map})

@@ -35,7 +35,8 @@ def applies(model: Transformer) -> bool:
 
     stages = [each for block in distinct_blocks(model) for each in enumerate(block._stages())]
     usual = all(is_usual(layer, index == 0) for index, (_, layers) in stages for layer in layers)
-    return model.shared and len(model.registers.names) == 1 and usual
+    pairs = model.embedding.tokens == "pairs"
+    return model.shared and pairs and len(model.registers.names) == 1 and usual
 
 
 class _Prepared(Mixed):

@@ -44,7 +44,7 @@ def _needed(blocks: Sequence[Block], after: Live, everything: frozenset[str]) ->
     for (norm, layers), side in itertools.product(reversed(stages), after):
         for layer in (layer for layer in layers if touched([layer.output]) & live[side]):
             own, others = (everything if norm else touched(maps) for maps in layer._reads())
-            live[side] |= own
+            live[side] |= own | (others if layer.keys == "causal" else set())  # it may see itself
             for source in remembered_sides(layer.keys):
                 live[source] |= others
     return live if live == after else _needed(blocks, live, everything)

@@ -21,6 +21,7 @@ from icljax._core.pytree import Pytree, leaf_name
 from icljax._core.types import Json, PyTree
 from icljax._evaluate import Plan, map_tasks
 from icljax.model import Network, Registers, Transformer, rolling
+from icljax.prompt import Task
 from icljax.train._batches import IF_FRESH, Batch
 from icljax.train._calibration import without_ranges
 from icljax.train._recipe import Recipe
@@ -173,7 +174,7 @@ def _probe_tasks(params: PyTree, recipe: Recipe, fresh: bool) -> tuple[dict, boo
         found = {} if fresh else {"batches": _summaries(batch.tasks)}
     else:
         tasks = jax.jit(lambda recipe: jax.lax.map(recipe.task, keys))(recipe)
-        found = {"tasks": _summaries(tasks)}
+        found = {"tasks": _summaries(_answers(tasks))}
     if not fresh:
         found["loss"] = losses(params, tasks, None, recipe)
 
@@ -183,8 +184,15 @@ def _probe_tasks(params: PyTree, recipe: Recipe, fresh: bool) -> tuple[dict, boo
     tasks = jax.tree.map(_made_up, tasks) if isinstance(batch, Batch) else tasks
     is_module = isinstance(jax.eval_shape(recipe._model, params), Network)
     second = params, tasks, keys if is_module else None, recipe
-    found[f"loss on {[leaf.shape[1:] for leaf in jax.tree.leaves(tasks)]}"] = losses(*second)
+    found[f"loss on {[leaf.shape[1:] for leaf in jax.tree.leaves(_answers(tasks))]}"] = losses(
+        *second
+    )
     return found, "f16[" in str(losses.trace(*second).jaxpr)
+
+
+def _answers(tasks: PyTree) -> PyTree:
+    """Without `context_truth`, which only some losses ask for. Their own probes cover it."""
+    return tasks.replace(context_truth=None) if isinstance(tasks, Task) else tasks
 
 
 @jax.jit

@@ -1,0 +1,154 @@
+"""Continuing a sequence by drawing each label from a model's prediction of it."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from icljax._core import checks, limits
+from icljax._core.numerics import where_rows
+from icljax._core.types import Numbers, PyTree
+from icljax.distributions import Prediction
+from icljax.model import _arithmetic
+from icljax.model._conclude import head_of, read_out
+from icljax.model._encode import paths_for_one_side
+from icljax.model._layers import Sides
+from icljax.model._predict import predict
+from icljax.model._prefixes import is_causal
+from icljax.model._prepare import check_arguments, check_length, embed, prepare
+from icljax.model._run import Pass
+from icljax.model._transformer import Transformer
+from icljax.model._view import packed
+from icljax.prompt import Prompt, cleared, keep, sanitize
+
+
+def generate(
+    key: PRNGKeyArray,
+    model: Transformer | Callable,
+    prompt: Prompt,
+    steps: int,
+    x: Numbers | None = None,
+) -> Array:
+    """Draws the next labels of a sequence, each given the prompt and the draws before it.
+
+    A causal model reads the prompt once, and then adds each new token to its layers' memories. Any
+    other model reads the whole sequence again at every step.
+
+    Args:
+        key: Seeds the draws. A model that predicts only a mean continues with that.
+        model: A `Transformer`, or a function of a prompt that heeds its mask.
+        prompt: The steps so far, of which there may be none. Its queries are ignored.
+        steps: How many labels to draw.
+        x: The input at each new step, if the sequence has inputs.
+
+    Returns:
+        The new labels, in the prompt's dtype. The outputs of a vector label are drawn
+        independently. A draw is NaN if its prediction was not finite, or if its context passed
+        `max_context`. For the other diagnostics, give the whole sequence to `predict_prefixes`.
+
+    >>> model = icl.init(jax.random.key(0), dim=0, width=16, depth=2, symbols=3)
+    >>> icl.generate(jax.random.key(1), model, icl.Prompt.sequence([0, 1, 2]), steps=5).shape
+    (5,)
+    """
+    checks.key(key)
+    checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
+    steps = checks.integer("steps", steps)
+    limits.check_count("generate", steps, "steps", 10**7, "Lower steps.")
+    if x is None and prompt.dim:
+        raise ValueError("This sequence has inputs, so give those of the new steps as x.")
+    prompt = prompt.replace(query=jnp.zeros((steps, 0), prompt.dtype) if x is None else x)
+    if len(prompt.query) != steps:
+        raise ValueError(
+            f"x must have a row for each of the {steps} steps; got {len(prompt.query)}."
+        )
+    if callable(model):
+        program = jax.jit(functools.partial(_rereading, model))
+    else:
+        check_arguments(model, prompt)
+        check_length(model, prompt, more=steps - 1)
+        program = _generate
+    job = f"Drawing {steps:,} steps after {len(prompt.x):,}"
+    given = (prompt, key) if callable(model) else (model, prompt, key)
+    return limits.call(job, "Use fewer of either.", program, *given)
+
+
+@jax.jit
+def _generate(given: Transformer, prompt: Prompt, key: PRNGKeyArray) -> Array:
+    model = prepare(
+        given, start := _with_room(prompt), fast := paths_for_one_side() - {"positions"}
+    )
+    decoder = model.embedding.tokens != "pairs"
+
+    def fold(run: Pass, stream: Sides, memory: PyTree = None) -> tuple[Sides, PyTree]:
+        with _arithmetic.scope(model, fast):
+            record = lambda _, __, memories: memories  # noqa: E731
+            return run.replace(growing=True).fold(model.blocks, stream, None, memory, record)
+
+    def foresee(memory: PyTree, prompt: Prompt) -> tuple[Prediction, PyTree]:
+        """A decoder's query is the context's next token, so it joins the memory at once."""
+        side, query = (
+            "context" if decoder else "query",
+            embed(model, prompt, is_packed=True)["query"],
+        )
+        run = Pass.of(model, prompt, fast).replace(appending=decoder)
+        stream, more = fold(run, {side: query}, memory)
+        return head_of(model, read_out(model, stream[side], prompt)), more if decoder else memory
+
+    def append(memory: PyTree, prompt: Prompt) -> PyTree:
+        """Adds the token that holds the last label. Shifted, that is the next query."""
+        if model.embedding.tokens == "shifted":
+            return memory
+        context = embed(model, prompt, is_packed=True)["context"]
+        at = model.embedding._tokens_per_point * prompt.size - 1
+        run = Pass.of(model, prompt, fast).replace(size=at, appending=True)
+        return fold(run, {"context": jax.tree.map(lambda rows: rows[at][None], context)}, memory)[1]
+
+    if is_causal(model):
+        context = {"context": embed(model, start, is_packed=True)["context"]}
+        labels = _continued(
+            key, prompt, foresee, append, fold(Pass.of(model, start, fast), context)[1]
+        )
+    else:
+        labels = _rereading(given, prompt, key)
+    if (most := model.embedding._longest(model.registers)) is None:
+        return labels
+    return where_rows(prompt.size + jnp.arange(len(labels)) <= most, labels, jnp.nan)
+
+
+def _rereading(model: Transformer | Callable, prompt: Prompt, key: PRNGKeyArray) -> Array:
+    return _continued(key, prompt, lambda _, p: (predict(model, p), None), lambda *_: None, None)
+
+
+def _continued(
+    key: PRNGKeyArray,
+    prompt: Prompt,
+    foresee: Callable[[PyTree, Prompt], tuple[Prediction, PyTree]],
+    append: Callable[[PyTree, Prompt], PyTree],
+    memory: PyTree,
+) -> Array:
+    """Draws a label for each of the prompt's queries in turn, and adds each to the context."""
+
+    def step(carry: tuple[Prompt, PyTree], each: tuple) -> tuple[tuple[Prompt, PyTree], Array]:
+        (so_far, memory), (key, x) = carry, each
+        (out, memory), at = foresee(memory, so_far.replace(query=x[None])), so_far.size
+        y = out.sample(key) if hasattr(out, "sample") else out.mean
+        y = jnp.where(jnp.isfinite(out.mean), y.astype(prompt.dtype), jnp.nan)[0]
+        so_far = so_far.replace(
+            x=so_far.x.at[at].set(x), y=so_far.y.at[at].set(y), mask=keep(so_far).at[at].set(True)
+        )
+        return (so_far, append(memory, so_far)), y
+
+    keys = jax.random.split(key, len(prompt.query))
+    return jax.lax.scan(step, (_with_room(prompt), memory), (keys, prompt.query))[1]
+
+
+def _with_room(prompt: Prompt) -> Prompt:
+    """The context with its padding last, and with a further row of padding for each query."""
+    steps, prompt = len(prompt.query), sanitize(prompt)[0]
+    x, y, mask = (
+        jnp.concatenate([rows, jnp.zeros_like(rows, shape=(steps, *rows.shape[1:]))])
+        for rows in packed((prompt.x, prompt.y, keep(prompt)), prompt.mask)
+    )
+    return cleared(prompt.replace(x=x, y=y, query=x[:1], mask=mask))

@@ -1,0 +1,124 @@
+"""Predicting every point of a context from the points before it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from icljax import heads
+from icljax._core import checks, limits
+from icljax.distributions import Diagnostics, Prediction, gathered, is_class
+from icljax.model import _arithmetic, _functions, _optimise
+from icljax.model._conclude import apply_head, read_by_read_out, read_out, runaway_flags
+from icljax.model._maps import State
+from icljax.model._predict import predict
+from icljax.model._prepare import check_arguments, embed, prepare
+from icljax.model._run import Pass
+from icljax.model._target import Equals, Target
+from icljax.model._transformer import Transformer, distinct_blocks
+from icljax.model._trials import check_padding
+from icljax.model._view import unpacked
+from icljax.prompt import Prompt, Task, along, cleared, keep, sanitize, sanitize_prefixes
+
+
+def predict_prefixes(model: Transformer | Callable, prompt: Prompt) -> Any:  # noqa: ANN401
+    """Predicts each context label from the points before it, in one compiled program.
+
+    The result has one entry per context point, and the prompt's queries are ignored. `ok` is false
+    on padding, and at the first point unless the model has a prior to give.
+
+    A causal model takes one pass. So does a function with a parameter named `prefixes`, which is
+    called with `prefixes=True`. Any other model or function runs once for each point, with the
+    later ones masked. A function whose answer that padding changes is refused.
+
+    >>> model = icl.init(jax.random.key(0), dim=1, width=16, depth=2, causal=True)
+    >>> print(icl.predict_prefixes(model, icl.Prompt([0, 1, 2], [1, 0, 1], query=[])).ok)
+    [False  True  True]
+    """
+    if not callable(model):
+        check_arguments(model, prompt)
+        return _arithmetic.call(_predict_prefixes, model, prompt)
+    checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
+    if _functions.takes_prefixes(model):
+        return _functions.at_prefixes(model, prompt)
+    job = f"Predicting each of {len(prompt.x):,} points from those before it"
+    each = jax.jit(functools.partial(_functions.at_prefixes, model))
+    out = limits.call(job, "Use fewer points.", each, prompt)
+    _check_function(model, prompt)  # only now, when it is known not to be too large
+    return out
+
+
+def predict_along(model: Transformer | Callable, task: Task) -> Prediction:
+    """The predictions for `along(task)`, whose last point is beyond the context that must fit."""
+    if callable(model):
+        return predict_prefixes(model, along(task).prompt)
+    check_arguments(model, task.prompt)
+    return _arithmetic.call(_predict_prefixes, model, along(task).prompt)
+
+
+def is_causal(model: Transformer) -> bool:
+    """Whether no token of a bound model depends on a later one."""
+    keys = {layer.keys for block in distinct_blocks(model) for layer in block._layers()}
+    return model.shared and not model.embedding.center and keys <= {"causal", "earlier", "self"}
+
+
+@jax.jit
+def _predict_prefixes(given: Transformer, original: Prompt) -> Prediction:
+    def point_by_point() -> Prediction:
+        return _functions.point_by_point(functools.partial(predict, given), original)
+
+    if not is_causal(model := prepare(given, original)) or len(original.x) == 0:
+        return point_by_point()
+    is_label: Callable = jnp.isfinite
+    if isinstance(model.head, heads.Categorical):
+        is_label = functools.partial(is_class, classes=model.head.classes)
+    prompt, finite = sanitize_prefixes(original, is_label)
+    readouts, context, queries = _last_layer(given, prompt)
+    raw = sanitize(original)[0].replace(query=prompt.query)
+    far = model.embedding._out_of_range(model.registers, model.head, raw, prefixes=True)
+    out = apply_head(model, readouts, finite, Diagnostics(empty=~keep(prompt), out_of_range=far))
+    target, inside = jax.lax.stop_gradient((model.target, (prompt, out, context, queries)))
+    if target is None:
+        first = Diagnostics(empty=jnp.cumsum(keep(prompt)) == 1)
+        judged = first, runaway_flags(model, prompt, out, prefixes=True)
+    else:
+        judged = Diagnostics(), target.compare_prefixes(*inside) or point_by_point().diagnostics
+    out._set(diagnostics=gathered(out.diagnostics, *judged, shape=prompt.y.shape))
+    return out
+
+
+def _last_layer(model: Transformer, prompt: Prompt) -> tuple[Array, State, State]:
+    """The read-outs, and the registers of the context's tokens and of those that predict."""
+    # A target that reads the registers gets them at their full width.
+    usual = Target.compare_prefixes, Equals.compare_prefixes
+    reads = model.target is not None and type(model.target).compare_prefixes not in usual
+    model = prepare(model, prompt, fast := _optimise.chosen({"positions": not reads}))
+    run, stream = Pass.of(model, prompt, fast, prefixes=True), embed(model, prompt, prefixes=True)
+    read = frozenset(model.registers.names) if reads else read_by_read_out(model)
+    if run.decoder:  # the context's own tokens predict
+        stream, wanted = {"context": stream["context"]}, {"context": read}
+    else:  # each point is also a query, which stands at its place and sees the points before it
+        wanted = {"context": read if reads else frozenset(), "query": read}
+    with _arithmetic.scope(model, fast):
+        stream, _ = run.fold(model.blocks, stream, wanted)
+    each = model.embedding._tokens_per_point
+    queries = stream.get("query") or {name: a[::each] for name, a in stream["context"].items()}
+    readouts, queries = unpacked((read_out(model, queries, prompt), queries), prompt.mask)
+    return readouts, unpacked(stream["context"], run.mask), queries
+
+
+def _check_function(function: Callable, prompt: Prompt) -> None:
+    """Tries it on the first half of the context, padded as `point_by_point` pads it."""
+
+    def answer(_: None, half: Prompt) -> Prediction:
+        return predict(function, cleared(half))
+
+    n = len(prompt.x)
+    if n > 1:
+        half = sanitize(prompt)[0]
+        half._set(query=half.x[-1:], mask=np.arange(n) < n // 2)
+        check_padding("The function's prediction", answer, None, half)
