@@ -93,6 +93,38 @@ def test_the_pytorch_module_equals_predict(name, x64):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dim": 0, "symbols": 3},
+        {"dim": 2, "tokens": "alternate", "positions": "learned", "max_context": 5},
+        {"dim": 2, "tokens": "shifted", "positions": "relative", "outputs": 2},
+        {
+            "dim": 2,
+            "causal": True,
+            "positions": "rotary",
+            "head": icl.heads.Gaussian(),
+            "outputs": 3,
+        },
+    ],
+)
+def test_a_model_of_sequences_runs_in_pytorch(options, x64):
+    import torch
+
+    model = helpers.perturbed(icl.init(helpers.KEY, width=8, depth=2, heads=2, **options), 0.3)
+    first, second = model.blocks
+    earlier = first.replace(attention=first.attention[0].replace(keys="earlier"))
+    model, rng = model.replace(blocks=[earlier, second]), np.random.default_rng(0)
+    x, y = rng.normal(size=(9, model.dim)), rng.integers(3, size=(7, model.outputs))
+    prompt = icl.Prompt(x[:7], y, x[7:], [0, 1, 1, 0, 1, 1, 0])
+    found = icl.export.to_torch(model)(
+        *(torch.tensor(np.asarray(a)) for a in jax.tree.leaves(prompt))
+    )
+    expected = outputs(icl.predict(model, prompt))
+    close({name: a.detach().numpy() for name, a in found.items()}, expected, 1e-9)
+
+
+@pytest.mark.slow
 def test_a_query_that_overflows_spoils_no_other():
     import torch
 

@@ -199,7 +199,9 @@ def _scores(
                 "by_position needs tasks of one length, with no mask. Give context as one number: "
                 "every shorter length is among the positions."
             )
-        out = predict_along(model, task) if by_position else predict(model, task.prompt)
+        out = (
+            predict_along(function_of(model), task) if by_position else predict(model, task.prompt)
+        )
         task, score = (along(task), losses.by_position) if by_position else (task, losses.of_task)
         if defaults:
             named |= {name: name for name in losses.applicable(out, task)}

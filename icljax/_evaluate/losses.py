@@ -18,7 +18,15 @@ from icljax.distributions import (
     Point,
     Prediction,
 )
-from icljax.model import Transformer, bind, is_causal, predict, predict_along, predict_prefixes
+from icljax.model import (
+    Transformer,
+    bind,
+    is_causal,
+    predict,
+    predict_along,
+    predict_prefixes,
+    takes_prefixes,
+)
 from icljax.priors import ClassPrior, FunctionPrior, Prior
 from icljax.prompt import Task, along, keep
 
@@ -179,13 +187,13 @@ def training_loss(name: str | None, model: PyTree, task: Task, prior: Prior) -> 
         )
     check_task(task)
     if callable(model):
-        out = predict(model, task.prompt)
+        causal = task.prompt.ordered and takes_prefixes(model)
+        out = jax.eval_shape(lambda: predict(model, task.prompt))
         name = name or ("log_loss" if hasattr(out, "log_prob") else "squared_error")
-        return score(name, out, task, prior).mean()
-    name = name or default(model)
+    else:
+        causal, name = is_causal(bind(model)), name or default(model)
     steps = along(task)
-    unknown = name == "risk" and steps.truth is None and not task.prompt.ordered
-    if unknown or not is_causal(bind(model)):
+    if not causal or (name == "risk" and steps.truth is None and not task.prompt.ordered):
         return score(name, predict(model, task.prompt), task, prior).mean()
     counted, exact = keep(steps.prompt), None
     if name in OF_POSTERIORS:

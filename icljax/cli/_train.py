@@ -17,6 +17,8 @@ from icljax.priors import context_range, population
 _LIMITS = {name: (10**6, name) for name in ("heads", "bins", "terms", "octaves", "levels")} | {
     "dim": (10**6, "dimensions"),
     "classes": (10**5, "classes"),
+    "symbols": (10**6, "symbols"),
+    "outputs": (10**5, "outputs"),
     "relus": (10**6, "units"),
     "depth": (10**6, "layers"),
     "width": (10**5, "units"),

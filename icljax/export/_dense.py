@@ -24,9 +24,10 @@ def dense(model: Transformer) -> dict[str, np.ndarray]:
 
     - `W_E` (features, w) embeds. The features are x, y, 1, is_query, and then either the sines and
       cosines of `x @ frequencies`, or |x|² and the position. `x_shift`, `x_scale`, `y_shift` and
-      `y_scale` come first.
+      `y_scale` come first. `W_pos` (positions, w) holds learned positions.
     - `blocks.L.attention.A.` has `W_Q`, `W_K` and `W_V` (heads, w, k), and `W_O` (heads, k, w).
-      `W_Q` holds any factor of 1/√k. It may have `W_self`, `self_weight` and `kernel.*`.
+      `W_Q` holds any factor of 1/√k. It may have `W_self`, `self_weight`, `kernel.*`, and the
+      `bias` of relative positions.
     - `blocks.L.W_skip` (w, w) is the sum of the layer's skips.
     - `blocks.L.feed_forward.` has `W_in`, `b_in`, `W_gate` and `W_out`.
     - `blocks.L.attention_norm.`, `blocks.L.feed_forward_norm.` and `norm.` have `scale` and `bias`.
@@ -72,6 +73,7 @@ def _named(model: Transformer) -> Named:
     for name in ("x_shift", "x_scale", "y_shift", "y_scale", "frequencies"):
         yield name, getattr(model.embedding, name)
     yield "W_E", _embedding(matrix, model)
+    yield "W_pos", model.embedding.learned_positions
     for index, block in enumerate(layers(model)):
         yield from ((f"blocks.{index}.{name}", a) for name, a in _block(matrix, block))
     yield from _leaves("norm", model.norm)

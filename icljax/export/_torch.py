@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from icljax import model as parts
-from icljax.export import _torch_heads, _torch_kernels
+from icljax.export import _torch_heads
 from icljax.export._dense import dense, ready
+from icljax.export._torch_attention import Attention
+from icljax.export._torch_embedding import Embedding
 from icljax.export._torch_layers import Arrays, linear, refuse, under
 
 T = TypeVar("T")
@@ -39,7 +40,7 @@ class Module(nn.Module):
         self.shared, self.head = model.shared, _torch_heads.Head(model, arrays)
         self.embedding = Embedding(model, arrays)
         self.blocks = nn.ModuleList(
-            Block(block, under(arrays, f"blocks.{i}"), model.registers.width)
+            Block(block, under(arrays, f"blocks.{i}"), model)
             for i, block in enumerate(parts.layers(model))
         )
         self.norm = _norm(model.norm, under(arrays, "norm"), model.registers.width)
@@ -49,103 +50,50 @@ class Module(nn.Module):
     def forward(
         self, x: Tensor, y: Tensor, query: Tensor, mask: Tensor | None = None
     ) -> dict[str, Tensor]:
-        mask = torch.ones_like(y, dtype=torch.bool) if mask is None else mask
-        dim, dtype = self.embedding.dim, self.unembedding.weight.dtype
-        fits = x.shape == (*y.shape, dim) and mask.shape == y.shape and mask.dtype == torch.bool
+        mask = x.new_ones(x.shape[:-1], dtype=torch.bool) if mask is None else mask
+        dim, outputs = self.embedding.dim, self.embedding.outputs
+        each, dtype = (outputs,) * (outputs > 1), self.unembedding.weight.dtype
+        fits = x.shape == (*mask.shape, dim) and y.shape == mask.shape + each
         if (
-            not fits
+            not (fits and mask.dtype == torch.bool)
             or query.ndim != x.ndim
-            or query.shape[:-2] + query.shape[-1:] != (*y.shape[:-1], dim)
+            or query.shape[:-2] + query.shape[-1:] != (*mask.shape[:-1], dim)
         ):
             shapes = ", ".join(str(tuple(a.shape)) for a in (x, y, query, mask))
+            labels = ", ".join(map(str, ("...", "n", *each)))
             raise ValueError(
-                f"x, y, query and a boolean mask must have the shapes (..., n, {dim}), (..., n), "
+                f"x, y, query and a boolean mask must have the shapes (..., n, {dim}), ({labels}), "
                 f"(..., m, {dim}) and (..., n); got {shapes}."
             )
-        x, y, query = x.to(dtype), y.to(dtype), query.to(dtype)
+        x, y, query = x.to(dtype), y.reshape(*mask.shape, outputs).to(dtype), query.to(dtype)
         # Padding and queries that are not finite become copies of a real point, as in `predict`.
         # They are then finite wherever it is, and cannot reach another row or a gradient.
-        first = mask & (mask.cumsum(-1) == 1)
-        point = torch.where(first[..., None], x, 0).sum(-2, keepdim=True)
-        label = torch.where(first, y, 0).sum(-1, keepdim=True)
+        first, real = (mask & (mask.cumsum(-1) == 1))[..., None], mask[..., None]
+        point, label = (torch.where(first, a, 0).sum(-2, keepdim=True) for a in (x, y))
         finite = query.isfinite().all(-1)
-        x, y = torch.where(mask[..., None], x, point), torch.where(mask, y, label)
-        context, queries = self.embedding(x, y, torch.where(finite[..., None], query, point), mask)
+        x, y = torch.where(real, x, point), torch.where(real, y, label)
+        query = torch.where(finite[..., None], query, point)
+        context, queries, mask = self.embedding(x, y, query, mask)
         queries = queries[..., None, :, :] if self.shared else queries[..., None, :]
         context = context[..., None, :, :].expand(*queries.shape[:-2], -1, -1)
         z = torch.cat([context, queries], dim=-2)  # (..., sequences, tokens, width)
         for block in self.blocks:
             z = block(z, mask[..., None, :])
-        out = self.head(self.unembedding(self.norm(z[..., y.shape[-1] :, :].flatten(-3, -2))))
+        read = self.unembedding(self.norm(z[..., mask.shape[-1] :, :].flatten(-3, -2)))
+        out = self.head(read.unflatten(-1, (-1, outputs)).mT if each else read)
         return {
-            name: torch.where(finite[..., None] if name == "logits" else finite, values, torch.nan)
-            for name, values in out.items()
+            name: torch.where(finite[(..., *[None] * (a.ndim - finite.ndim))], a, torch.nan)
+            for name, a in out.items()
         }
 
 
-class Embedding(nn.Module):
-    x_shift: Tensor
-    x_scale: Tensor
-    y_shift: Tensor
-    y_scale: Tensor
-
-    def __init__(self, model: parts.Transformer, arrays: Arrays):
-        super().__init__()
-        old = model.embedding
-        self.dim, self.center, self.position = old.dim, old.center, old.position
-        self.classes, self.by_name = getattr(model.head, "classes", 0), old.projection is None
-        self.places = parts.width(model.registers.position) if old.position else 0
-        for name, default in (
-            ("x_shift", 0.0),
-            ("x_scale", 1.0),
-            ("y_shift", 0.0),
-            ("y_scale", 1.0),
-        ):
-            self.register_buffer(name, torch.tensor(arrays.get(name, default)))
-        self.frequencies = linear(arrays["frequencies"]) if "frequencies" in arrays else None
-        self.projection = linear(arrays["W_E"])
-
-    def forward(self, x: Tensor, y: Tensor, query: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        count, origin = mask.sum(-1, keepdim=True), self.x_shift
-        if self.center:
-            origin = (x * mask[..., None]).sum(-2, keepdim=True) / count.clamp(min=1)[..., None]
-        if self.position == "one_hot" and count.max() > self.places:
-            raise ValueError(f"The model has a column for each of only {self.places} points.")
-        labels = ((y - self.y_shift) / self.y_scale)[..., None]
-        if self.classes:
-            labels = (y[..., None] == torch.arange(self.classes, device=y.device)).to(x.dtype)
-            if not labels.any(-1).all():
-                raise ValueError(f"A label is not one of the classes 0 to {self.classes - 1}.")
-        x = (x - origin) / self.x_scale
-        blank = query.new_zeros((*query.shape[:-1], labels.shape[-1]))
-        return (
-            self._tokens(x, labels, mask.cumsum(-1) - mask.long(), False),
-            self._tokens(
-                (query - origin) / self.x_scale, blank, count.expand(blank.shape[:-1]), True
-            ),
-        )
-
-    def _tokens(self, x: Tensor, y: Tensor, index: Tensor, is_query: bool) -> Tensor:
-        one = torch.ones_like(x[..., :1])
-        features = [x, y, one, one * is_query]
-        if self.frequencies is not None:
-            features += [self.frequencies(x).sin(), self.frequencies(x).cos()]
-        if self.by_name:
-            features.append(x.square().sum(-1, keepdim=True))
-        if self.position == "index":
-            features.append(one * index[..., None])
-        if self.position == "one_hot":
-            hot = index[..., None] == torch.arange(self.places, device=x.device)
-            features.append(one * hot * (not is_query))
-        return self.projection(torch.cat(features, dim=-1))
-
-
 class Block(nn.Module):
-    def __init__(self, block: parts.Block, arrays: Arrays, width: int):
+    def __init__(self, block: parts.Block, arrays: Arrays, model: parts.Transformer):
         super().__init__()
+        width, decoder = model.registers.width, model.embedding.tokens != "pairs"
         self.attention_norm = _norm(block.attention_norm, under(arrays, "attention_norm"), width)
         self.attention = nn.ModuleList(
-            Attention(_only(parts.Attention, head), under(arrays, f"attention.{i}"))
+            Attention(head, under(arrays, f"attention.{i}"), decoder)
             for i, head in enumerate(block.attention)
         )
         skips = [_only(parts.Skip, layer) for layer in block.skips]
@@ -162,57 +110,6 @@ class Block(nn.Module):
             z = z + head(seen, mask)
         z = z if self.skip is None else z + self.skip(seen)
         return z if self.feed_forward is None else z + self.feed_forward(self.feed_forward_norm(z))
-
-
-class Attention(nn.Module):
-    def __init__(self, head: parts.Attention, arrays: Arrays):
-        super().__init__()
-        if callable(head.kind):
-            refuse("attention function", head.kind)
-        self.kind, self.keys, self.heads, self.mean = head.kind, head.keys, head.heads, head.mean
-        self.query, self.key, self.value = (linear(np.hstack([*arrays[f"W_{n}"]])) for n in "QKV")
-        self.output = linear(np.vstack([*arrays["W_O"]]))
-        self.own = linear(np.hstack([*arrays["W_self"]])) if "W_self" in arrays else None
-        self.kernel = _torch_kernels.Kernel(head.kernel, head.stacked) if head.kernel else None
-        weight = arrays.get("self_weight")
-        self.self_weight = (
-            None if weight is None else nn.Parameter(torch.tensor(weight).reshape(()))
-        )
-
-    def forward(self, z: Tensor, mask: Tensor) -> Tensor:
-        def cut(layer: nn.Linear) -> Tensor:  # (..., heads, tokens, size)
-            return layer(z).unflatten(-1, (self.heads, -1)).transpose(-3, -2)
-
-        keys = self._keys(mask, z.shape[-2])
-        visible, used = keys[..., None, :, :], keys.any(-2)[..., None, :, None]
-        q, k, v = cut(self.query), *(torch.where(used, cut(a), 0) for a in (self.key, self.value))
-        scores, unit = q @ k.mT if self.kernel is None else self.kernel(q, k), z.new_ones(())
-        if self.kind == "softmax":  # a self weight is a key whose logit is 0
-            scores = scores.masked_fill(~visible, -torch.inf)
-            top = scores.detach().amax(-1, keepdim=True).nan_to_num(torch.nan, torch.inf, 0.0)
-            top = top if self.self_weight is None else top.clamp(min=0)
-            scores, unit = (scores - top).exp(), (-top).exp()
-        scores = torch.where(visible, scores, 0)
-        # In a product with all the values, one query that overflows would spoil the others.
-        out = scores.sum(-1, keepdim=True) * v if self.keys == "self" else scores @ v
-        out = out if self.own is None else out + unit * cut(self.own)
-        if self.kind in ("softmax", "normalized"):
-            total = scores.sum(-1, keepdim=True)
-            total = total if self.self_weight is None else total + unit * self.self_weight
-            out = torch.where(total == 0, 0, out / torch.where(total == 0, 1, total))
-        elif self.mean:
-            out = out / visible.sum(-1, keepdim=True).clamp(min=1)
-        return self.output(out.transpose(-3, -2).flatten(-2))
-
-    def _keys(self, mask: Tensor, tokens: int) -> Tensor:
-        """Whether token j, along the rows, sees token i."""
-        queries = mask.new_full(
-            (*mask.shape[:-1], tokens - mask.shape[-1]), self.keys in ("query", "all", "self")
-        )
-        keys = torch.cat([mask & (self.keys != "query"), queries], dim=-1)[..., None, :]
-        pairs = mask.new_ones((tokens, tokens))
-        pairs = pairs.tril() if self.keys in ("causal", "self") else pairs
-        return keys & (pairs.triu() if self.keys == "self" else pairs)
 
 
 class FeedForward(nn.Module):

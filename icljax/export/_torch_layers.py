@@ -5,7 +5,7 @@ from typing import NoReturn, TypeAlias
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 Arrays: TypeAlias = Mapping[str, np.ndarray]
 
@@ -30,3 +30,9 @@ def refuse(kind: str, part: object) -> NoReturn:
         f"The {kind} {name} is JAX code, which cannot be carried over to PyTorch. Take the weights "
         "from export.dense, and write that part yourself."
     )
+
+
+def positions(mask: Tensor, queries: int) -> Tensor:
+    """Of the context's tokens, not counting padding, and then of the queries that follow it."""
+    after = mask.sum(-1, keepdim=True).expand(*mask.shape[:-1], queries)
+    return torch.cat([mask.cumsum(-1) - mask.long(), after], dim=-1)

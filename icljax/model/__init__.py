@@ -4,7 +4,7 @@ from icljax.model._arithmetic import fusing
 from icljax.model._edit import Edit, Stream, fitting
 from icljax.model._embedding import Embedding
 from icljax.model._encode import Encoded, encode
-from icljax.model._functions import as_pytree, call
+from icljax.model._functions import as_pytree, call, takes_prefixes
 from icljax.model._generate import generate
 from icljax.model._init import init
 from icljax.model._layers import (

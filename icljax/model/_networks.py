@@ -108,15 +108,21 @@ def _linen(module: PyTree, start: Callable[[], tuple] | None) -> Network:
         variables = jax.jit(functools.partial(module.init, **switches(False)))(*start())
     rest = {name: value for name, value in variables.items() if name != "params"}
 
-    def apply(weights: PyTree, key: PRNGKeyArray | None, prompt: Prompt) -> PyTree:
+    def apply(weights: PyTree, key: PRNGKeyArray | None, prompt: Prompt, **more: bool) -> PyTree:
         if key is not None and "batch_stats" in rest:
             raise ValueError(_NO_STATISTICS)
         rngs = (
             None if key is None else {"params": key}
         )  # which serves every stream that is asked for
-        return module.apply(rest | weights, prompt, rngs=rngs, **switches(key is not None))
+        return module.apply(rest | weights, prompt, rngs=rngs, **switches(key is not None), **more)
 
-    return Network({"params": variables.get("params", {})}, functools.partial(Partial, apply))
+    def causal(
+        weights: PyTree, key: PRNGKeyArray | None, prompt: Prompt, prefixes: bool = False
+    ) -> PyTree:
+        return apply(weights, key, prompt, prefixes=prefixes)
+
+    assemble = functools.partial(Partial, causal if "prefixes" in names else apply)
+    return Network({"params": variables.get("params", {})}, assemble)
 
 
 def _equinox(module: PyTree) -> Network:

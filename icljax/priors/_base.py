@@ -12,6 +12,7 @@ from icljax._core import checks
 from icljax._core.pytree import Pytree, static
 from icljax._core.types import PyTree
 from icljax.distributions import Gaussian, GaussianMixture
+from icljax.model import predict_prefixes
 from icljax.priors._inputs import Custom
 from icljax.priors._processes import Processes
 from icljax.prompt import Prompt, Task, sanitize
@@ -146,8 +147,10 @@ class Sampler(Prior):
     function: TaskSampler = static()
     exact: Callable[[Prompt], Posterior] | None = static(default=None)
 
-    def posterior(self, prompt: Prompt) -> Posterior:
-        return super().posterior(prompt) if self.exact is None else self.exact(prompt)
+    def posterior(self, prompt: Prompt, prefixes: bool = False) -> Posterior:
+        if self.exact is None:
+            return super().posterior(prompt)
+        return predict_prefixes(self.exact, prompt) if prefixes else self.exact(prompt)
 
     def _components(
         self, prompt: Prompt, key: PRNGKeyArray | None, samples: int

@@ -4,6 +4,7 @@ import helpers
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from helpers import KEY, close
 
@@ -136,3 +137,16 @@ def test_a_sampler_of_sequences_is_told_what_it_lacks():
         icl.pretrain(KEY, model, lambda key, n, m: icl.Task.sequence(jnp.zeros(n + 1)), loss="risk")
     with pytest.raises(ValueError, match="needs dim=0"):
         icl.pretrain(KEY, helpers.standard(), walk)
+
+
+def test_a_network_of_your_own_trains_at_every_position_if_it_takes_prefixes():
+    def table(weights, prompt, prefixes=False):
+        """It has a weight for each position, so only a loss there can move it."""
+        return weights[: len(prompt.y)] if prefixes else weights[len(prompt.y)][None]
+
+    def countdown(key, n, m):
+        return icl.Task.sequence(jnp.arange(n + 1.0, 0, -1))
+
+    model = jax.tree_util.Partial(table, jnp.zeros(4))
+    run = icl.pretrain(KEY, model, countdown, 30, 2, context=3, optimizer=optax.sgd(1.0))
+    close(run.model.args[0], np.array([4, 3, 2, 1]), 1e-4)
