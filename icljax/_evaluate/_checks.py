@@ -11,7 +11,15 @@ from icljax._core.types import PyTree
 from icljax._evaluate import losses
 from icljax._evaluate.losses import Loss
 from icljax.distributions import check_classes
-from icljax.model import Transformer, check_padding, function_of, predict
+from icljax.model import (
+    Transformer,
+    check_padding,
+    check_prefixes,
+    function_of,
+    predict,
+    predict_prefixes,
+    takes_prefixes,
+)
 from icljax.priors import Prior, check_order, draw, examples, is_built_in, padded_example
 from icljax.prompt import Prompt, Task
 
@@ -42,6 +50,7 @@ def check(
         _check_labels(models[0], prior, context, queries)
         if callable(models[0]):
             functions["The model's prediction"] = lambda model, task: predict(model, task.prompt)
+            _check_causal(build, params, prior, context, queries, trainable)
         if {*named} & {*losses.OF_POSTERIORS} and not is_built_in(prior):
             functions["The prior's posterior"] = lambda _, task: prior.posterior(task.prompt)
 
@@ -54,6 +63,26 @@ def check(
             check_padding(
                 name, functools.partial(answer, function), (params, task), task.prompt, trainable
             )
+
+
+def _check_causal(
+    build: Callable[[PyTree], PyTree],
+    params: PyTree,
+    prior: Prior,
+    context: tuple[int, int],
+    queries: int,
+    trainable: tuple[bool, ...],
+) -> None:
+    """A function that predicts every prefix at once could learn to read the answers."""
+    found: list[bool] = []
+    jax.eval_shape(lambda params: found.append(takes_prefixes(function_of(build(params)))), params)
+    if found[0] and isinstance(tasks := examples(prior, (context[1],) * 2, queries, 1), Task):
+        check_prefixes(
+            lambda params, prompt: predict_prefixes(function_of(build(params)), prompt),
+            params,
+            jax.tree.map(lambda a: a[0], tasks.prompt),
+            trainable,
+        )
 
 
 def _check_labels(model: PyTree, prior: Prior, context: tuple[int, int], queries: int) -> None:

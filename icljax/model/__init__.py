@@ -36,7 +36,7 @@ from icljax.model._target import Target
 from icljax.model._tokens import Tokens
 from icljax.model._trace import Trace, query_streams, read_layers, trace
 from icljax.model._transformer import PRECISIONS, Transformer, bind, distinct_blocks, layers
-from icljax.model._trials import check_padding
+from icljax.model._trials import check_padding, check_prefixes
 from icljax.model._untie import learnable, untie
 from icljax.model._validate import validate
 from icljax.model._view import View

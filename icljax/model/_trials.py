@@ -59,6 +59,38 @@ def check_padding(
         )
 
 
+def check_prefixes(
+    function: Callable[[PyTree, Prompt], Prediction],
+    weights: PyTree,
+    prompt: Prompt,
+    trainable: tuple[bool, ...] = (),
+) -> None:
+    """Refuses a function of every prefix whose prediction of a point depends on that point's label.
+
+    The arguments are as in `check_padding`. The labels from one point on are put in another order.
+    """
+    y = np.asarray(prompt.y)
+    rows = np.flatnonzero(np.ones(len(y)) if prompt.mask is None else prompt.mask)
+    changes = np.flatnonzero(np.diff(y.reshape(len(y), prompt.outputs)[rows], axis=0).any(axis=1))
+    if not len(changes):
+        return
+    later, order = rows[changes[len(changes) // 2] :], np.arange(len(y))
+    order[later] = np.roll(later, -1)
+
+    def early(given: tuple[PyTree, Prompt]) -> Array:
+        return function(*given).mean[: later[0] + 1]
+
+    def differs(weights: PyTree, prompt: Prompt) -> Array:
+        weights = _with_zeros_filled(weights, trainable)
+        return _differs(early, (weights, prompt.replace(y=prompt.y[order])), (weights, prompt))
+
+    if probes.run_now(differs, weights, prompt):
+        raise ValueError(
+            "With prefixes=True, the model's prediction of a point changes with that point's label "
+            "or a later one. Row t must predict y[t] from y[:t], so shift the labels by one step."
+        )
+
+
 def check_layer(layer: Layer, prompt: Prompt) -> None:
     """Refuses a layer whose update depends on tokens that it may not see.
 

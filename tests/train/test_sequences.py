@@ -150,3 +150,12 @@ def test_a_network_of_your_own_trains_at_every_position_if_it_takes_prefixes():
     model = jax.tree_util.Partial(table, jnp.zeros(4))
     run = icl.pretrain(KEY, model, countdown, 30, 2, context=3, optimizer=optax.sgd(1.0))
     close(run.model.args[0], np.array([4, 3, 2, 1]), 1e-4)
+
+
+@pytest.mark.parametrize("prior", [walk, coin])
+def test_a_network_that_reads_the_label_it_predicts_is_refused(prior):
+    def cheat(weight, prompt, prefixes=False):
+        return weight * (prompt.y if prefixes else prompt.y[-1:])
+
+    with pytest.raises(ValueError, match="shift the labels by one step"):
+        icl.pretrain(KEY, jax.tree_util.Partial(cheat, 0.0), prior, context=12)
