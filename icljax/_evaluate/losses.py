@@ -186,22 +186,20 @@ def training_loss(name: str | None, model: PyTree, task: Task, prior: Prior) -> 
             "(model, task)."
         )
     check_task(task)
-    if callable(model):
-        causal = task.prompt.ordered and takes_prefixes(model)
-        out = jax.eval_shape(lambda: predict(model, task.prompt))
-        name = name or ("log_loss" if hasattr(out, "log_prob") else "squared_error")
-    else:
-        causal, name = is_causal(bind(model)), name or default(model)
-    steps = along(task)
-    if not causal or (name == "risk" and steps.truth is None and not task.prompt.ordered):
-        return score(name, predict(model, task.prompt), task, prior).mean()
+    steps, ordered = along(task), task.prompt.ordered
+    causal = ordered and takes_prefixes(model) if callable(model) else is_causal(bind(model))
+    causal &= ordered or name != "risk" or steps.truth is not None
+    out = predict_along(model, task) if causal else predict(model, task.prompt)
+    usual = "log_loss" if hasattr(out, "log_prob") else "squared_error"
+    name = name or (usual if callable(model) else default(model))
+    if not causal:
+        return score(name, out, task, prior).mean()
     counted, exact = keep(steps.prompt), None
     if name in OF_POSTERIORS:
         exact = predict_prefixes(prior.posterior, steps.prompt)
         counted &= (jnp.cumsum(counted) > 1) | (_over_outputs(exact.ok) == 1)  # it may need a point
         rows = jnp.where(counted, jnp.arange(len(counted)), -1)  # so that no NaN reaches a gradient
         exact = jax.tree.map(lambda a: a[rows] if a.shape[:1] == rows.shape else a, exact)
-    out = predict_along(model, task)
     scores = by_position(name, out, steps, prior, exact)
     return jnp.where(counted, scores, 0).sum() / counted.sum().astype(scores.dtype)
 
