@@ -50,6 +50,7 @@ nav:
       - docs/training.md
       - docs/long-runs.md
       - docs/classification.md
+      - docs/sequences.md
       - docs/transformer.md
       - docs/probing.md
       - docs/interventions.md
