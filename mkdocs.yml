@@ -90,6 +90,7 @@ nav:
       - docs/papers/symbols.md
       - docs/papers/classification.md
       - docs/papers/linear-regression.md
+      - docs/papers/dynamics.md
   - The project:
       - CHANGELOG.md
       - docs/contributing.md

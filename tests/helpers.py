@@ -73,6 +73,12 @@ CONSTRUCTIONS = {
     "chebyshev": _least_squares(lambda s: {"solver": "chebyshev", "spectrum": (0.1 * s, 3)}),
     "whitening": _least_squares(lambda s: {"solver": "whitening", "spectrum": (0.6 * s, 90)}),
     "newton_schulz": _least_squares(lambda s: {"solver": "newton_schulz", "ridge": 0.1 * s}),
+    "causal-autoregression": lambda s=1.0, dtype=None: icl.construct.autoregression(
+        2, 0.3 * s, 16, dim=2, dtype=dtype
+    ),
+    "causal-td": lambda s=1.0, dtype=None: icl.construct.temporal_difference(
+        2, 3, 0.6 * s, 0.5 * s, 16, dtype=dtype
+    ),
     "local": lambda s=1.0, dtype=None: icl.construct.local_polynomial(
         2, 1, 6.1 * s, 16, 3.0, tolerance=1e-2, derivatives=False, products="gated", dtype=dtype
     ),

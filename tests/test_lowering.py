@@ -47,9 +47,12 @@ REFERENCES = {
     "ridge-many-weights": lambda s, p: reference.ridge(s, wide(p)),
     "least_squares": lambda s, p: reference.least_squares(p),
     "lasso": reference.lasso,
+    "autoregression": lambda s, p: reference.autoregression(2, s, p),
+    "temporal_difference": lambda s, p: reference.temporal_difference(s / 2, p),
     "logistic": lambda s, p: reference.logistic(RBF(s), s, labelled(p, 2)),
     "logistic-weights": lambda s, p: reference.logistic(Linear(s), s, labelled(p, 2)),
     "logistic-classes": lambda s, p: reference.logistic(RBF(s), s, labelled(p, 3), 3),
+    "kalman": lambda s, p: reference.kalman(s, 1, s, [[1]], p, control=[[1, 2]]),
     "wavelets": lambda s, p: icl.priors.Besov(2, s, s, 2).posterior(p),
 }
 ESTIMATORS = CONSTRUCTIONS | {f"exact-{name}": f for name, f in REFERENCES.items()}

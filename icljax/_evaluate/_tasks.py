@@ -204,7 +204,7 @@ def _scores(
         )
         task, score = (along(task), losses.by_position) if by_position else (task, losses.of_task)
         if defaults:
-            named |= {name: name for name in losses.applicable(out, task)}
+            named |= {name: name for name in losses.applicable(out, task, prior)}
         found |= {name: score(m, out, task, prior) for name, m in named.items()}
         axes = range(by_position, out.ok.ndim)
         return found | {"ok": 1 - jnp.mean(~out.ok, axes, dtype=out.mean.dtype)}

@@ -50,12 +50,18 @@ _METHODS = {"crps": "crps", "total_variation": "cdf"}
 SQUARED = ("squared_error", "risk", "posterior_mean")
 
 
-def default(model: Transformer) -> str:
-    return bind(model).head.default_loss
+def default(model: Transformer, prior: Prior) -> str:
+    return bind(model).head.default_loss if _predicts_labels(prior) else "risk"
 
 
-def applicable(out: Prediction, task: Task) -> list[str]:
+def _predicts_labels(prior: Prior) -> bool:
+    return all(part._predicts_labels for part in prior._leaves())
+
+
+def applicable(out: Prediction, task: Task, prior: Prior) -> list[str]:
     """The scores that `evaluate` gives by default."""
+    if not _predicts_labels(prior):
+        return ["risk"]
     if isinstance(out, Categorical):
         return ["log_loss", *["risk"] * _has_probabilities(task), *_OF_CLASSES]
     more = [n for n in ("log_loss", "crps") if hasattr(_marginal(out), _METHODS.get(n, "log_prob"))]
@@ -145,6 +151,11 @@ def score(name: str, out: Any, task: Task, prior: Prior, exact: Any = None) -> A
 
 def _check_kind(name: str, out: Prediction, task: Task, prior: Prior) -> None:
     """The prediction, the score and the prior must agree on whether a label is a class."""
+    if name in _BY_LABEL and not _predicts_labels(prior):
+        raise ValueError(
+            f"{name!r} scores against the labels, but this prior's are rewards, and a model "
+            "should predict their value. Use 'risk'."
+        )
     if not isinstance(out, Categorical) and name in _OF_CLASSES:
         raise ValueError(f"{name!r} is for classes. Give the model a heads.Categorical.")
     if name == "risk" and _has_probabilities(task) and not isinstance(out, Categorical):
@@ -152,7 +163,7 @@ def _check_kind(name: str, out: Prediction, task: Task, prior: Prior) -> None:
             "The tasks' truth has several numbers for each label, as the probabilities of classes "
             "do, but the model predicts a number. Give it a heads.Categorical."
         )
-    if isinstance(out, Categorical) and name not in ("kl", *applicable(out, task)):
+    if isinstance(out, Categorical) and name not in ("kl", *applicable(out, task, prior)):
         raise ValueError(
             f"{name!r} is for numbers, but the model predicts a class. Use 'log_loss'."
         )
@@ -186,12 +197,13 @@ def training_loss(name: str | None, model: PyTree, task: Task, prior: Prior) -> 
             "(model, task)."
         )
     check_task(task)
+    name = name or (None if _predicts_labels(prior) else "risk")
     steps, ordered = along(task), task.prompt.ordered
     causal = ordered and takes_prefixes(model) if callable(model) else is_causal(bind(model))
     causal &= ordered or name != "risk" or steps.truth is not None
     out = predict_along(model, task) if causal else predict(model, task.prompt)
     usual = "log_loss" if hasattr(out, "log_prob") else "squared_error"
-    name = name or (usual if callable(model) else default(model))
+    name = name or (usual if callable(model) else default(model, prior))
     if not causal:
         return score(name, out, task, prior).mean()
     counted, exact = keep(steps.prompt), None

@@ -121,6 +121,7 @@ _TRAIN: dict[str, object] = {
     "trainable": _or_text(list[str]),
 }
 _NUMBERS = _either(float | list[float], "a number or a list of numbers")
+_MATRIX = _either(float | list[float] | list[list[float]], "a number, a vector or a matrix")
 # The type of each key's value, which is the same in every table that has the key.
 _KEYS: dict[str, object] = {
     **_TRAIN,
@@ -137,6 +138,11 @@ _KEYS: dict[str, object] = {
     **dict.fromkeys(("attention", "activation", "solver", "wavelet", "path"), str),
     **dict.fromkeys(("tokens", "positions"), str),
     "norm": bool,
+    **dict.fromkeys(("order", "state", "states"), int),
+    **dict.fromkeys(("penalty", "discount", "radius", "process_noise"), float),
+    **dict.fromkeys(("transition", "observation", "control", "initial_mean"), _MATRIX),
+    **dict.fromkeys(("process_covariance", "noise_covariance", "initial_covariance"), _MATRIX),
+    "linear": bool,
     "preconditioner": _either(list[float] | list[list[float]], "a vector or a matrix"),
     "frames": _or_text(list[list[list[float]]]),
     "link": _or_text(_typed(TYPES["link"])),

@@ -1,6 +1,7 @@
 """Algorithms as transformer weights. Each constructor is differentiable in its numbers."""
 
 from icljax.construct import relu, solvers
+from icljax.construct._autoregression import autoregression
 from icljax.construct._gp._binned import binned
 from icljax.construct._gp._build import gp, gp_depth
 from icljax.construct._gp._mixture import from_prior, gp_log_marginal_likelihood, gp_mixture
@@ -8,9 +9,11 @@ from icljax.construct._linear._build import least_squares, least_squares_depth
 from icljax.construct._local._build import local_polynomial
 from icljax.construct._local._target import LocalPolynomialTarget
 from icljax.construct._logistic._build import logistic, logistic_depth
+from icljax.construct._temporal_difference import temporal_difference
 from icljax.model import learnable
 
 __all__ = [
+    "autoregression",
     "binned",
     "from_prior",
     "gp",
@@ -25,4 +28,5 @@ __all__ = [
     "logistic_depth",
     "relu",
     "solvers",
+    "temporal_difference",
 ]

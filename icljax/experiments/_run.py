@@ -41,6 +41,7 @@ NAMES = (
     "classes-tables",
     "linear-gd",
     "linear-diversity",
+    "sequences-dynamics",
 )
 # What an experiment writes besides result.json, its own figure and checkpoints.
 _MORE_FILES = {

@@ -13,6 +13,7 @@ from icljax.priors._besov import Besov
 from icljax.priors._classes import ClassPrior, Cut, Linked, Logistic
 from icljax.priors._combine import FixedPrompts, Mixture, Pool, alike, population
 from icljax.priors._draw import context_range, draw, examples, padded_example
+from icljax.priors._dynamics import LinearSystem, RandomSystems
 from icljax.priors._functions import (
     GP,
     DecisionTree,
@@ -25,6 +26,7 @@ from icljax.priors._inputs import Ball, Normal, Uniform
 from icljax.priors._multi_index import MultiIndex
 from icljax.priors._order import check_order
 from icljax.priors._processes import Processes
+from icljax.priors._rewards import RewardProcess
 from icljax.priors._shift import chi_square, shifted
 from icljax.priors._smooth import Fourier, Holder
 from icljax.priors._stress import stress_tests
@@ -40,6 +42,7 @@ __all__ = [
     "Fourier",
     "Holder",
     "Linear",
+    "LinearSystem",
     "Linked",
     "Logistic",
     "Mixture",
@@ -47,7 +50,9 @@ __all__ = [
     "Normal",
     "Pool",
     "Prior",
+    "RandomSystems",
     "ReLUNetwork",
+    "RewardProcess",
     "SparseLinear",
     "Tabular",
     "Uniform",

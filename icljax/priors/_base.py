@@ -34,6 +34,8 @@ class _Samples(Protocol):
 class Prior(Pytree):
     """The base of all priors. Make one of your own with `from_function`, not by subclassing."""
 
+    _predicts_labels = True  # False if a model should predict `truth`, and that is not y's mean
+
     def sample(self, key: PRNGKeyArray, n: int, m: int = 1) -> Drawn:
         """Draws a `Task` with `n` context points and `m` queries.
 

@@ -2,6 +2,7 @@
 
 from icljax.reference import _hypotheses as hypotheses
 from icljax.reference import _logistic as classification
+from icljax.reference._autoregression import autoregression
 from icljax.reference._bandwidth import (
     cross_validated_bandwidth,
     cross_validation_error,
@@ -11,19 +12,28 @@ from icljax.reference._gp import gp, gp_joint, gp_log_marginal_likelihood
 from icljax.reference._gp_fit import evidence_blur, irregular, rounding_floor
 from icljax.reference._gp_mixture import checked_components, gp_mixture
 from icljax.reference._hypotheses import Components, gaussian_process
+from icljax.reference._kalman import System, kalman
 from icljax.reference._lasso import lasso
 from icljax.reference._local_polynomial import Smoother, local_polynomial
 from icljax.reference._logistic import logistic
 from icljax.reference._neighbors import nadaraya_watson, nearest_neighbors
 from icljax.reference._ridge import design, least_squares, ridge, rounding, solve
+from icljax.reference._temporal_difference import (
+    Transitions,
+    checked_discount,
+    step_sizes,
+    temporal_difference,
+)
 
 __all__ = [
+    "autoregression",
     "cross_validated_bandwidth",
     "cross_validation_error",
     "gp",
     "gp_joint",
     "gp_log_marginal_likelihood",
     "gp_mixture",
+    "kalman",
     "lasso",
     "least_squares",
     "local_polynomial",
@@ -32,4 +42,5 @@ __all__ = [
     "nearest_neighbors",
     "rate_bandwidth",
     "ridge",
+    "temporal_difference",
 ]

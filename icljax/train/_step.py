@@ -171,7 +171,8 @@ def _loss_unit(params: PyTree, recipe: Recipe) -> Scalar:
     """The loss's scale. The optimiser sees the loss over this, so the labels' units cancel."""
     if not recipe._is_direct(params):
         return 1.0
-    name, scale = recipe.loss or losses.default(params), params.embedding._label_units()[1]
+    name = recipe.loss or losses.default(params, recipe.prior)
+    scale = params.embedding._label_units()[1]
     return (
         jnp.mean(scale**2) if name in losses.SQUARED else jnp.mean(scale) if name == "crps" else 1.0
     )

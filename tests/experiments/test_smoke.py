@@ -498,3 +498,17 @@ def test_a_model_of_two_tasks_has_learnt_those_and_not_regression():
     ]
     assert agrees(cell["ridge_risk"], (ridge - tasks.truth) ** 2)
     assert cell["from_pool"]["mean"] < cell["from_ridge"]["mean"] / 2
+
+
+def test_filtering_and_temporal_differences():
+    tables, prior = smoke("sequences-dynamics"), icl.priors.RandomSystems(2, 2)
+    rows = {row["method"]: row for row in where(tables["positions"], n=16)}
+    assert [row["penalty"] for row in where(tables["tuning"], chosen=True)] == [0.1]
+    metrics = {"least": lambda _, task: (task.truth - task.target) ** 2, "risk": "risk"}
+    found = icl.evaluate(
+        last_key(5), icl.construct.autoregression(1, outputs=2), prior, 64, 16, metrics=metrics
+    )
+    assert agrees(rows["Kalman filter"]["error"], found["least"].values)
+    assert agrees(rows["autoregression"]["risk"], found["risk"].values)
+    assert rows["trained"]["risk"]["mean"] < 0.8 * rows["zero"]["risk"]["mean"]
+    assert tables["rates"][0]["ratio"]["mean"] == pytest.approx(1, abs=0.15)

@@ -141,7 +141,11 @@ def test_forward_mode_and_second_derivatives(name, x64):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["gp-normalized", "gp-softmax", "momentum", "causal", "gp-cg", "one-hot", "gp-mixture"]
+    "name",
+    [
+        *("gp-normalized", "gp-softmax", "momentum", "causal", "gp-cg", "one-hot", "gp-mixture"),
+        *("causal-autoregression", "causal-td"),
+    ],
 )
 def test_untie(name, x64):
     model, prompt = MODELS[name](), helpers.prompt()
