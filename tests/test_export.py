@@ -25,8 +25,7 @@ def _local(**options):
     return lambda: icl.construct.local_polynomial(2, 1, 6.1, 16, 3.0, tolerance=1e-2, **options)
 
 
-REFUSED = {"gp-cg", "causal-autoregression", "causal-td"}
-MODELS = {name: CONSTRUCTIONS[name] for name in CONSTRUCTIONS.keys() - REFUSED} | {
+MODELS = {name: CONSTRUCTIONS[name] for name in CONSTRUCTIONS.keys() - {"gp-cg"}} | {
     "standard": lambda: standard(head=icl.heads.Gaussian(), fourier_features=3),
     "causal": lambda: standard(causal=True, gated=True, activation="silu", loop=True),
     "linear": lambda: standard(attention="linear", causal=True, head=icl.heads.Bins([-2, 0, 1, 3])),
@@ -174,7 +173,6 @@ def test_what_pytorch_cannot_run_is_refused_by_name():
         (standard(head=parts.LaplaceHead()), "head LaplaceHead"),
         (parts.nested(), "activation shrink"),
         (CONSTRUCTIONS["gp-cg"](), "kernel Cauchy"),
-        (CONSTRUCTIONS["causal-autoregression"](), "layer RelativeAttention"),
         (icl.construct.from_prior(icl.priors.Besov(1, 0.5, levels=2), 4), "kernel Covariance"),
     ):
         assert "W_U" in icl.export.dense(model)

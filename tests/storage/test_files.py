@@ -63,8 +63,13 @@ def test_a_stored_range_flags_what_it_did():
 
 
 def test_a_released_token_model_gives_the_logits_that_it_did():
-    logits = icl.load(SAMPLES / "tokens-v1.safetensors")([2, 0, 1])
-    helpers.close(logits, np.loadtxt(SAMPLES / "tokens-v1.txt"), 1e-4)
+    model, logits = (
+        icl.load(SAMPLES / "tokens-v1.safetensors"),
+        np.loadtxt(SAMPLES / "tokens-v1.txt"),
+    )
+    helpers.close(model([2, 0, 1]), logits, 1e-4)
+    transformer = icl.load(SAMPLES / "tokens-v1-transformer.safetensors")
+    helpers.close(icl.predict(transformer, model.prompt([2, 0, 1])).logits[0], logits, 1e-4)
 
 
 def test_float64_narrows_only_when_asked():
