@@ -1,1 +1,1 @@
-"""Experiments on sequences."""
+"""Learning from sequences in context."""
