@@ -46,7 +46,7 @@ def run(key: Array, config: Config, report: Report) -> None:
     model_key, train_key, probe_key, order_key, test_key = jax.random.split(key, 5)
     prior, n = icl.priors.Markov(), config.context
     tasks = sample(prior, jax.random.split(test_key, config.tasks), n)
-    truth = icl.Categorical(jnp.log(jax.vmap(along)(tasks).truth))
+    truth = icl.Categorical(jnp.log(each(lambda task: along(task).truth, tasks)))
     counters = {"unigrams": _counted(0, tasks), "bigrams": _counted(1, tasks)}
     constructed = icl.construct.markov(orders=1, max_context=n)
     options: dict = {"positions": "relative", "hidden": 0, "norm": False, "max_context": n}
@@ -90,7 +90,7 @@ def run(key: Array, config: Config, report: Report) -> None:
 @jax.jit
 def _predicted(model: icl.Transformer, tasks: icl.Task) -> icl.Categorical:
     """At every position of every task."""
-    return icl.Categorical(each(lambda task: predict_along(model, task).logits, tasks))
+    return icl.Categorical(each(functools.partial(predict_along, model), tasks).logits)
 
 
 @functools.partial(jax.jit, static_argnums=0)
