@@ -91,6 +91,7 @@ nav:
       - docs/papers/classification.md
       - docs/papers/linear-regression.md
       - docs/papers/dynamics.md
+      - docs/papers/markov-chains.md
   - The project:
       - CHANGELOG.md
       - docs/contributing.md

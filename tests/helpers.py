@@ -84,6 +84,11 @@ CONSTRUCTIONS = {
     ),
 }
 
+# The same for models of sequences of three symbols.
+OF_SYMBOLS = {
+    "markov": lambda s=1.0, dtype=None: icl.construct.markov(3, (1, 3, 0), 0.4 * s, dtype=dtype),
+}
+
 
 def standard(dtype=None, depth=2, **options):
     return icl.init(KEY, 2, width=8, depth=depth, heads=2, dtype=dtype, **options)

@@ -9,6 +9,7 @@ from icljax.construct._linear._build import least_squares, least_squares_depth
 from icljax.construct._local._build import local_polynomial
 from icljax.construct._local._target import LocalPolynomialTarget
 from icljax.construct._logistic._build import logistic, logistic_depth
+from icljax.construct._markov import markov
 from icljax.construct._temporal_difference import temporal_difference
 from icljax.model import learnable
 
@@ -26,6 +27,7 @@ __all__ = [
     "local_polynomial",
     "logistic",
     "logistic_depth",
+    "markov",
     "relu",
     "solvers",
     "temporal_difference",

@@ -3,19 +3,18 @@
 import functools
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from icljax import heads, reference
 from icljax._core.numerics import float_type
 from icljax._core.types import Scalar
+from icljax.construct._lags import copy_lags
 from icljax.model import (
     Attention,
     Block,
     Embedding,
     FeedForward,
     Registers,
-    RelativeAttention,
     Tied,
     Transformer,
     concat,
@@ -88,7 +87,7 @@ def markov(
         )
 
     counting = [induction(place, order) for place, order in enumerate(orders)]
-    blocks = [Block(_copying(r, list(back), dtype))] if back else []
+    blocks = [Block(copy_lags(r, r.y, concat(*history), len(back), dtype))] if back else []
     if count == 1:
         blocks += [Block(counting, feed_forward=FeedForward(r.rows, r.logits, "log"))]
     else:
@@ -112,20 +111,4 @@ def markov(
         {"total_concentration": symbols * concentration},
         shared=True,
         target=functools.partial(reference.markov, symbols, orders, concentration),
-    )
-
-
-def _copying(r: Registers, names: list[str], dtype: DTypeLike) -> RelativeAttention:
-    """Head j copies the symbol j + 1 steps back. If there is none, its self weight takes all."""
-    count = len(names)
-    nothing = r.one.times(0).tile(count)
-    return RelativeAttention(
-        query=nothing,
-        key=nothing,
-        value=r.y.tile(count),
-        output=concat(*(r[name] for name in names)),
-        keys="earlier",
-        heads=count,
-        self_weight=jnp.ones((), dtype),
-        bias=_SHARP * (2 * jnp.eye(count, count + 2, 1, dtype) - 1),
     )

@@ -42,6 +42,7 @@ NAMES = (
     "linear-gd",
     "linear-diversity",
     "sequences-dynamics",
+    "sequences-markov",
 )
 # What an experiment writes besides result.json, its own figure and checkpoints.
 _MORE_FILES = {

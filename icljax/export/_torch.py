@@ -28,6 +28,7 @@ _ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": nn.Sigmoid(),
     "softplus": nn.Softplus(threshold=40),
     "softmax": nn.Softmax(-1),
+    "log": torch.log,
     "reciprocal": _reciprocal,
     "stop_gradient": Tensor.detach,
 }

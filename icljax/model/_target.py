@@ -178,7 +178,9 @@ def _between_classes(prediction: Categorical, exact: Prediction) -> Diagnostics:
     if not isinstance(exact, Categorical) or exact.classes != prediction.classes:
         raise ValueError(f"The target must give a Categorical of {prediction.classes} classes.")
     gap = jnp.abs(prediction.probabilities - exact.probabilities).max(axis=-1)
-    return Diagnostics(error_bound=jnp.where(exact.ok, gap + 4 * epsilon(gap), jnp.inf))
+    own = exact.diagnostics.error_bound
+    bound = gap + (4 * epsilon(gap) if own is None else own)
+    return Diagnostics(error_bound=jnp.where(exact.ok, bound, jnp.inf))
 
 
 def _is_setting(value: PyTree, ours: bool) -> bool:

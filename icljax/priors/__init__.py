@@ -23,6 +23,7 @@ from icljax.priors._functions import (
     SparseLinear,
 )
 from icljax.priors._inputs import Ball, Normal, Uniform
+from icljax.priors._markov import Markov
 from icljax.priors._multi_index import MultiIndex
 from icljax.priors._order import check_order
 from icljax.priors._processes import Processes
@@ -45,6 +46,7 @@ __all__ = [
     "LinearSystem",
     "Linked",
     "Logistic",
+    "Markov",
     "Mixture",
     "MultiIndex",
     "Normal",

@@ -16,6 +16,7 @@ from icljax.reference._kalman import System, kalman
 from icljax.reference._lasso import lasso
 from icljax.reference._local_polynomial import Smoother, local_polynomial
 from icljax.reference._logistic import logistic
+from icljax.reference._markov import checked_chains, markov
 from icljax.reference._neighbors import nadaraya_watson, nearest_neighbors
 from icljax.reference._ridge import design, least_squares, ridge, rounding, solve
 from icljax.reference._temporal_difference import (
@@ -38,6 +39,7 @@ __all__ = [
     "least_squares",
     "local_polynomial",
     "logistic",
+    "markov",
     "nadaraya_watson",
     "nearest_neighbors",
     "rate_bandwidth",

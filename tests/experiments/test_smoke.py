@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import chains
 import jax
 import numpy as np
 import oracles
@@ -512,3 +513,20 @@ def test_filtering_and_temporal_differences():
     assert agrees(rows["autoregression"]["risk"], found["risk"].values)
     assert rows["trained"]["risk"]["mean"] < 0.8 * rows["zero"]["risk"]["mean"]
     assert tables["rates"][0]["ratio"]["mean"] == pytest.approx(1, abs=0.15)
+
+
+def test_a_model_of_markov_chains_passes_the_unigrams_and_nears_the_construction():
+    tables = smoke("sequences-markov")
+    tasks = drawn(icl.priors.Markov(), last_key(5), 128, 16)
+    last = {row["method"]: row["kl"] for row in where(tables["positions"], position=16)}
+    for method, order in (("unigrams", 0), ("bigrams", 1), ("constructed", 1)):
+        exact = [chains.posterior(y, 2, [order], 1.0) for y in tasks.prompt.y]
+        assert agrees(last[method], stats.entropy(tasks.truth[:, 0], exact, axis=1))
+    end = tables["training"][-1]
+    assert end["kl"]["mean"] < 0.8 * last["unigrams"]["mean"]
+    assert end["from_bigrams"]["mean"] < end["from_unigrams"]["mean"]
+    untrained, trained, constructed = tables["circuit"]
+    for measure in ("previous", "probe", "matching", "slope"):
+        assert untrained[measure]["mean"] < trained[measure]["mean"]
+        assert constructed[measure]["mean"] == 1
+    assert all(row["error"] < 1e-6 and row["weight"]["mean"] > 1 / 3 for row in tables["orders"])

@@ -2,6 +2,7 @@
 
 import functools
 
+import chains
 import chex
 import helpers
 import jax
@@ -187,3 +188,44 @@ def test_predict_runs_inside_a_users_shard_map():
     )
     for model in (MODELS["gp-normalized"](), MODELS["softmax"]()):
         close(*(jax.jit(jax.grad(f))(model, prompts) for f in (spread, loss)), 1e-4)
+
+
+@pytest.mark.parametrize("name", helpers.OF_SYMBOLS)
+def test_paths_and_padding_with_symbols(name, x64):
+    @functools.partial(jax.jit, static_argnames="fast")
+    def run(model, prompt, fast=True):
+        def first(model):
+            out = icl.predict(model, prompt, fast=fast)
+            return out.probabilities[0, 0], (out.probabilities, out.ok)
+
+        return jax.grad(first, has_aux=True)(model)
+
+    model, y = helpers.perturbed(helpers.OF_SYMBOLS[name]()), chains.sequence(20, 3)
+    labels, mask = chains.padded(y)
+    prompt = icl.Prompt.sequence(labels, mask=mask)
+    found = run(model, prompt)
+    close(found, run(model, icl.Prompt.sequence(y), fast=False), 1e-9)
+    assert any(leaf.any() for leaf in jax.tree.leaves(found[0]))
+
+    # One symbol and none stay finite, and a NaN is never passed off as a prediction.
+    for kept in (np.arange(23) == 1, np.zeros(23, bool)):
+        slopes, (values, ok) = run(model, prompt.replace(mask=kept))
+        assert helpers.finite((slopes, values))
+        assert ok.all()
+    assert not run(model, prompt.replace(y=prompt.y.at[2].set(np.nan)))[1][1].any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", helpers.OF_SYMBOLS)
+def test_jit_vmap_and_grad_reach_the_arguments_with_symbols(name, dtype):
+    def first(s, y):
+        model = helpers.OF_SYMBOLS[name](s, dtype)
+        return icl.predict(model, icl.Prompt.sequence(y)).logits[0, 0]
+
+    y = np.array([chains.sequence(20, 3, seed) for seed in (0, 1)], dtype)
+    step, tolerance = (1e-5, 1e-6) if dtype == np.float64 else (1e-2, 1e-3)
+    over_both = jax.vmap(jax.vmap(jax.value_and_grad(first), (None, 0)), (0, None))
+    values, slopes = jax.jit(over_both)(jnp.array([1 - step, 1, 1 + step], dtype), y)
+    assert values.dtype == slopes.dtype == dtype
+    assert np.abs(slopes).min() > 5e-3
+    close(slopes[1], (values[2] - values[0]) / (2 * step), tolerance)

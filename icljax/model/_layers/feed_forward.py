@@ -38,6 +38,7 @@ ELEMENTWISE: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "sigmoid": jax.nn.sigmoid,
     "softplus": jax.nn.softplus,
+    "log": jnp.log,
     "reciprocal": _reciprocal,
     "stop_gradient": jax.lax.stop_gradient,
 }
@@ -73,7 +74,7 @@ class FeedForward(Layer, tag="feed_forward"):
     Attributes:
         hidden: One column per hidden unit.
         output: Where each unit writes.
-        activation: "relu", "gelu", "silu", "sigmoid", "softplus"; "softmax", over the units;
+        activation: "relu", "gelu", "silu", "sigmoid", "softplus", "log"; "softmax", over the units;
             "reciprocal", which is 0 where the unit's square underflows; "stop_gradient", the
             identity with no derivative; or your own function of one token's vector of units, which
             must be finite on every row, the queries' too.
