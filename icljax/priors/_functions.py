@@ -163,9 +163,10 @@ class GP(FunctionPrior):
         checks.instance("kernel", self.kernel, kernels.Kernel, "a kernel from icljax.kernels")
         super().__post_init__()
 
-    def posterior(self, prompt: Prompt) -> Gaussian:
+    def posterior(self, prompt: Prompt, prefixes: bool = False) -> Gaussian:
+        """`reference.gp` for this prior. `prefixes` predicts each point from those before it."""
         self._check_dim(prompt)
-        return reference.gp(self.kernel, self.noise, prompt)
+        return reference.gp(self.kernel, self.noise, prompt, prefixes=prefixes)
 
     def _moments(self) -> tuple[kernels.Kernel, None]:
         return self.kernel, None
@@ -189,9 +190,10 @@ class Linear(Parametric):
 
     variance: Numbers = field(converter=variances, default=1.0)
 
-    def posterior(self, prompt: Prompt) -> Gaussian:
+    def posterior(self, prompt: Prompt, prefixes: bool = False) -> Gaussian:
+        """`reference.gp` for this prior. `prefixes` predicts each point from those before it."""
         self._check_dim(prompt)
-        return reference.gp(kernels.Linear(self.variance), self.noise, prompt)
+        return reference.gp(kernels.Linear(self.variance), self.noise, prompt, prefixes=prefixes)
 
     def _moments(self) -> tuple[kernels.Kernel, None]:
         return kernels.Linear(self.variance), None

@@ -1,5 +1,6 @@
 """Exact GP regression: checking the arguments, and turning a fit into a prediction."""
 
+import functools
 import math
 
 import jax
@@ -12,12 +13,19 @@ from icljax._core.numerics import epsilon
 from icljax._core.types import Numbers
 from icljax.distributions import Diagnostics, Gaussian, JointGaussian
 from icljax.kernels import Kernel
-from icljax.prompt import Prompt, keep, sanitize
-from icljax.reference._gp_fit import Fit, fit
+from icljax.prompt import Prompt, keep, sanitize, sanitize_prefixes
+from icljax.reference._gp_fit import Fit, fit, padded_noise
+from icljax.reference._gp_prefixes import fit_prefixes
+from icljax.reference._shapes import check_pairs, each_output
 
 
 def gp(
-    kernel: Kernel, noise: Numbers, prompt: Prompt, *, query_noise: Numbers | None = None
+    kernel: Kernel,
+    noise: Numbers,
+    prompt: Prompt,
+    *,
+    query_noise: Numbers | None = None,
+    prefixes: bool = False,
 ) -> Gaussian:
     """The posterior predictive distribution of a zero-mean GP, noise included.
 
@@ -29,16 +37,19 @@ def gp(
         kernel: The prior's covariance.
         noise: The labels' standard deviation: one number, or one for each context point. On
             padding it may be anything.
-        prompt: The data.
+        prompt: The data. The outputs of vector labels are independent, and share one factorisation.
         query_noise: The same at the queries, where 0 predicts the function itself. The default is
             `noise` if that is one number, and otherwise 0.
+        prefixes: Take the context's points as the queries, and predict each from those before it.
+            One factorisation serves them all. Padding is flagged `empty`.
 
     >>> out = icl.reference.gp(icl.kernels.RBF(), 0.1, icl.Prompt([0, 0], [1, 3], query=[0]))
     >>> print(f"{out.mean[0]:.3f} {out.variance[0]:.3f}")
     1.990 0.015
     """
     noise = _noise(kernel, noise, prompt)
-    return posterior_and_evidence(kernel, noise, prompt, _query_noise(query_noise, prompt))[0]
+    count = (prompt.x if prefixes else prompt.query).shape[-2]
+    return _posterior(kernel, noise, prompt, _query_noise(query_noise, count), prefixes)
 
 
 def gp_joint(
@@ -46,26 +57,30 @@ def gp_joint(
 ) -> JointGaussian:
     """As `gp`, with the covariance between the queries, so that a draw is a whole function.
 
+    Each label must be one number.
+
     >>> prompt = icl.Prompt([0.0], [1.0], query=[3.0, 3.1])
     >>> out = icl.reference.gp_joint(icl.kernels.RBF(), 0.1, prompt, query_noise=0)
     >>> print(f"{out.covariance[0, 1]:.3f}", out.sample(jax.random.key(0), (5,)).shape)
     0.995 (5, 2)
     """
     noise = _noise(kernel, noise, prompt)
-    return _joint(kernel, noise, prompt, _query_noise(query_noise, prompt))
+    check_pairs("gp_joint", prompt, vectors=False)
+    return _joint(kernel, noise, prompt, _query_noise(query_noise, prompt.query.shape[-2]))
 
 
 def gp_log_marginal_likelihood(kernel: Kernel, noise: Numbers, prompt: Prompt) -> Float[Array, ""]:
     """log p(y | x) for the prompt's context, or NaN if the covariance is singular to rounding.
 
-    `noise` is one standard deviation, or one for each context point.
+    `noise` is one standard deviation, or one for each context point. With vector labels, it is the
+    sum over the outputs.
     """
     return _evidence(kernel, _noise(kernel, noise, prompt), prompt)
 
 
 def _noise(kernel: Kernel, noise: Numbers, prompt: Prompt) -> Array:
     checks.instance("kernel", kernel, Kernel, "a kernel from icljax.kernels")
-    checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
+    check_pairs("A GP", prompt)
     array = _one_or_each("noise", noise, prompt.x.shape[-2], "context point")
     if array.ndim == 0:
         return checks.nonnegative("noise", noise)
@@ -76,10 +91,10 @@ def _noise(kernel: Kernel, noise: Numbers, prompt: Prompt) -> Array:
     return array
 
 
-def _query_noise(noise: Numbers | None, prompt: Prompt) -> Array | None:
+def _query_noise(noise: Numbers | None, count: int) -> Array | None:
     if noise is None:
         return None
-    _one_or_each("query_noise", noise, prompt.query.shape[-2], "query")
+    _one_or_each("query_noise", noise, count, "query")
     return checks.nonnegative("query_noise", noise, ndim=1)
 
 
@@ -93,12 +108,34 @@ def _one_or_each(name: str, value: Numbers, count: int, item: str) -> Array:
     return array
 
 
+@functools.partial(jax.jit, static_argnums=4)
+def _posterior(
+    kernel: Kernel, noise: Array, prompt: Prompt, query_noise: Array | None, prefixes: bool
+) -> Gaussian:
+    def one(prompt: Prompt) -> Gaussian:
+        if prefixes:
+            return _prefixes(kernel, noise, prompt, query_noise)
+        return _marginals(kernel, noise, prompt, query_noise, joint=False)[0]
+
+    return each_output(one, prompt)
+
+
+def _prefixes(kernel: Kernel, noise: Array, given: Prompt, query_noise: Array | None) -> Gaussian:
+    # A label that is too large to square would overflow in the solve, as an infinite one does.
+    prompt, finite = sanitize_prefixes(given, lambda y: jnp.isfinite(y * y))
+    noise, added = _noises(noise, query_noise, prompt)
+    mean, variance, lost = fit_prefixes(kernel, noise, prompt, added)
+    mean, variance = (jnp.where(finite, a, jnp.nan) for a in (mean, variance + added))
+    out = Gaussian(mean, variance, Diagnostics(diverged=lost, empty=~keep(prompt)))
+    return jax.tree.map(lambda a: a[: len(given.x)], out)  # an empty context has gained a row
+
+
 @jax.jit
 def posterior_and_evidence(
-    kernel: Kernel, noise: Array, prompt: Prompt, query_noise: Array | None = None
+    kernel: Kernel, noise: Array, prompt: Prompt
 ) -> tuple[Gaussian, Array, Array]:
     """The prediction, the log evidence, and the latter's rounding error, which may be infinite."""
-    out, found, _ = _marginals(kernel, noise, prompt, query_noise, joint=False)
+    out, found, _ = _marginals(kernel, noise, prompt, None, joint=False)
     constant = prompt.size.astype(prompt.dtype) * math.log(2 * math.pi) / 2
     return out, found.evidence - constant, jnp.where(found.vague, jnp.inf, found.blur)
 
@@ -106,8 +143,9 @@ def posterior_and_evidence(
 @jax.jit
 def _evidence(kernel: Kernel, noise: Array, prompt: Prompt) -> Array:
     prompt = sanitize(prompt)[0]
-    _, evidence, blur = posterior_and_evidence(kernel, noise, prompt.replace(query=prompt.x[:0]))
-    return jnp.where(jnp.isinf(blur), jnp.nan, evidence)
+    prompt = prompt.replace(query=prompt.x[:0])
+    evidence, blur = each_output(lambda p: posterior_and_evidence(kernel, noise, p)[1:], prompt, 0)
+    return jnp.where(jnp.isinf(blur), jnp.nan, evidence).sum()
 
 
 @jax.jit
@@ -130,13 +168,15 @@ def _marginals(
 ) -> tuple[Gaussian, Fit, Bool[Array, " m"]]:
     """The prediction at each query, the fit behind it, and which queries were finite."""
     prompt, finite = sanitize(prompt)
-    noise = noise.astype(prompt.dtype)
-    if query_noise is None:
-        query_noise = jnp.zeros((), prompt.dtype) if noise.ndim else noise
-    if noise.ndim:  # padding gets the largest noise, so that it does not change the smallest
-        noise = jnp.where(keep(prompt), noise if noise.size else 0, jnp.zeros_like(prompt.y))
-        noise = jnp.where(keep(prompt), noise, jax.lax.stop_gradient(noise).max())
-    added = query_noise.astype(prompt.dtype) ** 2
+    noise, added = _noises(noise, query_noise, prompt)
     found = fit(kernel, noise, prompt, added, joint)
     mean, variance = (jnp.where(finite, a, jnp.nan) for a in (found.mean, found.variance + added))
     return Gaussian(mean, variance, Diagnostics(diverged=found.singular)), found, finite
+
+
+def _noises(noise: Array, query_noise: Array | None, prompt: Prompt) -> tuple[Array, Array]:
+    """The deviation of the context's noise, and the variance of the queries'."""
+    noise = noise.astype(prompt.dtype)
+    if query_noise is None:
+        query_noise = jnp.zeros((), prompt.dtype) if noise.ndim else noise
+    return padded_noise(noise, prompt), query_noise.astype(prompt.dtype) ** 2

@@ -45,9 +45,7 @@ def fit(kernel: Kernel, noise: Array, prompt: Prompt, added: Array, joint: bool)
     In a kernel matrix, a large linear or constant term would round away the others. So those terms
     are fitted by their weights instead.
     """
-    terms = split(cast(kernel, prompt.dtype), prompt.dim)
-    too_wide = terms.linear is not None and prompt.dim > max(len(prompt.x), _MOST_WEIGHTS)
-    if too_wide or (terms.linear is None and terms.constant is None):
+    if (terms := separated(kernel, prompt)) is None:
         return _by_points(kernel, noise, prompt, added, joint)
     if terms.rest is not None:
         return _by_points(terms.rest, noise, prompt, added, joint, terms)
@@ -56,7 +54,7 @@ def fit(kernel: Kernel, noise: Array, prompt: Prompt, added: Array, joint: bool)
     prior, prompt = terms.variances(), terms.features(prompt)
     rows = jnp.argsort(~keep(prompt))[: prompt.dim]
     few = Prompt(prompt.x[rows], prompt.y[rows], prompt.query, keep(prompt)[rows])
-    weights = _by_weights(prior, noise, prompt, joint)[0]
+    weights = by_weights(prior, noise, prompt, joint)[0]
     points = _by_points(Linear(prior), noise[rows] if noise.ndim else noise, few, added, joint)
     many = prompt.size > prompt.dim
     each, whole = many | points.singular, many | points.vague
@@ -64,10 +62,69 @@ def fit(kernel: Kernel, noise: Array, prompt: Prompt, added: Array, joint: bool)
     return jax.tree.map(jnp.where, chosen, weights, points)
 
 
-def rounding_floor(gram: Float[Array, "n n"]) -> Float[Array, ""]:
-    """What must be added to a kernel matrix's diagonal to outweigh its rounding errors."""
-    floor = 2 * epsilon(gram) * jnp.abs(jax.lax.stop_gradient(gram)).sum(axis=1).max()
-    return jnp.maximum(floor, jnp.finfo(gram.dtype).tiny ** 0.5)
+def separated(kernel: Kernel, prompt: Prompt) -> Terms | None:
+    """The kernel's terms, if any of them is to be fitted by its weights."""
+    terms = split(cast(kernel, prompt.dtype), prompt.dim)
+    too_wide = terms.linear is not None and prompt.dim > max(len(prompt.x), _MOST_WEIGHTS)
+    return None if too_wide or (terms.linear is None and terms.constant is None) else terms
+
+
+def padded_noise(noise: Array, prompt: Prompt) -> Array:
+    """If each point has a noise, padding gets the largest, so that the smallest is unchanged."""
+    if not noise.ndim:
+        return noise
+    kept = keep(prompt)
+    noise = jnp.where(kept, noise if noise.size else 0, jnp.zeros_like(kept, noise.dtype))
+    return jnp.where(kept, noise, jax.lax.stop_gradient(noise).max())
+
+
+def rounding_floor(gram: Float[Array, "n n"], prefixes: bool = False) -> Array:
+    """What must be added to a kernel matrix's diagonal to outweigh its rounding errors.
+
+    With `prefixes`, entry j is for the points up to j.
+    """
+    sizes = jnp.abs(jax.lax.stop_gradient(gram))
+    most = jnp.tril(jnp.cumsum(sizes, axis=0)).max(axis=1) if prefixes else sizes.sum(axis=1).max()
+    return jnp.maximum(2 * epsilon(gram) * most, jnp.finfo(gram.dtype).tiny ** 0.5)
+
+
+class Sizes(NamedTuple):
+    """What decides the rounding error of a fit by points. Each is one number, or one a query.
+
+    Attributes:
+        labels, column: The lengths of A⁻¹y and A⁻¹k, with each entry times its prior deviation.
+        irregular: The length of A⁻¹·`irregular`.
+        count, floor, noise: The number of points, their `rounding_floor`, and their least noise.
+        top, bottom: The largest label and the smallest.
+    """
+
+    labels: Array
+    column: Array
+    irregular: Array
+    count: Array
+    floor: Array
+    noise: Array
+    top: Array
+    bottom: Array
+
+
+def spoilt(kernel: Kernel, sizes: Sizes, prior: Array, total: Array) -> tuple[Array, Array]:
+    """Whether rounding has spoilt each query's moments, and whether the matrix is singular.
+
+    `prior` and `total` are the query's variance before and after the fit, the latter with noise.
+    """
+    noiseless = sizes.noise**2 < sizes.floor
+    # Raising the noise to the floor is harmless if the smallest eigenvalue is far above it.
+    singular = noiseless & ~(sizes.floor * sizes.irregular < 1e-3)
+    # The moments' change when each entry of the matrix moves by its rounding.
+    eps = epsilon(total) * (1 + jnp.sqrt(sizes.count.astype(total.dtype)) / 2)
+    # Errors are judged against the labels' range, or with no noise their size, as all may be equal.
+    spread = jnp.where(noiseless, jnp.maximum(sizes.top, -sizes.bottom), sizes.top - sizes.bottom)
+    flags = eps * sizes.labels * sizes.column > _TOLERANCE * (spread + jnp.sqrt(total))
+    # Without noise, the variance at a context point is 0, and has no digits to lose.
+    exempt = noiseless if kernel.stationary else sizes.noise == 0
+    flags |= ~exempt & (eps * (prior + sizes.column**2) > _TOLERANCE * total)
+    return flags | singular, singular
 
 
 def irregular(kept: Bool[Array, " n"], like: Array) -> Float[Array, " n"]:
@@ -101,10 +158,12 @@ def _by_points(
     floor = rounding_floor(gram)
     factor = cholesky(gram + jnp.diag(jnp.where(kept, jnp.maximum(noise**2, floor), 1)))
     features = None if terms is None else terms.features(prompt)
-    columns = [prompt.y, irregular(kept, gram), kernel(prompt.x, prompt.query)]
+    columns = [irregular(kept, gram), kernel(prompt.x, prompt.query)]
     columns += [features.x] if features else []
     white = solve_lower(factor, jnp.where(kept[:, None], jnp.column_stack(columns), 0))
-    y, v, x = white[:, 0], white[:, 2 : 2 + m], white[:, 2 + m :]
+    # The labels are solved for apart, so that several outputs share the other columns.
+    y = solve_lower(factor, jnp.where(kept, prompt.y, 0)[:, None])[:, 0]
+    v, x = white[:, 1 : 1 + m], white[:, 1 + m :]
 
     prior, log_determinant = kernel.diagonal(prompt.query), jnp.log(jnp.diag(factor)).sum()
     mean, variance = matmul(y, v), jnp.maximum(prior - jnp.sum(v**2, axis=0), 0)
@@ -113,28 +172,24 @@ def _by_points(
     blur = jnp.zeros_like(evidence)
     if terms is not None and features is not None:
         left = Prompt(x, y, features.query - matmul(v.T, x), kept)
-        more, weights = _by_weights(terms.variances(), jnp.ones((), y.dtype), left, joint)
+        more, weights = by_weights(terms.variances(), jnp.ones((), y.dtype), left, joint)
         mean, variance = mean + more.mean, variance + more.variance
         covariance, evidence, blur = covariance + more.covariance, more.evidence, more.blur
         flags, vague, y = more.singular, more.vague, y - matmul(x, weights)
 
-    probed = jax.lax.stop_gradient((factor, jnp.column_stack([y, white[:, 1], v])))
-    solved = solve_lower(*probed, transpose=True)
-    noiseless = noise.min() ** 2 < floor
-    # Raising the noise to the floor is harmless if the smallest eigenvalue is far above it.
-    singular = noiseless & ~(floor * jnp.linalg.norm(solved[:, 1]) < 1e-3)
-    flags, vague = flags | singular, vague | singular
-    # The moments' change when each entry of the matrix moves by its rounding.
-    sizes = jnp.linalg.norm(jnp.sqrt(jnp.diag(gram))[:, None] * solved, axis=0)
-    eps = epsilon(y) * (1 + jnp.sqrt(prompt.size.astype(y.dtype)) / 2)
-    total = variance + added
-    # Errors are judged against the labels' range, or with no noise their size, as all may be equal.
-    spread = jnp.where(noiseless, jnp.abs(prompt.y).max(), jnp.ptp(prompt.y))
-    flags |= eps * sizes[0] * sizes[2:] > _TOLERANCE * (spread + jnp.sqrt(total))
-    # Without noise, the variance at a context point is 0, and has no digits to lose.
-    exempt = noiseless if kernel.stationary else noise.min() == 0
-    flags |= ~exempt & (eps * (prior + sizes[2:] ** 2) > _TOLERANCE * total)
-    blur += evidence_blur(jax.lax.stop_gradient(jnp.diag(gram)), solved[:, :2])
+    fixed, diagonal, *sides = jax.lax.stop_gradient(
+        (factor, jnp.diag(gram), y[:, None], white[:, : 1 + m])
+    )
+    for_labels, solved = (solve_lower(fixed, columns, transpose=True) for columns in sides)
+    lengths = (
+        jnp.linalg.norm(jnp.sqrt(diagonal)[:, None] * a, axis=0)
+        for a in (for_labels, solved[:, 1:])
+    )
+    ends = noise.min(), prompt.y.max(), prompt.y.min()
+    sizes = Sizes(next(lengths), next(lengths), norm(solved[:, 0]), prompt.size, floor, *ends)
+    lost, singular = spoilt(kernel, sizes, prior, variance + added)
+    flags, vague = flags | lost, vague | singular
+    blur += evidence_blur(diagonal, jnp.hstack([for_labels, solved[:, :1]]))
     return Fit(mean, variance, covariance, prior, flags, evidence - log_determinant, blur, vague)
 
 
@@ -153,24 +208,30 @@ def _weights(prior: Array, noise: Array, prompt: Prompt) -> tuple[Array, ...]:
     rounding = eps * jnp.linalg.norm(jax.lax.stop_gradient(x), axis=0)
     tall = jnp.vstack([x, jnp.diag(jnp.maximum(noise, rounding))])
     if prompt.dim <= _MOST_BY_PRODUCTS:
-        r = gram_schmidt(jnp.vstack([tall.T, jnp.pad(y, (0, prompt.dim))]))[1].T
-        r, projected = r[:-1, :-1], r[:-1, -1]
+        q, lower = gram_schmidt(tall.T)
+        r, projected = lower.T, jax.lax.scan(_project_out, jnp.pad(y, (0, prompt.dim)), q)[1]
     else:
         q, r = qr(tall)
         projected = matmul(y, q[: len(y)])
-    columns = jnp.column_stack([projected, jnp.eye(len(r), dtype=r.dtype)])
-    solved = solve_lower(r.T, columns, transpose=True)
-    return scale * solved[:, 0], scale, solved[:, 1:], rounding
+    sides = projected[:, None], jnp.eye(len(r), dtype=r.dtype)
+    solved, inverse = (solve_lower(r.T, columns, transpose=True) for columns in sides)
+    return scale * solved[:, 0], scale, inverse, rounding
 
 
-def _by_weights(prior: Array, noise: Array, prompt: Prompt, joint: bool) -> tuple[Fit, Array]:
+def _project_out(y: Array, unit: Array) -> tuple[Array, Array]:
+    """Taking the directions in turn stays accurate where rounding has left them not orthogonal."""
+    share = matmul(y, unit)
+    return y - share * unit, share
+
+
+def by_weights(prior: Array, noise: Array, prompt: Prompt, joint: bool) -> tuple[Fit, Array]:
     """Fits a linear model with these prior variances. Also gives the weights' posterior mean."""
     kept, dim, sigma = keep(prompt), prompt.dim, jnp.maximum(noise, _least(noise))
     if noise.ndim:  # scale each row down until all have the smallest noise
         least = jax.lax.stop_gradient(sigma).min()
         shrink = least / sigma
         alike = prompt.replace(x=prompt.x * shrink[:, None], y=prompt.y * shrink)
-        found, weights = _by_weights(prior, jax.lax.stop_gradient(noise).min(), alike, joint)
+        found, weights = by_weights(prior, jax.lax.stop_gradient(noise).min(), alike, joint)
         return found._replace(evidence=found.evidence + jnp.log(shrink).sum(where=kept)), weights
     weights, scale, inverse, rounding = _weights(prior, sigma, prompt)
     y, residual = (jnp.where(kept, a, 0) for a in (prompt.y, prompt.y - matmul(prompt.x, weights)))
