@@ -133,7 +133,10 @@ class Categorical(Head, tag="head.categorical"):
 
 
 class Bins(Head, tag="head.bins"):
-    """Reads one logit per bin, for an `icljax.Binned` with these edges, in the labels' units."""
+    """Reads one logit per bin, for an `icljax.Binned` with these edges, in the labels' units.
+
+    The outputs of a vector label share the edges. If their units differ, use `from_prior`.
+    """
 
     edges: Array
     tails: bool = static(default=True)
@@ -158,6 +161,9 @@ class Bins(Head, tag="head.bins"):
         outer bins, where a half-normal tail has its own. Bins that would be empty, because
         many labels are equal, are merged.
 
+        The outputs of a vector label may have different units. Their edges are therefore measured
+        in each output's standard deviations from its mean, which `pretrain` stores in the model.
+
         >>> prior = icl.priors.Linear(dim=2, noise=0.1)
         >>> icl.heads.Bins.from_prior(jax.random.key(0), prior, bins=64).edges.shape
         (65,)
@@ -173,13 +179,17 @@ class Bins(Head, tag="head.bins"):
             raise ValueError("The number of distinct edges is a shape. Call this outside jit.")
         if not np.isfinite(values).all():
             raise ValueError("The prior drew labels that are not finite.")
+        if vectors := values.ndim > 2:
+            centered = values - values.mean(axis=(0, 1), dtype=float)
+            spread = centered.std(axis=(0, 1))
+            values = (centered / np.where(spread > 0, spread, 1)).astype(values.dtype)
         levels = np.linspace(0, 1, bins + 1)
         levels[0] = 0.5 / bins if tails else min(0.001, 0.5 / bins)
         levels[-1] = 1 - levels[0]
         edges = np.unique(np.quantile(values, levels).astype(values.dtype))
         if len(edges) < 3:
             raise ValueError(f"The prior's labels hardly vary ({edges}). Pass edges of your own.")
-        return cls(jnp.asarray(edges), tails)
+        return (ScaledBins if vectors else cls)(jnp.asarray(edges), tails)
 
     @property
     def width(self) -> int:
@@ -187,6 +197,14 @@ class Bins(Head, tag="head.bins"):
 
     def predict(self, outputs: Array, shift: Scalar, scale: Scalar) -> distributions.Binned:
         return distributions.Binned(jax.lax.stop_gradient(self.edges), outputs, self.tails)
+
+
+class ScaledBins(Bins, tag="head.scaled_bins"):
+    """Bins whose edges are in the model's units for the labels, so that each output has its own."""
+
+    def predict(self, outputs: Array, shift: Scalar, scale: Scalar) -> distributions.Binned:
+        units = jax.lax.stop_gradient((shift, scale))
+        return super().predict(outputs, shift, scale)._in_units(*units)
 
 
 class ReLUNetwork(Pytree, tag="head.relu_network"):

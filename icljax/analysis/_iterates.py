@@ -16,11 +16,11 @@ from jaxtyping import Array, Float
 from icljax._core import checks, schedules
 from icljax._core.limits import check_count, check_memory
 from icljax._core.linalg import one_at_a_time, svd
-from icljax._core.numerics import divide, epsilon, matmul
+from icljax._core.numerics import divide, epsilon, matmul, where_rows
 from icljax._core.types import Count, Numbers, Scalar
 from icljax.kernels import Kernel
 from icljax.prompt import Prompt, keep, sanitize
-from icljax.reference import design
+from icljax.reference import check_pairs, design, each_output
 
 SOLVERS = ("gd", "richardson", "chebyshev", "newton_schulz", "cg")
 _MOST_STEPS, _MOST_PRODUCTS = 10**8, 10**15
@@ -48,12 +48,13 @@ def iterates(
     noise: Scalar | None = None,
     step_size: Numbers | None = None,
     spectrum: Numbers | None = None,
-) -> Float[Array, "{steps}+1 m"]:
+) -> Float[Array, "{steps}+1 m *k"]:
     """The mean at each query after 0, 1, ... `steps` steps on A·w = b, from w = 0.
 
     By default that is the system of `reference.ridge`. With a kernel, it is that of `reference.gp`.
     These are the textbook iterations. docs/reference/solvers.md lists constructions equal to them.
     Without a kernel, "newton_schulz" and "cg" give NaN if rounding stops them short of the answer.
+    Vector labels add a last axis, with each output's own iteration.
 
     Args:
         solver: "gd" steps along the residual, and "richardson" first divides each entry by its
@@ -72,12 +73,28 @@ def iterates(
     0.00 1.00 1.50 1.75
     """
     checks.one_of("solver", solver, SOLVERS)
+    check_pairs("A solver", prompt)
     steps, (prompt, finite) = checks.integer("steps", steps), sanitize(prompt)
     if step_size is not None and solver not in SOLVERS[:2]:
         raise ValueError(f"{solver!r} chooses its own steps, so it takes no step_size.")
     if spectrum is not None and solver in ("richardson", "cg"):
         raise ValueError(f"{solver!r} makes no use of a spectrum.")
     _check_size(solver, steps, prompt, kernel)
+    options = ridge, kernel, noise, step_size, spectrum
+    means = each_output(lambda one: _means(solver, steps, one, *options), prompt)
+    return jnp.moveaxis(where_rows(finite, means, jnp.nan), -1, 0)
+
+
+def _means(
+    solver: str,
+    steps: int,
+    prompt: Prompt,
+    ridge: Scalar | None,
+    kernel: Kernel | None,
+    noise: Scalar | None,
+    step_size: Numbers | None,
+    spectrum: Numbers | None,
+) -> Float[Array, "m {steps}+1"]:
     system, readout = _system(prompt, ridge, kernel, noise)
     b = matmul(system.left, system.y)
     a = system.right if kernel else matmul(system.left, system.right)
@@ -103,14 +120,14 @@ def iterates(
         stopped = (found == jnp.vstack([jnp.nan * b, found[:-1]])).all(axis=1)
         stopped |= (solver == "cg") & (jnp.arange(1, steps + 1) >= rank)
         found = jnp.where((stopped & _misses(system, found, rank))[:, None], jnp.nan, found)
-    return jnp.where(finite[None], matmul(jnp.vstack([0 * b, found]), readout.T), jnp.nan)
+    return matmul(jnp.vstack([0 * b, found]), readout.T).T
 
 
 def _check_size(solver: str, steps: int, prompt: Prompt, kernel: Kernel | None) -> None:
     (n, dim), m = prompt.x.shape, len(prompt.query)
     size, inner = (n, n) if kernel else (dim, n + dim)
     job, advice = f"Iterating {steps:,} times on {size:,} unknowns", "Lower steps, or the size."
-    numbers = 7 * size * inner + m * size + 2 * steps * (size + m)
+    numbers = 7 * size * inner + m * size + 2 * steps * (size + m) * prompt.outputs
     check_memory(job, numbers * prompt.x.dtype.itemsize, advice)
     check_count(job, steps, "steps", _MOST_STEPS, advice)
     each = size * inner * (size if solver == "newton_schulz" else 1)

@@ -24,13 +24,13 @@ class Probes(Pytree):
     """A linear read-out of each layer's `features`, as `probe` fits them."""
 
     features: Callable
-    weights: Float[Array, "layers width"]
-    offsets: Float[Array, " layers"]
+    weights: Float[Array, "layers width *k"]
+    offsets: Float[Array, "layers *k"]
 
-    def __call__(self, prompt: Prompt) -> Float[Array, "layers m"]:
+    def __call__(self, prompt: Prompt) -> Float[Array, "layers m *k"]:
         features = _read(self.features, prompt)
         weights, offsets = (a.astype(features.dtype) for a in (self.weights, self.offsets))
-        return einsum("lmw,lw->lm", features, weights) + offsets[:, None]
+        return einsum("lmw,lw...->lm...", features, weights) + offsets[:, None]
 
 
 def probe(
@@ -48,7 +48,7 @@ def probe(
 
     Returns:
         A function from a prompt to one row of means for each layer. Its `weights` and `offsets`
-        hold the read-outs.
+        hold the read-outs. Vector labels add a last axis to each, with a read-out for each output.
 
     >>> key, prior = jax.random.key(0), icl.priors.Linear(dim=2)
     >>> probes = icl.analysis.probe(key, icl.construct.least_squares(2, depth=3), prior, context=8)
@@ -66,10 +66,11 @@ def probe(
         return _read(source, task.prompt), _answers(task)
 
     features, y = each_task(example, key, prior, tasks, context, queries)
-    if y.size <= 2 * features.shape[-1]:
-        raise ValueError(f"{y.size} queries are too few to fit {features.shape[-1]} weights.")
-    x = features.swapaxes(0, 1).reshape(features.shape[1], y.size, -1)
-    return Probes(source, *jax.lax.map(lambda x: _least_squares(x, y.ravel()), x))
+    if len(y := jax.lax.collapse(y, 0, 2)) <= 2 * features.shape[-1]:
+        raise ValueError(f"{len(y)} queries are too few to fit {features.shape[-1]} weights.")
+    x = features.swapaxes(0, 1).reshape(features.shape[1], len(y), -1)
+    fit = _least_squares if y.ndim == 1 else jax.vmap(_least_squares, (None, 1), -1)
+    return Probes(source, *jax.lax.map(lambda x: fit(x, y), x))
 
 
 def similarity(
@@ -84,7 +85,8 @@ def similarity(
     """How closely each layer of a model resembles each step of a solver.
 
     The result has shape (layers, steps). Each entry is the cosine between the two vectors of errors
-    at a task's queries, as in Fu et al. (arXiv 2310.17086).
+    at a task's queries, as in Fu et al. (arXiv 2310.17086). With vector labels, it is the mean of
+    the outputs' cosines.
 
     `layers` and `steps` are functions from a prompt to rows of means, such as the result of `probe`
     and a partial of `iterates`. `layers` may also be a `Transformer`, whose own read-out is then
@@ -96,13 +98,14 @@ def similarity(
         layers = Partial(read_layers, layers)
 
     def compare(task: Task) -> Array:
-        errors = []
+        errors, answers = [], _answers(task)
         for name, function in (("layers", layers), ("steps", steps)):
             rows = checks.real(f"The result of {name}", call(function, task.prompt))
-            if rows.ndim != 2 or rows.shape[1] != queries:
-                raise ValueError(f"{name} must return shape ({name}, {queries}); got {rows.shape}.")
-            errors.append(rows - _answers(task)[None])
-        return cosine(errors[0][:, None], errors[1][None])
+            if rows.shape[1:] != answers.shape:
+                wanted = ", ".join(map(str, (name, *answers.shape)))
+                raise ValueError(f"{name} must return shape ({wanted}); got {rows.shape}.")
+            errors.append((rows - answers[None]).reshape(len(rows), len(answers), -1).mT)
+        return cosine(errors[0][:, None], errors[1][None]).mean(axis=-1)
 
     return Estimate(jnp.moveaxis(each_task(compare, key, prior, tasks, context, queries), 0, -1))
 

@@ -1,7 +1,8 @@
 """The derivatives of a prediction in the labels and in the query.
 
 Each `model` is a `Transformer`, or a differentiable function from a prompt to a prediction. A
-prediction that is not `ok` gives NaN.
+prediction that is not `ok` gives NaN. With vector labels, the axis of the queries and that of the
+labels are each followed by an axis of outputs.
 """
 
 import functools
@@ -12,10 +13,11 @@ from jaxtyping import Array, Float
 
 from icljax._core import checks
 from icljax._core.limits import check_memory
-from icljax._core.numerics import divide
+from icljax._core.numerics import divide, where_rows
 from icljax.analysis._tasks import Estimator
 from icljax.model import predict
 from icljax.prompt import Prompt, sanitize
+from icljax.reference import check_pairs
 
 _AT_ONCE = 16  # queries, each with a backward pass through the whole context
 
@@ -28,14 +30,15 @@ def equivalent_kernel(model: Estimator, prompt: Prompt) -> Float[Array, "m n"]:
     [[1. 2.]]
     """
     checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
-    m, n = len(prompt.query), len(prompt.y)
-    size = 2 * m * n * prompt.y.dtype.itemsize
+    m, n = len(prompt.query), prompt.y.size
+    size = 2 * m * prompt.outputs * n * prompt.y.dtype.itemsize
     check_memory(f"Weighing {n:,} labels at {m:,} queries", size, "Pass fewer queries at a time.")
     return _gradients(model, prompt, 0)
 
 
 def query_gradient(model: Estimator, prompt: Prompt) -> Float[Array, "m d"]:
     """∂mean/∂query, at each query."""
+    check_pairs("A gradient in the query", prompt)
     return _gradients(model, prompt, 1)
 
 
@@ -66,6 +69,6 @@ def _gradients(model: Estimator, prompt: Prompt, argument: int) -> Array:
         out = predict(model, prompt.replace(y=y, query=query[None]))
         return out.mean[0], out.ok[0]
 
-    gradient = functools.partial(jax.grad(mean, argument, has_aux=True), prompt.y)
+    gradient = functools.partial(jax.jacrev(mean, argument, has_aux=True), prompt.y)
     slopes, ok = jax.lax.map(gradient, prompt.query, batch_size=_AT_ONCE)
-    return jnp.where((finite & ok)[:, None], slopes, jnp.nan)
+    return where_rows(where_rows(finite, ok, False), slopes, jnp.nan)

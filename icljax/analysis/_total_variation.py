@@ -121,7 +121,7 @@ def _mass(low: Array, high: Array) -> Array:
 
 def _edges(out: Binned) -> Array:
     """The edges of each query, along the first axis."""
-    edges = out.edges.reshape(*out._batch(), -1)
+    edges = out._batched_edges()
     return jnp.moveaxis(jnp.broadcast_to(edges, (*out.mean.shape, edges.shape[-1])), -1, 0)
 
 

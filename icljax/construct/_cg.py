@@ -5,7 +5,8 @@ From a = 0 and p = r = t, a step on A·a = t is
     s = A·p,    α = (r·r)/(p·s),    a ← a + α·p,    r′ = r − α·s,    p ← r′ + (r′·r′)/(r·r)·p.
 
 A linear head multiplies a dot product into a vector, and a gated feed-forward step with the
-reciprocal activation divides by another. So a step is three blocks, of constant width.
+reciprocal activation divides by another. So a step is three blocks, of constant width. Each
+output of a vector label takes steps of its own length, and so has a head of its own.
 
 Once r is rounding, each ratio would be 0/0. Every divisor therefore has a floor: a tiny share of
 the sum of its earlier values. The steps then fade out, and the derivatives stay finite.
@@ -28,7 +29,6 @@ from icljax.construct._linear._solver import LinearProblem, LinearSolver
 from icljax.model import (
     Attention,
     Block,
-    Embedding,
     FeedForward,
     Loop,
     Map,
@@ -70,7 +70,7 @@ class GPConjugateGradients(GPSolver):
         step = _step(
             [y._replace(a=unit * y.a), k],
             multiply=Block(problem.summed(r, p, Tied("noise_variance") * p, product)),
-            scaled=lambda vector, u, v, output: Attention(vector, u, v, output),
+            scaled=lambda vector, u, v, output, heads: Attention(vector, u, v, output, heads=heads),
             floor=float(jnp.finfo(problem.noise.dtype).eps) ** 2,
         )
         steps = functools.partial(GPSteps, unit=unit)  # type: ignore[arg-type]
@@ -105,37 +105,37 @@ class LinearConjugateGradients(LinearSolver):
     name, options, least_depth = "cg", ("spectrum",), 6
 
     def build(self, problem: LinearProblem, depth: int) -> Transformer:
-        widths = {name: 1 if name in _NUMBERS else problem.dim for name in _System._fields}
-        scalars = dict.fromkeys(("y", "one", "square", "trace", "size", "gain", "fit"), 1)
-        r = Registers(x=problem.dim, **scalars, b=problem.dim, raw=problem.dim, **widths)
-        w, ones = _System(*(r[name] for name in _System._fields)), [0] * problem.dim
+        count, wide = problem.outputs, problem.outputs * problem.dim
+        widths = {"y": count} | dict.fromkeys(("one", "square", "trace"), 1)
+        widths |= dict.fromkeys(("size", "gain", "fit"), count) | {"b": wide, "raw": wide}
+        widths |= {name: count if name in _NUMBERS else wide for name in _System._fields}
+        r = Registers(x=problem.dim, **widths)
+        w, x = _System(*(r[name] for name in _System._fields)), problem.copies(r.x)
+        head = functools.partial(Attention, heads=count, mean=True)
         measure = Block(
-            [
-                Attention(1, r.y, r.x, r.b, mean=True),
-                Attention(1, 1, r.square, r.trace, mean=True),
-            ],
+            [head(_ones(count), r.y, x, r.b), Attention(1, 1, r.square, r.trace, mean=True)],
             Skip(Tied("ridge") * r.one, r.trace),
-            FeedForward(concat(r.b, -r.b), r.size[ones * 2]),
+            FeedForward(concat(r.b, -r.b), r.size[_runs(count, wide) * 2]),
         )
         start = _divide((r.b, r.size, w.residual + w.direction), (r.size, r.trace, r.gain))
         multiply = Block(
-            Attention(w.direction, r.x, r.x, r.raw, mean=True),
+            head(w.direction, x, x, r.raw),
             Skip(Tied("ridge") * w.direction, r.raw),
             _divide((r.raw, r.trace, w.product)),
         )
         first, second, third = _step(
             [w],
             multiply,
-            scaled=lambda vector, u, v, output: Attention(u, v, vector, output, mean=True),
+            scaled=lambda vector, u, v, output, _: head(u, v, vector, output),
             # Higher than a GP's, since rounding in the null space of H would otherwise grow.
             floor=float(8 * jnp.finfo(problem.ridge.dtype).eps) ** 2,
         )
         step = [first, second.replace(skips=[*second.skips, Skip(r.raw, -r.raw)]), third]
-        fit = Block(Attention(r.x, w.a, r.gain, r.fit, mean=True))
+        fit = Block(head(x, w.a, r.gain, r.fit))
         steps = functools.partial(LinearSteps, ridge=Tied("ridge"))  # type: ignore[arg-type]
         loop = steps if self.implicit else Loop
         blocks = (measure, Block(feed_forward=start), *_repeated(loop, step, depth - 3), fit)
-        return Transformer(r, Embedding(problem.dim), blocks, r.fit, tied={"ridge": problem.ridge})
+        return Transformer(r, problem.embedding(), blocks, r.fit, tied={"ridge": problem.ridge})
 
     def depth(self, lo: float, hi: float, tolerance: float) -> int:
         """Counts Chebyshev's steps, since these never need more, for the error in H's norm."""
@@ -143,7 +143,7 @@ class LinearConjugateGradients(LinearSolver):
 
 
 class _System(NamedTuple):
-    """The registers of one right-hand side."""
+    """The registers of one right-hand side, or of several side by side."""
 
     a: Map
     residual: Map
@@ -164,12 +164,13 @@ _NUMBERS = _System._fields[-4:]
 def _step(
     systems: Sequence[_System],
     multiply: Block,
-    scaled: Callable[[Map | int, Map, Map, Map], Attention],
+    scaled: Callable[[Map | int, Map, Map, Map, int], Attention],
     floor: float,
 ) -> list[Block]:
     """The three blocks of a step, for each system.
 
-    `multiply` writes A·p, and the head `scaled(vector, u, v, output)` writes (u·v)·vector.
+    `multiply` writes A·p, and `scaled(vector, u, v, output, heads)` writes (u·v)·vector in each
+    head.
     """
 
     def clear(*names: str) -> list[Skip]:
@@ -179,14 +180,15 @@ def _step(
     sums, moves, turns, keeps, ratios = [], [], [], [], []
     for s in systems:
         r, p, curvature = s.residual, s.direction, s.curvature + s.curvature_floor
+        one = _ones(heads := width(s.length))
         sums += [
-            scaled(1, r, r, s.length + s.length_floor.times(floor)),
-            scaled(1, p, s.product, s.curvature + s.curvature_floor.times(floor)),
-            scaled(p, r, r, s.advance),
-            scaled(s.product, r, r, s.retreat),
+            scaled(one, r, r, s.length + s.length_floor.times(floor), heads),
+            scaled(one, p, s.product, s.curvature + s.curvature_floor.times(floor), heads),
+            scaled(p, r, r, s.advance, heads),
+            scaled(s.product, r, r, s.retreat, heads),
         ]
         moves += [(s.advance, curvature, s.a), (s.retreat, curvature, -r)]
-        turns += [scaled(p, r, r, s.turn)]
+        turns += [scaled(p, r, r, s.turn, heads)]
         keeps += [Skip(p, -p), Skip(r, p)]
         ratios += [(s.turn, s.length + s.length_floor, p)]
     return [
@@ -197,10 +199,19 @@ def _step(
 
 
 def _divide(*ratios: tuple[Map, Map, Map]) -> FeedForward:
-    """For each (a, b, output), adds a/b to the output. Each b has one column."""
+    """For each (a, b, output), adds a/b to the output. Each column of b divides a run of a's."""
     gate, divisors, output = zip(*ratios, strict=True)
-    hidden = (h[[0] * width(g)] for g, h in zip(gate, divisors, strict=True))
+    hidden = (h[_runs(width(h), width(g))] for g, h in zip(gate, divisors, strict=True))
     return FeedForward(concat(*hidden), concat(*output), "reciprocal", concat(*gate))
+
+
+def _runs(count: int, columns: int) -> list[int]:
+    """For each column, which of `count` equal runs it is in."""
+    return [column * count // columns for column in range(columns)]
+
+
+def _ones(count: int) -> Map | int:
+    return 1 if count == 1 else concat(1).tile(count)
 
 
 def _repeated(loop: Callable[..., Loop], step: list[Block], layers: int) -> list[Loop | Block]:

@@ -9,6 +9,7 @@ differentiate the steps as usual, which is correct, and is what training a shall
 """
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from jaxtyping import Array, Bool
 from icljax._core.numerics import divide, epsilon, matmul, norm, power_of_two, with_derivative_of
 from icljax.model import ImplicitLoop, Loop, RunParts, Sides, State
 from icljax.prompt import Prompt
-from icljax.reference import solve
+from icljax.reference import each_output, solve
 
 _CONVERGED = 0.01  # the residual, as a share of the first
 
@@ -66,11 +67,14 @@ class GPSteps(ImplicitLoop, tag="loop.gp_conjugate_gradients"):
                 ),
             )
 
+        def column(t: Array, a: Array, residual: Array) -> Array:
+            settled = _settled(*map(unpadded, (t, a, residual)))
+            return _switched(settled, a, implicit(unpadded(t), unpadded(a)))
+
         context = dict(after["context"])
         for name, unit in (("y", self.unit), ("k", 1)):
             t, a = unit * rows["context"][f"residual_{name}"], context[f"a_{name}"]
-            settled = _settled(*map(unpadded, (t, a, unit * context[f"residual_{name}"])))
-            context[f"a_{name}"] = _switched(settled, a, implicit(unpadded(t), unpadded(a)))
+            context[f"a_{name}"] = _by_columns(column, t, a, unit * context[f"residual_{name}"])
         return after | {"context": context}
 
 
@@ -86,9 +90,11 @@ class LinearSteps(ImplicitLoop, tag="loop.linear_conjugate_gradients"):
     def _differentiable(self, run: RunParts, rows: Sides, kept: Bool[Array, " n"]) -> Sides:
         after, x = run([self], rows), rows["context"]["x"]
         first, last = (state["query"] for state in (rows, after))  # every token carries the same
-        settled = _settled(first["residual"][:1], last["a"][:1], last["residual"][:1])
-        w = solve(self.ridge, Prompt(x, rows["context"]["y"][:, 0], x[:0], kept)).weights
-        change = (w - jax.lax.stop_gradient(w))[:, None]
+        prompt = Prompt(x, rows["context"]["y"], x[:0], kept)
+        vectors = first["residual"], last["a"], last["residual"]
+        settled = jax.vmap(_settled)(*(v[:1].reshape(prompt.outputs, -1) for v in vectors))
+        w = each_output(lambda one: solve(self.ridge, one).weights, prompt)
+        change = (w - jax.lax.stop_gradient(w)).reshape(prompt.dim, prompt.outputs)
 
         def redirected(state: State) -> State:
             """Moves the derivative to `fit`, since a `gain` of 0 would pass on none from `a`."""
@@ -97,6 +103,13 @@ class LinearSteps(ImplicitLoop, tag="loop.linear_conjugate_gradients"):
             return state | {name: _switched(settled, state[name], wanted[name]) for name in wanted}
 
         return {kind: redirected(state) for kind, state in after.items()}
+
+
+def _by_columns(function: Callable[..., Array], *arrays: Array) -> Array:
+    """Applies a function of arrays that have one column to each column."""
+    if arrays[0].shape[1] == 1:
+        return function(*arrays)
+    return jax.vmap(function, 1, 1)(*(a[..., None] for a in arrays))[..., 0]
 
 
 def _settled(t: Array, a: Array, residual: Array) -> Bool[Array, ""]:
@@ -108,5 +121,6 @@ def _settled(t: Array, a: Array, residual: Array) -> Bool[Array, ""]:
 
 
 def _switched(settled: Array, value: Array, solution: Array) -> Array:
-    """`value`, which has the derivative of `solution` if the steps have settled."""
+    """`value`, with the derivative of `solution` in each run of columns that has settled."""
+    settled = jnp.repeat(settled, value.shape[1] // settled.size)[None]
     return with_derivative_of(value, jnp.where(settled, solution, value))

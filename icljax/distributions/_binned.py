@@ -175,8 +175,11 @@ class Binned(Prediction):
         """The edges' batch shape, padded to the logits' rank. Only `vmap` gives them a batch."""
         return self.edges.shape[:-1] + (1,) * (self.logits.ndim - self.edges.ndim)
 
+    def _batched_edges(self) -> Array:
+        return self.edges.reshape(*self._batch(), self.edges.shape[-1])
+
     def _ends(self) -> tuple[Array, Array]:
-        edges = self.edges.reshape(*self._batch(), -1)
+        edges = self._batched_edges()
         return edges[..., :-1], edges[..., 1:]
 
     def _widths(self) -> Array:
@@ -203,7 +206,13 @@ class Binned(Prediction):
     def _less(self, origin: Array) -> "Binned":
         """The distribution of y − origin, with a set of edges for each query."""
         moved = copy.copy(self)
-        moved._set(edges=self.edges.reshape(*self._batch(), -1) - origin[..., None])
+        moved._set(edges=self._batched_edges() - origin[..., None])
+        return moved
+
+    def _in_units(self, shift: Scalar, scale: Scalar) -> "Binned":
+        """The distribution of shift + scale·y, with a set of edges for each query."""
+        moved, shape = copy.copy(self), (*self.logits.shape[:-1], self.edges.shape[-1])
+        moved._set(edges=jnp.broadcast_to(shift + scale * self.edges, shape))
         return moved
 
     def _log_peaks(self) -> Array:

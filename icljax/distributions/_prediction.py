@@ -27,6 +27,10 @@ class Prediction(Pytree):
     A subclass has a `mean`, as a field or a property, and the field
     `diagnostics: Diagnostics = Diagnostics()`. Its arrays have the queries on their first axis.
     With a method `log_prob(y)` or `crps(y)`, it can be trained and scored by that.
+
+    With vector labels, the outputs are on the second axis. Methods then take values of shape
+    (m, k), and line a shorter shape up with the last axis, as NumPy does. So a flat array is one
+    value for each output, and not one for each query.
     """
 
     _shown = ("mean", "variance")

@@ -131,13 +131,13 @@ class Besov(Parametric):
         terms = math.prod(factor[:, i] for factor, i in zip(factors, indices, strict=True))
         return terms * self._level_scales(x.dtype)[levels][None]
 
-    def _components(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
+    def _of_output(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
         if self.wavelet == "meyer":
             n, points = len(prompt.x), len(prompt.x) + len(prompt.query)
             numbers = points * (3 * n + 2 * self._size(1) * self.dim + self._moved_count())
             job = f"A Besov posterior at {points:,} points"
             check_memory(job, numbers * prompt.y.dtype.itemsize, "Use fewer points.")
-        return super()._components(prompt, key, samples)
+        return super()._of_output(prompt, key, samples)
 
     def _moments(self) -> tuple[kernels.Kernel, Mean | None] | None:
         return self._meyer_moments(None) if self.wavelet == "meyer" else None

@@ -66,6 +66,7 @@ class Linked(ClassPrior):
     def __post_init__(self) -> None:
         example = "a prior of functions, such as GP or Linear. For a mixture, mix linked priors"
         checks.instance("prior", self.prior, FunctionPrior, example)
+        self.prior._check_scalar("Linked, which draws a function for each class itself,")
         checks.one_of("link", self.link, _LINKS)
         super().__post_init__()
 

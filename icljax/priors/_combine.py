@@ -56,7 +56,7 @@ class Mixture(Prior):
         out = hypotheses.prediction(
             hypotheses.joined(parts, weights), jnp.ones(1, bool), key is not None
         )
-        evidence = jnp.stack([jax.nn.logsumexp(part.logits) for part in parts])
+        evidence = jnp.stack([jax.nn.logsumexp(part.logits, axis=-1).ravel()[0] for part in parts])
         found = jax.nn.softmax(evidence + jnp.log(weights).astype(evidence.dtype))
         return jnp.where(out.ok.all(), found, jnp.nan)
 
@@ -171,6 +171,7 @@ class Pool(_Finite):
             raise ValueError(
                 "A pool has a posterior only if it is drawn from one kind of function."
             )
+        prior._check_outputs(prompt)
         prior._check_hypotheses(self.size, prompt, "Lower size, or use the prior's posterior.")
 
         def given(index: Array) -> Components:

@@ -37,11 +37,14 @@ class FunctionPrior(Prior):
         inputs: The distribution of x. The default is standard normal, unless the prior says so.
         active_dim: Coordinates of x from this one on are zero. It may be traced.
         dtype: Of the tasks.
+        outputs: How many numbers each label has. Each is from a function of its own, and all are
+            seen at the same inputs.
     """
 
     inputs: InputSampler | None = field(converter=as_inputs, default=None, kw_only=True)
     active_dim: Count | None = dataclasses.field(default=None, kw_only=True)
     dtype: DTypeLike = static(default=None, kw_only=True)
+    outputs: int = field(converter=checks.integer, default=1, static=True, kw_only=True)
 
     if TYPE_CHECKING:  # these are fields of `GP` and `Parametric`, which order them differently
 
@@ -72,7 +75,8 @@ class FunctionPrior(Prior):
         return Task(Prompt(x[:n], y[:n], x[n:]), y[n:], f[n:], f[:n])
 
     def _check_points(self, points: int) -> None:
-        size = (points * (self.dim + 3) + self._numbers(points)) * jnp.dtype(self.dtype).itemsize
+        numbers = points * (self.dim + 3 * self.outputs) + self._numbers(points)
+        size = numbers * jnp.dtype(self.dtype).itemsize
         job = f"Drawing a function from {type(self).__name__} at {points:,} points"
         check_memory(job, size, "Use fewer points, or a smaller prior.")
 
@@ -91,7 +95,26 @@ class FunctionPrior(Prior):
         """The covariance and the mean, if the prior is a Gaussian process."""
         return None
 
+    def _check_outputs(self, prompt: Prompt) -> None:
+        if prompt.outputs != self.outputs:
+            raise ValueError(
+                f"The prior has outputs={self.outputs}, but y has shape {prompt.y.shape}."
+            )
+
+    def _check_scalar(self, user: str) -> None:
+        if self.outputs > 1:
+            raise ValueError(f"{user} needs a prior with one output; got outputs={self.outputs}.")
+
+    def _check_dim(self, prompt: Prompt) -> None:
+        super()._check_dim(prompt)
+        self._check_outputs(prompt)
+
     def _components(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
+        self._check_outputs(prompt)
+        return hypotheses.independent(lambda one: self._of_output(one, key, samples), prompt)
+
+    def _of_output(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
+        """The posterior, given the labels of one output."""
         if (moments := self._moments()) is None:
             return super()._components(prompt, key, samples)
         kernel, mean = moments
@@ -100,6 +123,7 @@ class FunctionPrior(Prior):
     def _processes(self) -> list[Processes]:
         if (moments := self._moments()) is None:
             return super()._processes()
+        self._check_scalar("construct.from_prior")
         kernel, mean = moments
         return [Processes.of(kernel, self.noise, mean=mean)]
 
@@ -119,11 +143,17 @@ class Parametric(FunctionPrior):
         raise NotImplementedError
 
     def _with_noise(self, key: PRNGKeyArray, x: Array, noise: Array) -> tuple[Array, Array]:
-        return self._function(key, x), noise
+        return self._values(self.outputs, key, x), noise
 
-    def _components(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
+    def _values(self, outputs: int, key: PRNGKeyArray, x: Array) -> Array:
+        """`_function` for each output. One at a time, they need no more memory than one does."""
+        if outputs == 1:
+            return self._function(key, x)
+        return jax.lax.map(lambda key: self._function(key, x), jax.random.split(key, outputs)).T
+
+    def _of_output(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
         if key is None or self._moments():
-            return super()._components(prompt, key, samples)
+            return super()._of_output(prompt, key, samples)
         self._check_hypotheses(samples, prompt, "Lower samples.")
         keys = jax.random.split(key, samples)
         return hypotheses.each(lambda key: self._given(key, prompt), keys, None)
@@ -132,12 +162,13 @@ class Parametric(FunctionPrior):
         """The hypothesis that the function is the one that this key draws."""
         if checks.known(self.noise) == 0:
             raise ValueError("Without noise, a function that misses any label has no weight.")
-        function = functools.partial(self._function, function_key)
+        function = functools.partial(self._values, prompt.outputs, function_key)
         return hypotheses.one_function(function, jnp.asarray(self.noise), prompt)
 
     def _check_hypotheses(self, count: int, prompt: Prompt, advice: str) -> None:
         n, m, job = len(prompt.x), len(prompt.query), f"A posterior over {count:,} hypotheses"
         self._check_points(n + m)
+        count *= self.outputs
         check_memory(job, count * (4 * m + 4) * prompt.y.dtype.itemsize, advice)
         check_count(job, count * (n + m), "values of f", _MOST_VALUES, advice)
 
@@ -182,7 +213,8 @@ class GP(FunctionPrior):
         jitter = 2 * rounding_floor(gram)
         factor = cholesky(gram + jitter * jnp.eye(len(x), dtype=x.dtype))
         left = jnp.sqrt(jnp.maximum(noise**2 - jitter, jnp.finfo(x.dtype).tiny))
-        return matmul(factor, jax.random.normal(key, (len(x),), x.dtype)), left
+        shape = (len(x), self.outputs) if self.outputs > 1 else (len(x),)
+        return matmul(factor, jax.random.normal(key, shape, x.dtype)), left
 
 
 class Linear(Parametric):

@@ -51,6 +51,8 @@ class MultiIndex(Parametric):
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.instance("link", self.link, Besov, "a priors.Besov")
+        if self.link.outputs > 1:
+            raise ValueError("Give outputs to the MultiIndex prior, and not to its link.")
         if self.link.dim > self.dim:
             raise ValueError(f"The link has dim={self.link.dim}, which exceeds dim={self.dim}.")
         if self.frames is not None:
@@ -79,19 +81,19 @@ class MultiIndex(Parametric):
         frame_key, link_key = jax.random.split(key)
         return self.link._function(link_key, project(x, self._frame(frame_key, x.dtype)))
 
-    def _components(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
+    def _of_output(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
         if self.link.wavelet != "meyer":
-            return super()._components(prompt, key, samples)
+            return super()._of_output(prompt, key, samples)
 
         def given(frame: Array) -> Components:
             seen = prompt.replace(x=project(prompt.x, frame), query=project(prompt.query, frame))
-            return self.link.replace(noise=self.noise)._components(seen, None, samples)
+            return self.link.replace(noise=self.noise)._of_output(seen, None, samples)
 
         if self.frames is not None:
             self._check_hypotheses(len(self.frames), prompt, "List fewer frames.")
             return hypotheses.each(given, self.frames.astype(prompt.dtype), self.weights)
         if key is None:
-            return super()._components(prompt, key, samples)
+            return super()._of_output(prompt, key, samples)
         check_count("This posterior", samples, "frames", _MOST_FRAMES, "Lower samples.")
         self._check_hypotheses(samples, prompt, "Lower samples.")
         frames = jax.vmap(lambda k: self._frame(k, prompt.dtype))(jax.random.split(key, samples))
@@ -100,6 +102,7 @@ class MultiIndex(Parametric):
     def _processes(self) -> list[Processes]:
         if self.link.wavelet != "meyer" or self.frames is None:
             return super()._processes()
+        self._check_scalar("construct.from_prior")
 
         def given(frame: Array, share: Array) -> Processes:
             kernel, mean = self.link._meyer_moments(frame)

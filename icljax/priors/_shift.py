@@ -29,6 +29,9 @@ def shifted(prior: Prior, chi_square: Scalar, coefficients: int = 4) -> Prior:
     size, count = checks.nonnegative("chi_square", chi_square), coefficients
     if isinstance(prior, Mixture):
         return prior.replace(priors=[shifted(part, size, count) for part in prior.priors])
+    if isinstance(prior, _Comparable) and prior.outputs > 1:  # each output takes an equal share
+        one = shifted(prior.replace(outputs=1), jnp.expm1(jnp.log1p(size) / prior.outputs), count)
+        return one.replace(outputs=prior.outputs)
     if isinstance(prior, MultiIndex):
         return prior.replace(link=shifted(prior.link, size, count))
     checks.instance("prior", prior, Besov, "a Besov or MultiIndex prior, or a Mixture of them")
@@ -74,12 +77,15 @@ def _log_moment(test: Prior, train: Prior) -> Array:
             f"equally many; got {type(test).__name__} and {type(train).__name__}."
         )
     same = alike([test.noise, train.noise]) & same_inputs((test, train))
-    if checks.known(same) is not None and not same:
-        raise ValueError("χ² measures a shift in f, so the priors need the same noise and inputs.")
+    if test.outputs != train.outputs or (checks.known(same) is not None and not same):
+        raise ValueError(
+            "χ² measures a shift in f, so the priors need the same noise and inputs, and equally "
+            "many outputs."
+        )
     found = _coefficients(*(p if isinstance(p, Besov) else p.link for p in (test, train)))
     if isinstance(test, MultiIndex) and isinstance(train, MultiIndex):
         found += _frames(test, train)
-    return jnp.where(same, found, jnp.nan)
+    return jnp.where(same, test.outputs * found, jnp.nan)
 
 
 def _choice(test: Array, train: Array, given: Scalar = 0.0) -> Array:

@@ -1,5 +1,7 @@
 """The out-of-distribution prompts of Garg et al. (arXiv 2208.01066)."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -11,7 +13,6 @@ from icljax._core.pytree import static
 from icljax._core.types import Scalar
 from icljax.priors._base import Drawn, Posterior, Prior, map_parts
 from icljax.priors._functions import FunctionPrior
-from icljax.prompt import Prompt
 
 
 def stress_tests(prior: Prior, scale: Scalar = 2.0, noise: Scalar = 1.0) -> dict[str, Prior]:
@@ -41,8 +42,9 @@ class _Moved(Prior):
     scale: Array
     kind: str = static()
 
-    def posterior(self, prompt: Prompt) -> Posterior:
-        return self.prior.posterior(prompt)  # which is conditional on x, however that was drawn
+    @property
+    def posterior(self) -> Callable[..., Posterior]:  # type: ignore[override]
+        return self.prior.posterior  # which is conditional on x, however that was drawn
 
     def _sample(self, key: PRNGKeyArray, n: int, m: int) -> Drawn:
         def moved(part: FunctionPrior) -> FunctionPrior:

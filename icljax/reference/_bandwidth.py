@@ -38,6 +38,7 @@ def cross_validation_error(
 
     The default leaves out one point at a time. With `folds`, point i is in fold i mod `folds`.
     A prediction counts even if it is flagged `empty` or `thin`. Fewer than two points give NaN.
+    With vector labels it is the mean over the outputs, so put them in like units first.
     """
     checked = smoother(degree, bandwidth, prompt, kernel, ridge)
     folds = prompt.x.shape[-2] + 1 if folds is None else checks.integer("folds", folds, 2)
@@ -86,5 +87,6 @@ def _error(prompt: Prompt, smoother: Smoother, folds: int) -> Array:
     def held_out(query: Array, own: Array) -> Array:
         return smoother.fit(x, y, kept & (fold != own), query).value
 
-    error = jnp.mean((smoother.each(held_out, len(x), x, fold) - y) ** 2, where=kept)
+    squares = (smoother.each(held_out, len(x), x, fold) - y) ** 2
+    error = jnp.mean(squares.reshape(len(x), -1), where=kept[:, None])
     return jnp.where((prompt.size > 1) & jnp.isfinite(x).all(), error, jnp.nan)

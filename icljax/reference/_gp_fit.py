@@ -94,14 +94,14 @@ class Sizes(NamedTuple):
     Attributes:
         labels, column: The lengths of A⁻¹y and A⁻¹k, with each entry times its prior deviation.
         irregular: The length of A⁻¹·`irregular`.
-        count, floor, noise: The number of points, their `rounding_floor`, and their least noise.
+        points, floor, noise: The number of points, their `rounding_floor`, and their least noise.
         top, bottom: The largest label and the smallest.
     """
 
     labels: Array
     column: Array
     irregular: Array
-    count: Array
+    points: Array
     floor: Array
     noise: Array
     top: Array
@@ -117,7 +117,7 @@ def spoilt(kernel: Kernel, sizes: Sizes, prior: Array, total: Array) -> tuple[Ar
     # Raising the noise to the floor is harmless if the smallest eigenvalue is far above it.
     singular = noiseless & ~(sizes.floor * sizes.irregular < 1e-3)
     # The moments' change when each entry of the matrix moves by its rounding.
-    eps = epsilon(total) * (1 + jnp.sqrt(sizes.count.astype(total.dtype)) / 2)
+    eps = epsilon(total) * (1 + jnp.sqrt(sizes.points.astype(total.dtype)) / 2)
     # Errors are judged against the labels' range, or with no noise their size, as all may be equal.
     spread = jnp.where(noiseless, jnp.maximum(sizes.top, -sizes.bottom), sizes.top - sizes.bottom)
     flags = eps * sizes.labels * sizes.column > _TOLERANCE * (spread + jnp.sqrt(total))

@@ -1,5 +1,6 @@
 """The exact posterior when the GP's hyperparameters are drawn from a finite set."""
 
+import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -10,7 +11,8 @@ from icljax._core.types import Numbers
 from icljax.distributions import GaussianMixture
 from icljax.kernels import Kernel
 from icljax.prompt import Prompt, sanitize
-from icljax.reference._hypotheses import gaussian_process, joined, prediction
+from icljax.reference._hypotheses import gaussian_process, independent, joined, prediction
+from icljax.reference._shapes import check_pairs
 
 
 def gp_mixture(
@@ -21,7 +23,7 @@ def gp_mixture(
     Args:
         kernels: One for each component.
         noises: One standard deviation for each, or one for all.
-        prompt: The data.
+        prompt: The data. The outputs of vector labels all come from the same component.
         weights: The prior's, up to a factor. The default is equal.
 
     >>> kernels = [icl.kernels.RBF(0.1), icl.kernels.RBF(10.0)]
@@ -30,8 +32,10 @@ def gp_mixture(
     0.99
     """
     noises, weights = checked_components(kernels, noises, weights)
+    check_pairs("A GP", prompt)
     prompt, finite = sanitize(prompt)
-    parts = [gaussian_process(k, s, prompt) for k, s in zip(kernels, noises, strict=True)]
+    pairs = zip(kernels, noises, strict=True)
+    parts = [independent(functools.partial(gaussian_process, *pair), prompt) for pair in pairs]
     return prediction(joined(parts, weights), finite, sampled=False)
 
 

@@ -115,7 +115,7 @@ def _by_points(
         labels=size(for_labels),
         column=size(jnp.diag(factor)[:, None] * inverse),
         irregular=jnp.linalg.norm(solved(matmul(inverse, irregular(kept, gram))), axis=1),
-        count=count,
+        points=count,
         floor=_before(floors, 0),
         noise=-largest(-noise),
         top=jnp.where(count > 0, largest(prompt.y), 0),

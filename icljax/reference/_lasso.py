@@ -1,5 +1,7 @@
 """The lasso, by coordinate descent."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -10,6 +12,7 @@ from icljax._core.types import Numbers
 from icljax.distributions import Diagnostics, Point
 from icljax.prompt import Prompt, sanitize
 from icljax.reference._ridge import design, rounding, solve
+from icljax.reference._shapes import check_pairs, each_output
 
 _MOST_SWEEPS = 20_000
 
@@ -23,11 +26,16 @@ def lasso(penalty: Numbers, prompt: Prompt) -> Point:
     >>> print(icl.reference.lasso(1.0, icl.Prompt([1, -1], [2, -2], query=[2])).mean.round(4))
     [3.]
     """
+    check_pairs("The lasso", prompt)
     return _predict(checks.positive("penalty", penalty), prompt)
 
 
 @jax.jit
 def _predict(penalty: Array, prompt: Prompt) -> Point:
+    return each_output(functools.partial(_one_output, penalty), prompt)
+
+
+def _one_output(penalty: Array, prompt: Prompt) -> Point:
     prompt, finite = sanitize(prompt)
     x, y = design(prompt)
     gram, b, threshold = matmul(x.T, x), matmul(y, x), penalty.astype(x.dtype) / 2

@@ -16,13 +16,14 @@ from jaxtyping import Array, Bool, Float
 from icljax._core import checks, monomials
 from icljax._core.hardware import by_platform
 from icljax._core.monomials import Exponent
-from icljax._core.numerics import epsilon
+from icljax._core.numerics import epsilon, where_rows
 from icljax._core.pytree import Pytree, static
 from icljax._core.scores import map_blocks
 from icljax._core.types import Numbers
-from icljax.distributions import Diagnostics, Point
+from icljax.distributions import Diagnostics, Point, gathered
 from icljax.prompt import Prompt, keep, sanitize
 from icljax.reference._limited import limited
+from icljax.reference._shapes import check_pairs
 
 _BLOCK_NUMBERS = 2**17  # on a CPU, a block of queries then stays in the cache
 _REACH = 40.0  # bandwidths, beyond which every kernel is 0
@@ -79,7 +80,7 @@ _Result = TypeVar("_Result")
 
 
 class Fit(NamedTuple):
-    value: Float[Array, ""]
+    value: Float[Array, "*outputs"]
     empty: Bool[Array, ""]
     thin: Bool[Array, ""]
 
@@ -110,19 +111,19 @@ class Smoother(Pytree):
         rows, weights = self.design(x, query)
         count, weights = len(rows), jnp.where(kept, weights, 0)
         heaviest = jax.lax.stop_gradient(weights).max()
-        rows, empty = jnp.vstack([rows, y]), heaviest < 1e-12
+        rows, empty = jnp.vstack([rows, y.T]), heaviest < 1e-12
         if self.ridge is not None:  # one more observation for each coefficient, saying 0
-            rows = jnp.hstack([rows, jnp.eye(count + 1, count, dtype=y.dtype)])
+            rows = jnp.hstack([rows, jnp.eye(len(rows), count, dtype=y.dtype)])
             weights = jnp.append(weights, self.ridge)
             heaviest = jax.lax.stop_gradient(weights).max()
         weights /= jnp.where(heaviest > jnp.finfo(y.dtype).tiny ** 0.9, heaviest, 1)
-        least = jnp.sum(rows[:-1] ** 2 * weights[None], axis=1) * (1e3 * epsilon(y)) ** 2 + 1e-18
+        least = jnp.sum(rows[:count] ** 2 * weights[None], axis=1) * (1e3 * epsilon(y)) ** 2 + 1e-18
 
-        # Each step projects the first row out of the others, the last of which is the labels.
+        # Each step projects the first row out of the others, the last of which are the labels.
         # `wanted` is an extra point with no weight and a label of 0, at which only the wanted
         # monomial is non-zero. So its residual ends as minus that monomial's coefficient.
         index = monomials.exponents(len(query), self.degree).index(self.derivative)
-        wanted, thin = jnp.zeros(count + 1, y.dtype).at[index].set(1), jnp.array(False)
+        wanted, thin = jnp.zeros(len(rows), y.dtype).at[index].set(1), jnp.array(False)
         for floor in least:
             products = jnp.sum(rows * (rows[0] * weights)[None], axis=1)
             lost = products[0] <= floor
@@ -132,7 +133,7 @@ class Smoother(Pytree):
         units = (
             math.factorial(k) / h**k for k, h in zip(self.derivative, self.bandwidth, strict=True)
         )
-        return Fit(-wanted[0] * math.prod(units), empty, thin & ~empty)
+        return Fit(-wanted.reshape(y.shape[1:]) * math.prod(units), empty, thin & ~empty)
 
     def each(self, function: Callable[..., _Result], n: int, *arguments: Array) -> _Result:
         """`vmap` over queries, in blocks that bound the memory of a `fit` to n points at each."""
@@ -156,7 +157,7 @@ def smoother(
     ridge: Numbers | None,
     derivative: int | Sequence[int] | None = None,
 ) -> Smoother:
-    checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
+    check_pairs("A local fit", prompt)
     checks.one_of("kernel", kernel, KERNELS)
     degree, dim = checks.integer("degree", degree, 0), prompt.dim
     count = math.comb(degree + dim, dim)
@@ -185,4 +186,5 @@ def _predict(prompt: Prompt, smoother: Smoother) -> Point:
     one = functools.partial(smoother.fit, prompt.x, prompt.y, keep(prompt))
     value, empty, thin = smoother.each(one, len(prompt.x), prompt.query)
     finite &= jnp.isfinite(prompt.x).all()
-    return Point(jnp.where(finite, value, jnp.nan), Diagnostics(empty=empty, thin=thin))
+    flags = gathered(Diagnostics(empty=empty, thin=thin), shape=value.shape)
+    return Point(where_rows(finite, value, jnp.nan), flags)

@@ -21,6 +21,7 @@ from icljax.distributions import Categorical, Diagnostics, check_classes, is_cla
 from icljax.kernels import Kernel
 from icljax.prompt import Prompt, keep, sanitize
 from icljax.reference._gp_terms import Terms, split
+from icljax.reference._shapes import check_pairs
 
 _MOST_STEPS, _SHORTEST_STEP = 200, 2.0**-30
 
@@ -38,7 +39,7 @@ def logistic(kernel: Kernel, ridge: Scalar, prompt: Prompt, classes: int = 2) ->
     0.4011
     """
     checks.instance("kernel", kernel, Kernel, "a kernel from icljax.kernels")
-    checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
+    check_pairs("Logistic regression", prompt, vectors=False)
     classes, n = checks.integer("classes", classes, 2), prompt.y.shape[-1]
     check_classes(prompt.y, classes, prompt.mask)
     size = n * (3 * n * (classes if classes > 2 else 1) + 2 * n + len(prompt.query))

@@ -12,6 +12,7 @@ from icljax.distributions import Diagnostics, Point
 from icljax.prompt import Prompt, keep, sanitize
 from icljax.reference._limited import limited
 from icljax.reference._local_polynomial import local_polynomial
+from icljax.reference._shapes import check_pairs, each_output
 
 
 def nearest_neighbors(k: int, prompt: Prompt) -> Point:
@@ -20,6 +21,7 @@ def nearest_neighbors(k: int, prompt: Prompt) -> Point:
     >>> print(icl.reference.nearest_neighbors(2, icl.Prompt([0, 1, 5], [2, 4, 9], [0])).mean)
     [3.]
     """
+    check_pairs("A search for neighbours", prompt)
     return limited("A search for neighbours", _predict, prompt, static=(checks.integer("k", k),))
 
 
@@ -30,6 +32,10 @@ def nadaraya_watson(bandwidth: Numbers, prompt: Prompt, *, kernel: str = "gaussi
 
 @functools.partial(jax.jit, static_argnums=1)
 def _predict(prompt: Prompt, k: int) -> Point:
+    return each_output(functools.partial(_one_output, k), prompt)
+
+
+def _one_output(k: int, prompt: Prompt) -> Point:
     prompt, finite = sanitize(prompt)
     kept, unit = keep(prompt), power_of_two(jnp.ptp(prompt.x, axis=0).max())
 

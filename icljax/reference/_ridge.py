@@ -1,5 +1,6 @@
 """Exact ridge regression and least squares."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from icljax._core.types import Numbers
 from icljax.distributions import Diagnostics, Point
 from icljax.prompt import Prompt, keep, sanitize
 from icljax.reference._rank import Columns, orthogonalize
+from icljax.reference._shapes import check_pairs, each_output
 
 
 def ridge(ridge: Numbers, prompt: Prompt) -> Point:
@@ -24,6 +26,7 @@ def ridge(ridge: Numbers, prompt: Prompt) -> Point:
     >>> print(icl.reference.ridge(1.0, icl.Prompt([1, -1], [2, -2], query=[3])).mean.round(4))
     [3.]
     """
+    check_pairs("Least squares", prompt)
     return _predict(checks.nonnegative("ridge", ridge), prompt)
 
 
@@ -165,6 +168,10 @@ def _unpadded(prompt: Prompt) -> tuple[Array, Array]:
 
 @jax.jit
 def _predict(ridge: Array, prompt: Prompt) -> Point:
+    return each_output(functools.partial(_one_output, ridge), prompt)
+
+
+def _one_output(ridge: Array, prompt: Prompt) -> Point:
     prompt, finite = sanitize(prompt)
     ridge, finite = ridge.astype(prompt.dtype), finite & jnp.isfinite(prompt.x).all()
     fit = solve(ridge, prompt)

@@ -108,7 +108,7 @@ class System(NamedTuple):
 
     def looked_up(self, value: Map, output: Map) -> Attention:
         """Writes Σᵢ (zⱼ·eᵢ)·valueᵢ on token j."""
-        return Attention(self.z, self.e, value, output, heads=width(self.mean))
+        return Attention(self.z, self.e, value, output, heads=width(self.variance))
 
     def step(self, gain: PerLayer | None = None) -> tuple[list[Attention], list[Skip]]:
         """The heads and skips of one Newton–Schulz step, whose gain a is 1 by default."""

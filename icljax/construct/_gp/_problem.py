@@ -13,7 +13,7 @@ from icljax._core import checks, depths
 from icljax._core.scores import KINDS
 from icljax._core.types import Numbers, PyTree
 from icljax.attention import check_normalizable
-from icljax.construct._diagnosis import kernel_times
+from icljax.construct._diagnosis import is_per_output, kernel_times
 from icljax.kernels import RBF, Kernel, Linear
 from icljax.model import (
     Attention,
@@ -26,6 +26,7 @@ from icljax.model import (
     Tied,
     Transformer,
     concat,
+    width,
 )
 from icljax.prompt import Prompt, keep
 
@@ -40,6 +41,8 @@ class GPProblem:
 
     The fields are the checked arguments of `construct.gp`. The methods give a solver its parts, in
     whichever kind of attention was asked for. In a model, `Tied("noise_variance")` is noise².
+
+    With several `outputs`, y has a column for each, and they share k and the variance.
     """
 
     kernel: Kernel
@@ -82,9 +85,13 @@ class GPProblem:
         return tolerance / (deviation * max(deviation, math.sqrt(self.max_context or 1)))
 
     def registers(self, *names: str, **widths: int) -> Registers:
-        """The embedding's registers, `k`, one column for each name, and the wider ones."""
+        """The embedding's registers, `k`, one column for each name, and the wider ones.
+
+        `y`, `mean`, `fit` and any name that ends in `_y` get a column for each output.
+        """
         embedded = ("y", "one", *(["square"] if self.attention == "softmax" else []), "k")
-        return Registers(x=self.dim, **dict.fromkeys((*embedded, *names), 1), **widths)
+        usual = {name: self.outputs if is_per_output(name) else 1 for name in (*embedded, *names)}
+        return Registers(x=self.dim, **usual, **widths)
 
     def column(self, r: Registers, output: Map) -> Attention:
         """Writes κ(x, x₀) on every token. This belongs in the first layer."""
@@ -139,7 +146,12 @@ class GPProblem:
     def model(
         self, r: Registers, blocks: Iterable[Part], moments: Map, **tied: PyTree
     ) -> Transformer:
-        """The transformer that predicts `moments`, with the kernel and noise added to `tied`."""
+        """The transformer that predicts `moments`, with the kernel and noise added to `tied`.
+
+        `moments` is the mean of each output, and then the variance that they share.
+        """
+        if (count := self.outputs) > 1 and width(moments) == count + 1:
+            moments = concat(moments[:count], moments[count].tile(count))
         embedding = Embedding(self.dim, outputs=self.outputs)
         weights: dict[str, PyTree] = {"kernel": self.kernel}
         if isinstance(self.kernel, Linear) and self.attention == "linear":

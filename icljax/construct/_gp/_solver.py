@@ -20,6 +20,9 @@ class GPSolver(Solver):
     and `a_k`, and ends with `problem.read_out`. Otherwise define `solution` too. It and `diverged`
     are given a prompt of one query and the last layer's registers, as `model.Target.diagnose` is,
     with 0 on the padding.
+
+    With vector labels, these methods are called for one output at a time. They then see scalar
+    labels, and that output's column of each register that `problem.registers` widened.
     """
 
     def build(self, problem: GPProblem, depth: int) -> Transformer:

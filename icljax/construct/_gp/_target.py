@@ -9,6 +9,7 @@ from jax import Array
 from icljax._core import checks
 from icljax._core.numerics import divide, epsilon
 from icljax._core.pytree import static
+from icljax.construct._diagnosis import diagnose_outputs, first_output
 from icljax.construct._gp._bounds import Guess, Precision
 from icljax.construct._gp._problem import GPProblem
 from icljax.construct._gp._solver import GPSolver
@@ -47,6 +48,11 @@ class GPTarget(Target, tag="target.gp"):
         return Diagnostics(out_of_range=jnp.linalg.norm(offsets, axis=1).max() > limit)
 
     def diagnose(self, prompt: Prompt, context: State, query: State, readout: Array) -> Diagnostics:
+        return diagnose_outputs(self._of_output, prompt, context, query, readout)
+
+    def _of_output(
+        self, prompt: Prompt, context: State, query: State, readout: Array
+    ) -> Diagnostics:
         solver, problem = self._parts(prompt)
         kept, s2, norm = keep(prompt), self.noise**2, jnp.linalg.norm
         context = {name: jnp.where(kept[:, None], value, 0) for name, value in context.items()}
@@ -73,7 +79,7 @@ class GPTarget(Target, tag="target.gp"):
 
     def unstable(self, prompt: Prompt, run: Callable[[Array], State]) -> Array | None:
         solver, problem = self._parts(prompt)
-        return solver.unstable(problem, prompt, run)
+        return solver.unstable(problem, *first_output(prompt, run))
 
     def _parts(self, prompt: Prompt) -> tuple[GPSolver, GPProblem]:
         problem = GPProblem(

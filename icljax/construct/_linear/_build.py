@@ -26,6 +26,7 @@ def least_squares(
     momentum: Numbers | None = None,
     preconditioner: Numbers | None = None,
     spectrum: Numbers | None = None,
+    outputs: int = 1,
     dtype: DTypeLike | None = None,
 ) -> Transformer:
     """A linear-attention transformer that minimises mean((y − x·w)²) + ridge·|w|².
@@ -52,6 +53,7 @@ def least_squares(
             "whitening" and "newton_schulz", hi is a hard limit that defaults to 16·dim + ridge, and
             lo defaults to the least that the depth can resolve, down to 1e-7·hi for "whitening" and
             1e-5·hi for "newton_schulz".
+        outputs: How many numbers each label has. Each has a w of its own.
         dtype: Of the weights.
 
     >>> model = icl.construct.least_squares(dim=2, depth=16, solver="whitening")
@@ -72,6 +74,7 @@ def least_squares(
         step_size=step_size,
         momentum=momentum,
         preconditioner=None if preconditioner is None else _matrix(preconditioner, dim, dtype),
+        outputs=checks.integer("outputs", outputs),
     )
     model = solver._built(problem, depth)
     if "fit" not in model.registers.names:

@@ -18,7 +18,6 @@ from icljax.construct._linear._solver import LinearProblem, LinearSolver
 from icljax.model import (
     Attention,
     Block,
-    Embedding,
     Loop,
     Map,
     PerLayer,
@@ -26,6 +25,7 @@ from icljax.model import (
     Skip,
     Tied,
     Transformer,
+    concat,
 )
 
 
@@ -46,7 +46,7 @@ class LinearDescent(LinearSolver):
             weights["preconditioner"] = problem.preconditioner
         if problem.penalized or problem.preconditioner is None:
             weights["ridge"] = problem.ridge
-        return _layers(problem.dim, depth, weights)
+        return _layers(problem, depth, weights)
 
     def schedule(self, problem: LinearProblem, steps: int) -> dict[str, Numbers]:
         """The default `step_size`, and `momentum` if there is one: one number, or one a step."""
@@ -87,12 +87,13 @@ class LinearChebyshev(LinearDescent):
         return depths.chebyshev(lo, hi, tolerance)
 
 
-def _layers(dim: int, steps: int, weights: dict[str, Array]) -> Transformer:
+def _layers(problem: LinearProblem, steps: int, weights: dict[str, Array]) -> Transformer:
+    dim, count, copies = problem.dim, problem.outputs, problem.copies
     preconditioned, accelerated = "preconditioner" in weights, "momentum" in weights
     carries_w = preconditioned and "ridge" in weights
-    iterates = {"fit": 1} | ({"w": dim} if carries_w else {})
+    iterates = {"fit": count} | ({"w": count * dim} if carries_w else {})
     velocities = {f"{name}_velocity": w for name, w in iterates.items()} if accelerated else {}
-    r = Registers(x=dim, y=1, **({"one": 1} if carries_w else {}), **iterates, **velocities)
+    r = Registers(x=dim, y=count, **({"one": 1} if carries_w else {}), **iterates, **velocities)
     eta, beta, ridge = PerLayer("step_size"), PerLayer("momentum"), Tied("ridge")
 
     def moves(name: str) -> Map:
@@ -105,10 +106,13 @@ def _layers(dim: int, steps: int, weights: dict[str, Array]) -> Transformer:
     x_p, error = preconditioned_(r.x), r.y - r.fit
     heads, skips = [Attention(x_p, r.x, error, eta * moves("fit"), mean=True)], []
     if carries_w:  # as an output, `w @ P` writes P times the result into w
-        to_w = preconditioned_(eta * moves("w"))
+        step = eta * moves("w")
+        each = (preconditioned_(step[j * dim : (j + 1) * dim]) for j in range(count))
+        to_w = preconditioned_(step) if count == 1 else concat(*each)
+        head = functools.partial(Attention, heads=count, mean=True)
         heads += [
-            Attention(x_p, r.w, -(ridge * r.one), eta * moves("fit"), mean=True),
-            Attention(r.one, error, r.x, to_w, mean=True),
+            head(copies(x_p), r.w, -(ridge * r.one), eta * moves("fit")),
+            head(copies(r.one), error, copies(r.x), to_w),
         ]
         skips += [Skip(-(ridge * r.w), to_w)]
     elif "ridge" in weights:
@@ -116,4 +120,5 @@ def _layers(dim: int, steps: int, weights: dict[str, Array]) -> Transformer:
     for name in iterates if accelerated else ():
         velocity = r[f"{name}_velocity"]
         skips += [Skip(velocity, -velocity), Skip(beta * velocity, moves(name))]
-    return Transformer(r, Embedding(dim), (Loop(Block(heads, skips), steps),), r.fit, tied=weights)
+    blocks = (Loop(Block(heads, skips), steps),)
+    return Transformer(r, problem.embedding(), blocks, r.fit, tied=weights)

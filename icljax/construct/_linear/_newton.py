@@ -6,7 +6,7 @@ from jax import Array
 
 from icljax._core import checks, depths, schedules
 from icljax.construct._linear._solver import LinearProblem, LinearSolver
-from icljax.model import Attention, Block, Embedding, Loop, PerLayer, Registers, Skip, Transformer
+from icljax.model import Attention, Block, Loop, PerLayer, Registers, Skip, Transformer
 
 
 class _Newton(LinearSolver):
@@ -28,7 +28,7 @@ class _Newton(LinearSolver):
         self, problem: LinearProblem, r: Registers, blocks: tuple, needed: Array, **gains: Array
     ) -> Transformer:
         """The layers whose steps are not `needed` get gains of 0, so they change nothing."""
-        embedding = Embedding(problem.dim, x_scale=jnp.sqrt(self.limit(problem)))
+        embedding = problem.embedding().replace(x_scale=jnp.sqrt(self.limit(problem)))
         tied = {name: jnp.where(needed, gain, 0) for name, gain in gains.items()}
         return Transformer(r, embedding, blocks, r.fit, tied=tied)
 
@@ -53,7 +53,7 @@ class LinearWhitening(_Newton):
         rule, steps = schedules.whitening_step, depth - 1
         lo, hi = self._spectrum(problem, schedules.reachable(rule, steps, least=1e-7**0.5) ** 2)
         a, needed = schedules.gains(rule, jnp.sqrt(lo / hi), steps)
-        r = Registers(x=problem.dim, y=1, fit=1)
+        r = Registers(x=problem.dim, y=problem.outputs, fit=problem.outputs)
         whiten = Block(
             Attention(r.x, r.x, -r.x, PerLayer("cubic_gain") * r.x, mean=True),
             Skip(r.x, PerLayer("linear_gain") * r.x),
@@ -90,7 +90,8 @@ class LinearNewtonSchulz(_Newton):
             return a * alpha * (2 - a * alpha), alpha
 
         _, alpha = jax.lax.scan(advance, problem.ridge / hi, a)
-        r = Registers(x=problem.dim, y=1, z=problem.dim, b=problem.dim, fit=1)
+        dim, outputs = problem.dim, problem.outputs
+        r = Registers(x=dim, y=outputs, z=dim, b=dim, fit=outputs)
         z, b, quadratic = r.x + r.z, r.x + r.b, PerLayer("quadratic_gain")
         step = Block(
             attention=[

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 from icljax._core.types import Numbers
 from icljax.construct._solver import Solver
-from icljax.model import Transformer
+from icljax.model import Embedding, Map, Transformer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,7 +14,8 @@ class LinearProblem:
     """Solve H·w = Xᵀy/n, where H = XᵀX/n + ridge·I.
 
     The fields are the checked arguments of `construct.least_squares`. `ridge` has the weights'
-    dtype, and `penalized` is false if it was given as a plain 0.
+    dtype, and `penalized` is false if it was given as a plain 0. With several `outputs`, the
+    registers `y` and `fit` have a column for each.
     """
 
     dim: int
@@ -24,6 +25,15 @@ class LinearProblem:
     step_size: Numbers | None = None
     momentum: Numbers | None = None
     preconditioner: Float[Array, "d d"] | None = None
+    outputs: int = 1
+
+    def embedding(self) -> Embedding:
+        """The plain embedding for these inputs and labels."""
+        return Embedding(self.dim, outputs=self.outputs)
+
+    def copies(self, map_: Map) -> Map:
+        """A copy of the map for each output, for attention with a head for each."""
+        return map_ if self.outputs == 1 else map_.tile(self.outputs)
 
 
 class LinearSolver(Solver):

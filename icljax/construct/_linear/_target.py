@@ -7,7 +7,7 @@ from jax import Array
 
 from icljax._core.linalg import one_at_a_time
 from icljax._core.numerics import divide, matmul, norm
-from icljax.construct._diagnosis import grew
+from icljax.construct._diagnosis import diagnose_outputs, first_output, grew
 from icljax.distributions import Diagnostics
 from icljax.model import State, Target
 from icljax.prompt import Prompt
@@ -28,6 +28,11 @@ class LeastSquaresTarget(Target, tag="target.least_squares"):
     limit: Array | None = None
 
     def diagnose(self, prompt: Prompt, context: State, query: State, readout: Array) -> Diagnostics:
+        return diagnose_outputs(self._of_output, prompt, context, query, readout)
+
+    def _of_output(
+        self, prompt: Prompt, context: State, query: State, readout: Array
+    ) -> Diagnostics:
         point, fit = prompt.query[0], context["fit"]
         x, y = design(prompt)
         _, fitted = design(prompt.replace(y=fit[:, 0]))
@@ -49,6 +54,7 @@ class LeastSquaresTarget(Target, tag="target.least_squares"):
     def unstable(self, prompt: Prompt, run: Callable[[Array], State]) -> Array | None:
         if self.limit is not None:
             return None
+        prompt, run = first_output(prompt, run)
         x, _ = design(prompt)
         power = matmul(x.T, x) + self.ridge * jnp.eye(prompt.dim, dtype=x.dtype)
         power = power if self.preconditioner is None else matmul(self.preconditioner, power)
