@@ -75,6 +75,9 @@ def test_only_the_prefixes_that_rounding_spoils_are_flagged():
     out = along(RBF(), 0.0, prompt)
     np.testing.assert_array_equal(out.ok, np.arange(8) < 5)
     close(moments(out)[:, :5], exact(oracles.rbf(), 0, x[:5, None], np.asarray(prompt.y)), 1e-4)
+    # The later cluster needs more jitter, which must not reach the points before it.
+    apart = along(RBF(), 0.0, prompt.replace(x=np.append(x[:5], [20, 30, 40])))
+    np.testing.assert_array_equal(moments(apart)[:, :5], moments(out)[:, :5])
     assert along(RBF(), 0.1, prompt).ok.all()
     assert along(RBF(), 0.1, icl.Prompt([], [], [])).mean.shape == (0,)
 
