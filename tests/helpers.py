@@ -18,6 +18,14 @@ def prompt(n=12, m=3, dim=2, seed=0, dtype=None):
     return icl.Prompt(*(jnp.asarray(a, dtype) for a in (x, y, query)))
 
 
+def vectors(outputs=3, n=12, m=3, dim=2, dtype=None):
+    """`prompt`, with a different function for each output."""
+    numbers = prompt(n, m, dim, dtype=dtype)
+    x, y = np.asarray(numbers.x), np.asarray(numbers.y)
+    more = (np.cos(j * x).sum(1) - j * x[:, 0] for j in range(1, outputs))
+    return numbers.replace(y=np.column_stack([y, *more]))
+
+
 def classes(count=2, n=12, m=3, dim=2, seed=0, dtype=None):
     """`prompt`, with its labels cut into equally common classes."""
     numbers = prompt(n, m, dim, seed, dtype)
@@ -28,7 +36,7 @@ def padded(prompt, extra=3, filler=np.nan):
     """The same prompt, with padding in front of it and behind it."""
     rows = (1, extra - 1)
     x = jnp.pad(prompt.x, (rows, (0, 0)), constant_values=filler)
-    y = jnp.pad(prompt.y, rows, constant_values=filler)
+    y = jnp.pad(prompt.y, (rows, (0, 0))[: prompt.y.ndim], constant_values=filler)
     return icl.Prompt(x, y, prompt.query, jnp.pad(jnp.ones(len(prompt.y), bool), rows))
 
 

@@ -192,6 +192,16 @@ def gp_regressor_large() -> str:
     return markdown(header, map(line, benchmark("gp_regressor_large")["cases"]))
 
 
+def vector_labels() -> str:
+    def line(case: dict) -> list:
+        one, many = (case["times"][name]["ms"] for name in ("one", "many"))
+        name = f"`{case['solver']}`, {case['depth']}" if case["depth"] else "`reference.gp`"
+        return [name, case["queries"], one, many, f"{many / one:.2f}", f"{case['error']:.0e}"]
+
+    header = ["Solver, depth", "Queries", "One output, ms", "Eight, ms", "Ratio", "Error"]
+    return markdown(header, map(line, benchmark("vector_labels")["cases"]))
+
+
 def import_time() -> str:
     result = benchmark("import_time")
     return markdown(

@@ -4,7 +4,7 @@ from typing import ClassVar, Self
 
 from icljax._core import checks, limits, registry
 from icljax._core.pytree import Pytree
-from icljax.model import Transformer
+from icljax.model import Transformer, bind, validate, width
 
 
 class Solver(Pytree):
@@ -64,7 +64,20 @@ class Solver(Pytree):
         limits.check_count("The solver", depth, "layers", 10**8, "Lower depth.")
         model = self.build(problem, depth)  # type: ignore[attr-defined]
         checks.instance(f"What {type(self).__name__}.build returns", model, Transformer, "a model")
+        if (outputs := getattr(problem, "outputs", 1)) > 1:
+            self._check_outputs(model, outputs)
         return model
+
+    def _check_outputs(self, model: Transformer, outputs: int) -> None:
+        try:
+            if model.outputs != outputs or width(model.registers["y"]) != outputs:
+                raise ValueError("Its embedding and its register y must follow problem.outputs.")
+            validate(bind(model))
+        except ValueError as error:
+            name = type(self).__name__
+            raise ValueError(
+                f"The solver {name} does not take outputs={outputs}. {error}"
+            ) from None
 
     def _lacks(self, method: str) -> ValueError:
         return ValueError(f"The solver {type(self).__name__} does not define {method}.")

@@ -1,4 +1,8 @@
-"""The exact estimators that the constructions should equal, with the same result types."""
+"""The exact estimators that the constructions should equal, with the same result types.
+
+With vector labels, each output is fitted alone, and a prediction has shape (m, k). `gp_joint` and
+`logistic` take only one number for each label. All need inputs.
+"""
 
 from icljax.reference import _hypotheses as hypotheses
 from icljax.reference import _logistic as classification
@@ -19,6 +23,7 @@ from icljax.reference._logistic import logistic
 from icljax.reference._markov import checked_chains, markov
 from icljax.reference._neighbors import nadaraya_watson, nearest_neighbors
 from icljax.reference._ridge import design, least_squares, ridge, rounding, solve
+from icljax.reference._shapes import check_pairs, each_output
 from icljax.reference._temporal_difference import (
     Transitions,
     checked_discount,

@@ -41,6 +41,10 @@ MODELS = CONSTRUCTIONS | {
     "self-weight": _with_self_weights,
     "own": _standard(attention=_own),
     "own-head": _standard(head=parts.LaplaceHead(), activation="softmax"),
+    "gp-vector": lambda: icl.construct.gp(icl.kernels.RBF(), 0.5, 2, 7, 16, outputs=2),
+    "momentum-vector": lambda: icl.construct.least_squares(
+        2, 4, solver="momentum", ridge=0.1, preconditioner=[1, 0.7], outputs=3
+    ),
     "lasso": lambda: parts.lasso(0.1, 2, 4),
     "nested": parts.nested,
     "index": lambda: parts.nested("index", shared=True),
@@ -67,7 +71,8 @@ def test_paths_padding_and_queries(name, x64):
     """One test, so that the checks share a compiled gradient."""
     # One's marker is 2⁻⁴⁰, and its read-out 2⁴⁰. The others' scales must stay positive.
     zeros = {"local": 1e-14, "gp-wide": 1e-3, "gp-mixture": 1e-3}.get(name, 1)
-    model, bare = helpers.perturbed(MODELS[name](), zeros=zeros), helpers.prompt()
+    model = helpers.perturbed(MODELS[name](), zeros=zeros)
+    bare = helpers.prompt() if model.outputs == 1 else helpers.vectors(model.outputs)
     prompt = helpers.padded(bare)
     (values, _), gradients = differentiate(model, prompt)
 
@@ -86,7 +91,7 @@ def test_paths_padding_and_queries(name, x64):
     assert not gradients[3][1:].any()
     (found, ok), after = differentiate(model, prompt.replace(query=prompt.query.at[1].set(np.nan)))
     close((found[:, ::2], after), (values[:, ::2], gradients), 1e-12)
-    assert not ok[1]
+    assert not ok[1].any()
     (found, _), _ = differentiate(model, prompt.replace(query=prompt.query.at[1].set(1e6)))
     close(found[:, ::2], values[:, ::2], 1e-12)
 
