@@ -40,6 +40,16 @@ def newton(step: Callable, power: int, ratio: float, shrink: float) -> int:
     return steps
 
 
+def gram_schmidt(lo: float, hi: float, shrink: float, n: int) -> int:
+    """A rule fitted to the slowest problems that we have tried, since we have no proof of the rate.
+
+    Those had up to 2,048 points. Each doubling of the condition number costs about a step, or more
+    on a long context, and the last steps each double the digits. After n steps it is exact.
+    """
+    per_doubling, last = max(0.7, math.log2(n) / 4 - 1), math.log2(max(4, -math.log(shrink))) - 1
+    return min(n, math.ceil(per_doubling * math.log2(hi / lo) + last))
+
+
 def for_tolerance(depth: Callable[[float], int], tolerance: float, derivatives: bool) -> int:
     """`depth(tolerance)`, or with `derivatives` a depth at which those are as accurate.
 

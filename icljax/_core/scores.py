@@ -4,6 +4,7 @@ Values come as a tuple of column groups that share their scores. Under `vmap` a 
 the same across the batch is then multiplied only once.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ KINDS = ("linear", "kernel", "normalized", "softmax")
 MAX_SCORES = 2**24  # the most that a CPU holds at once, over all heads and tasks
 _BLOCK_SCORES = 2**20  # in each head's block of a larger matrix, so that it stays in the cache
 _ACCELERATOR_SCORES = 2**26  # the most that other devices hold
+_RUNNING_SUM = 64  # an entry of a running sum costs about as much as this many terms of a product
 
 Columns = tuple[Array, ...]
 
@@ -95,7 +97,8 @@ def attend(
 ) -> Columns:
     """One of `heads` heads. `mask` has shape (n,) or (m, n), and what it hides is finite."""
     m, n = len(q), len(k)
-    if rule.kind == "linear" and (mask is None or mask.ndim == 1):
+    linear = rule.kind == "linear" and (mask is None or mask.ndim == 1)
+    if linear and not _is_wide(m, *k.shape, sum(v.shape[1] for v in values), causal):
         return _linear(q, k, values, own, mask, causal, rule.mean)
     shared_mask = mask[None] if mask is not None and mask.ndim == 1 else None
 
@@ -105,7 +108,8 @@ def attend(
             earlier = jnp.arange(n)[None] <= index[:, None]
             mask = earlier if mask is None else mask & earlier
         scores = form(rule, q, k, mask)
-        products = tuple(matmul(scores.matrix.astype(v.dtype), v) for v in values)
+        multiply = functools.partial(masked_product, mask) if linear and causal else matmul
+        products = tuple(multiply(scores.matrix.astype(v.dtype), v) for v in values)
         inverse = inverse_denominator(rule, scores, mask)
         unit, inverse = (a if a is None else a.astype(q.dtype) for a in (scores.unit, inverse))
         return combine(products, own, unit, inverse)
@@ -136,6 +140,25 @@ def map_blocks(function: Callable, arguments: tuple, most: int) -> PyTree:
     index = jnp.minimum(jnp.arange(count * size), rows - 1).reshape(count, size)
     blocks = jax.lax.map(lambda b: function(*b), jax.tree.map(lambda a: a[index], arguments))
     return jax.tree.map(lambda a: a.reshape(count * size, *a.shape[2:])[:rows], blocks)
+
+
+def masked_product(mask: Bool[Array, "m n"], matrix: Array, values: Array) -> Array:
+    """`matrix` times `values`, where a value that has overflowed spoils only the rows that see it.
+
+    The matrix is 0 wherever the mask is false.
+    """
+    finite = jnp.isfinite(values).all(axis=1)
+    product = matmul(matrix, jnp.where(finite[:, None], values, 0))
+    return jnp.where((mask & ~finite[None]).any(axis=1, keepdims=True), jnp.nan, product)
+
+
+def _is_wide(m: int, n: int, key: int, value: int, causal: bool) -> bool:
+    """Whether a linear head is so wide that its m × n scores cost less than key ⊗ value."""
+    by_scores, by_sums = n * (key + value), key * value  # for each query
+    if causal:
+        return by_scores <= _RUNNING_SUM * by_sums
+    # Queries under `vmap` may share one key ⊗ value, so the scores must not cost each much more.
+    return m * by_scores < (m + n) * by_sums and by_scores <= 4 * by_sums and m < n
 
 
 def _linear(

@@ -15,6 +15,7 @@ from icljax.distributions import Diagnostics, Prediction, gathered, is_class
 from icljax.model import _arithmetic, _functions, _optimise
 from icljax.model._conclude import apply_head, read_by_read_out, read_out, runaway_flags
 from icljax.model._maps import State
+from icljax.model._optimise import liveness
 from icljax.model._predict import predict
 from icljax.model._prepare import check_arguments, embed, prepare
 from icljax.model._run import Pass
@@ -93,22 +94,37 @@ def _predict_prefixes(given: Transformer, original: Prompt) -> Prediction:
 
 def _last_layer(model: Transformer, prompt: Prompt) -> tuple[Array, State, State]:
     """The read-outs, and the registers of the context's tokens and of those that predict."""
-    # A target that reads the registers gets them at their full width.
+    # A target of ours may name the context's registers that it reads, and takes them at any width.
+    # Any other that might read some gets all of both sides, at their full width.
     usual = Target.compare_prefixes, Equals.compare_prefixes
-    reads = model.target is not None and type(model.target).compare_prefixes not in usual
+    named = getattr(model.target, "_read_at_prefixes", frozenset())
+    reads = not named and type(model.target or Target()).compare_prefixes not in usual
     model = prepare(model, prompt, fast := _optimise.chosen({"positions": not reads}))
     run, stream = Pass.of(model, prompt, fast, prefixes=True), embed(model, prompt, prefixes=True)
     read = frozenset(model.registers.names) if reads else read_by_read_out(model)
-    if run.decoder:  # the context's own tokens predict
-        stream, wanted = {"context": stream["context"]}, {"context": read}
+    if run.decoder or _points_act_as_queries(model, read):  # the context's own tokens predict
+        stream, wanted = {"context": stream["context"]}, {"context": read | named}
     else:  # each point is also a query, which stands at its place and sees the points before it
-        wanted = {"context": read if reads else frozenset(), "query": read}
+        wanted = {"context": read if reads else named, "query": read}
     with _arithmetic.scope(model, fast):
         stream, _ = run.fold(model.blocks, stream, wanted)
     each = model.embedding._tokens_per_point
     queries = stream.get("query") or {name: a[::each] for name, a in stream["context"].items()}
     readouts, queries = unpacked((read_out(model, queries, prompt), queries), prompt.mask)
     return readouts, unpacked(stream["context"], run.mask), queries
+
+
+def _points_act_as_queries(model: Transformer, read: frozenset[str]) -> bool:
+    """Whether the `read` registers of each point's own token end up as those of a query at it.
+
+    They do if no token sees itself among the keys, and none of them depends on what tells a point
+    from a query: its own label, `is_query`, or its one-hot position.
+    """
+    layers = [layer for block in distinct_blocks(model) for layer in block._layers()]
+    if any(layer.keys == "causal" or layer._has_users_code for layer in layers):
+        return False
+    inputs = liveness.query_inputs(model.blocks, read, frozenset(model.registers.names))
+    return model.embedding.projection is None and not inputs & {"y", "is_query", "position"}
 
 
 def _check_function(function: Callable, prompt: Prompt) -> None:

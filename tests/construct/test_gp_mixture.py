@@ -25,6 +25,11 @@ def test_the_weights_give_the_logarithm():
     assert np.abs([u, v]).max() < 1.01
 
 
+def test_the_quotients_give_the_logarithm():
+    (slopes, gains), x = _logarithm.quotients(), np.r_[0, np.geomspace(1e-9, 1e16, 9973)][:, None]
+    assert np.abs((gains * x / (1 + slopes * x)).sum(1) - np.log1p(x[:, 0])).max() < 2e-11
+
+
 def test_each_head_runs_the_plain_iteration(x64):
     x, _, query = oracles.arrays(prompt := helpers.prompt(6))
     model = construct.gp_mixture([RBF(0.5), RBF(1.0, 2.0)], [0.2, 0.3], 2, 6, depth=9)
@@ -219,6 +224,8 @@ def test_a_wavelet_kernel_stays_under_its_peak():
         (lambda: construct.gp_mixture([RBF()], [0.0], 1, 4), "noise must be positive"),
         (lambda: construct.gp_mixture([RBF([1, 2])], [0.1], 3, 4), "lengthscale"),
         (lambda: construct.gp_mixture([RBF()], [0.1], 1, 4, depth=2), "depth"),
+        (lambda: construct.gp_mixture([RBF()], [0.1], 1, 4, solver="cg"), "solver"),
+        (lambda: construct.gp_mixture([RBF()], 0.1, 1, 4, solver="gram_schmidt", depth=6), "7"),
         (lambda: construct.gp_mixture([RBF()], [0.1], 1, 4, tolerance=0), "tolerance"),
         (lambda: construct.from_prior(priors.Besov(1), 4), "noise must be positive"),
         (lambda: construct.from_prior(priors.DecisionTree(2, 0.1), 4), "not a finite mixture"),
@@ -264,3 +271,74 @@ def test_the_exact_mixture_flags_weights_that_rounding_decides():
     prompt, kernels = prompt.replace(y=100 * prompt.y), [RBF(1.0), RBF(1.0 + 1e-7)]
     assert all(icl.reference.gp(kernel, 0.05, prompt).ok.all() for kernel in kernels)
     assert not icl.reference.gp_mixture(kernels, 0.05, prompt).ok.any()
+
+
+def _prefixes(kernels, noises, weights, prompt):
+    """The oracle's logits, means and variances, for every point but the first."""
+    x, y, _ = oracles.arrays(prompt)
+    found = [
+        oracles.gp_mixture(kernels, noises, weights, x[:t], y[:t], x[t : t + 1])
+        for t in range(1, len(x))
+    ]
+    logits, *rest = zip(*found, strict=True)
+    return np.array(logits), np.array(rest)[..., 0]
+
+
+def test_one_causal_pass_shows_the_weights_changing(x64, strict):
+    """The labels are smooth at first, and then rough. Two kinds of kernel are out of order."""
+    x = np.linspace(0, 6, 24)
+    y = np.sin(x) + np.where(x < 3, 0.05, 0.7) * np.random.default_rng(0).normal(size=24)
+    ours = [RBF(1.5), Matern(0.5, 1.0), RBF(0.4)]
+    theirs = [oracles.rbf(1.5), oracles.matern(0.5, 1.0), oracles.rbf(0.4)]
+    noises, weights, prompt = [0.1, 0.2, 0.15], np.array([1, 2, 3]), icl.Prompt(x, y, [])
+    model = construct.gp_mixture(ours, noises, 1, 32, weights, solver="gram_schmidt")
+    out = icl.predict_prefixes(model, padded := helpers.padded(prompt))
+    logits, exact = _prefixes(theirs, noises, weights, prompt)
+    close(
+        (out.weights[1], out.logits[2:-2], moments(out)[:, 2:-2]),
+        (weights / 6, logits, exact),
+        1e-8,
+    )
+    assert out.weights[12, 0] > 0.99 < out.weights[24, 1]
+    assert (out.ok == padded.mask).all()
+    assert out.diagnostics.error_bound[1:-2].max() < 1e-7
+
+    changed = icl.predict_prefixes(model, padded.replace(y=padded.y.at[12].set(1e200)))
+    close(*(jax.tree.map(lambda a: a[1:13], each) for each in (changed, out)), 1e-14)
+
+    # With weights for another kernel, the bounds are still for the exact mixture.
+    wrong = jax.tree.map(lambda leaf: 1.01 * leaf, model.tied["kernel_0"])
+    out = icl.predict_prefixes(model.with_tied(kernel_0=wrong), padded)
+    errors, found = abs(moments(out)[:, 2:-2] - exact), out.diagnostics
+    assert errors.max() > 1e-3
+    assert (errors <= np.stack([found.error_bound, found.variance_bound])[:, 2:-2]).all()
+
+
+def test_the_evidence_of_every_prefix_keeps_its_digits_or_is_flagged():
+    x, kept = np.float32(np.linspace(0, 4, 64))[:, None], {}
+    for noise, depth in [(0.2, 15), *itertools.product([0.2, 0.05, 0.02, 0.01, 5e-3, 1e-3], [83])]:
+        matrix = oracles.rbf()(*[np.float64(x)] * 2) + noise**2 * np.eye(64)
+        y = np.linalg.cholesky(matrix) @ np.random.default_rng(1).normal(size=64)
+        model = construct.gp_log_marginal_likelihood(
+            RBF(), noise, 1, 64, solver="gram_schmidt", depth=depth
+        )
+        out = icl.predict_prefixes(model, prompt := icl.Prompt(x, np.float32(y), []))
+        exact = np.r_[0, _prefixes([oracles.rbf()], [noise], [1], prompt)[0][:, 0]]
+        errors = abs(out.mean - exact)
+        assert (errors <= out.diagnostics.error_bound).all()
+        assert (errors.max() > 0.5) if depth == 15 else (errors[out.ok].max() < 0.5)
+        kept[noise, depth] = out.ok.mean()
+    assert kept[0.2, 15] == kept[0.2, 83] == kept[0.02, 83] == 1
+    assert kept[1e-3, 83] < 0.2
+
+
+@pytest.mark.slow
+def test_a_causal_model_of_a_prior_with_a_mean(x64):
+    prior = PRIORS["frames"]()
+    prompt = prior.sample(helpers.KEY, 6, 2).prompt
+    icl.save("model", construct.from_prior(prior, 8, solver="gram_schmidt"))
+    out = icl.predict_prefixes(icl.load("model"), prompt)
+    exact = jax.jit(prior.posterior)(icl.Prompt(prompt.x[:5], prompt.y[:5], prompt.x[5:]))
+    close((moments(out)[:, 5:], out.logits[5:]), (moments(exact), exact.logits), 1e-6)
+    assert out.ok.all()
+    assert out.diagnostics.error_bound.max() < 1e-6

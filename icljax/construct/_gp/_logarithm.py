@@ -1,4 +1,7 @@
-"""ln λ from the iterates of Newton–Schulz with no gain, and so ln det from their traces.
+"""Logarithms from what layers can compute, for the ln det in a GP's evidence.
+
+`quotients` is for layers that divide. `weights` is for those that only multiply: it gives ln λ from
+the iterates of Newton–Schulz with no gain, and so ln det from their traces.
 
 From an eigenvalue λ ≤ ½ of M, step t leaves Rₜ = (1 − λ)^(2^t) of I − M. That is a soft switch at
 λ ≈ 2^−t, so a sum of the Rₜ counts the octaves of λ. Such a sum ripples by 1e-6 in each octave,
@@ -16,6 +19,7 @@ import numpy as np
 # The root of Σⱼ DECAYʲ·sin(2π·log₂(1 + 2^(−j−1))), at which the products' ripple opposes the Rₜ's.
 DECAY = 0.38251171215589513
 _STEPS, _OCTAVES = 64, 58  # float64 resolves no lower eigenvalue
+_SPACING = 0.7  # the sum of quotients ripples by 4π·exp(−2π²/spacing)
 
 
 def weights(steps: int) -> tuple[np.ndarray, np.ndarray, float]:
@@ -34,3 +38,12 @@ def _fitted() -> tuple[np.ndarray, np.ndarray, float]:
         columns, past = [*columns, left, left * past], DECAY * past + left
     found = np.linalg.lstsq(np.column_stack(columns), np.log(eigenvalues), rcond=1e-12)[0]
     return found[1::2], found[2::2], float(found[0])
+
+
+def quotients() -> tuple[np.ndarray, np.ndarray]:
+    """αⱼ and wⱼ, for which ln(1 + x) = Σⱼ wⱼ·x/(1 + αⱼ·x) to within 2e-11, from x = 0 to 1e16.
+
+    That is the integral of x/(1 + α·x) over α from 0 to 1, in even steps of α's logit.
+    """
+    logits = _SPACING * np.arange(-90, 40)
+    return 1 / (1 + np.exp(-logits)), _SPACING / (2 + 2 * np.cosh(logits))

@@ -1,6 +1,5 @@
 """The layers that run GPs side by side, and find the evidence for each."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -17,7 +16,7 @@ from icljax.priors import Processes
 _WIDE, _NARROW = ("row", "z", "past"), ("labels", "a_y", "k", "trace", "mean", "variance", "logit")
 
 
-class _Kind:
+class Kind:
     """The layers for GPs whose kernels differ only in their numbers, with a head for each GP.
 
     The names of their registers and weights end in `index`.
@@ -25,8 +24,6 @@ class _Kind:
 
     def __init__(self, r: Registers, index: int, processes: Processes):
         self.r, self.index, self.processes, self.count = r, index, processes, len(processes.noise)
-        names = (self[name] for name in System._fields[1:])
-        self.system = System(r.position.tile(self.count), *names)
 
     def __getitem__(self, name: str) -> Map:
         return self.r[f"{name}_{self.index}"]
@@ -37,18 +34,54 @@ class _Kind:
     def each(self, map_: Map) -> Map:
         return map_.tile(self.count)
 
+    def scored(
+        self, value: Map, output: Map, keys: str, own: Map | None = None, by: str = "kernel"
+    ) -> Attention:
+        """A head for each GP, whose scores are its kernel."""
+        x, count, kernel = self.each(self.r.x), self.count, self.tied(by)
+        return Attention(x, x, value, output, "kernel", keys, count, kernel, own, stacked=True)
+
+    def prior_mean(self, output: Map) -> list[Attention]:
+        """Writes each GP's mean at the token, if it has one."""
+        if self.processes.mean is None:
+            return []
+        return [self.scored(self.each(self.r.one), output, "self", by="prior_mean")]
+
+    def weights(self, **numbers: Array) -> dict[str, PyTree]:
+        """The tied weights: those of the GPs, and any more that have a number for each."""
+        kind = self.processes
+        numbers |= {"noise_variance": kind.noise**2, "log_weight": kind.log_weight}
+        tied = {name: a[:, None] for name, a in numbers.items()} | {"kernel": kind.kernel}
+        tied |= {"prior_mean": kind.mean} if kind.mean else {}
+        return {f"{name}_{self.index}": weight for name, weight in tied.items()}
+
+
+def registers(
+    kinds: Sequence[Processes], dim: int, size: int, wide: Sequence[str], narrow: Sequence[str]
+) -> Registers:
+    """Each GP has `size` columns in the `wide` registers of its kind, and one in the `narrow`."""
+    widths = {
+        f"{name}_{i}": len(kind.noise) * (size if name in wide else 1)
+        for i, kind in enumerate(kinds)
+        for name in (*wide, *narrow)
+    }
+    return Registers(x=dim, y=1, one=1, position=size, **widths)
+
+
+class _NewtonSchulz(Kind):
+    @property
+    def system(self) -> System:
+        return System(self.each(self.r.position), *(self[name] for name in System._fields[1:]))
+
     def start(self) -> tuple[list[Attention], list[Skip]]:
         """Writes the rows of each A, κ(x, x), and the labels less the prior's mean."""
-        s, x, scale = self.system, self.each(self.r.x), self.tied("scale")
-        one, labels = self.each(self.r.one), s.labels + scale * s.a_y
-        head = functools.partial(Attention, x, x, kind="kernel", heads=self.count, stacked=True)
-        kernel, noise = self.tied("kernel"), self.tied("noise_variance")
+        s, scale = self.system, self.tied("scale")
+        labels = s.labels + scale * s.a_y
         heads = [
-            head(s.e, s.row + scale * s.z, kernel=kernel, self_value=noise * s.e),
-            head(one, self["k"], keys="self", kernel=kernel),
+            self.scored(s.e, s.row + scale * s.z, "context", self.tied("noise_variance") * s.e),
+            self.scored(self.each(self.r.one), self["k"], "self"),
+            *self.prior_mean(s.mean - labels),
         ]
-        if self.processes.mean is not None:
-            heads += [head(one, s.mean - labels, keys="self", kernel=self.tied("prior_mean"))]
         return heads, [Skip(self.each(self.r.y), labels)]
 
     def step(self) -> tuple[list[Attention], list[Skip]]:
@@ -76,13 +109,8 @@ def layers(
     kinds: Sequence[Processes], tops: Sequence[Array], dim: int, size: int, steps: int
 ) -> tuple[Registers, list[Part], dict[str, PyTree]]:
     """The registers, blocks and tied weights. `tops` bound each GP's largest eigenvalue."""
-    widths = {
-        f"{name}_{i}": len(kind.noise) * (size if name in _WIDE else 1)
-        for i, kind in enumerate(kinds)
-        for name in _WIDE + _NARROW
-    }
-    r = Registers(x=dim, y=1, one=1, position=size, **widths)
-    parts = [_Kind(r, i, kind) for i, kind in enumerate(kinds)]
+    r = registers(kinds, dim, size, _WIDE, _NARROW)
+    parts = [_NewtonSchulz(r, i, kind) for i, kind in enumerate(kinds)]
     u, v, c = _logarithm.weights(steps)
 
     def block(pieces: list[tuple]) -> Block:
@@ -91,7 +119,7 @@ def layers(
         )
         return Block(heads, skips, dot_products(products))
 
-    def later(kind: _Kind) -> Map:
+    def later(kind: _NewtonSchulz) -> Map:
         return PerLayer("own_weight") * kind.system.e + PerLayer("past_weight") * kind["past"]
 
     blocks: list[Part] = [
@@ -100,13 +128,7 @@ def layers(
         block([k.read_out() for k in parts]),
     ]
     tied: dict[str, PyTree] = cast({"own_weight": u[1:], "past_weight": v[1:]}, tops[0].dtype)
-    for i, (kind, top) in enumerate(zip(kinds, tops, strict=True)):
-        numbers = {
-            "noise_variance": kind.noise**2,
-            "scale": 1 / (2 * top),
-            "constant": jnp.log(2 * top) + (c + math.log(2 * math.pi)),
-            "log_weight": kind.log_weight,
-        }
-        tied |= {f"{name}_{i}": a[:, None] for name, a in numbers.items()}
-        tied |= {f"kernel_{i}": kind.kernel} | ({f"prior_mean_{i}": kind.mean} if kind.mean else {})
+    for part, top in zip(parts, tops, strict=True):
+        constant = jnp.log(2 * top) + (c + math.log(2 * math.pi))
+        tied |= part.weights(scale=1 / (2 * top), constant=constant)
     return r, blocks, tied

@@ -1,7 +1,12 @@
 """Diagnostics for the constructions that find a GP's evidence.
 
-The error of a determinant cannot be bounded from a residual. So these targets find the exact answer
-by a Cholesky factorisation, measure the distance from it, and add that answer's own rounding.
+The error of a determinant cannot be bounded from one residual. So these targets find the exact
+answer by a Cholesky factorisation, measure the distance from it, and add that answer's own
+rounding.
+
+A causal model has a residual for every point, which bounds that point's factor of the determinant.
+So its pass over the prefixes is judged with no factorisation, and no point's flag depends on a
+later point.
 """
 
 import math
@@ -14,8 +19,9 @@ from jaxtyping import Array, Float
 from icljax._core.linalg import cholesky, cholesky_solve
 from icljax._core.numerics import epsilon, matmul
 from icljax.construct._gp._bounds import LOST, Guess, Precision
-from icljax.distributions import Diagnostics, GaussianMixture, Prediction
-from icljax.model import Target
+from icljax.construct._gp._gram_schmidt_target import Prefixes, each_prefix
+from icljax.distributions import Diagnostics, GaussianMixture, Point, Prediction
+from icljax.model import State, Target
 from icljax.priors import Processes
 from icljax.prompt import Prompt, keep
 from icljax.reference import evidence_blur, hypotheses, irregular
@@ -31,6 +37,14 @@ class _Exact(NamedTuple):
     variances: Float[Array, "m *c"]
 
 
+class _Solved(NamedTuple):
+    """With `blur`, the likely rounding of each evidence."""
+
+    values: _Exact
+    errors: _Exact
+    blur: Float[Array, "*c"]
+
+
 class MixtureTarget(Target, tag="target.gp_mixture"):
     """Bounds the error by the distance from the exact mixture, plus that mixture's own rounding.
 
@@ -39,20 +53,53 @@ class MixtureTarget(Target, tag="target.gp_mixture"):
 
     Attributes:
         kinds: The GPs.
-        tops: For each, the most that the trace of K, plus noise², may be.
+        tops: For each, the most that the trace of K, plus noise², may be. It is empty if the model
+            has no such limit.
     """
 
     kinds: tuple[Processes, ...]
     tops: tuple[Array, ...]
 
     def compare(self, prompt: Prompt, prediction: Prediction) -> Diagnostics:
-        values, errors, blur, beyond = self._solved(prompt)
+        parts = [jax.lax.map(lambda gp: _solve(gp, prompt), kind) for kind in self.kinds]
+        solved, traces = _side_by_side(parts)
+        beyond = (traces > 1.001 * jnp.concatenate(self.tops)).any() if self.tops else None
+        return self._judge(prompt, prediction, *solved).replace(out_of_range=beyond)
+
+    @property
+    def _read_at_prefixes(self) -> frozenset[str]:
+        return frozenset(f"a_{i}" for i in range(len(self.kinds)))
+
+    def compare_prefixes(
+        self, prompt: Prompt, prediction: Prediction, context: State, queries: State
+    ) -> Diagnostics | None:
+        if not isinstance(prediction, GaussianMixture | Point):  # the head was changed
+            return None
+
+        def solve(kind: Processes, a: Array) -> tuple:
+            a = a.reshape(len(a), len(kind.noise), -1).swapaxes(0, 1)
+            return jax.lax.map(lambda each: _solve_prefixes(*each, prompt), (kind, a))
+
+        def judge(
+            prefix: Prompt, row: Prediction, solved: _Solved, rounding: _Exact
+        ) -> Diagnostics:
+            """As in `compare`, too few steps widen the bounds, and only rounding raises a flag."""
+            lost = self._judge(prefix, row, *solved._replace(errors=rounding)).diverged
+            return self._judge(prefix, row, *solved).replace(diverged=lost)
+
+        parts = [solve(kind, context[f"a_{i}"]) for i, kind in enumerate(self.kinds)]
+        rows = jax.tree.map(lambda a: a[:, None], prediction)
+        return jax.tree.map(jnp.ravel, each_prefix(judge, prompt, rows, *_side_by_side(parts)))
+
+    def _judge(
+        self, prompt: Prompt, prediction: Prediction, values: _Exact, errors: _Exact, blur: Array
+    ) -> Diagnostics:
         logits = jnp.broadcast_to(values.logits[None], values.means.shape)
         exact = GaussianMixture(logits, values.means, values.variances)
         own, own_variance = _mixed_errors(exact, errors)
         distance = jnp.abs(prediction.mean - exact.mean)
         kept = jnp.minimum(distance, own) <= LOST * jnp.sqrt(exact.variance)
-        found = Diagnostics(error_bound=_bound(distance + own), out_of_range=beyond)
+        found = Diagnostics(error_bound=_bound(distance + own))
         if hasattr(prediction, "variance"):
             distance = jnp.abs(prediction.variance - exact.variance)
             kept &= jnp.minimum(distance, own_variance) <= LOST * exact.variance
@@ -62,35 +109,68 @@ class MixtureTarget(Target, tag="target.gp_mixture"):
             kept &= _components_kept(prediction, values, errors, jnp.ptp(prompt.y))
         return found.replace(diverged=~kept)
 
-    def _solved(self, prompt: Prompt) -> tuple[_Exact, _Exact, Array, Array]:
-        """`_solve` for every GP, with whether any trace is too large as the last result."""
-        parts = [jax.lax.map(lambda gp: _solve(gp, prompt), kind) for kind in self.kinds]
-        values, errors, blur, traces = jax.tree.map(lambda *a: jnp.concatenate(a).T, *parts)
-        return values, errors, blur, (traces > 1.001 * jnp.concatenate(self.tops)).any()
-
 
 class EvidenceTarget(MixtureTarget, tag="target.gp_evidence"):
     """For a model that predicts one GP's log marginal likelihood."""
 
     def compare(self, prompt: Prompt, prediction: Prediction) -> Diagnostics:
-        values, errors, blur, beyond = self._solved(prompt.replace(query=prompt.query[:0]))
+        return super().compare(prompt.replace(query=prompt.query[:0]), prediction)
+
+    def _judge(
+        self, prompt: Prompt, prediction: Prediction, values: _Exact, errors: _Exact, blur: Array
+    ) -> Diagnostics:
         distance, own = jnp.abs(prediction.mean - values.logits), errors.logits
         kept = jnp.maximum(jnp.minimum(distance, own), blur / 2) <= _LOST_NATS
-        return Diagnostics(error_bound=_bound(distance + own), diverged=~kept, out_of_range=beyond)
+        return Diagnostics(error_bound=_bound(distance + own), diverged=~kept)
 
 
-def _solve(gp: Processes, prompt: Prompt) -> tuple[_Exact, _Exact, Array, Array]:
-    """One GP's values, their error bounds, the evidence's likely rounding, and tr K + noise²."""
-    kept, s2, n = keep(prompt), gp.noise**2, prompt.size.astype(prompt.dtype)
-    shift, query_shift = (0 if gp.mean is None else gp.mean.at(x) for x in (prompt.x, prompt.query))
+def _side_by_side(parts: list[tuple]) -> tuple:
+    """From the results of each kind, with its GPs on the first axis, to all of them on the last."""
+    return jax.tree.map(lambda *a: jnp.moveaxis(jnp.concatenate(a), 0, -1), *parts)
+
+
+def _shift(gp: Processes, x: Array) -> Array | int:
+    return 0 if gp.mean is None else gp.mean.at(x)
+
+
+def _solve(gp: Processes, prompt: Prompt) -> tuple[_Solved, Array]:
+    """One GP by a Cholesky factorisation, and its tr K + noise²."""
+    kept, s2 = keep(prompt), gp.noise**2
     gram = jnp.where(kept[:, None] & kept[None], gp.kernel(prompt.x), 0)
     matrix = gram + jnp.diag(jnp.where(kept, s2, 1))
-    t = jnp.column_stack([prompt.y - shift, gp.kernel(prompt.x, prompt.query)])
+    t = jnp.column_stack([prompt.y - _shift(gp, prompt.x), gp.kernel(prompt.x, prompt.query)])
     t = jnp.where(kept[:, None], t, 0)
     factor = cholesky(matrix)
     a, logs = cholesky_solve(factor, t), 2 * jnp.log(jnp.diag(factor))
     guesses = Guess(t.T, a.T, (t - matmul(matrix, a)).T)
     labels, columns = (Guess(*(v[rows] for v in guesses)) for rows in (0, slice(1, None)))
+    probe = cholesky_solve(factor, irregular(kept, a)[:, None])[:, 0]
+    return _assess(gp, prompt, labels, columns, logs, probe), jnp.trace(gram) + s2
+
+
+def _solve_prefixes(gp: Processes, a: Array, prompt: Prompt) -> tuple[_Solved, _Exact]:
+    """One GP at every prefix, from a model's weights `a`, and what rounding adds to its errors."""
+    found, s2 = Prefixes.of(gp.kernel, gp.noise, prompt, a), gp.noise**2
+    # A point's exact variance is less than the one found, by rᵀA⁻¹r for its residual r.
+    least = jnp.maximum(found.variances - jnp.sum(found.columns.r**2, axis=1) / s2, s2)
+    ends = jnp.log(jnp.stack([jnp.maximum(found.variances, s2), least]))
+
+    def one(prefix: Prompt, labels: Guess, columns: Guess, probe: Array) -> tuple:
+        high, low = jnp.where(keep(prefix)[None], ends, 0)
+        solved = _assess(gp, prefix, labels, columns, high, probe)
+        errors = solved.errors._replace(logits=solved.errors.logits + jnp.sum(high - low) / 2)
+        exact = (guess._replace(r=jnp.zeros_like(guess.r)) for guess in (labels, columns))
+        return solved._replace(errors=errors), _assess(gp, prefix, *exact, high, probe).errors
+
+    labels, probe = map(found.solved, (prompt.y - _shift(gp, prompt.x), irregular(keep(prompt), a)))
+    return each_prefix(one, prompt, labels, Guess(*(v[:, None] for v in found.columns)), probe.a)
+
+
+def _assess(
+    gp: Processes, prompt: Prompt, labels: Guess, columns: Guess, logs: Array, probe: Array
+) -> _Solved:
+    """One GP's values and errors. `logs` add up to ln det A, and `probe` is A⁻¹·`irregular`."""
+    s2, n, query_shift = gp.noise**2, prompt.size.astype(prompt.dtype), _shift(gp, prompt.query)
     precision = Precision.of(gp.kernel, gp.noise, prompt)
     means, mean_errors = jax.vmap(precision.product, (0, None))(columns, labels)
     explained, variance_errors = jax.vmap(precision.product)(columns, columns)
@@ -108,8 +188,8 @@ def _solve(gp: Processes, prompt: Prompt) -> tuple[_Exact, _Exact, Array, Array]
         mean_errors + eps * jnp.abs(query_shift),
         variance_errors + eps * total,
     )
-    solved = jnp.hstack([a[:, :1], cholesky_solve(factor, irregular(kept, a)[:, None])])
-    return values, errors, evidence_blur(jnp.diag(gram), solved), jnp.trace(gram) + s2
+    diagonal = jnp.where(keep(prompt), gp.kernel.diagonal(prompt.x), 0)
+    return _Solved(values, errors, evidence_blur(diagonal, jnp.column_stack([labels.a, probe])))
 
 
 def _components_kept(found: GaussianMixture, exact: _Exact, errors: _Exact, spread: Array) -> Array:

@@ -32,6 +32,14 @@ def plan(parts: Sequence[Part], wanted: Live, everything: frozenset[str]) -> lis
     return live[:-1]
 
 
+def query_inputs(
+    parts: Sequence[Part], read: frozenset[str], everything: frozenset[str]
+) -> frozenset[str]:
+    """The registers of a query's own first row on which its last `read` registers depend."""
+    wanted = {"context": frozenset[str](), "query": read}
+    return [*plan(parts, wanted, everything), wanted][0]["query"]
+
+
 def changing(part: Part, live: Live) -> Live:
     """The live registers that a part writes. A side that has none is left out."""
     names = written(_loops.blocks([part]))

@@ -2,7 +2,8 @@
 
 Such a model is as wide as its longest context, and there are two savings. On a shorter context the
 columns of the missing points stay 0, so the model is narrowed to leave them out. And a linear head
-whose key is the one-hot position need not multiply by its keys, so it becomes a `LookUp`.
+need not multiply by the one-hot position. It becomes a `LookUp` if that is its key, and a
+`ListScores` if that is its value.
 """
 
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from icljax._core.numerics import einsum
-from icljax._core.scores import Columns, combine
+from icljax._core.scores import Columns, combine, masked_product
 from icljax._core.types import PyTree
 from icljax.model._layers import ELEMENTWISE, Attention, Block, FeedForward, Layer, Memory, Skip
 from icljax.model._maps import (
@@ -46,9 +47,30 @@ class LookUp(Attention):
         q, v = self._cut(self._queries(tokens)), join(memory.values)
         v = v if view._real is None else jnp.where(view._real[:, None], v, 0)
         n = min(len(v), q.shape[2])
-        sums = jax.lax.collapse(einsum("jhi,ihv->jhv", q[..., :n], self._cut(v[:n])), 1)
-        groups = regroup((sums,), tuple(columns.shape[1] for columns in memory.values))
+        q, v = q[..., :n], self._cut(v[:n])
+        if view.lag is None:
+            sums = einsum("jhi,ihv->jhv", q, v)
+        else:
+            mask = view.mask[:, :n]
+            sums = jax.vmap(masked_product, (None, 1, 1), 1)(
+                mask, jnp.where(mask[:, None], q, 0), v
+            )
+        widths = tuple(columns.shape[1] for columns in memory.values)
+        groups = regroup((jax.lax.collapse(sums, 1),), widths)
         return combine(groups, self._own(tokens, memory), None, None)
+
+
+class ListScores(Attention):
+    """Linear attention whose value i is 1 in column i, so that it writes its scores in a row."""
+
+    def remember(self, tokens: Tokens) -> Memory:
+        return Memory(tokens.read(self.key), ())
+
+    def update(self, tokens: Tokens, memory: Memory, view: View) -> Columns:
+        size = width(self.value) // self.heads
+        q, k = self._cut(self._queries(tokens)), self._cut(memory.k[:size])
+        scores = jnp.where(view.mask[:, None, :size], einsum("jhk,ihk->jhi", q, k), 0)
+        return (jax.lax.collapse(jnp.pad(scores, ((0, 0), (0, 0), (0, size - len(k)))), 1),)
 
 
 def fitted(model: Transformer, n: int) -> Transformer:
@@ -59,6 +81,7 @@ def fitted(model: Transformer, n: int) -> Transformer:
     normed = model.norm or any(norm for block in blocks for norm, _ in block._stages())
     if normed or "position" in written(blocks):
         return model
+    n = model.embedding._tokens_per_point * n + (model.embedding.tokens != "pairs")  # positions
     if n < width(model.registers.position) and (wide := _per_position_registers(model, blocks)):
         model = _narrowed(model, wide, n)
     blocks = jax.tree.map(_looking_up, model.blocks, is_leaf=lambda node: isinstance(node, Layer))
@@ -66,11 +89,16 @@ def fitted(model: Transformer, n: int) -> Transformer:
 
 
 def _looking_up(node: PyTree) -> PyTree:
-    if type(node) is not Attention or (node.kind, node.keys) != ("linear", "context") or node.mean:
+    def one_hot(map_: Map) -> bool:
+        count, each = (map_.count, map_.inner) if isinstance(map_, Tiled) else (1, map_)
+        return count == node.heads and isinstance(each, Slot) and each.name == "position"
+
+    linear = type(node) is Attention and node.kind == "linear" and not node.mean
+    if not linear or node.keys not in ("context", "causal", "earlier"):
         return node
-    count, key = (node.key.count, node.key.inner) if isinstance(node.key, Tiled) else (1, node.key)
-    one_hot = count == node.heads and isinstance(key, Slot) and key.name == "position"
-    return LookUp(**vars(node)) if one_hot else node
+    if one_hot(node.key):
+        return LookUp(**vars(node))
+    return ListScores(**vars(node)) if one_hot(node.value) and node.self_value is None else node
 
 
 def _narrowed(model: Transformer, wide: frozenset[str], n: int) -> Transformer:
@@ -121,14 +149,14 @@ def _per_position_registers(model: Transformer, blocks: list[Block]) -> frozense
     while wide != before:
         before = wide
         wide |= touched(
-            leaf_maps([output for reads, output, _ in pairs if touched(reads) & wide], Slot)
+            leaf_maps([output for reads, output, *_ in pairs if touched(reads) & wide], Slot)
         )
 
-    for reads, output, groups in pairs:
+    for reads, output, groups, gated in pairs:
         maps = [*reads, *filter(None, [output])]
         if (touched(maps) & wide or leaf_maps(maps, Repeated)) and (
             groups is None
-            or leaf_maps(reads, Repeated)
+            or leaf_maps(reads[gated:], Repeated)
             or not all(aligned(m, groups) for m in maps)
         ):
             return frozenset()
@@ -141,18 +169,19 @@ def _is_leaf_map(node: PyTree, size: int) -> bool:
     return isinstance(node, Slot) or (isinstance(node, Repeated) and node.count == size)
 
 
-def _paired_maps(block: Block) -> Iterator[tuple[list[Map], Map | None, int | None]]:
+def _paired_maps(block: Block) -> Iterator[tuple[list[Map], Map | None, int | None, bool]]:
     """The groups of maps whose columns are paired off, such as a head's values and its output.
 
     Each is the maps that are read, the map that is written if there is one, and the number of heads
     that share their columns. That number is None where a column of zeros could change the result.
+    Last comes whether the first map is gated by the second, and so need not be 0 where that is.
     """
     for layer in block._layers():
         if type(layer) is Attention and not callable(layer.kind):
             products = layer.kind in ("linear", "softmax")
-            yield [layer.query, layer.key], None, layer.heads if products else None
-            yield [layer.value, *filter(None, [layer.self_value])], layer.output, layer.heads
+            yield [layer.query, layer.key], None, layer.heads if products else None, False
+            yield [layer.value, *filter(None, [layer.self_value])], layer.output, layer.heads, False
             continue
         gated = type(layer) is FeedForward and layer.gate is not None and layer.bias is None
         keeps_zeros = type(layer) is Skip or (gated and layer.activation in ELEMENTWISE)  # type: ignore[attr-defined]
-        yield layer._reads()[0], layer.output, 1 if keeps_zeros else None
+        yield layer._reads()[0], layer.output, 1 if keeps_zeros else None, gated
