@@ -9,7 +9,6 @@ from scipy.spatial.distance import cdist
 import icljax as icl
 
 DIM, LENGTHSCALE, NOISE, TOLERANCE, SIZES = 2, 0.8, 0.2, 1e-6, (64, 256)
-KERNEL = icl.kernels.RBF(LENGTHSCALE)
 
 
 def factorised(x: np.ndarray, y: np.ndarray, noise: float, scale: float) -> np.ndarray:
@@ -28,13 +27,14 @@ def moments(model: icl.Transformer, prompt: icl.Prompt) -> np.ndarray:
 
 def race(n: int) -> dict:
     """Each model has the depth that `gp_depth` gives for the same tolerance."""
-    prompt = icl.priors.GP(KERNEL, NOISE, DIM).sample(jax.random.key(2026), n, 1).prompt
+    kernel = icl.kernels.RBF(LENGTHSCALE)
+    prompt = icl.priors.GP(kernel, NOISE, DIM).sample(jax.random.key(2026), n, 1).prompt
     x, y, models = np.asarray(prompt.x), np.asarray(prompt.y), {}
     for solver in ("gram_schmidt", "newton_schulz"):
         depth = icl.construct.gp_depth(
-            KERNEL, NOISE, n, TOLERANCE, solver=solver, derivatives=False
+            kernel, NOISE, n, TOLERANCE, solver=solver, derivatives=False
         )
-        models[solver] = icl.construct.gp(KERNEL, NOISE, DIM, depth, n, solver=solver)
+        models[solver] = icl.construct.gp(kernel, NOISE, DIM, depth, n, solver=solver)
     contestants = {name: lambda m=m: moments(m, prompt) for name, m in models.items()}
     contestants["peer"] = lambda: factorised(x, y, NOISE, LENGTHSCALE)
     times, truth = _measure.race(contestants, rounds=3), contestants["peer"]()
