@@ -207,7 +207,7 @@ def test_float32_keeps_its_digits_or_is_flagged():
         errors = abs(moments(out) - truth)
         assert not (errors > bounds(out) + 1e-15).any()
         assert (errors[1, ok] < 0.06 * truth[1, ok]).all()
-        assert errors[0, ok].max() < 3e-3
+        assert errors[0, ok].max() < 0.01 * np.ptp(prompt.y)
         kept.setdefault(noise, []).append(ok.mean())
     assert min(kept[0.02]) == 1
     assert max(kept[1e-4]) < 0.1
