@@ -98,7 +98,7 @@ def attend(
     """One of `heads` heads. `mask` has shape (n,) or (m, n), and what it hides is finite."""
     m, n = len(q), len(k)
     linear = rule.kind == "linear" and (mask is None or mask.ndim == 1)
-    if linear and not _is_wide(m, *k.shape, sum(v.shape[1] for v in values), causal):
+    if linear and not _is_wide(m, n, k.shape[1], sum(v.shape[1] for v in values), causal):
         return _linear(q, k, values, own, mask, causal, rule.mean)
     shared_mask = mask[None] if mask is not None and mask.ndim == 1 else None
 
@@ -108,7 +108,9 @@ def attend(
             earlier = jnp.arange(n)[None] <= index[:, None]
             mask = earlier if mask is None else mask & earlier
         scores = form(rule, q, k, mask)
-        multiply = functools.partial(masked_product, mask) if linear and causal else matmul
+        multiply: Callable = matmul
+        if linear and causal and mask is not None:
+            multiply = functools.partial(masked_product, mask)
         products = tuple(multiply(scores.matrix.astype(v.dtype), v) for v in values)
         inverse = inverse_denominator(rule, scores, mask)
         unit, inverse = (a if a is None else a.astype(q.dtype) for a in (scores.unit, inverse))

@@ -97,7 +97,7 @@ def _last_layer(model: Transformer, prompt: Prompt) -> tuple[Array, State, State
     # A target of ours may name the context's registers that it reads, and takes them at any width.
     # Any other that might read some gets all of both sides, at their full width.
     usual = Target.compare_prefixes, Equals.compare_prefixes
-    named = getattr(model.target, "_read_at_prefixes", frozenset())
+    named: frozenset[str] = getattr(model.target, "_read_at_prefixes", frozenset())
     reads = not named and type(model.target or Target()).compare_prefixes not in usual
     model = prepare(model, prompt, fast := _optimise.chosen({"positions": not reads}))
     run, stream = Pass.of(model, prompt, fast, prefixes=True), embed(model, prompt, prefixes=True)

@@ -51,8 +51,10 @@ class Kind:
         """The tied weights: those of the GPs, and any more that have a number for each."""
         kind = self.processes
         numbers |= {"noise_variance": kind.noise**2, "log_weight": kind.log_weight}
-        tied = {name: a[:, None] for name, a in numbers.items()} | {"kernel": kind.kernel}
-        tied |= {"prior_mean": kind.mean} if kind.mean else {}
+        tied: dict[str, PyTree] = {name: a[:, None] for name, a in numbers.items()}
+        tied["kernel"] = kind.kernel
+        if kind.mean:
+            tied["prior_mean"] = kind.mean
         return {f"{name}_{self.index}": weight for name, weight in tied.items()}
 
 

@@ -78,7 +78,7 @@ class MixtureTarget(Target, tag="target.gp_mixture"):
 
         def solve(kind: Processes, a: Array) -> tuple:
             a = a.reshape(len(a), len(kind.noise), -1).swapaxes(0, 1)
-            return jax.lax.map(lambda each: _solve_prefixes(*each, prompt), (kind, a))
+            return jax.lax.map(lambda each: _solve_prefixes(prompt, *each), (kind, a))
 
         def judge(
             prefix: Prompt, row: Prediction, solved: _Solved, rounding: _Exact
@@ -148,7 +148,7 @@ def _solve(gp: Processes, prompt: Prompt) -> tuple[_Solved, Array]:
     return _assess(gp, prompt, labels, columns, logs, probe), jnp.trace(gram) + s2
 
 
-def _solve_prefixes(gp: Processes, a: Array, prompt: Prompt) -> tuple[_Solved, _Exact]:
+def _solve_prefixes(prompt: Prompt, gp: Processes, a: Array) -> tuple[_Solved, _Exact]:
     """One GP at every prefix, from a model's weights `a`, and what rounding adds to its errors."""
     found, s2 = Prefixes.of(gp.kernel, gp.noise, prompt, a), gp.noise**2
     # A point's exact variance is less than the one found, by rᵀA⁻¹r for its residual r.
@@ -159,8 +159,9 @@ def _solve_prefixes(gp: Processes, a: Array, prompt: Prompt) -> tuple[_Solved, _
         high, low = jnp.where(keep(prefix)[None], ends, 0)
         solved = _assess(gp, prefix, labels, columns, high, probe)
         errors = solved.errors._replace(logits=solved.errors.logits + jnp.sum(high - low) / 2)
-        exact = (guess._replace(r=jnp.zeros_like(guess.r)) for guess in (labels, columns))
-        return solved._replace(errors=errors), _assess(gp, prefix, *exact, high, probe).errors
+        labels, columns = (guess._replace(r=jnp.zeros_like(guess.r)) for guess in (labels, columns))
+        rounding = _assess(gp, prefix, labels, columns, high, probe).errors
+        return solved._replace(errors=errors), rounding
 
     labels, probe = map(found.solved, (prompt.y - _shift(gp, prompt.x), irregular(keep(prompt), a)))
     return each_prefix(one, prompt, labels, Guess(*(v[:, None] for v in found.columns)), probe.a)

@@ -64,10 +64,10 @@ class ListScores(Attention):
     """Linear attention whose value i is 1 in column i, so that it writes its scores in a row."""
 
     def remember(self, tokens: Tokens) -> Memory:
-        return Memory(tokens.read(self.key), ())
+        return Memory(super().remember(tokens).k, ())
 
     def update(self, tokens: Tokens, memory: Memory, view: View) -> Columns:
-        size = width(self.value) // self.heads
+        size = width(self.output) // self.heads  # type: ignore[arg-type]
         q, k = self._cut(self._queries(tokens)), self._cut(memory.k[:size])
         scores = jnp.where(view.mask[:, None, :size], einsum("jhk,ihk->jhi", q, k), 0)
         return (jax.lax.collapse(jnp.pad(scores, ((0, 0), (0, 0), (0, size - len(k)))), 1),)
