@@ -65,6 +65,10 @@ CONSTRUCTIONS = {
     "gp-mixture": lambda s=1.0, dtype=None: icl.construct.gp_mixture(
         [RBF(s), RBF(0.5, s)], [0.5 * s, 0.4], 2, 16, [s, 2], depth=10, dtype=dtype
     ),
+    "gp-causal": _gp(lambda s: RBF([0.8 * s, 1.1]) + Linear(0.1), solver="gram_schmidt", depth=11),
+    "gp-causal-mixture": lambda s=1.0, dtype=None: icl.construct.gp_mixture(
+        [RBF(s), RBF(0.5, s)], [0.5 * s, 0.4], 2, 16, solver="gram_schmidt", depth=11, dtype=dtype
+    ),
     "gp-own": lambda s=1.0, dtype=None: icl.construct.gp(
         0.5 * RationalQuadratic(s, 2.0), 0.5, 2, 7, 16, solver=parts.Damped(s), dtype=dtype
     ),

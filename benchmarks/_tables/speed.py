@@ -165,6 +165,30 @@ def newton_schulz_solvers() -> str:
     return markdown(header, map(line, benchmark("newton_schulz")["solvers"]))
 
 
+def causal_gp() -> str:
+    def line(row: dict) -> list:
+        ours, other, peer = (row["times"][k] for k in ("gram_schmidt", "newton_schulz", "peer"))
+        times = (f"{_ms(t)} ({t['depth']})" for t in (ours, other))
+        ratio, errors = (
+            f"{other['ms'] / ours['ms']:.0f}",
+            f"{ours['error']:.0e}, {other['error']:.0e}",
+        )
+        return [row["n"], *times, ratio, _ms(peer), errors, ours["compile_s"]]
+
+    header = ["n", "Gram–Schmidt, ms (depth)", "Newton–Schulz, ms (depth)", "Ratio", "Peer, ms"]
+    return markdown([*header, "Errors", "Compile, s"], map(line, benchmark("causal_gp")["races"]))
+
+
+def causal_gp_steps() -> str:
+    def line(row: list[dict]) -> list:
+        problem = (row[0][name] for name in ("dim", "lengthscale", "noise"))
+        return [*problem, *(f"{case['steps']} ({case['rule']})" for case in row)]
+
+    rows = benchmark("causal_gp")["steps"]
+    header = ["d", "Lengthscale", "σ", *(f"n = {case['n']}" for case in rows[0])]
+    return markdown(header, map(line, rows))
+
+
 def _solver(case: dict) -> str:
     return f"{_SOLVERS[case['solver']]}, {case['depth']}"
 

@@ -10,6 +10,7 @@ choose a built-in solver by its name, or pass an instance to set its options:
 
 from icljax.construct._cg import GPConjugateGradients, LinearConjugateGradients
 from icljax.construct._gp._chebyshev import GPChebyshev
+from icljax.construct._gp._gram_schmidt import GPGramSchmidt
 from icljax.construct._gp._newton_schulz import GPNewtonSchulz
 from icljax.construct._gp._problem import GPProblem
 from icljax.construct._gp._richardson import GPMomentum, GPRichardson
@@ -25,6 +26,7 @@ from icljax.construct._solver import Solver
 __all__ = [
     "GPChebyshev",
     "GPConjugateGradients",
+    "GPGramSchmidt",
     "GPMomentum",
     "GPNewtonSchulz",
     "GPProblem",

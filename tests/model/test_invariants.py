@@ -71,6 +71,7 @@ def test_paths_padding_and_queries(name, x64):
     """One test, so that the checks share a compiled gradient."""
     # One's marker is 2⁻⁴⁰, and its read-out 2⁴⁰. The others' scales must stay positive.
     zeros = {"local": 1e-14, "gp-wide": 1e-3, "gp-mixture": 1e-3}.get(name, 1)
+    zeros = 1e-3 if name.startswith("gp-causal") else zeros
     model = helpers.perturbed(MODELS[name](), zeros=zeros)
     bare = helpers.prompt() if model.outputs == 1 else helpers.vectors(model.outputs)
     prompt = helpers.padded(bare)

@@ -46,18 +46,20 @@ def gp(
         kernel: The prior's covariance.
         noise: The standard deviation of the label noise.
         dim: The dimension of x.
-        depth: The number of layers: at least 4 for Chebyshev, 6 for "cg", 3 for
-            "newton_schulz" and 2 for the others.
+        depth: The number of layers: at least 4 for Chebyshev, 6 for "cg" and
+            "gram_schmidt", 3 for "newton_schulz" and 2 for the others.
         max_context: The context size that the step sizes are tuned for. Longer contexts
             converge more slowly under normalised attention, and can diverge without it.
-            For "newton_schulz" it sets the width, and a longer context is refused.
+            For "newton_schulz" and "gram_schmidt" it sets the width, and a longer context is
+            refused.
         attention: "normalized" or "softmax" (RBF only), which divide by the sum of the scores;
             or "kernel" or "linear" (linear kernel only), which do not. By default it is
             "normalized" for a bounded, non-negative kernel, "linear" for a linear one, and
             otherwise "kernel".
         solver: "chebyshev", "richardson", "momentum", which is Richardson's layers with
             Chebyshev's steps; "cg", which needs neither `max_context` nor `spectrum`;
-            "newton_schulz", which trades a width of n for a depth of log n; or a
+            "newton_schulz", which trades a width of n for a depth of log n; "gram_schmidt", which
+            is as wide and is causal, so that one pass predicts from every prefix; or a
             `solvers.GPSolver`.
         spectrum: Bounds (lo, hi) on the eigenvalues of A, or of D⁻¹A if the attention divides
             by D. The first three solvers need it for a kernel that is not bounded; otherwise
@@ -119,6 +121,8 @@ def gp_depth(
     prior draws (yᵀA⁻¹y ≈ n), so most prompts need less. Rounding is left out. For a kernel that is
     not bounded, `tolerance` is in units of the prior's standard deviation at the query. `dim`
     matters only to a kernel of your own whose peak depends on it.
+
+    For "gram_schmidt" it is a rule fitted to trials, since we have no proof of that solver's rate.
 
     Derivatives converge later than values. The depth covers those in the data and in the logs of
     the hyperparameters too, unless you pass `derivatives=False`.
