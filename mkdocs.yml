@@ -66,6 +66,7 @@ nav:
       - notebooks/7-fresh-symbols.ipynb
       - notebooks/8-classification.ipynb
       - notebooks/9-interventions.ipynb
+      - notebooks/10-sequences.ipynb
   - Reference:
       - docs/reference/api.md
       - docs/reference/troubleshooting.md
