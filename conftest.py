@@ -1,7 +1,9 @@
 """Settings that the tests and the examples in the docs share."""
 
+import functools
 import gc
 import os
+import time
 from pathlib import Path
 
 import jax
@@ -54,11 +56,18 @@ def dtype(request):
         yield jnp.dtype(request.param)
 
 
+@functools.lru_cache(1)
+def _count_maps(period):
+    """Reading them is slow, so the count is kept while `period` stays the same."""
+    maps = Path("/proc/self/maps")
+    return maps.read_bytes().count(b"\n") if maps.exists() else 0
+
+
 @pytest.fixture(autouse=True)
 def _room_to_compile():
     """Compiled programs each hold memory maps, of which Linux allows a process about 65,000."""
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+    if _count_maps(time.monotonic() // 2) > 40_000:
+        _count_maps.cache_clear()
         jax.clear_caches()
         gc.collect()
 

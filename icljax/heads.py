@@ -15,7 +15,7 @@ from icljax._core.numerics import cast, divide, epsilon, matmul, with_derivative
 from icljax._core.pytree import Pytree, field, static
 from icljax._core.types import Scalar
 from icljax.distributions import checked_edges
-from icljax.prompt import Task
+from icljax.prompt import Task, along
 
 __all__ = ["Bins", "Categorical", "Gaussian", "Head", "Moments", "Point"]
 
@@ -154,12 +154,13 @@ class Bins(Head, tag="head.bins"):
         *,
         tails: bool = True,
         tasks: int = 4096,
+        context: int = 64,
     ) -> "Bins":
         """Bins that are equally likely under a prior's labels. Call it outside jit.
 
         The outermost edges are the 0.1% and 99.9% quantiles, or with tails the medians of the
         outer bins, where a half-normal tail has its own. Bins that would be empty, because
-        many labels are equal, are merged.
+        many labels are equal, are merged. Of a sequence, it takes every step up to `context`.
 
         The outputs of a vector label may have different units. Their edges are therefore measured
         in each output's standard deviations from its mean, which `pretrain` stores in the model.
@@ -172,9 +173,12 @@ class Bins(Head, tag="head.bins"):
         bins, tasks = checks.integer("bins", bins, 2), checks.integer("tasks", tasks)
         limits.check_count("from_prior", max(bins, tasks), "bins or tasks", 10**7, "Use fewer.")
         sample = prior if callable(prior) else prior.sample
-        labels = jax.lax.map(
-            lambda key: sample(key, 1, 16).target, jax.random.split(key, tasks), batch_size=256
-        )
+        ordered = jax.eval_shape(lambda: sample(key, 1, 16)).prompt.ordered
+
+        def drawn(key: PRNGKeyArray) -> Array:
+            return along(sample(key, context, 1)).target if ordered else sample(key, 1, 16).target
+
+        labels = jax.lax.map(drawn, jax.random.split(key, tasks), batch_size=256)
         if (values := checks.known(labels)) is None:
             raise ValueError("The number of distinct edges is a shape. Call this outside jit.")
         if not np.isfinite(values).all():

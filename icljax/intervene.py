@@ -2,6 +2,7 @@
 
 Layers are numbered as in `Trace`: 0 is the embedding. The tokens are the context's n points, with
 their padding, and then the queries. So `slice(n)` picks the context, and `slice(n, None)` the rest.
+With `tokens="alternate"`, each point is two tokens.
 """
 
 import contextlib

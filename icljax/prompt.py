@@ -181,6 +181,10 @@ class Task(Pytree):
         steps = Prompt.sequence(y, x, mask=mask)
         if len(steps.x) == 0:
             raise ValueError("The sequence has no steps, so there is nothing to predict.")
+        if steps.dim and len(steps.query):
+            raise ValueError(
+                "x has one more row than y, but here the last step needs its label too."
+            )
         steps = steps.replace(query=steps.x)
         return _last_as_target(cls(steps, steps.y, truth))
 

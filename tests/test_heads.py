@@ -17,6 +17,7 @@ def test_the_bound_covers_what_a_head_changes():
     helpers.close(icl.predict(model, icl.Prompt([1], [3], [1])).diagnostics.error_bound, 3, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_head_trains_by_its_own_loss_and_keeps_its_constants():
     model, prior = helpers.standard(depth=1, head=parts.LaplaceHead()), icl.priors.Linear(2, 0.1)
     run = icl.pretrain(helpers.KEY, model, prior, 5, checkpoint_dir="run", **SMALL)

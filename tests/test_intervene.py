@@ -40,6 +40,7 @@ def test_an_edit_that_changes_nothing_changes_no_value_or_gradient(name, x64, st
     close(icl.trace(model, prompt, edit=lambda layer, stream: {}), icl.trace(model, prompt), 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fast", [True, False])
 def test_zeroing_the_iterate_leaves_the_model_of_the_remaining_depth(fast):
     for k in range(6):
@@ -87,6 +88,7 @@ def test_patching_and_running_from_a_layer(name):
     close((edited[0], edited[1, :, :2]), (before[0], before[1, :, :2]), 1e-5)
 
 
+@pytest.mark.slow
 def test_running_up_to_a_layer_and_ablating_a_block():
     for k in (1, 3):
         close(icl.predict(up_to(descent(5), k), PROMPT), icl.predict(descent(k), PROMPT), 1e-5)

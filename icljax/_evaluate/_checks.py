@@ -13,6 +13,7 @@ from icljax._evaluate.losses import Loss
 from icljax.distributions import check_classes
 from icljax.model import (
     Transformer,
+    check_length,
     check_padding,
     check_prefixes,
     function_of,
@@ -34,6 +35,7 @@ def check(
     queries: int,
     scores: Mapping[str, Loss | None],
     trainable: tuple[bool, ...] = (),
+    by_position: bool = False,
 ) -> None:
     """Refuses a model, prior or score that would silently give wrong numbers, even under jit.
 
@@ -42,15 +44,17 @@ def check(
         prior, context, queries: Decide the tasks.
         scores: The losses or metrics, by what an error should call them. None is the default.
         trainable: Which leaves of `params` are about to train.
+        by_position: Whether the model is about to be scored at every position.
     """
     functions: dict[str, Callable] = {name: f for name, f in scores.items() if callable(f)}
     if named := [score for score in scores.values() if not callable(score)]:
         models: list = []  # traced, so that a constructor checks no values
         jax.eval_shape(lambda params: models.append(build(params)), params)
-        _check_labels(models[0], prior, context, queries)
+        _check_prompts(models[0], prior, context, queries, bool(trainable))
         if callable(models[0]):
             functions["The model's prediction"] = lambda model, task: predict(model, task.prompt)
-            _check_causal(build, params, prior, context, queries, trainable)
+            if by_position or (trainable and _draws_sequences(prior, context, queries)):
+                _check_causal(build, params, prior, context, queries, trainable)
         if {*named} & {*losses.OF_POSTERIORS} and not is_built_in(prior):
             functions["The prior's posterior"] = lambda _, task: prior.posterior(task.prompt)
 
@@ -63,6 +67,11 @@ def check(
             check_padding(
                 name, functools.partial(answer, function), (params, task), task.prompt, trainable
             )
+
+
+def _draws_sequences(prior: Prior, context: tuple[int, int], queries: int) -> bool:
+    task = jax.eval_shape(lambda: draw(jax.random.key(0), prior, context, queries))
+    return isinstance(task, Task) and task.prompt.ordered
 
 
 def _check_causal(
@@ -85,14 +94,24 @@ def _check_causal(
         )
 
 
-def _check_labels(model: PyTree, prior: Prior, context: tuple[int, int], queries: int) -> None:
-    """Names a label that is not one of the head's classes. Once compiled, it would just be NaN."""
-    head = model.head if isinstance(model, Transformer) else None
-    if not isinstance(head, heads.Categorical):
+def _check_prompts(
+    model: PyTree, prior: Prior, context: tuple[int, int], queries: int, training: bool
+) -> None:
+    """Names a label that is not one of the head's classes, or a context too long to train on.
+
+    Once compiled, those would only be flagged, and training reads no flags.
+    """
+    if not isinstance(model, Transformer):
+        return
+    head, limited = model.head, training and model.embedding._longest(model.registers) is not None
+    if not isinstance(head, heads.Categorical) and not limited:
         return
     drawing = jax.make_jaxpr(lambda: draw(jax.random.key(0), prior, context, queries))()
     if checks.is_traced(drawing.consts):  # the trial would use stand-ins, whose labels mean nothing
         return
-    if isinstance(tasks := examples(prior, context, queries, _CLASS_TASKS), Task):
-        check_classes(tasks.prompt.y, head.classes, tasks.prompt.mask)
-        check_classes(tasks.target, head.classes)
+    if isinstance(tasks := examples(prior, (context[1],) * 2, queries, _CLASS_TASKS), Task):
+        if limited:
+            check_length(model, tasks.prompt)
+        if isinstance(head, heads.Categorical):
+            check_classes(tasks.prompt.y, head.classes, tasks.prompt.mask)
+            check_classes(tasks.target, head.classes)

@@ -157,7 +157,7 @@ def _checked_scores(
         job = f"Scoring tasks={tasks} with context={context[1]} and queries={queries}"
         sizes.check_program(job, program, devices, "Lower one of them.")
     asked = {f"The metric {name!r}": metric for name, metric in named.items()}
-    check(lambda model: model, model, prior, context, queries, asked or {"": None})
+    check(lambda model: model, model, prior, context, queries, asked or {"": None}, (), by_position)
     results = scores(*arguments)
     return results if traced or len(devices) == 1 else spread.to_host(results)
 

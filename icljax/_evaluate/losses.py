@@ -137,7 +137,8 @@ def score(name: str, out: Any, task: Task, prior: Prior, exact: Any = None) -> A
         if task.truth is None:
             raise ValueError("'risk' needs noise-free values, but the prior's tasks have no truth.")
         if isinstance(out, Categorical):
-            return Categorical(jnp.log(task.truth)).kl(out)
+            unused = jnp.zeros_like(out.logits[..., task.truth.shape[-1] :])
+            return Categorical(jnp.log(jnp.concatenate([task.truth, unused], axis=-1))).kl(out)
         return (out.mean - task.truth) ** 2
     exact = prior.posterior(task.prompt) if exact is None else exact
     if name == "posterior_mean":

@@ -98,6 +98,10 @@ def similarity(
         layers = Partial(read_layers, layers)
 
     def compare(task: Task) -> Array:
+        if task.prompt.ordered:
+            raise ValueError(
+                "similarity compares errors over queries, and a sequence has only one."
+            )
         errors, answers = [], _answers(task)
         for name, function in (("layers", layers), ("steps", steps)):
             rows = checks.real(f"The result of {name}", call(function, task.prompt))

@@ -21,6 +21,10 @@ def _reciprocal(hidden: Tensor) -> Tensor:
     return torch.where(vanishing, 0, 1 / torch.where(vanishing, 1, hidden))
 
 
+def _log(hidden: Tensor) -> Tensor:
+    return hidden.clamp(min=torch.finfo(hidden.dtype).tiny ** 0.5).log()
+
+
 _ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
     "relu": lambda hidden: torch.maximum(hidden, hidden.new_zeros(())),  # with slope ½ at 0
     "gelu": nn.GELU("tanh"),
@@ -28,7 +32,7 @@ _ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": nn.Sigmoid(),
     "softplus": nn.Softplus(threshold=40),
     "softmax": nn.Softmax(-1),
-    "log": torch.log,
+    "log": _log,
     "reciprocal": _reciprocal,
     "stop_gradient": Tensor.detach,
 }

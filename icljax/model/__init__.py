@@ -28,7 +28,7 @@ from icljax.model._optimise import loops as rolling
 from icljax.model._optimise.columns import transposes, with_transposes
 from icljax.model._predict import predict
 from icljax.model._prefixes import is_causal, predict_along, predict_prefixes
-from icljax.model._prepare import check_shapes
+from icljax.model._prepare import check_length, check_shapes
 from icljax.model._registers import Registers
 from icljax.model._sharded import gather
 from icljax.model._summary import summary

@@ -60,8 +60,15 @@ def at_prefixes(function: Callable, prompt: Prompt) -> Prediction:
 
 
 def takes_prefixes(function: Callable) -> bool:
-    """Whether it has a parameter `prefixes`, and so can predict every point in one call."""
-    return "prefixes" in inspect.signature(function).parameters
+    """Whether it has a parameter `prefixes`, and so can predict every point in one call.
+
+    A wrapper such as `jax.jit` shows the parameters of what it wraps, but may not pass them on.
+    """
+    inner = function
+    while isinstance(inner, functools.partial):
+        inner = inner.func
+    wraps = hasattr(inner, "__wrapped__")
+    return not wraps and "prefixes" in inspect.signature(function).parameters
 
 
 def point_by_point(predict: Callable[[Prompt], Prediction], prompt: Prompt) -> Prediction:

@@ -63,10 +63,15 @@ def predict(
     >>> print(f"{out.mean[0]:.4f} {out.variance[0]:.4f} {out.ok[0]}")
     0.7560 0.0871 True
     """
+    checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
+    if prompt.ordered and not prompt.query.shape[-2]:
+        raise ValueError(
+            "The sequence has no input for its next step. Give x one more row than y, or pass "
+            "query=. To predict the steps that it has, use predict_prefixes."
+        )
     if callable(model):
         if edit is not None:
             raise ValueError("A function has no stream to edit. Pass an icljax.Transformer.")
-        checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
         return _functions.prediction(model, prompt)
     check_arguments(model, prompt)
     paths = _optimise.chosen(fast)

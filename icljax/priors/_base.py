@@ -149,6 +149,11 @@ class Sampler(Prior):
     function: TaskSampler = static()
     exact: Callable[[Prompt], Posterior] | None = static(default=None)
 
+    @property
+    def _predicts_labels(self) -> bool:  # type: ignore[override]
+        """The function may be another prior's `sample`."""
+        return getattr(getattr(self.function, "__self__", None), "_predicts_labels", True)
+
     def posterior(self, prompt: Prompt, prefixes: bool = False) -> Posterior:
         if self.exact is None:
             return super().posterior(prompt)

@@ -109,6 +109,8 @@ class Mixture(Prior):
         if any(getattr(shape, "context_truth", 0) is None for shape in shapes):
             branches = [functools.partial(_without_context_truth, branch) for branch in branches]
             shapes = [jax.eval_shape(branch, key) for branch in branches]
+        if len({shape.prompt.ordered for shape in shapes if isinstance(shape, Task)}) > 1:
+            raise ValueError("The priors in a mixture must all draw sequences, or all draw pairs.")
         forms = [jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", s) for s in shapes]
         if len({(jax.tree.structure(form), *jax.tree.leaves(form)) for form in forms}) > 1:
             raise ValueError(
@@ -169,7 +171,8 @@ class Pool(_Finite):
     def _components(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
         if not isinstance(prior := self.prior, Parametric):
             raise ValueError(
-                "A pool has a posterior only if it is drawn from one kind of function."
+                "A pool has a posterior only if it is drawn from one prior of functions, and not "
+                "from a mixture or a prior of classes or sequences."
             )
         prior._check_outputs(prompt)
         prior._check_hypotheses(self.size, prompt, "Lower size, or use the prior's posterior.")

@@ -27,7 +27,7 @@ def stress_tests(prior: Prior, scale: Scalar = 2.0, noise: Scalar = 1.0) -> dict
     """
     checks.instance("prior", prior, Prior, "a prior from icljax.priors")
     if not all(isinstance(leaf, FunctionPrior) for leaf in prior._leaves()):
-        raise ValueError("A sampler draws its own inputs, so they cannot be changed from outside.")
+        raise ValueError("Only the inputs of a built-in prior of functions can be changed.")
     scale, noise = checks.positive("scale", scale), checks.nonnegative("noise", noise)
     kinds = ("scaled inputs", "skewed covariance", "orthants")
     noisy = map_parts(lambda p: p.replace(noise=jnp.hypot(p.noise, noise)), prior, FunctionPrior)

@@ -61,7 +61,9 @@ class Curriculum(Pytree):
         if self.dim is not None:
             nodes, structure = jax.tree.flatten(prior, lambda n: isinstance(n, _NARROWABLE))
             if not any(isinstance(node, _NARROWABLE) for node in nodes):
-                raise ValueError("A curriculum over dim needs a built-in prior, not a sampler.")
+                raise ValueError(
+                    "A curriculum over dim needs a built-in prior of pairs, not a sampler."
+                )
             prior = jax.tree.unflatten(structure, map(narrowed, nodes))
         if self.weights is not None:
             if not isinstance(prior, Mixture) or len(prior.priors) != len(self.weights):

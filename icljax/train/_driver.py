@@ -230,7 +230,8 @@ class Driver:
             f"The {what} is not finite at step {self.done + 1} (loss {loss:.4g}). "
             + (f"The last good checkpoint is {latest}. " if latest else "No checkpoint was saved. ")
             + "Likely causes: too high a learning rate, a solver whose steps are too large, NaN "
-            "from the prior, or a label outside bins that have no tails."
+            "from the prior, a label that is not one of the classes, or one outside bins that "
+            "have no tails."
         )
         error.run = self.result()
         return error

@@ -69,7 +69,8 @@ def of_slices(
     slots = jnp.arange(len(devices) * rounds * micro)
     if len(slots) > size:  # the extra slots repeat the last item, and count for nothing
         batch = jax.tree.map(lambda a: jnp.asarray(a)[jnp.minimum(slots, size - 1)], batch)
-    batch = jax.tree.map(lambda a: a.reshape(-1, micro, *a.shape[1:]), (batch, slots < size))
+    groups = len(devices) * rounds, micro
+    batch = jax.tree.map(lambda a: a.reshape(*groups, *a.shape[1:]), (batch, slots < size))
 
     def one(params: PyTree, item: PyTree, fixed: tuple) -> Array:
         value = loss(params, item, *fixed)

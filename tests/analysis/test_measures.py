@@ -86,6 +86,7 @@ def test_intervals():
         analysis.coverage(out, 0, 90)
 
 
+@pytest.mark.slow
 def test_the_terms_bound_the_total_and_each_answers_to_its_own_cause():
     prompt = helpers.prompt()
     exact = icl.Gaussian(*oracles.gp(oracles.rbf(), 0.2, *oracles.arrays(prompt)))

@@ -98,6 +98,7 @@ def test_letter_case_in_a_type_does_not_matter(case):
     assert _schema.read(Path("job.toml")) == _schema.read(ROOT / "tests/samples/config-v1.toml")
 
 
+@pytest.mark.slow
 def test_the_command_finishes_in_an_ascii_locale(monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
     assert main("train", str(ROOT / "tests/samples/run.toml"), "--out", "été") == 0

@@ -75,6 +75,7 @@ def test_the_steps_to_an_error_of_a_thousandth(n, noise, steps):
     assert np.median(errors) < 1e-3
 
 
+@pytest.mark.slow
 def test_the_depth_functions_are_enough():
     x, y, query = oracles.arrays(prompt := helpers.prompt())
     depth = gp_depth(RBF(), 0.3, 12, 1e-6, solver="cg")

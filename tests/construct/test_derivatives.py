@@ -261,6 +261,7 @@ def test_cg_on_a_factorial_design(x64):
         np.testing.assert_allclose(slope[0], [0.3515625, -0.1328125], atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("solver", "noise", "n", "depth"),
     [("cg", 0.05, 128, 300), ("newton_schulz", 0.2, 64, None), ("momentum", 0.2, 64, None)],
@@ -281,6 +282,7 @@ def test_the_slope_in_the_lengthscale_in_float32(solver, noise, n, depth):
         np.testing.assert_allclose(slope(0.8, prompt), expected[:, 0], rtol=0, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gp-cg", "cg"])
 def test_cg_that_has_not_converged_keeps_its_own_derivative(name, x64):
     def mean(y, model):

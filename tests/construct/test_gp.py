@@ -106,6 +106,7 @@ def run_on_prior_tasks(model, tasks, n):
         )
 
 
+@pytest.mark.slow
 def test_accuracy_at_512_points():
     errors = np.array([*run_on_prior_tasks(icl.construct.gp(RBF(0.8), 0.2, 2, 128, 512), 20, 512)])
     assert np.sqrt(np.mean(errors**2, axis=(0, 2))).max() < 1e-3

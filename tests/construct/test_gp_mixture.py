@@ -79,6 +79,7 @@ def test_the_evidence_has_the_exact_gradient(x64):
     close(*(slope(Matern(2.5, [0.7, 1.4], 1.2), 0.1) for slope in slopes), 1e-7)
 
 
+@pytest.mark.slow
 def test_kinds_keep_their_order_in_raw_units(x64):
     """Timestamps with a gap, prices with an outlier, and a component of no weight."""
     rng = np.random.default_rng(0)

@@ -194,6 +194,7 @@ def test_a_size_beyond_the_limits_is_refused(monkeypatch):
         build(RBF(), 0.2, 1, 20, None)
 
 
+@pytest.mark.slow
 def test_it_takes_bins_and_trains():
     prior, edges = icl.priors.GP(RBF(0.8), 0.2, 2), jnp.linspace(-4, 4, 65)
     prompt, model = prior.sample(helpers.KEY, 8, 3).prompt, build(RBF(0.8), 0.2, 2, 10, 8)

@@ -53,6 +53,7 @@ def test_solvers_for_least_squares_and_local_fits():
     assert depths[1] - depths[0] == 6
 
 
+@pytest.mark.slow
 def test_a_kernel_and_a_solver_train():
     model = icl.construct.gp(parts.Cauchy(3), 0.3, 1, 12, solver="cg")
     prior = icl.priors.GP(parts.Cauchy(0.5), 0.3, 1)

@@ -119,7 +119,7 @@ TOO_MUCH_WORK = {
         lambda kept: kept.predict(jnp.zeros((10**7, 2))), encoded(30_000)
     ),
     "prefixes": lambda: icl.predict_prefixes(chebyshev(1000, 1000), zeros(1000)),
-    "prefixes-of-a-function": lambda: icl.predict_prefixes(EXACT, zeros(5000)),
+    "prefixes-of-a-function": lambda: icl.predict_prefixes(lambda p: EXACT(p), zeros(5000)),
     "trace": lambda: icl.trace(helpers.standard(), zeros(30_000)),
     "streams": lambda: jax.jit(icl.trace)(helpers.standard(), zeros(10**6)),
     "edit": lambda: icl.predict(chebyshev(99, 10**5), zeros(10**5), edit=lambda *_: {}),

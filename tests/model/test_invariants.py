@@ -50,7 +50,22 @@ MODELS = CONSTRUCTIONS | {
     "index": lambda: parts.nested("index", shared=True),
     "one-hot": lambda: parts.nested("one_hot"),
 }
-each_model = pytest.mark.parametrize("name", MODELS)
+# One of each family is a quick test.
+QUICK = {
+    "gp-normalized",
+    "gp-wide",
+    "gp-vector",
+    "gp-causal",
+    "gd",
+    "local",
+    "causal-autoregression",
+    "softmax",
+    "causal",
+    "own",
+}
+each_model = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in MODELS]
+)
 each_construction = pytest.mark.parametrize("name", CONSTRUCTIONS)
 
 
@@ -161,6 +176,7 @@ def test_untie(name, x64):
     close(moments(icl.predict(dense, prompt)), moments(icl.predict(model, prompt)), 1e-10)
 
 
+@pytest.mark.slow
 def test_one_trace_serves_every_context_length():
     model, prompt = CONSTRUCTIONS["gd"](), helpers.prompt()
     run = jax.jit(chex.assert_max_traces(lambda prompt: icl.predict(model, prompt).mean, n=1))
@@ -179,6 +195,7 @@ class TestVariants(chex.TestCase):
         chex.assert_trees_all_close(slope, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_predict_runs_inside_a_users_shard_map():
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), ("tasks",))
     prompts = jax.tree.map(lambda *a: jnp.stack(a), *(helpers.prompt(seed=s) for s in range(4)))

@@ -101,6 +101,7 @@ def test_further_training_widens_the_range_and_keeps_the_units():
     assert second.embedding.y_scale == first.embedding.y_scale
 
 
+@pytest.mark.slow
 def test_the_range_of_batches_holds_the_later_ones_too():
     tasks, narrow = fresh_tasks(UNIT_GP, 16), icl.priors.GP(icl.kernels.RBF(0.8, 0.1), 0.02, 2)
     batches = [jax.tree.map(lambda a, i=i: a[i : i + 64], tasks) for i in range(0, 1024, 64)]

@@ -44,6 +44,7 @@ def test_a_noise_for_each_point(name, n, dtype):
     helpers.close(gp_log_marginal_likelihood(*arguments), evidence, tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["weights", "both"])
 def test_derivatives_in_the_noises(name, x64):
     prompt = helpers.padded(helpers.prompt(5))

@@ -95,6 +95,7 @@ def test_a_large_table_keeps_its_short_lengthscale():
     assert shortfall(GPRegressor().fit(x, y), x, y, [[-6.5], [0]]) < 1
 
 
+@pytest.mark.slow
 def test_patches_stand_in_for_a_table_too_large_to_factorise(monkeypatch):
     monkeypatch.setattr(_gp_search, "_EXACT", 512)
     monkeypatch.setattr(_gp_search, "SCANNED", 128)

@@ -82,6 +82,7 @@ def test_a_bad_batch_is_named_and_the_run_resumes_after_the_batches_it_took():
     close(resumed.losses, train(data, 8).losses, 1e-6)
 
 
+@pytest.mark.slow
 def test_a_fresh_model_takes_its_scales_from_the_data_and_resumes_after_a_shuffle():
     def run(seed, steps):
         source = icl.train.Stream(batches([32] * 2, seed, unit=1e5))

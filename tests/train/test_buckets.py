@@ -71,6 +71,7 @@ def names(folder):
     return sorted(path.name for path in folder.glob("*step_*"))
 
 
+@pytest.mark.slow
 def test_a_run_saves_logs_and_resumes_past_a_half_written_checkpoint(cloud):
     where = {"checkpoint_dir": "gs://lab/run", "log": "gs://lab/log", "log_every": 5}
     train(20, **where)

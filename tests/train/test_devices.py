@@ -112,6 +112,7 @@ def test_two_processes_then_other_layouts(expected, tmp_path):
     helpers.close(resumed.model, icl.pretrain(steps=30, **given).model, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Explicit", pytest.param("Auto", marks=pytest.mark.slow)])
 def test_training_inside_the_users_own_mesh(kind):
     def train(step_size, **options):

@@ -1,5 +1,7 @@
 """Training and scoring at every position."""
 
+import functools
+
 import helpers
 import jax
 import jax.numpy as jnp
@@ -122,6 +124,7 @@ def test_a_table_has_a_row_for_each_position():
         icl.evaluate(KEY, prior.posterior, prior, context=(2, 8), by_position=True)
 
 
+@pytest.mark.slow
 def test_a_language_model_learns_a_walk_in_raw_units():
     model = icl.init(KEY, 0, width=16, depth=1, heads=2)
     run = icl.pretrain(KEY, model, walk, steps=200, batch_size=8, context=(4, 12), loss="risk")
@@ -159,3 +162,73 @@ def test_a_network_that_reads_the_label_it_predicts_is_refused(prior):
 
     with pytest.raises(ValueError, match="shift the labels by one step"):
         icl.pretrain(KEY, jax.tree_util.Partial(cheat, 0.0), prior, context=12)
+
+
+@pytest.mark.slow
+def test_stored_sequences_with_no_inputs_train():
+    batch = jax.vmap(icl.Task.sequence)(np.tile([0, 1, 2, 0, 1, 2], (3, 1)))
+    run = icl.pretrain(KEY, icl.init(KEY, 0, 8, 1, 2, symbols=3), [batch], steps=100)
+    assert run.losses[-1] < run.losses[0] / 2
+
+
+def test_training_past_the_longest_context_is_refused_with_a_range_too():
+    model = icl.init(KEY, 0, 8, 1, 2, symbols=2, positions="learned", max_context=4)
+    with pytest.raises(ValueError, match="8 points, and the model has room for 4"):
+        icl.pretrain(KEY, model, coin, context=(2, 8))
+
+
+def test_symbols_that_the_prior_never_draws_have_no_true_probability():
+    def thirds(prompt):
+        return icl.Categorical(jnp.zeros((1, 3)))
+
+    def halves(prompt):
+        return icl.Categorical(jnp.zeros((1, 2)))
+
+    more, fewer = (
+        icl.evaluate(KEY, f, coin, 8, 2, metrics="risk")["risk"] for f in (thirds, halves)
+    )
+    close((more - fewer).values, np.log(1.5), 1e-5)
+
+
+def test_a_jitted_posterior_is_called_with_the_prompt_alone():
+    prior = icl.priors.Linear(1, 0.3)
+    prompt = prior.sample(KEY, 3).prompt
+    for wrapped in (jax.jit(prior.posterior), functools.partial(jax.jit(prior.posterior))):
+        assert not icl.model.takes_prefixes(icl.model.as_pytree(wrapped))
+    found = icl.predict_prefixes(wrapped, prompt).mean
+    close(found, prior.posterior(prompt, prefixes=True).mean, 1e-5)
+
+
+def test_bins_cover_every_step_of_a_sequence():
+    bins = icl.heads.Bins.from_prior(KEY, walk, 16, tasks=256)
+    labels = jax.vmap(lambda key: walk(key, 64, 1).prompt.y)(jax.random.split(KEY, 256))
+    assert 0.02 < np.mean((labels < bins.edges[0]) | (labels > bins.edges[-1])) < 0.11  # 1/16
+
+
+def test_what_makes_no_sense_for_a_sequence_is_named():
+    def zero(prompt):
+        return jnp.zeros((1, 1))
+
+    with pytest.raises(ValueError, match="a sequence has only one"):
+        icl.analysis.similarity(KEY, zero, zero, walk)
+    with pytest.raises(ValueError, match="all draw sequences, or all draw pairs"):
+        icl.priors.Mixture([counting, icl.priors.Linear(1)]).sample(KEY, 3)
+    with pytest.raises(ValueError, match="no input for its next step"):
+        icl.predict(zero, icl.Prompt.sequence([1, 2], [3, 4]))
+    with pytest.raises(ValueError, match="needs its label too"):
+        icl.Task.sequence([1, 2], [3, 4, 5])
+    with pytest.raises(ValueError, match="this prior's are rewards"):
+        icl.evaluate(KEY, zero, icl.priors.RewardProcess().sample, metrics="squared_error")
+
+
+def test_a_log_layer_stays_finite_when_training_makes_its_unit_negative():
+    r = icl.Registers(y=1, one=1, fit=1)
+    log = icl.model.Block(feed_forward=icl.model.FeedForward(jnp.ones(1) * r.one, r.fit, "log"))
+    model = icl.Transformer(r, icl.model.Embedding(0), [log], r.fit, shared=True)
+
+    def mean(w):
+        return icl.predict(jax.tree.map(lambda a: w * a, model), icl.Prompt.sequence([1])).mean[0]
+
+    values, slopes = jax.vmap(jax.value_and_grad(mean))(jnp.array([2.0, 0.0, -1.0]))
+    close((values[0], slopes), (np.log(2), np.array([0.5, 0, 0])), 1e-6)
+    assert np.isfinite(values).all()

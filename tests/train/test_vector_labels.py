@@ -35,6 +35,7 @@ def errors(model):
     return np.sqrt(np.mean((out.mean - tasks.truth) ** 2, axis=(0, 1))) / SCALE[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "head",
     [

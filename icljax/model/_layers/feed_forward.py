@@ -31,6 +31,11 @@ def _reciprocal(hidden: Array) -> Array:
     return jnp.where(vanishing, 0, 1 / jnp.where(vanishing, 1, hidden))
 
 
+def _log(hidden: Array) -> Array:
+    """Constant near 0 and below, so that it and its derivative are always finite."""
+    return jnp.log(jnp.maximum(hidden, float(jnp.finfo(hidden.dtype).tiny) ** 0.5))
+
+
 ELEMENTWISE: dict[str, Callable[[Array], Array]] = {
     # Unlike jax.nn.relu, maximum has slope ½ at 0, so relu(a) − relu(−a) keeps slope 1.
     "relu": lambda hidden: jnp.maximum(hidden, 0),
@@ -38,7 +43,7 @@ ELEMENTWISE: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "sigmoid": jax.nn.sigmoid,
     "softplus": jax.nn.softplus,
-    "log": jnp.log,
+    "log": _log,
     "reciprocal": _reciprocal,
     "stop_gradient": jax.lax.stop_gradient,
 }
@@ -74,10 +79,11 @@ class FeedForward(Layer, tag="feed_forward"):
     Attributes:
         hidden: One column per hidden unit.
         output: Where each unit writes.
-        activation: "relu", "gelu", "silu", "sigmoid", "softplus", "log"; "softmax", over the units;
-            "reciprocal", which is 0 where the unit's square underflows; "stop_gradient", the
-            identity with no derivative; or your own function of one token's vector of units, which
-            must be finite on every row, the queries' too.
+        activation: "relu", "gelu", "silu", "sigmoid", "softplus"; "softmax", over the units; "log",
+            which is constant below the least number whose square is not 0; "reciprocal", which is 0
+            where the unit's square underflows; "stop_gradient", the identity with no derivative; or
+            your own function of one token's vector of units, which must be finite on every row, the
+            queries' too.
         gate: If given, multiplies each unit after its activation.
         bias: One number per unit.
     """
