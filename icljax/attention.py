@@ -1,11 +1,12 @@
 """Attention as plain functions of queries, keys and values.
 
-Each computes one head,
+Each computes one head. Use `jax.vmap` for heads and batches. `linear`, `kernel`, `normalized` and
+`softmax` give
 
     outⱼ = (Σᵢ κᵢⱼ·vᵢ + sⱼ) / Dⱼ,
 
-over the keys i that query j may see, and differs only in the score κ and the denominator D.
-Use `jax.vmap` for heads and batches. They share these arguments:
+over the keys i that query j may see, and differ only in the score κ and the denominator D. They
+share these arguments:
 
     q, k, v: Arrays of shapes (m, d), (n, d) and (n, w). The result has shape (m, w).
     mask: False for hidden keys, of shape (n,) or (m, n). A key that no query sees may hold NaN.
@@ -18,22 +19,36 @@ A score matrix too large to hold is formed in blocks of rows, in the backward pa
 >>> x, y = jnp.array([[0.0], [1.0]]), jnp.array([[1.0], [3.0]])
 >>> print(icl.attention.normalized(jnp.array([[0.5]]), x, y))  # Nadaraya–Watson
 [[2.]]
+
+`delta` and `ridge` are recurrent, as is `linear` with a decay. Each token in turn changes a state
+of fixed size, and then its query reads that state. So they are causal, and their time is linear in
+n. They share these arguments:
+
+    q, k, v: Arrays of shapes (n, d), (n, d) and (n, w). The result has shape (n, w).
+    rate: How strongly each token writes. It is one number, or one for each token.
+    decay: The share of the state that each token keeps, from 0 to 1, given in the same way.
+    mask: False on padding, of shape (n,). Such a token leaves the state as it is, and gets 0.
+    state: The state before the first token, which by default is zeros.
+    return_state: Return the pair of the result and the last state, to continue from.
+    fast: False runs the definition, a token at a time. By default, chunks of tokens go through
+        matrix products together, which gives the same values and derivatives sooner.
 """
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from icljax._core import checks, limits
-from icljax._core.numerics import common_float
+from icljax._core import checks, limits, recurrences
+from icljax._core.numerics import cast, common_float, where_rows
 from icljax._core.scores import MAX_SCORES, Rule, attend
-from icljax._core.types import Numbers, Scalar
+from icljax._core.types import Numbers, PyTree, Scalar
 from icljax.kernels import RBF, Kernel
 
-__all__ = ["kernel", "linear", "normalized", "softmax"]
+__all__ = ["delta", "kernel", "linear", "normalized", "ridge", "softmax"]
 
 
 def linear(
@@ -45,12 +60,92 @@ def linear(
     causal: bool = False,
     self_value: Numbers | None = None,
     mean: bool = False,
-) -> Float[Array, "m w"]:
+    rate: Numbers | None = None,
+    decay: Numbers | None = None,
+    state: Numbers | None = None,
+    return_state: bool = False,
+    fast: bool = True,
+) -> Any:  # noqa: ANN401
     """κᵢⱼ = qⱼ·kᵢ and D = 1, or with `mean` the count of visible keys (at least 1).
 
-    The cost is O(m + n) unless the mask has a row per query.
+    The cost is O(m + n) unless the mask has a row per query. With `causal=True`, it also takes the
+    arguments of the recurrent functions. Its state S has shape (d, w), and each token does
+
+        S ← decay·S + rate·k·vᵀ,    out = Sᵀq
+
+    >>> ones = jnp.ones((3, 1))
+    >>> print(icl.attention.linear(ones, ones, ones, causal=True, decay=0.5)[:, 0])
+    [1.   1.5  1.75]
     """
-    return _apply(Rule("linear", mean=mean), q, k, v, mask, causal, self_value)
+    if all(given is None for given in (rate, decay, state)) and not return_state:
+        return _apply(Rule("linear", mean=mean), q, k, v, mask, causal, self_value)
+    if not causal or mean or self_value is not None:
+        raise ValueError(
+            "With a rate, a decay or a state, linear attention is a recurrence. Pass causal=True, "
+            "and neither mean nor self_value."
+        )
+    gates = (1.0 if given is None else given for given in (rate, decay))
+    return _recur(recurrences.Linear(), q, k, v, *gates, mask, state, return_state, fast)
+
+
+def delta(
+    q: Float[Array, "n d"],
+    k: Float[Array, "n d"],
+    v: Float[Array, "n w"],
+    *,
+    rate: Numbers = 1.0,
+    decay: Numbers = 1.0,
+    mask: Numbers | None = None,
+    state: Numbers | None = None,
+    return_state: bool = False,
+    fast: bool = True,
+) -> Any:  # noqa: ANN401
+    """The gated delta rule: each token takes a step of gradient descent on ½·|v − Sᵀk|².
+
+        S ← decay·S,    S ← S + rate·k·(v − Sᵀk)ᵀ,    out = Sᵀq
+
+    The state S has shape (d, w). It stays bounded if rate·|k|² is at most 2, so keys are usually
+    given unit length first. This is from Yang, Kautz and Hatamizadeh, "Gated Delta Networks" (arXiv
+    2412.06464).
+
+    >>> k, v = jnp.array([[1, 0], [0.6, 0.8], [0, 1]]), jnp.array([[1], [2], [-1]])
+    >>> out = icl.attention.delta(jnp.ones((3, 2)), k, v, rate=[1, 0.5, 0.5], decay=[1, 0.9, 0.8])
+    >>> print(*(f"{each:.3f}" for each in out[:, 0]))
+    1.000 1.922 0.804
+    """
+    return _recur(recurrences.Delta(), q, k, v, rate, decay, mask, state, return_state, fast)
+
+
+def ridge(
+    q: Float[Array, "n d"],
+    k: Float[Array, "n d"],
+    v: Float[Array, "n w"],
+    penalty: Numbers = 1.0,
+    *,
+    rate: Numbers = 1.0,
+    decay: Numbers = 1.0,
+    mask: Numbers | None = None,
+    state: tuple[Numbers, Numbers] | None = None,
+    return_state: bool = False,
+    fast: bool = True,
+) -> Any:  # noqa: ANN401
+    """Each query gets the prediction of a ridge regression of v on k, over the tokens so far.
+
+        H ← decay·H + rate·k·kᵀ,    G ← decay·G + rate·k·vᵀ,    out = Gᵀ(H + penalty·I)⁻¹q
+
+    The state is the pair (H, G), of shapes (d, d) and (d, w). The penalty is a positive number, one
+    for each column of k, or a positive definite matrix. This is the layer of von Oswald et al.,
+    "MesaNet" (arXiv 2506.05233), with each system solved to rounding.
+
+    Collinear keys with a small penalty lose digits. A row is NaN where rounding could decide more
+    than about 1% of its solution. The other rows, and the state, are not affected.
+
+    >>> k, v = jnp.array([[1, 0], [0.6, 0.8], [0, 1]]), jnp.array([[1], [2], [-1]])
+    >>> print(*(f"{each:.3f}" for each in icl.attention.ridge(jnp.ones((3, 2)), k, v, 0.1)[:, 0]))
+    0.909 2.518 1.455
+    """
+    rule = recurrences.Ridge(recurrences.checked_penalty(penalty))
+    return _recur(rule, q, k, v, rate, decay, mask, state, return_state, fast)
 
 
 def kernel(
@@ -112,6 +207,51 @@ def check_normalizable(kernel: object) -> None:
         )
 
 
+def _checked(q: Numbers, k: Numbers, v: Numbers, causal: bool) -> tuple[Array, Array, Array]:
+    q, k, v = checks.real("q", q), checks.real("k", k), checks.real("v", v)
+    if (q.ndim, k.ndim, v.ndim) != (2, 2, 2) or q.shape[1] != k.shape[1] or len(k) != len(v):
+        raise ValueError(
+            f"q, k and v must have shapes (m, d), (n, d) and (n, w); got {q.shape}, {k.shape} "
+            f"and {v.shape}. Use jax.vmap for heads and batches."
+        )
+    if causal and len(q) != len(k):
+        raise ValueError(f"Causal attention needs one query per key; got {len(q)} and {len(k)}.")
+    alike = q.dtype == k.dtype == v.dtype and jnp.issubdtype(q.dtype, jnp.floating)
+    dtype = q.dtype if alike else common_float(q, k, v)
+    return q.astype(dtype), k.astype(dtype), v.astype(dtype)
+
+
+def _recur(
+    rule: recurrences.Recurrence,
+    q: Numbers,
+    k: Numbers,
+    v: Numbers,
+    rate: Numbers,
+    decay: Numbers,
+    mask: Numbers | None,
+    state: PyTree,
+    return_state: bool,
+    fast: bool,
+) -> PyTree:
+    q, k, v = _checked(q, k, v, causal=True)
+    (n, d), given, dtype = k.shape, q.dtype, common_float(q)
+    if mask is not None and (mask := checks.boolean("mask", mask)).shape != (n,):
+        raise ValueError(f"mask must have shape ({n},); got {mask.shape}.")
+    gates = []
+    for name, gate, check in (("rate", rate, checks.nonnegative), ("decay", decay, checks.share)):
+        if (shape := checks.real(name, gate).shape) not in ((), (n,)):
+            raise ValueError(f"{name} must be a number, or have shape ({n},); got {shape}.")
+        gate = jnp.where(mask, checks.real(name, gate), 0) if shape and mask is not None else gate
+        gates.append(jnp.broadcast_to(check(name, gate, 1), n))
+    rule, q, rows = cast((rule, q, recurrences.Rows(k, v, *gates)), dtype)
+    state = rule.checked(state, d, v.shape[1], q)
+    if mask is not None:
+        q, rows = where_rows(mask, q, 0), recurrences.ignoring(~mask, rows)
+    job = f"A recurrence over {n:,} tokens of {d:,} columns", "Use fewer of either."
+    state, out = limits.call_often(lambda: job, recurrences.along, (rule, state, q, rows), fast)
+    return (out.astype(given), state) if return_state else out.astype(given)
+
+
 def _apply(
     rule: Rule,
     q: Numbers,
@@ -122,18 +262,8 @@ def _apply(
     self_value: Numbers | None,
     self_weight: Scalar | None = None,
 ) -> Array:
-    q, k, v = checks.real("q", q), checks.real("k", k), checks.real("v", v)
-    if (q.ndim, k.ndim, v.ndim) != (2, 2, 2) or q.shape[1] != k.shape[1] or len(k) != len(v):
-        raise ValueError(
-            f"q, k and v must have shapes (m, d), (n, d) and (n, w); got {q.shape}, {k.shape} "
-            f"and {v.shape}. Use jax.vmap for heads and batches."
-        )
-    m, n = len(q), len(k)
-    if causal and m != n:
-        raise ValueError(f"Causal attention needs one query per key; got {m} and {n}.")
-    alike = q.dtype == k.dtype == v.dtype and jnp.issubdtype(q.dtype, jnp.floating)
-    dtype = q.dtype if alike else common_float(q, k, v)
-    q, k, v = q.astype(dtype), k.astype(dtype), v.astype(dtype)
+    q, k, v = _checked(q, k, v, causal)
+    m, n, dtype = len(q), len(k), q.dtype
     own = None
     if self_value is not None:
         own = (checks.real("self_value", self_value).astype(dtype),)

@@ -74,6 +74,10 @@ def nonnegative(name: str, value: object, ndim: int = 0) -> Array:
     return _numbers(name, value, ndim, "finite and at least 0", lambda v: v >= 0)
 
 
+def share(name: str, value: object, ndim: int = 0) -> Array:
+    return _numbers(name, value, ndim, "from 0 to 1", lambda v: (v >= 0) & (v <= 1))
+
+
 def weights(value: object, count: int) -> Array:
     value = [1.0] * count if value is None else value
     array, concrete = nonnegative("weights", value, ndim=1), known(value)

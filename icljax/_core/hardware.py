@@ -4,9 +4,10 @@
 function again for each new value.
 """
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 from icljax._core.checks import is_traced
 from icljax._core.types import PyTree
 
-T = TypeVar("T")
+P, T = ParamSpec("P"), TypeVar("T")
 
 
 class Setting(NamedTuple):
@@ -27,6 +28,7 @@ class Setting(NamedTuple):
         precision: The precision of matrix products.
         kernel: The fused attention that may be used: "cudnn", "splash" or None.
         columns: Whether the trainer has asked for the layout with one token to a column.
+        chunks: Whether recurrent layers take many tokens at a time.
     """
 
     devices: tuple[jax.Device, ...] = ()
@@ -35,6 +37,7 @@ class Setting(NamedTuple):
     precision: str = "highest"
     kernel: str | None = None
     columns: bool = False
+    chunks: bool = True
 
 
 _SETTING = jax.make_user_context(Setting())
@@ -46,6 +49,17 @@ def setting() -> Setting:
 
 def using(**changes: object) -> AbstractContextManager:
     return _SETTING(setting()._replace(**changes))  # type: ignore[arg-type]
+
+
+def exact(function: Callable[P, T]) -> Callable[P, T]:
+    """Makes a function multiply at full precision, whatever the model around it asks for."""
+
+    @functools.wraps(function)
+    def run(*arguments: P.args, **keywords: P.kwargs) -> T:
+        with using(precision="highest"):
+            return function(*arguments, **keywords)
+
+    return run
 
 
 def device() -> jax.Device:

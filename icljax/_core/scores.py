@@ -94,11 +94,16 @@ def attend(
     mask: Array | None = None,
     causal: bool = False,
     heads: int = 1,
+    offset: Array | int | None = None,
 ) -> Columns:
-    """One of `heads` heads. `mask` has shape (n,) or (m, n), and what it hides is finite."""
+    """One of `heads` heads. `mask` has shape (n,) or (m, n), and what it hides is finite.
+
+    With an `offset`, causal query j sees the keys up to j + offset, and m need not equal n.
+    """
     m, n = len(q), len(k)
     linear = rule.kind == "linear" and (mask is None or mask.ndim == 1)
-    if linear and not _is_wide(m, n, k.shape[1], sum(v.shape[1] for v in values), causal):
+    widths = k.shape[1], sum(v.shape[1] for v in values)
+    if linear and offset is None and not _is_wide(m, n, *widths, causal):
         return _linear(q, k, values, own, mask, causal, rule.mean)
     shared_mask = mask[None] if mask is not None and mask.ndim == 1 else None
 
@@ -116,7 +121,8 @@ def attend(
         unit, inverse = (a if a is None else a.astype(q.dtype) for a in (scores.unit, inverse))
         return combine(products, own, unit, inverse)
 
-    per_row = (q, own, mask if shared_mask is None else None, jnp.arange(m))
+    last_seen = jnp.arange(m) if offset is None else jnp.arange(m) + offset
+    per_row = (q, own, mask if shared_mask is None else None, last_seen)
     copies = heads * hardware.setting().tasks
 
     def within(total: int, block: int) -> Columns:

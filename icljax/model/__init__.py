@@ -10,13 +10,18 @@ from icljax.model._init import init
 from icljax.model._layers import (
     Attention,
     Block,
+    DeltaAttention,
     FeedForward,
+    Gate,
+    GatedLinearAttention,
     ImplicitLoop,
     Layer,
     Loop,
     Norm,
     Part,
+    Recurrent,
     RelativeAttention,
+    RidgeAttention,
     RotaryAttention,
     RunParts,
     Sides,
@@ -26,13 +31,14 @@ from icljax.model._maps import Map, PerLayer, State, Tied, concat, width
 from icljax.model._networks import Network, as_network, function_of, is_plain, module_of
 from icljax.model._optimise import loops as rolling
 from icljax.model._optimise.columns import transposes, with_transposes
+from icljax.model._past import is_causal
 from icljax.model._predict import predict
-from icljax.model._prefixes import is_causal, predict_along, predict_prefixes
+from icljax.model._prefixes import predict_along, predict_prefixes
 from icljax.model._prepare import check_length, check_shapes
 from icljax.model._registers import Registers
 from icljax.model._sharded import gather
 from icljax.model._summary import summary
-from icljax.model._target import Target
+from icljax.model._target import Target, between_numbers
 from icljax.model._tokens import Tokens
 from icljax.model._trace import Trace, query_streams, read_layers, trace
 from icljax.model._transformer import PRECISIONS, Transformer, bind, distinct_blocks, layers
@@ -44,16 +50,21 @@ from icljax.model._view import View
 __all__ = [
     "Attention",
     "Block",
+    "DeltaAttention",
     "Embedding",
     "Encoded",
     "FeedForward",
+    "Gate",
+    "GatedLinearAttention",
     "Layer",
     "Loop",
     "Map",
     "Norm",
     "PerLayer",
+    "Recurrent",
     "Registers",
     "RelativeAttention",
+    "RidgeAttention",
     "RotaryAttention",
     "Skip",
     "Target",

@@ -1,5 +1,6 @@
 """How a model's blocks compute: their precision, fused attention, and the limits on size."""
 
+import functools
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
@@ -16,11 +17,12 @@ T = TypeVar("T")
 
 def scope(model: Transformer, fast: Fast) -> AbstractContextManager:
     """The setting in which to run the blocks. The embedding and the head stay at full precision."""
+    using = functools.partial(hardware.using, chunks="chunks" in fast)
     if model._is_construction:
-        return hardware.using(precision="highest", kernel=None)
+        return using(precision="highest", kernel=None)
     chosen = model.precision or jax.default_matmul_precision.value or "highest"
     kernel = hardware.kernel() if "fused" in fast and model.fused else None
-    return hardware.using(precision="default" if model.bfloat16 else chosen, kernel=kernel)
+    return using(precision="default" if model.bfloat16 else chosen, kernel=kernel)
 
 
 def check(model: Transformer) -> None:

@@ -13,9 +13,10 @@ from icljax._core.types import Scalar
 from icljax.distributions import Categorical, Diagnostics, Prediction, blanked, gathered, joined
 from icljax.model._maps import State, touched
 from icljax.model._optimise.registers import SeparateRegisters
-from icljax.model._target import Target, ran_away
+from icljax.model._tally import Tally, Totals
+from icljax.model._target import Target, ran_away, reach
 from icljax.model._transformer import Transformer
-from icljax.prompt import Prompt, label_shape
+from icljax.prompt import Prompt, keep, label_shape
 
 _MOST_PAIRS = 2**25  # of a query and a point, among the queries that are diagnosed together
 
@@ -66,30 +67,34 @@ def checked_prediction(
     finite: Array,
     found: Diagnostics,
     rerun: Callable[[Transformer, Prompt], State],
+    earlier: Totals | None = None,
 ) -> Prediction:
-    """The head's prediction, with what the embedding and the target say of it."""
-    far = model.embedding._out_of_range(model.registers, model.head, prompt)
-    shape = finite.shape + label_shape(prompt)
-    found = gathered(found, Diagnostics(out_of_range=far), shape=shape)
-    out = apply_head(model, readouts, finite, found)
+    """The head's prediction, with what the embedding and the target say of it.
+
+    `earlier` is the whole context's tally, if the prompt may have lost some of its points.
+    """
+    tally = Tally(keep(prompt) & (earlier is None), earlier=earlier)
+    (far, most), shape = limits_of(model, prompt, tally), finite.shape + label_shape(prompt)
+    out = apply_head(model, readouts, finite, gathered(found, far, shape=shape))
     model, prompt, judged = jax.lax.stop_gradient((model, prompt, out))
-    target = model.target or Target()
 
     def run(labels: Array) -> State:
         return rerun(model, prompt.replace(y=labels, query=prompt.x[:1]))
 
-    more = target.compare(prompt, judged), Diagnostics(diverged=target.unstable(prompt, run))
-    found = gathered(out.diagnostics, *more, runaway_flags(model, prompt, judged), shape=shape)
-    out._set(diagnostics=found)
+    if (target := model.target) is None:
+        more = Diagnostics(empty=tally.count[0] == 0), ran_away(judged, most)
+    else:
+        more = target.compare(prompt, judged), Diagnostics(diverged=target.unstable(prompt, run))
+    out._set(diagnostics=gathered(out.diagnostics, *more, shape=shape))
     return out
 
 
-def runaway_flags(
-    model: Transformer, prompt: Prompt, out: Prediction, prefixes: bool = False
-) -> Diagnostics:
-    """Flags a runaway mean, in a model that has no target to judge it."""
+def limits_of(model: Transformer, prompt: Prompt, tally: Tally) -> tuple[Diagnostics, Array]:
+    """Flags the queries that are out of range, and gives the `reach` of each."""
+    model, prompt = jax.lax.stop_gradient((model, prompt))
+    far = model.embedding._out_of_range(model.registers, model.head, prompt, tally)
     units = None if model.embedding.y_scale is None else model.embedding._label_units()
-    return ran_away(prompt, out, units, prefixes) if model.target is None else Diagnostics()
+    return Diagnostics(out_of_range=far), reach(prompt, units, tally)
 
 
 def head_of(model: Transformer, readouts: Array) -> Prediction:

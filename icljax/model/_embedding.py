@@ -17,6 +17,7 @@ from icljax.heads import Categorical, Head
 from icljax.model import _ranges
 from icljax.model._maps import Map, State, Weight, width
 from icljax.model._registers import Registers
+from icljax.model._tally import Tally
 from icljax.prompt import Prompt, keep
 
 T = TypeVar("T")
@@ -134,46 +135,37 @@ class Embedding(Pytree, tag="embedding"):
         return x if self.x_scale is None else x / jnp.broadcast_to(self.x_scale, (1, self.dim))
 
     def _out_of_range(
-        self, registers: Registers, head: Head, prompt: Prompt, prefixes: bool = False
+        self, registers: Registers, head: Head, prompt: Prompt, tally: Tally
     ) -> Array | None:
-        """For each query. With `prefixes`, query i has only the points before i as context."""
-
-        def count(flags: Array) -> Array:
-            flags = (flags & keep(prompt)).astype(int)
-            return jnp.cumsum(flags) - flags if prefixes else flags.sum()
-
-        found = [self._far(prompt, prefixes, isinstance(head, Categorical))]
+        """For each query."""
+        found = [self._far(prompt, tally, isinstance(head, Categorical))]
         if (longest := self._longest(registers)) is not None:
-            found.append(count(keep(prompt)) > longest)
+            found.append(tally.count > longest)
         if isinstance(head, Categorical):
             known = is_class(prompt.y, head.classes).reshape(len(prompt.x), -1).all(axis=1)
-            found.append(count(~known) > 0)
+            found.append(tally.sum("unknown classes", ~known) > 0)
         flags = [jnp.broadcast_to(flag, len(prompt.query)) for flag in found if flag is not None]
         return jnp.stack(flags).any(axis=0) if flags else None
 
-    def _far(self, prompt: Prompt, prefixes: bool, classes: bool) -> Array | None:
+    def _far(self, prompt: Prompt, tally: Tally, classes: bool) -> Array | None:
         if all(a is None for a in (self.calibrated, self.x_limit, self.y_limit, self.ranges)):
             return None
-        x, y, query, kept = points = self._points(prompt, classes)
+        x, y, query, _ = points = self._points(prompt, classes)
 
-        def total(values: Array) -> Array:
-            values = jnp.where(kept[:, None], values.astype(prompt.dtype), 0)
-            if prefixes:
-                return jnp.cumsum(jnp.vstack([jnp.zeros_like(values[:1]), values[:-1]]), axis=0)
-            return values.sum(axis=0, keepdims=True)
+        def past(name: str, context: Array, query: Array, limit: float) -> Array:
+            largest = tally.largest(f"largest scaled {name}", context)
+            return ((largest > limit) | (jnp.abs(query) > limit)).any(axis=1)
 
-        def past(context: Array, query: Array, limit: float) -> Array:
-            return ((total(jnp.abs(context) > limit) > 0) | (jnp.abs(query) > limit)).any(axis=1)
-
-        def unusual(context: Array, query: Array, far: float) -> Array:
-            wide = total(context**2) > (total(jnp.ones_like(context)) + 3) * (far / 2) ** 2
+        def unusual(name: str, context: Array, query: Array, far: float) -> Array:
+            most = (tally.count[:, None] + 3).astype(prompt.dtype) * (far / 2) ** 2
+            wide = tally.sum(f"squared {name}", context**2) > most
             return self._has_scales(classes) & (wide | (jnp.abs(query) > far)).any(axis=1)
 
-        inputs, labels = (x, query), (y, jnp.zeros_like(query, shape=(len(query), 1)))
+        inputs, labels = ("x", x, query), ("y", y, jnp.zeros_like(query, shape=(len(query), 1)))
         if self.ranges is None:
             far_x, far_y = unusual(*inputs, _FAR_X), unusual(*labels, _FAR_Y)
         else:
-            far_x, far_y = _ranges.outside(self.ranges, points, prefixes)
+            far_x, far_y = _ranges.outside(self.ranges, points, tally)
         far_x = far_x if self.x_limit is None else past(*inputs, self.x_limit)
         return far_x | (far_y if self.y_limit is None else past(*labels, self.y_limit))
 
@@ -208,40 +200,48 @@ class Embedding(Pytree, tag="embedding"):
         return {"x", "y", "one", "is_query", "square", *(["position"] if self.position else [])}
 
     def _tokens(
-        self, registers: Registers, head: Head, prompt: Prompt, prefixes: bool = False
+        self,
+        registers: Registers,
+        head: Head,
+        prompt: Prompt,
+        prefixes: bool = False,
+        earlier: tuple[Array, Array] | None = None,
     ) -> tuple[State, State]:
         """The context's tokens and the queries', for a prompt whose padding comes last.
 
-        With `prefixes`, query i is at point i's position.
+        With `prefixes`, query i is at point i's position. If other points came before these,
+        `earlier` is their number and the last one's label.
         """
         origin, (n, m) = self._origin(prompt), (len(prompt.x), len(prompt.query))
         x, query = (self._scaled(points, origin) for points in (prompt.x, prompt.query))
-        y, predicts = self._labels(head, prompt), jnp.full(n, self.tokens != "pairs")
+        y, predicts = self._labels(head, prompt.y), jnp.full(n, self.tokens != "pairs")
         after = jnp.arange(n) if prefixes else jnp.full(m, prompt.size)
-        query_y = jnp.zeros_like(y, shape=(m, y.shape[1]))
+        query_y, start = jnp.zeros_like(y, shape=(m, y.shape[1])), 0
+        before: Array = jnp.zeros_like(y[:1])
+        if earlier is not None:
+            start = self._tokens_per_point * earlier[0]
+            before = jnp.where(earlier[0] > 0, self._labels(head, earlier[1][None]), 0)
         if self.tokens == "shifted":
-            y = jnp.vstack([jnp.zeros_like(y[:1]), y])
+            y = jnp.vstack([before, y])
             y, query_y = y[:n], y[after]
         elif self.tokens == "alternate":
             x, y = _in_turn(x, jnp.zeros_like(x)), _in_turn(jnp.zeros_like(y), y)
             predicts, after = _in_turn(predicts, ~predicts), 2 * after
         return (
-            self._embed(registers, x, y, predicts, jnp.arange(len(x)), False),
-            self._embed(registers, query, query_y, jnp.ones(m, bool), after, True),
+            self._embed(registers, x, y, predicts, start + jnp.arange(len(x)), False),
+            self._embed(registers, query, query_y, jnp.ones(m, bool), start + after, True),
         )
 
-    def _labels(self, head: Head, prompt: Prompt) -> Array:
+    def _labels(self, head: Head, y: Array) -> Array:
         """The features of each label, as the head encodes them."""
         if self.outputs == 1:
-            labels = head.encode(prompt.y, *self._label_units())
+            labels = head.encode(y, *self._label_units())
         else:
-            labels = jax.lax.collapse(
-                jnp.moveaxis(self._each_output(head.encode, prompt.y), 0, -1), 1
-            )
-        if labels.ndim != 2 or len(labels) != len(prompt.y):
+            labels = jax.lax.collapse(jnp.moveaxis(self._each_output(head.encode, y), 0, -1), 1)
+        if labels.ndim != 2 or len(labels) != len(y):
             name = type(head).__name__
             raise ValueError(f"{name}.encode must give a row for each label; got {labels.shape}.")
-        return labels.astype(prompt.dtype)
+        return labels.astype(y.dtype)
 
     def _embed(
         self, registers: Registers, x: Array, y: Array, predicts: Array, index: Array, query: bool

@@ -9,16 +9,13 @@ from jaxtyping import Array, PRNGKeyArray
 
 from icljax._core import checks, limits
 from icljax._core.numerics import where_rows
-from icljax._core.types import Numbers, PyTree
+from icljax._core.types import Numbers
 from icljax.distributions import Prediction
-from icljax.model import _arithmetic
+from icljax.model import _past
 from icljax.model._conclude import head_of, read_out
-from icljax.model._encode import paths_for_one_side
-from icljax.model._layers import Sides
+from icljax.model._past import Past, is_causal
 from icljax.model._predict import predict
-from icljax.model._prefixes import is_causal
-from icljax.model._prepare import check_arguments, check_length, embed, prepare
-from icljax.model._run import Pass
+from icljax.model._prepare import check_arguments, check_length, prepare
 from icljax.model._transformer import Transformer
 from icljax.model._view import packed
 from icljax.prompt import Prompt, cleared, keep, sanitize
@@ -76,40 +73,9 @@ def generate(
 
 @jax.jit
 def _generate(given: Transformer, prompt: Prompt, key: PRNGKeyArray) -> Array:
-    model = prepare(
-        given, start := _with_room(prompt), fast := paths_for_one_side() - {"positions"}
-    )
-    decoder = model.embedding.tokens != "pairs"
-
-    def fold(run: Pass, stream: Sides, memory: PyTree = None) -> tuple[Sides, PyTree]:
-        with _arithmetic.scope(model, fast):
-            record = lambda _, __, memories: memories  # noqa: E731
-            return run.replace(growing=True).fold(model.blocks, stream, None, memory, record)
-
-    def foresee(memory: PyTree, prompt: Prompt) -> tuple[Prediction, PyTree]:
-        """A decoder's query is the context's next token, so it joins the memory at once."""
-        side, query = (
-            "context" if decoder else "query",
-            embed(model, prompt, is_packed=True)["query"],
-        )
-        run = Pass.of(model, prompt, fast).replace(appending=decoder)
-        stream, more = fold(run, {side: query}, memory)
-        return head_of(model, read_out(model, stream[side], prompt)), more if decoder else memory
-
-    def append(memory: PyTree, prompt: Prompt) -> PyTree:
-        """Adds the token that holds the last label. Shifted, that is the next query."""
-        if model.embedding.tokens == "shifted":
-            return memory
-        context = embed(model, prompt, is_packed=True)["context"]
-        at = model.embedding._tokens_per_point * prompt.size - 1
-        run = Pass.of(model, prompt, fast).replace(size=at, appending=True)
-        return fold(run, {"context": jax.tree.map(lambda rows: rows[at][None], context)}, memory)[1]
-
-    if is_causal(model):
-        context = {"context": embed(model, start, is_packed=True)["context"]}
-        labels = _continued(
-            key, prompt, foresee, append, fold(Pass.of(model, start, fast), context)[1]
-        )
+    start = sanitize(prompt)[0]
+    if is_causal(model := prepare(given, start, _past.paths())):
+        labels = _appending(model, start.replace(query=prompt.query), key)
     else:
         labels = _rereading(given, prompt, key)
     if (most := model.embedding._longest(model.registers)) is None:
@@ -117,31 +83,39 @@ def _generate(given: Transformer, prompt: Prompt, key: PRNGKeyArray) -> Array:
     return where_rows(prompt.size + jnp.arange(len(labels)) <= most, labels, jnp.nan)
 
 
-def _rereading(model: Transformer | Callable, prompt: Prompt, key: PRNGKeyArray) -> Array:
-    return _continued(key, prompt, lambda _, p: (predict(model, p), None), lambda *_: None, None)
+def _appending(model: Transformer, prompt: Prompt, key: PRNGKeyArray) -> Array:
+    """Draws a label for each of the prompt's queries in turn, and reads each as one more point."""
+    rows = model.embedding._tokens_per_point * (len(prompt.x) + len(prompt.query))
 
-
-def _continued(
-    key: PRNGKeyArray,
-    prompt: Prompt,
-    foresee: Callable[[PyTree, Prompt], tuple[Prediction, PyTree]],
-    append: Callable[[PyTree, Prompt], PyTree],
-    memory: PyTree,
-) -> Array:
-    """Draws a label for each of the prompt's queries in turn, and adds each to the context."""
-
-    def step(carry: tuple[Prompt, PyTree], each: tuple) -> tuple[tuple[Prompt, PyTree], Array]:
-        (so_far, memory), (key, x) = carry, each
-        (out, memory), at = foresee(memory, so_far.replace(query=x[None])), so_far.size
-        y = out.sample(key) if hasattr(out, "sample") else out.mean
-        y = jnp.where(jnp.isfinite(out.mean), y.astype(prompt.dtype), jnp.nan)[0]
-        so_far = so_far.replace(
-            x=so_far.x.at[at].set(x), y=so_far.y.at[at].set(y), mask=keep(so_far).at[at].set(True)
-        )
-        return (so_far, append(memory, so_far)), y
+    def step(past: Past, each: tuple[PRNGKeyArray, Array]) -> tuple[Past, Array]:
+        key, x = each
+        point = prompt.replace(x=x[None], y=past.label[None], query=x[None], mask=None)
+        if model.embedding.tokens == "shifted":  # the query is the point's token, with no label
+            past, token = _past.read(model, point, past, rows)
+            y = _drawn(key, head_of(model, read_out(model, token, point)), point)
+            return past.replace(label=y), y
+        token = _past.answer(model, past, point)
+        y = _drawn(key, head_of(model, read_out(model, token, point)), point)
+        return _past.read(model, point.replace(y=y[None]), past, rows)[0], y
 
     keys = jax.random.split(key, len(prompt.query))
-    return jax.lax.scan(step, (_with_room(prompt), memory), (keys, prompt.query))[1]
+    return jax.lax.scan(step, _past.read(model, prompt, None, rows)[0], (keys, prompt.query))[1]
+
+
+def _rereading(model: Transformer | Callable, prompt: Prompt, key: PRNGKeyArray) -> Array:
+    def step(so_far: Prompt, each: tuple[PRNGKeyArray, Array]) -> tuple[Prompt, Array]:
+        (key, x), at = each, so_far.size
+        y = _drawn(key, predict(model, so_far.replace(query=x[None])), prompt)
+        mask = keep(so_far).at[at].set(True)
+        return so_far.replace(x=so_far.x.at[at].set(x), y=so_far.y.at[at].set(y), mask=mask), y
+
+    keys = jax.random.split(key, len(prompt.query))
+    return jax.lax.scan(step, _with_room(prompt), (keys, prompt.query))[1]
+
+
+def _drawn(key: PRNGKeyArray, out: Prediction, like: Prompt) -> Array:
+    y = out.sample(key) if hasattr(out, "sample") else out.mean
+    return jnp.where(jnp.isfinite(out.mean), y.astype(like.dtype), jnp.nan)[0]
 
 
 def _with_room(prompt: Prompt) -> Prompt:

@@ -1,8 +1,10 @@
 """A standard in-context transformer with random weights."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from icljax._core import checks, limits, spread
 from icljax._core.numerics import cast, float_type
+from icljax._core.scores import KINDS
 from icljax.heads import Categorical, Head, Point
 from icljax.kernels import RBF
 from icljax.model import _ranges
@@ -18,16 +21,29 @@ from icljax.model._embedding import Embedding
 from icljax.model._layers import (
     Attention,
     Block,
+    DeltaAttention,
     FeedForward,
+    Gate,
+    GatedLinearAttention,
+    Layer,
     Loop,
     Norm,
     RelativeAttention,
+    RidgeAttention,
     RotaryAttention,
 )
 from icljax.model._maps import Map, PerLayer
+from icljax.model._maps import width as width_of
 from icljax.model._registers import Registers
 from icljax.model._transformer import Transformer, check_unrolled
 
+Kind: TypeAlias = str | Callable
+_RECURRENT = {
+    layer._kind: layer for layer in (GatedLinearAttention, DeltaAttention, RidgeAttention)
+}
+# Ridge has a penalty of 1. With unit keys, these limits keep its systems well enough conditioned
+# for float32 on any sequence, however long.
+_RIDGE_RATE, _RIDGE_DECAY = 40.0, 0.9995
 _DISTANCES = 64  # points back that relative positions tell apart, with no max_context
 
 
@@ -38,7 +54,8 @@ def init(
     depth: int = 6,
     heads: int = 4,
     *,
-    attention: str | Callable = "softmax",
+    attention: Kind | Sequence[Kind] = "softmax",
+    convolution: int | None = None,
     head: Head | None = None,
     hidden: int | None = None,
     activation: str | Callable = "gelu",
@@ -75,6 +92,11 @@ def init(
         attention: "softmax", "linear", "kernel" or "normalized", or your own function
             `f(q, k, v, mask=mask)` for one head. It gets q already divided by √(width/heads),
             and a mask of shape (m, n). It may read positions: see `model.Attention`.
+            "gated_linear", "delta" and "ridge" are recurrent layers, with keys of length 1 and a
+            learned rate and decay. They are causal, and take no rotary or relative positions. A
+            list of kinds is repeated through the depth, as in `["delta", "delta", "softmax"]`.
+        convolution: Over how many tokens a recurrent layer mixes its q, k and v. The default is 4,
+            and 1 leaves the convolution out.
         head: `heads.Point()`, the default, `heads.Gaussian()`, `heads.Bins(edges)`,
             `heads.Categorical(classes)` or your own.
         hidden: Units in each feed-forward step. The default is twice the width. With 0, the
@@ -88,7 +110,7 @@ def init(
         tokens: "pairs", "shifted" or "alternate", as in `model.Embedding`. Garg et al. (arXiv
             2208.01066) use "alternate", with learned positions.
         causal: No token sees a later one, so one pass predicts and trains at every position. It is
-            the default unless the tokens are pairs.
+            the default unless the tokens are pairs and no layer is recurrent.
         positions: "learned" adds a vector for each position to the stream, and needs `max_context`.
             "rotary" is `model.RotaryAttention`. "relative" is `model.RelativeAttention`, with a
             bias for each distance up to `max_context`, or 64. The default is "none" for pairs that
@@ -111,8 +133,17 @@ def init(
         checks.integer(name, size)
     dim = checks.integer("dim", dim, 0)
     tokens = tokens or ("pairs" if dim else "shifted")
-    causal = tokens != "pairs" or not dim if causal is None else causal
-    positions = positions or ("none" if dim and tokens == "pairs" else "rotary")
+    kinds = _kinds(attention, depth, loop)
+    recurrent = [kind in _RECURRENT for kind in kinds]
+    causal = tokens != "pairs" or not dim or any(recurrent) if causal is None else causal
+    positions = positions or ("none" if (dim and tokens == "pairs") or all(recurrent) else "rotary")
+    if any(recurrent) and not causal:
+        raise ValueError("A recurrent layer reads its tokens in order, so it needs causal=True.")
+    if all(recurrent) and positions in ("rotary", "relative"):
+        raise ValueError(f"Recurrent layers take no {positions} positions. They know the order.")
+    if convolution is not None and not any(recurrent):
+        raise ValueError(f"convolution is part of the recurrent kinds, {', '.join(_RECURRENT)}.")
+    taps = 4 if convolution is None else checks.integer("convolution", convolution)
     checks.one_of("positions", positions, ("none", "learned", "rotary", "relative"))
     # This checks the other arguments that only the embedding takes.
     plain = Embedding(dim, outputs=outputs, max_context=max_context, tokens=tokens)
@@ -160,8 +191,8 @@ def init(
             return functools.partial(RelativeAttention, bias=jnp.zeros((heads, places), dtype))
         return RotaryAttention if positions == "rotary" else Attention
 
-    def block(key: PRNGKeyArray) -> Block:
-        keys = iter(jax.random.split(key, 7))
+    def block(key: PRNGKeyArray, kind: Kind) -> Block:
+        keys, size = iter(jax.random.split(key, 7)), math.sqrt(width // heads)
 
         def reads(columns: int) -> Map:
             return r.stream @ normal(next(keys), width, columns, width)
@@ -169,21 +200,24 @@ def init(
         def writes(columns: int) -> Map:  # small, so that the stream keeps its size with depth
             return r.stream @ normal(next(keys), width, columns, 2 * depth * columns)
 
-        size, scored_by_kernel = math.sqrt(width // heads), attention in ("kernel", "normalized")
-        first = Block(
-            attending()(
-                query=reads(width).times(1 / size),
-                key=reads(width).times(1 / size) if scored_by_kernel else reads(width),
-                value=reads(width),
-                output=writes(width),
-                kind=attention,
+        q, k, v, output = reads(width).times(1 / size), reads(width), reads(width), writes(width)
+        if kind in _RECURRENT:
+            options = _recurrence(jax.random.fold_in(key, 7), r.stream, kind, heads, taps, dtype)
+            layer: Layer = _RECURRENT[kind](q, k, v, output, heads=heads, unit_keys=True, **options)
+        else:
+            scored_by_kernel = kind in ("kernel", "normalized")
+            layer = attending()(
+                q,
+                k.times(1 / size) if scored_by_kernel else k,
+                v,
+                output,
+                kind=kind,
                 keys="causal" if causal else "context",
                 heads=heads,
                 kernel=cast(RBF(), dtype) if scored_by_kernel else None,
-                mean=attention in ("linear", "kernel"),
-            ),
-            attention_norm=normaliser(),
-        )
+                mean=kind in ("linear", "kernel"),
+            )
+        first = Block(layer, attention_norm=normaliser())
         if not hidden:
             return first
         return first.replace(
@@ -203,7 +237,10 @@ def init(
         layout = spread.layout(jax.eval_shape(make, example), devices, shard=True)
         return jax.jit(make, out_shardings=layout)
 
-    make_block = placed(block, key)
+    def turn(keys: PRNGKeyArray) -> Block | tuple[Block, ...]:
+        """A block of each kind."""
+        return block(keys[0], kinds[0]) if len(kinds) == 1 else tuple(map(block, keys, kinds))
+
     block_key, frequency_key, projection_key, readout_key = jax.random.split(key, 4)
     labels = jax.eval_shape(lambda y: head.encode(y, 0.0, 1.0), jnp.zeros(1, dtype)).shape[-1]
     labels, units = labels * outputs, (outputs,) if outputs > 1 else ()
@@ -226,16 +263,57 @@ def init(
         projection=gains * normal(projection_key, features, width, dim + outputs + 1),
         learned_positions=table,
     )
-    blocks = [Loop(PerLayer("blocks"), depth)] if loop else map(make_block, block_keys)
+    blocks: list[Block | Loop] = [Loop(PerLayer("blocks"), depth // len(kinds))]
+    tied = {}
+    if loop:
+        block_keys = block_keys.reshape(-1, len(kinds), *key.shape)
+        tied["blocks"] = placed(jax.vmap(turn), block_keys)(block_keys)
+    else:
+        makers = [placed(functools.partial(block, kind=kind), key) for kind in kinds]
+        blocks = [make(key) for make, key in zip(itertools.cycle(makers), block_keys, strict=False)]
     return Transformer(
         r,
         embedding,
         blocks,
         readout=r.stream @ normal(readout_key, width, head.width * outputs, 100 * width),
         head=cast(head, dtype),
-        tied={"blocks": placed(jax.vmap(block), block_keys)(block_keys)} if loop else {},
+        tied=tied,
         norm=normaliser(),
         shared=True,
         precision=precision,
         fused=fused,
     )
+
+
+def _kinds(attention: Kind | Sequence[Kind], depth: int, loop: bool) -> list[Kind]:
+    kinds = list(attention) if isinstance(attention, list | tuple) else [attention]
+    for kind in kinds:
+        if not callable(kind):
+            checks.one_of("The kind of attention", kind, (*KINDS, *_RECURRENT))
+    if not 0 < len(kinds) <= depth:
+        raise ValueError(f"attention must list from 1 to depth={depth} kinds; got {len(kinds)}.")
+    if loop and depth % len(kinds):
+        raise ValueError(
+            f"With loop=True, each turn has a block of each of the {len(kinds)} kinds, so "
+            f"depth={depth} must be a multiple of that."
+        )
+    return kinds  # type: ignore[return-value]
+
+
+def _recurrence(
+    key: PRNGKeyArray, stream: Map, kind: Kind, heads: int, taps: int, dtype: DTypeLike
+) -> dict:
+    """The gates and the taps. The heads start by forgetting over times from 16 tokens to 256."""
+    (rate_key, decay_key, taps_key), size = jax.random.split(key, 3), width_of(stream)
+    rate, decay = (
+        stream @ (0.1 * jax.random.normal(each, (size, heads), dtype) / math.sqrt(size))
+        for each in (rate_key, decay_key)
+    )
+    most_rate, most_decay = (_RIDGE_RATE, _RIDGE_DECAY) if kind == "ridge" else (1.0, 1.0)
+    times = jnp.geomspace(256, 16, heads, dtype=dtype)
+    mixing = 0.2 * jax.random.normal(taps_key, (taps, 3 * size), dtype)
+    return {
+        "rate": Gate(rate, jnp.full(heads, 0 if kind == "delta" else -2, dtype), most_rate),
+        "decay": Gate(decay, jnp.log(times), most_decay),
+        "taps": mixing.at[0].set(1) if taps > 1 else None,
+    }

@@ -49,7 +49,7 @@ def predict(
         fast: False runs the plain pass, which multiplies by dense matrices and forms the scores in
             every layer. The results agree up to rounding. A dict such as `{"scores": False}`
             switches single fast paths: "registers", "liveness", "scores", "positions", "loops",
-            "fused", and "columns", which is off outside training.
+            "chunks", "fused", and "columns", which is off outside training.
         edit: `edit(layer, stream)` runs on the embedding, which is layer 0, and after each layer.
             `layer` is a Python integer, and `stream` is a dict of each register's array, of shape
             (sequences, tokens, width) as in `Trace`. It returns a dict of the registers to replace.

@@ -13,13 +13,14 @@ from icljax import heads
 from icljax._core import checks, limits
 from icljax.distributions import Diagnostics, Prediction, gathered, is_class
 from icljax.model import _arithmetic, _functions, _optimise
-from icljax.model._conclude import apply_head, read_by_read_out, read_out, runaway_flags
+from icljax.model._conclude import apply_head, limits_of, read_by_read_out, read_out
 from icljax.model._maps import State
 from icljax.model._optimise import liveness
+from icljax.model._past import Past, following, is_causal, paths
 from icljax.model._predict import predict
-from icljax.model._prepare import check_arguments, embed, prepare
-from icljax.model._run import Pass
-from icljax.model._target import Equals, Target
+from icljax.model._prepare import check_arguments, prepare
+from icljax.model._tally import Tally
+from icljax.model._target import Equals, Target, ran_away
 from icljax.model._transformer import Transformer, distinct_blocks
 from icljax.model._trials import check_padding
 from icljax.model._view import unpacked
@@ -42,7 +43,7 @@ def predict_prefixes(model: Transformer | Callable, prompt: Prompt) -> Any:  # n
     """
     if not callable(model):
         check_arguments(model, prompt)
-        return _arithmetic.call(_predict_prefixes, model, prompt)
+        return _arithmetic.call(at_each_point, model, prompt)
     checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
     if _functions.takes_prefixes(model):
         return _functions.at_prefixes(model, prompt)
@@ -58,17 +59,13 @@ def predict_along(model: Transformer | Callable, task: Task) -> Prediction:
     if callable(model):
         return predict_prefixes(model, along(task).prompt)
     check_arguments(model, task.prompt)
-    return _arithmetic.call(_predict_prefixes, model, along(task).prompt)
-
-
-def is_causal(model: Transformer) -> bool:
-    """Whether no token of a bound model depends on a later one."""
-    keys = {layer.keys for block in distinct_blocks(model) for layer in block._layers()}
-    return model.shared and not model.embedding.center and keys <= {"causal", "earlier", "self"}
+    return _arithmetic.call(at_each_point, model, along(task).prompt)
 
 
 @jax.jit
-def _predict_prefixes(given: Transformer, original: Prompt) -> Prediction:
+def at_each_point(given: Transformer, original: Prompt, past: Past | None = None) -> Prediction:
+    """With a `past`, the model must be causal, and the prompt's points come after those."""
+
     def point_by_point() -> Prediction:
         return _functions.point_by_point(functools.partial(predict, given), original)
 
@@ -78,36 +75,39 @@ def _predict_prefixes(given: Transformer, original: Prompt) -> Prediction:
     if isinstance(model.head, heads.Categorical):
         is_label = functools.partial(is_class, classes=model.head.classes)
     prompt, finite = sanitize_prefixes(original, is_label)
-    readouts, context, queries = _last_layer(given, prompt)
+    readouts, context, queries = _last_layer(given, prompt, past)
     raw = sanitize(original)[0].replace(query=prompt.query)
-    far = model.embedding._out_of_range(model.registers, model.head, raw, prefixes=True)
-    out = apply_head(model, readouts, finite, Diagnostics(empty=~keep(prompt), out_of_range=far))
+    tally = Tally(keep(prompt), prefixes=True, earlier=past and past.totals)
+    far, most = limits_of(model, raw, tally)
+    out = apply_head(model, readouts, finite, far.replace(empty=~keep(prompt)))
     target, inside = jax.lax.stop_gradient((model.target, (prompt, out, context, queries)))
     if target is None:
-        first = Diagnostics(empty=jnp.cumsum(keep(prompt)) == 1)
-        judged = first, runaway_flags(model, prompt, out, prefixes=True)
+        judged = Diagnostics(empty=tally.count == 0), ran_away(out, most)
     else:
         judged = Diagnostics(), target.compare_prefixes(*inside) or point_by_point().diagnostics
     out._set(diagnostics=gathered(out.diagnostics, *judged, shape=prompt.y.shape))
     return out
 
 
-def _last_layer(model: Transformer, prompt: Prompt) -> tuple[Array, State, State]:
+def _last_layer(
+    model: Transformer, prompt: Prompt, past: Past | None
+) -> tuple[Array, State, State]:
     """The read-outs, and the registers of the context's tokens and of those that predict."""
     # A target of ours may name the context's registers that it reads, and takes them at any width.
     # Any other that might read some gets all of both sides, at their full width.
     usual = Target.compare_prefixes, Equals.compare_prefixes
     named: frozenset[str] = getattr(model.target, "_read_at_prefixes", frozenset())
     reads = not named and type(model.target or Target()).compare_prefixes not in usual
-    model = prepare(model, prompt, fast := _optimise.chosen({"positions": not reads}))
-    run, stream = Pass.of(model, prompt, fast, prefixes=True), embed(model, prompt, prefixes=True)
+    fast = _optimise.chosen({"positions": not reads}) if past is None else paths() | {"liveness"}
+    model = prepare(model, prompt, fast)
+    run, stream = following(model, prompt, past, fast, prefixes=True)
     read = frozenset(model.registers.names) if reads else read_by_read_out(model)
     if run.decoder or _points_act_as_queries(model, read):  # the context's own tokens predict
         stream, wanted = {"context": stream["context"]}, {"context": read | named}
     else:  # each point is also a query, which stands at its place and sees the points before it
         wanted = {"context": read if reads else named, "query": read}
     with _arithmetic.scope(model, fast):
-        stream, _ = run.fold(model.blocks, stream, wanted)
+        stream, _ = run.fold(model.blocks, stream, wanted, past and past.memory)
     each = model.embedding._tokens_per_point
     queries = stream.get("query") or {name: a[::each] for name, a in stream["context"].items()}
     readouts, queries = unpacked((read_out(model, queries, prompt), queries), prompt.mask)

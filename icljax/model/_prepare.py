@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from icljax import heads
 from icljax._core import checks
@@ -63,12 +64,15 @@ def prepare(model: Transformer, prompt: Prompt, fast: Fast = frozenset()) -> Tra
 
 
 def embed(
-    model: Transformer, prompt: Prompt, prefixes: bool = False, is_packed: bool = False
+    model: Transformer,
+    prompt: Prompt,
+    prefixes: bool = False,
+    earlier: tuple[Array, Array] | None = None,
 ) -> Sides:
-    """The first stream, with the context's padding last. `prefixes` is as in `Pass`."""
-    if prompt.mask is not None and not is_packed:
+    """The first stream, with the context's padding last. See `Embedding._tokens`."""
+    if prompt.mask is not None:
         x, y, mask = packed((prompt.x, prompt.y, prompt.mask), prompt.mask)
         prompt = prompt.replace(x=x, y=y, query=x if prefixes else prompt.query, mask=mask)
-    context, query = model.embedding._tokens(model.registers, model.head, prompt, prefixes)
+    context, query = model.embedding._tokens(model.registers, model.head, prompt, prefixes, earlier)
     stream = {"context": context, "query": query}
     return cast(stream, jnp.bfloat16) if model.bfloat16 else stream

@@ -17,6 +17,8 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
+from icljax.model._tally import Tally
+
 _LENGTHS = 2 ** np.arange(9, dtype=np.int32)
 _TAIL = 3.0  # beyond this, a label counts by its logarithm, or a heavy tail would set every limit
 # A value may pass a limit by a share of its row's width. That share is 1 after _FEW_TASKS tasks,
@@ -41,7 +43,11 @@ def unmeasured(dtype: DTypeLike) -> Array:
 def of_task(points: Points) -> Array:
     """The range of one task alone. Every start of its context counts as a shorter context."""
     x, y, query, kept = points
-    counts, means, deviations = _moments(y, kept)
+    every_length = Tally(jnp.append(kept, False), prefixes=True)
+    counts, (means, deviations) = (
+        every_length.count,
+        _moments(jnp.pad(y, ((0, 1), (0, 0))), every_length),
+    )
     outputs = y.shape[1]
     long_enough = counts.repeat(outputs)[None] >= jnp.minimum(_LENGTHS, counts[-1])[:, None]
     inputs = jnp.vstack([jnp.where(kept[:, None], x, jnp.nan), query])
@@ -73,41 +79,32 @@ def widened(ranges: Array, more: Float[Array, "tasks rows 2"]) -> Array:
     return jnp.vstack([jnp.column_stack([low, high]), jnp.stack([tasks.sum(), points.max()])])
 
 
-def outside(ranges: Array, points: Points, prefixes: bool) -> tuple[Array, Array]:
-    """Whether a prompt's inputs lie outside the range, and whether its labels do.
-
-    With `prefixes`, query i has only the points before i as its context.
-    """
-    ranges, (x, y, query, kept) = jax.lax.stop_gradient((ranges, points))
+def outside(ranges: Array, points: Points, tally: Tally) -> tuple[Array, Array]:
+    """Whether a prompt's inputs lie outside the range, and whether its labels do."""
+    ranges, (x, y, query, _) = jax.lax.stop_gradient((ranges, points))
     (low, high), (tasks, longest) = ranges[:-1].T, ranges[-1]
     share = _FEW_TASKS / jnp.maximum(tasks, 1) + _ROOM.astype(ranges.dtype)
     margin = share * (high - low) + _ROUNDING
-    chosen = slice(-1) if prefixes else slice(-1, None)
-    counts, means, deviations = (values[chosen] for values in _moments(y, kept))
+    counts, (means, deviations) = tally.count, _moments(y, tally)
 
     def beyond(values: Array, row: Array | int) -> Array:
         return (values < (low - margin)[row]) | (values > (high + margin)[row])
 
-    def too_many(far: Array) -> Array:
+    def too_many(name: str, far: Array) -> Array:
         """One far point is enough, unless the context is far longer than any that was seen."""
         allowed = counts // (2 * longest.astype(jnp.int32) + 1)
-        return _totals((far & kept).astype(jnp.int32))[chosen] > allowed
+        return tally.sum(name, far) > allowed
 
     row = 2 + jnp.sum(counts[:, None] >= _LENGTHS[None, 1:], axis=1, keepdims=True)
-    inputs = too_many(beyond(x, 0).any(axis=1)) | beyond(query, 0).any(axis=1)
+    inputs = too_many("far inputs", beyond(x, 0).any(axis=1)) | beyond(query, 0).any(axis=1)
     unusual = beyond(means, row) | beyond(deviations, row + len(_LENGTHS))
-    labels = too_many(beyond(y, 1).any(axis=1)) | (unusual.any(axis=1) & (counts > 0))
+    labels = too_many("far labels", beyond(y, 1).any(axis=1)) | (unusual.any(axis=1) & (counts > 0))
     return inputs & (tasks > 0), labels & (tasks > 0)
 
 
-def _moments(y: Array, kept: Array) -> tuple[Array, Array, Array]:
-    """The count, and each output's mean and deviation, in the first 0, 1, ..., n rows."""
-    y = jnp.where(kept[:, None], _TAIL * jnp.arcsinh(y / _TAIL), 0)
-    n = (counts := _totals(kept.astype(jnp.int32))).astype(y.dtype)[:, None]
-    means = _totals(y) / jnp.maximum(n, 1)
-    variances = (_totals(y**2) - n * means**2) / jnp.maximum(n - 1, 1)
-    return counts, means, jnp.sqrt(jnp.maximum(variances, 0))
-
-
-def _totals(values: Array) -> Array:
-    return jnp.cumulative_sum(values, axis=0, dtype=values.dtype, include_initial=True)
+def _moments(y: Array, tally: Tally) -> tuple[Array, Array]:
+    """Each output's mean and deviation."""
+    y, n = _TAIL * jnp.arcsinh(y / _TAIL), tally.count.astype(y.dtype)[:, None]
+    means = tally.sum("labels", y) / jnp.maximum(n, 1)
+    variances = (tally.sum("squared labels", y**2) - n * means**2) / jnp.maximum(n - 1, 1)
+    return means, jnp.sqrt(jnp.maximum(variances, 0))

@@ -24,7 +24,7 @@ from icljax.model._optimise.registers import SeparateRegisters
 from icljax.model._registers import Registers
 from icljax.model._tokens import Tokens
 from icljax.model._transformer import Transformer
-from icljax.model._view import View, packed, unpacked
+from icljax.model._view import View, followed, packed, resized, unpacked
 from icljax.prompt import Prompt
 
 T = TypeVar("T")
@@ -49,7 +49,8 @@ class Pass(Pytree):
         decoder: Whether a query is the context's next token, and so sees itself in a causal layer.
         growing: Whether the memories will be given more rows. A layer that does not remember each
             token alone then keeps its tokens in the place of its memory.
-        appending: Whether the stream holds one new token of the context, and not all of them.
+        start: How many real tokens the given memories hold, if the stream's context comes after
+            those. `points` and `size` then count both the old tokens and the new.
     """
 
     registers: Registers = static()
@@ -62,7 +63,7 @@ class Pass(Pytree):
     prefixes: bool = static(default=False)
     decoder: bool = static(default=False)
     growing: bool = static(default=False)
-    appending: bool = static(default=False)
+    start: Int[Array, ""] | None = None
 
     @classmethod
     def of(cls, model: Transformer, prompt: Prompt, fast: Fast, prefixes: bool = False) -> "Pass":
@@ -73,6 +74,11 @@ class Pass(Pytree):
         remat_loops = model.remat or ("registers" in fast and not model.shared)
         flags = model.remat, remat_loops, prefixes, decoder, decoder
         return cls(model.registers, *rows, fast, *flags)
+
+    def after(self, size: Array, rows: int) -> "Pass":
+        """For tokens that follow `size` others, whose memories have this many rows."""
+        new = self.points if self.size is None else self.size
+        return self.replace(points=rows + self.points, size=size + new, start=size, growing=True)
 
     def fold(
         self,
@@ -88,7 +94,8 @@ class Pass(Pytree):
             parts: What to run.
             stream: The registers of one side, or of both.
             wanted: The registers that must be right at the end. By default, all are.
-            memories: Recorded from an earlier pass over a context, which `stream` then lacks.
+            memories: Recorded from an earlier pass over a context. `stream` holds only queries,
+                unless there is a `start`.
             record: `record(block, stream after it, its layers' memories)` says what to keep of
                 each block. There is an entry for each part. A loop's entry has one for each part
                 of its body, in which every array has the turns on its first axis.
@@ -112,35 +119,27 @@ class Pass(Pytree):
         """What the m tokens of one side may see, in a layer with these `keys`."""
         n, real, is_query = self.points, self.size, side == "query"
         # A query stands after the whole context, unless it stands for a prefix.
-        at_the_end = self.appending or (is_query and not self.prefixes)
-        position = (n if real is None else real) if at_the_end else None
+        end = (n if real is None else real) if is_query and not self.prefixes else None
         if keys in ("self", "query"):  # one token is all that there is to see
-            return View((m, 1), side, common_position=position)
-        if keys == "all" or self.sees_itself(keys, side):  # the token follows the context
-            return View((m, n + 1), side, None if real is None else real + 1, None, position)
-        if keys == "context" or at_the_end:
-            return View((m, n), side, real, None, position)
+            return View((m, 1), side, None, None, end, self.start)
+        if keys == "all":
+            return View((m, n + 1), side, None if real is None else real + 1, None, end)
+        if self.sees_itself(keys, side):
+            return View((m, n + 1), side, None if real is None else real + 1, 0, None, end)
+        if keys == "context" or end is not None:
+            return View((m, n), side, real, None, end)
         # Point j sees itself. The query for prefix j must not see point j, whose label it predicts.
-        return View((m, n), side, real, lag=int(is_query or keys == "earlier"))
+        return View((m, n), side, real, int(is_query or keys == "earlier"), None, self.start)
 
     def sees_itself(self, keys: str, side: str) -> bool:
         """Whether each token of this side sees the context's memory with a row of its own added."""
-        return keys == "causal" and (self.appending or (self.decoder and side == "query"))
+        return keys == "causal" and self.decoder and side == "query"
 
     def remembered(self, keys: str, stream: dict[str, PyTree]) -> PyTree:
         """The tokens from which a layer with these `keys` makes its memory."""
         if len(sides := liveness.remembered_sides(keys)) == 1:
             return stream[sides[0]]
-        return self.followed(stream["context"], stream["query"])
-
-    def followed(self, context: T, token: T) -> T:
-        """Arrays with one more row, where the token's comes just after the context's real ones."""
-
-        def follow(context: Array, token: Array) -> Array:
-            rows = jnp.concatenate([context, token])
-            return rows if self.size is None else rows.at[self.size].set(token[0])
-
-        return jax.tree.map(follow, context, token)
+        return followed(stream["context"], stream["query"], self.size)
 
     def tokens(self, state: State) -> Tokens:
         kind = SeparateRegisters if "registers" in self.fast else Tokens
@@ -156,12 +155,11 @@ class Pass(Pytree):
             seen = {side: each._through(norm) for side, each in tokens.items()}
             for layer in layers:
                 memory = self.memory(layer, seen) if given is None else given[len(memories)]
+                if self.start is not None and memory is not None:
+                    memory = self._join(layer, memory, self.memory(layer, seen), self.start)
                 for side in active:
                     update = self.call(layer._update, layer, seen[side], memory, side)
                     tokens[side] = tokens[side]._plus(layer.output, update)
-                if self.appending and memory is not None:
-                    memory = self.followed(memory, self.memory(layer, seen))
-                    memory = jax.tree.map(lambda rows: rows[:-1], memory)
                 memories.append(memory)
         return {side: each._state() for side, each in tokens.items()}, memories
 
@@ -170,6 +168,12 @@ class Pass(Pytree):
             return None
         tokens = self.remembered(layer.keys, seen)
         return tokens if self._keeps_tokens(layer) else layer.remember(tokens)
+
+    def stored(self, layer: Layer, memory: PyTree, rows: int) -> PyTree:
+        """What to keep of a layer's memory, with room for this many tokens if it needs any."""
+        if memory is None or self._keeps_tokens(layer):
+            return resized(memory, rows)
+        return layer._stored(memory, self.size, rows)
 
     def call(
         self, method: Callable[..., T], layer: Layer, tokens: Tokens, memory: PyTree, side: str
@@ -181,10 +185,12 @@ class Pass(Pytree):
             return method(tokens, memory, self.view(layer.keys, side, len(tokens)))
 
         def alone(token: Tokens) -> T:
-            return run(token, self.followed(memory, self.memory(layer, {"context": token})))
+            own = self.memory(layer, {"context": token})
+            return run(token, self._join(layer, memory, own, self.size))
 
         if not self.sees_itself(layer.keys, side):
             return run(tokens, memory)
+        memory = self.stored(layer, memory, self.points)
         most = max(1, MAX_SCORES // sum(rows.size for rows in jax.tree.leaves(memory)))
         found = map_blocks(jax.vmap(alone), (jax.tree.map(lambda a: a[:, None], tokens),), most)
         return jax.tree.map(lambda rows: rows[:, 0], found)
@@ -202,6 +208,9 @@ class Pass(Pytree):
 
     def _keeps_tokens(self, layer: Layer) -> bool:
         return self.growing and not layer._by_row and layer.keys != "self"
+
+    def _join(self, layer: Layer, memory: PyTree, more: PyTree, size: Array | None) -> PyTree:
+        return (followed if self._keeps_tokens(layer) else layer._joined)(memory, more, size)
 
     def _block(
         self,

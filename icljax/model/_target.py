@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from icljax._core.numerics import divide, epsilon, where_rows
+from icljax._core.numerics import divide, epsilon
 from icljax._core.pytree import Pytree, static
 from icljax._core.registry import Absent
 from icljax._core.types import PyTree, Scalar
 from icljax.distributions import Categorical, Diagnostics, Prediction, gathered, only_flags
 from icljax.model import _functions
 from icljax.model._maps import State
+from icljax.model._tally import Tally
 from icljax.prompt import Prompt, keep
 
 _RUNAWAY = 100  # times the largest label
@@ -69,34 +70,32 @@ class Target(Pytree):
         """
         return None
 
+    def _after(self, prompt: Prompt) -> "Target | None":
+        """A target that has seen this context, and judges prompts as following it.
 
-def ran_away(
-    prompt: Prompt, out: Prediction, units: tuple[Scalar, Scalar] | None, prefixes: bool = False
-) -> Diagnostics:
-    """Judges a model with no target: has its mean gone far beyond any line through the context?
+        It must be of a fixed size. None means that there is none, so `encode` keeps the context.
+        """
+        return None
 
-    `units` are the labels' shift and scale, if the model has them. With `prefixes`, query i has
-    only the points before i as context.
+
+def reach(prompt: Prompt, units: tuple[Scalar, Scalar] | None, tally: Tally) -> Array:
+    """For a model with no target: a size of mean that is far beyond any line through the context.
+
+    It has a row for each query. `units` are the labels' shift and scale, if the model has them.
     """
+    first = tally.first("first x", prompt.x)
+    spread = tally.largest("spread of x", prompt.x - first)
+    far = divide(jnp.abs(prompt.query - first), jnp.where(spread > 0, spread, jnp.abs(first)))
+    size = tally.largest("largest y", prompt.y.reshape(len(prompt.x), -1))
+    size += jnp.reshape(jnp.abs(units[0]) + units[1], (1, -1)) if units else 0
+    return jnp.where(size > 0, _RUNAWAY * size, jnp.inf) * far.max(1, keepdims=True, initial=1)
+
+
+def ran_away(out: Prediction, most: Array) -> Diagnostics:
+    """Flags the means that are beyond their `reach`."""
     if isinstance(out, Categorical):
         return Diagnostics()
-
-    first = prompt.x[jnp.argmax(keep(prompt))][None]
-    spread = _largest(prompt, prompt.x - first, prefixes)
-    reach = divide(jnp.abs(prompt.query - first), jnp.where(spread > 0, spread, jnp.abs(first)))
-    size = _largest(prompt, prompt.y.reshape(len(prompt.x), -1), prefixes)
-    size += jnp.reshape(jnp.abs(units[0]) + units[1], (1, -1)) if units else 0
-    most = _RUNAWAY * size * reach.max(axis=1, keepdims=True, initial=1)
-    far = (size > 0) & (jnp.abs(out.mean).reshape(most.shape) > most)
-    return Diagnostics(diverged=far.reshape(out.mean.shape))
-
-
-def _largest(prompt: Prompt, values: Array, prefixes: bool) -> Array:
-    """The largest size among the context's rows, or with `prefixes` among those before each."""
-    values = where_rows(keep(prompt), jnp.abs(values), 0)
-    if prefixes:
-        return jax.lax.cummax(jnp.concatenate([jnp.zeros_like(values[:1]), values[:-1]]))
-    return values.max(axis=0, keepdims=True)
+    return Diagnostics(diverged=jnp.abs(out.mean) > most.reshape(out.mean.shape))
 
 
 class Equals(Target, tag="target.equals"):
@@ -138,9 +137,9 @@ class Equals(Target, tag="target.equals"):
     def _distance(
         self, prompt: Prompt, out: Prediction, empty: Array, prefixes: bool
     ) -> Diagnostics:
-        shape = out.mean.shape
+        shape, tally = out.mean.shape, Tally(keep(prompt), prefixes)
         if isinstance(self.function, Absent):
-            found = Diagnostics(empty=empty), ran_away(prompt, out, None, prefixes)
+            found = Diagnostics(empty=empty), ran_away(out, reach(prompt, None, tally))
             return gathered(*found, shape=shape)
         given = self.numbers | dict(self.settings)
         first = [given.pop(str(i)) for i in range(sum(map(str.isdecimal, given)))]
@@ -149,7 +148,7 @@ class Equals(Target, tag="target.equals"):
         if isinstance(out, Categorical):
             bounds = _between_classes(out, exact)
         else:
-            bounds = _between_numbers(out, exact, _largest(prompt, prompt.y, prefixes))
+            bounds = between_numbers(out, exact, tally.largest("y", prompt.y))
         # With no context a posterior is its prior, but a mere fit is nothing.
         empty &= not (hasattr(exact, "variance") or isinstance(exact, Categorical))
         return gathered(
@@ -157,7 +156,9 @@ class Equals(Target, tag="target.equals"):
         )
 
 
-def _between_numbers(prediction: Prediction, exact: Prediction, largest: Array) -> Diagnostics:
+def between_numbers(prediction: Prediction, exact: Prediction, largest: Array) -> Diagnostics:
+    """The distance from an exact prediction, given the size of the largest label."""
+
     def bound(name: str, own: Array | None) -> Array | None:
         found, wanted = (getattr(out, name, None) for out in (prediction, exact))
         if found is None or wanted is None:

@@ -22,7 +22,7 @@ from icljax.model._run import Pass
 from icljax.model._tokens import Tokens
 from icljax.model._transformer import Transformer, bind, layers
 from icljax.model._validate import validate
-from icljax.model._view import View
+from icljax.model._view import View, followed
 from icljax.prompt import Prompt, sanitize
 
 _PLAIN = frozenset[str]()
@@ -148,7 +148,7 @@ def _attention(
         keys = run.remembered(layer.keys, numbered)["token"][:, 0]
 
         def placed(weights: Array, own: Array) -> Array:
-            index = run.followed(keys, own) if run.sees_itself(layer.keys, side) else keys
+            index = followed(keys, own, run.size) if run.sees_itself(layer.keys, side) else keys
             return jnp.zeros_like(weights, shape=(layer._heads, tokens)).at[:, index].add(weights)
 
         return jax.vmap(placed)(weights, own)

@@ -27,8 +27,10 @@ class View(Pytree):
         shape: The pair (m, n).
         side: Whether the m tokens are the "context", or are each a "query".
         unpadded: How many rows of the memory are not padding, or None if it has none.
-        lag: None if every token sees all those rows. Otherwise token j sees up to row j − lag.
-        common_position: The position of every token, or None if token j is at position j.
+        lag: None if every token sees all those rows. Otherwise each sees up to the row that is this
+            far before its own position.
+        common_position: The position of every token, or None if they are in a row.
+        start: The position of the first of those in a row, or None for 0.
     """
 
     shape: tuple[int, int] = static()
@@ -36,6 +38,7 @@ class View(Pytree):
     unpadded: Int[Array, ""] | None = None
     lag: int | None = static(default=None)
     common_position: Int[Array, ""] | int | None = None
+    start: Int[Array, ""] | int | None = None
 
     @property
     def count(self) -> Int[Array, " m"]:
@@ -44,7 +47,7 @@ class View(Pytree):
         size = n if self.unpadded is None else self.unpadded
         if self.lag is None:
             return jnp.full(m, size)
-        return jnp.minimum(jnp.arange(m) + 1 - self.lag, size)
+        return jnp.minimum(self.position + 1 - self.lag, size)
 
     @property
     def mask(self) -> Bool[Array, "m n"]:
@@ -55,7 +58,9 @@ class View(Pytree):
     def position(self) -> Int[Array, " m"]:
         """Each token's place in the sequence. A query comes just after the points that it sees."""
         m = self.shape[0]
-        return jnp.arange(m) if self.common_position is None else jnp.full(m, self.common_position)
+        if self.common_position is not None:
+            return jnp.full(m, self.common_position)
+        return jnp.arange(m) if self.start is None else self.start + jnp.arange(m)
 
     def last(self, memory: T) -> T:
         """For each token, the last row that it sees of each array, or zeros if it sees none."""
@@ -86,3 +91,22 @@ def unpacked(context: T, mask: Bool[Array, " n"] | None) -> T:
         return context
     order = jnp.argsort(jnp.argsort(~mask, stable=True))
     return jax.tree.map(lambda rows: rows[order], context)
+
+
+def followed(context: T, more: T, size: Array | int | None) -> T:
+    """Arrays with more rows, which come just after the first `size`, or after all if it is None."""
+
+    def follow(context: Array, more: Array) -> Array:
+        rows = jnp.concatenate([context, more])
+        return rows if size is None else jax.lax.dynamic_update_slice_in_dim(rows, more, size, 0)
+
+    return jax.tree.map(follow, context, more)
+
+
+def resized(context: T, rows: int) -> T:
+    """Arrays cut to this many rows, or padded to it with copies of their first."""
+
+    def resize(array: Array) -> Array:
+        return jnp.concatenate([array[:rows], array[:1].repeat(max(rows - len(array), 0), axis=0)])
+
+    return jax.tree.map(resize, context)

@@ -159,22 +159,30 @@ class Attention(Layer, tag="attention"):
             alone = jax.vmap(functools.partial(self._built_in, None, False))
             return tuple(columns[:, 0] for columns in alone(*rows))
         real = view._real
+        if view.lag is not None and view.start is not None:
+            return self._built_in(real, True, q, memory, own, view.start - view.lag)
         if view.lag:  # with the memory moved down a row, causal attention hides a token's own key
             real = jnp.ones(len(memory.k), bool) if real is None else real
             memory, real = jax.tree.map(_moved_down, (memory, real))
         return self._built_in(real, view.lag is not None, q, memory, own)
 
     def _built_in(
-        self, real: Array | None, causal: bool, q: Array, memory: Memory, own: Columns | None
+        self,
+        real: Array | None,
+        causal: bool,
+        q: Array,
+        memory: Memory,
+        own: Columns | None,
+        offset: Array | int | None = None,
     ) -> Columns:
-        if self.kind == "softmax" and own is None and hardware.setting().kernel:
+        if self.kind == "softmax" and own is None and offset is None and hardware.setting().kernel:
             cut = self._cut(q), self._cut(memory.k), self._cut(join(memory.values))
             if fused.applies(*cut, self.self_weight is not None, causal and real is not None):
                 return (jax.lax.collapse(fused.attention(*cut, real, causal, self.self_weight), 1),)
 
         def head(kernel: Kernel | None, q: Array, memory: Memory, own: Columns | None) -> Columns:
             rule = self._rule()._replace(kernel=kernel)
-            return attend(rule, q, *memory, own, real, causal, self.heads)
+            return attend(rule, q, *memory, own, real, causal, self.heads, offset)
 
         return self._each_head(head, q, memory, own)
 

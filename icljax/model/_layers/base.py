@@ -17,7 +17,7 @@ from icljax._core.types import Numbers, PyTree
 from icljax.model._equations import expression
 from icljax.model._maps import Map, Reference, Weight, as_map, width
 from icljax.model._tokens import Tokens
-from icljax.model._view import View
+from icljax.model._view import View, followed, resized
 
 KEYS = ("context", "causal", "earlier", "self", "query", "all")
 MapLike: TypeAlias = Map | Weight
@@ -58,6 +58,7 @@ class Layer(Pytree):
 
     keys = "context"
     _by_row = False  # whether each row of its memory comes from one token alone
+    _grows = True  # whether a stored memory has a row for each token
     _broadcast_fields = tuple[str, ...]()  # in these, one column stands for the output's width
 
     if TYPE_CHECKING:  # each subclass declares the field, in the place that suits its constructor
@@ -131,6 +132,14 @@ class Layer(Pytree):
                 f"each of its output's, which is {m, wide}; got {' and '.join(map(str, shapes))}."
             )
         return tuple(group.astype(tokens._dtype) for group in groups)
+
+    def _stored(self, memory: PyTree, size: Array | int | None, rows: int) -> PyTree:
+        """What to keep of a memory, with room for `rows` tokens. `size` is as in `Pass`."""
+        return resized(memory, rows)
+
+    def _joined(self, memory: PyTree, more: PyTree, size: Array | int | None) -> PyTree:
+        """The memory of its first `size` tokens, and then of more."""
+        return followed(memory, more, size)
 
     def _maps(self) -> dict[str, Map]:
         """By the name of the field. Inside a tuple, that is a name such as `gates.0`."""

@@ -1,0 +1,96 @@
+"""What a causal model keeps of the points that it has read, and reading more after them."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from icljax._core.pytree import Pytree, static
+from icljax._core.types import PyTree
+from icljax.model import _arithmetic, _optimise
+from icljax.model._conclude import limits_of
+from icljax.model._layers import Block, Sides
+from icljax.model._maps import State
+from icljax.model._optimise import Fast
+from icljax.model._prepare import embed
+from icljax.model._run import Pass
+from icljax.model._tally import Tally, Totals
+from icljax.model._transformer import Transformer, distinct_blocks
+from icljax.model._view import packed
+from icljax.prompt import Prompt, keep
+
+
+class Past(Pytree):
+    """All that later tokens need of a context.
+
+    Attributes:
+        memory: Each layer's, as the fold records them.
+        label: The last point's, which a shifted token holds.
+        totals: The context's tally, for the diagnostics.
+        rows: How many tokens there is room for, in the memories that have a row for each.
+    """
+
+    memory: tuple
+    label: Array
+    totals: Totals
+    rows: int = static()
+
+    @property
+    def size(self) -> Int[Array, ""]:
+        """How many points there have been."""
+        return self.totals["count"]
+
+
+def is_causal(model: Transformer) -> bool:
+    """Whether no token of a bound model depends on a later one."""
+    keys = {layer.keys for block in distinct_blocks(model) for layer in block._layers()}
+    return model.shared and not model.embedding.center and keys <= {"causal", "earlier", "self"}
+
+
+def grows(model: Transformer) -> bool:
+    """Whether any layer of a bound model remembers each token."""
+    layers = (layer for block in distinct_blocks(model) for layer in block._layers())
+    return any(layer.keys != "self" and (layer._grows or not layer._by_row) for layer in layers)
+
+
+def paths(causal: bool = True) -> Fast:
+    """The fast paths that allow the context and the queries to go through in separate passes.
+
+    A context that can take more points needs all the columns of its one-hot positions.
+    """
+    return _optimise.chosen({"scores": False, "liveness": False, "positions": not causal})
+
+
+def following(
+    model: Transformer, prompt: Prompt, past: Past | None, fast: Fast, prefixes: bool = False
+) -> tuple[Pass, Sides]:
+    """The pass and the first stream for a prompt whose points come after the past's, if any."""
+    run = Pass.of(model, prompt, fast, prefixes)
+    if past is None:
+        return run, embed(model, prompt, prefixes)
+    run = run.after(model.embedding._tokens_per_point * past.size, past.rows)
+    return run, embed(model, prompt, prefixes, (past.size, past.label))
+
+
+def read(model: Transformer, prompt: Prompt, past: Past | None, rows: int) -> tuple[Past, State]:
+    """Reads a prompt's points. Also returns their last registers, with the padding last."""
+    run, stream = following(model, prompt, past, fast := paths())
+    run = run.replace(growing=True)
+
+    def record(block: Block, _: Sides, memories: list) -> PyTree:
+        return [run.stored(*each, rows) for each in zip(block._layers(), memories, strict=True)]
+
+    with _arithmetic.scope(model, fast):
+        given = {"context": stream["context"]}
+        stream, memory = run.fold(model.blocks, given, None, past and past.memory, record)
+    limits_of(model, prompt, tally := Tally(keep(prompt), earlier=past and past.totals))
+    label = packed(prompt.y, prompt.mask)[jnp.maximum(prompt.size - 1, 0)]
+    label = label if past is None else jnp.where(prompt.size > 0, label, past.label)
+    return Past(memory, label, tally.totals, rows), stream["context"]
+
+
+def answer(model: Transformer, past: Past, prompt: Prompt) -> State:
+    """The last registers of the prompt's queries. Its own points are ignored."""
+    prompt = prompt.replace(x=prompt.x[:1], y=prompt.y[:1], mask=jnp.zeros(1, bool))
+    run, stream = following(model, prompt, past, fast := paths())
+    run = run.replace(points=past.rows, start=None)
+    with _arithmetic.scope(model, fast):
+        return run.fold(model.blocks, {"query": stream["query"]}, None, past.memory)[0]["query"]
