@@ -83,6 +83,55 @@ class Damped(solvers.GPSolver):
         return problem.model(r, blocks, concat(r.mean, r.variance), eta=eta)
 
 
+class Decaying(icl.model.Layer):
+    """Its memory is a recurrent state, so it cannot be made a row at a time."""
+
+    value: icl.model.Map
+    output: icl.model.Map
+    keys = "causal"
+
+    def remember(self, tokens):
+        v = tokens.read(self.value)
+        return jax.lax.scan(lambda s, row: (0.7 * s + row,) * 2, jnp.zeros_like(v[0]), v)[1]
+
+    def update(self, tokens, memory, view):
+        return jnp.tanh(view.last(memory))
+
+
+class Latest(icl.model.Recurrent):
+    """Copies the last value that a token sees."""
+
+    value: icl.model.Map
+    output: icl.model.Map
+
+    def inputs(self, tokens):
+        return tokens.read(self.value)
+
+    def initial(self):
+        return jnp.zeros(icl.model.width(self.value))
+
+    def step(self, state, row):
+        return row
+
+    def read(self, state, row):
+        return state
+
+
+class Elman(Latest):
+    """A recurrent network, whose state also counts its steps."""
+
+    weight: jax.Array
+
+    def initial(self):
+        return {"units": super().initial() + 0.1, "steps": 0}
+
+    def step(self, state, row):
+        return {"units": jnp.tanh(self.weight @ state["units"] + row), "steps": state["steps"] + 1}
+
+    def read(self, state, row):
+        return state["units"] * jnp.cos(row + state["steps"].astype(row.dtype))
+
+
 def descent(step_size, **options):
     r = icl.Registers(x=1, y=1, fit=1)
     block = Block(Attention(r.x, r.x, r.y - r.fit, Tied("eta") * r.fit, mean=True))

@@ -30,6 +30,7 @@ MODELS = {name: CONSTRUCTIONS[name] for name in CONSTRUCTIONS.keys() - {"gp-cg"}
     "causal": lambda: standard(causal=True, gated=True, activation="silu", loop=True),
     "linear": lambda: standard(attention="linear", causal=True, head=icl.heads.Bins([-2, 0, 1, 3])),
     "normalized": lambda: standard(attention="normalized", head=icl.heads.Categorical(3)),
+    "recurrent": lambda: standard(depth=3, attention=["gated_linear", "delta", "ridge"], hidden=0),
     "trained": _besov,
     "gp-cg": lambda: icl.construct.gp(
         RationalQuadratic(0.8, 2.0) * Periodic([3.0, 2.0]) + Matern(0.5) + 1,
@@ -97,6 +98,7 @@ def test_the_pytorch_module_equals_predict(name, x64):
     "options",
     [
         {"dim": 0, "symbols": 3},
+        {"dim": 2, "tokens": "alternate", "attention": ["ridge", "delta"], "convolution": 2},
         {"dim": 2, "tokens": "alternate", "positions": "learned", "max_context": 5},
         {"dim": 2, "tokens": "shifted", "positions": "relative", "outputs": 2},
         {
@@ -136,6 +138,21 @@ def test_a_query_that_overflows_spoils_no_other():
 
 
 @pytest.mark.slow
+def test_ridge_is_nan_in_pytorch_where_it_has_lost_its_digits():
+    import torch
+
+    r = icl.Registers(x=2, y=1, one=1, fit=1)
+    layer = icl.model.RidgeAttention(r.x, r.x, r.y, r.fit, decay=0.9, penalty=[1e-6, 2e-6])
+    model = icl.Transformer(r, icl.model.Embedding(2), Block(layer), r.fit, shared=True)
+    x = np.array([[[1, 0], [1, 2]], [[2020, 2020], [2021, 2021]]], np.float32)
+    arrays = x, x[..., 0], x[:, :1] + np.float32([0, 1])
+    found = icl.export.to_torch(model)(*map(torch.tensor, arrays))["mean"].detach().numpy()
+    expected = jax.vmap(icl.predict, (None, 0))(model, icl.Prompt(*arrays)).mean
+    close(found[0], expected[0], 1e-5)
+    assert np.isnan([found[1], expected[1]]).all()
+
+
+@pytest.mark.slow
 def test_a_float32_module_takes_batches_trains_and_pickles():
     import torch
 
@@ -170,6 +187,7 @@ def test_what_pytorch_cannot_run_is_refused_by_name():
     for model, name in (
         (standard(attention=mine), "attention function mine"),
         (standard().replace(blocks=Block(Mine(stream, stream))), "layer Mine"),
+        (standard().replace(blocks=Block(parts.Latest(stream, stream))), "layer Latest"),
         (standard(head=parts.LaplaceHead()), "head LaplaceHead"),
         (parts.nested(), "activation shrink"),
         (CONSTRUCTIONS["gp-cg"](), "kernel Cauchy"),

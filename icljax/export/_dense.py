@@ -27,7 +27,9 @@ def dense(model: Transformer) -> dict[str, np.ndarray]:
       `y_scale` come first. `W_pos` (positions, w) holds learned positions.
     - `blocks.L.attention.A.` has `W_Q`, `W_K` and `W_V` (heads, w, k), and `W_O` (heads, k, w).
       `W_Q` holds any factor of 1/√k. It may have `W_self`, `self_weight`, `kernel.*`, and the
-      `bias` of relative positions.
+      `bias` of relative positions. A recurrent layer of ours may have `W_rate`, `W_decay`, `taps`
+      and `penalty`. With a `Gate`, the rate is `most_rate`·sigmoid(z @ `W_rate` + `b_rate`), and
+      the decay is likewise.
     - `blocks.L.W_skip` (w, w) is the sum of the layer's skips.
     - `blocks.L.feed_forward.` has `W_in`, `b_in`, `W_gate` and `W_out`.
     - `blocks.L.attention_norm.`, `blocks.L.feed_forward_norm.` and `norm.` have `scale` and `bias`.

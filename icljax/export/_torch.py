@@ -12,6 +12,7 @@ from icljax.export._dense import dense, ready
 from icljax.export._torch_attention import Attention
 from icljax.export._torch_embedding import Embedding
 from icljax.export._torch_layers import Arrays, linear, refuse, under
+from icljax.export._torch_recurrent import Recurrent
 
 T = TypeVar("T")
 
@@ -98,7 +99,7 @@ class Block(nn.Module):
         width, decoder = model.registers.width, model.embedding.tokens != "pairs"
         self.attention_norm = _norm(block.attention_norm, under(arrays, "attention_norm"), width)
         self.attention = nn.ModuleList(
-            Attention(head, under(arrays, f"attention.{i}"), decoder)
+            _mixer(head)(head, under(arrays, f"attention.{i}"), decoder)
             for i, head in enumerate(block.attention)
         )
         skips = [_only(parts.Skip, layer) for layer in block.skips]
@@ -132,6 +133,10 @@ class FeedForward(nn.Module):
     def forward(self, z: Tensor) -> Tensor:
         units = _ACTIVATIONS[self.activation](self.hidden(z))
         return self.output(units if self.gate is None else units * self.gate(z))
+
+
+def _mixer(layer: parts.Layer) -> type[Attention | Recurrent]:
+    return Recurrent if isinstance(layer, parts.Recurrent) else Attention
 
 
 def _only(kind: type[T], layer: parts.Layer) -> T:

@@ -1,16 +1,16 @@
 """Reading a context once, adding to it, and answering queries from what the layers remember."""
 
 import functools
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from icljax._core import checks, limits
-from icljax._core.pytree import Pytree
+from icljax._core.pytree import Pytree, leaf_name
 from icljax._core.types import Numbers, PyTree
 from icljax.distributions import Prediction
-from icljax.model import _arithmetic, _optimise, _past, _prefixes
+from icljax.model import _arithmetic, _functions, _optimise, _past, _prefixes
 from icljax.model._conclude import (
     checked_prediction,
     diagnose_each,
@@ -19,12 +19,16 @@ from icljax.model._conclude import (
 )
 from icljax.model._maps import State
 from icljax.model._past import Past
-from icljax.model._predict import rerunning
+from icljax.model._predict import predict, rerunning
 from icljax.model._prepare import check_arguments, check_length, embed, prepare
 from icljax.model._run import Pass
+from icljax.model._target import Target
 from icljax.model._transformer import Transformer
-from icljax.model._view import followed, packed, resized, unpacked
+from icljax.model._view import followed, packed, resized
 from icljax.prompt import Prompt, keep, sanitize
+
+# The model's target, and the other fields of an `Encoded`. So no call has to copy the weights.
+Fields: TypeAlias = tuple[Target | None, Prompt, Past | tuple, State]
 
 
 class Encoded(Pytree):
@@ -33,13 +37,14 @@ class Encoded(Pytree):
     model: Transformer
     prompt: Prompt  # it has no points unless the target needs them, or the model is not causal
     memory: Past | tuple  # a causal model's is a Past
-    context: State
+    context: State  # the points' last registers, if the target reads them
 
     def predict(self, query: Numbers | None = None) -> Any:  # noqa: ANN401
         """What `icljax.predict` gives for these queries, without reading the context again.
 
         A sequence with no inputs needs no query.
         """
+        self._check_single()
         if query is None and self.prompt.dim:
             raise ValueError("This context has inputs, so give those to predict at as query.")
         query = jnp.zeros((1, 0)) if query is None else checks.real("query", query)
@@ -47,11 +52,16 @@ class Encoded(Pytree):
         return self._call(_answer, prompt)
 
     def extend(self, prompt: Prompt) -> "Encoded":
-        """Returns the context with a prompt's points added at its end. Their queries are ignored.
+        """Returns the context with a prompt's points added at its end. Its queries are ignored.
 
-        A causal model reads only the new points. If its layers are all recurrent, the result is no
-        larger than before, so it can be the carry of a `jax.lax.scan`. Any other model must read
-        all the points again, since the new ones change the old ones' tokens.
+        A causal model reads only the new points. Any other model must read all the points again,
+        since the new ones change the old ones' tokens.
+
+        If the layers are all recurrent, the result is no larger than before, so it can be the carry
+        of a `jax.lax.scan`. Attention keeps a row for each token. Its room doubles when it is full,
+        so adding a point at a time seldom compiles again. Under `jit` or `vmap` the number of
+        points is not known, and the room grows by the prompt's length at each call. The new points
+        take the dtype of the old.
 
         >>> model = icl.init(jax.random.key(0), dim=0, width=16, depth=2, attention="delta")
         >>> encoded = icl.encode(model, icl.Prompt.sequence([1.0, 2.0]))
@@ -60,42 +70,39 @@ class Encoded(Pytree):
         >>> print(jnp.allclose(later.mean, whole.mean, atol=1e-5))
         True
         """
-        prompt, past = self._checked(prompt), self.memory
-        each = self.model.embedding._tokens_per_point
-        room = past.rows // each if isinstance(past, Past) else 0
-        if room := max(room, len(self.prompt.x)):
-            # Known sizes double, so that adding a point at a time seldom compiles again.
-            size, more = checks.known(self._size), max(len(prompt.x), 1)
-            needed = room + more if size is None else int(size) + more
-            room = needed if size is None else max(room, 1 << (needed - 1).bit_length())
-        return self._call(_extend, prompt, room)
+        prompt = self._checked(prompt)
+        target, *rest = self._call(_extend, prompt, self._room_for(max(len(prompt.x), 1)))
+        return Encoded(self.model.replace(target=target), *rest)
 
     def predict_prefixes(self, prompt: Prompt) -> Any:  # noqa: ANN401
         """Predicts each of a prompt's points, from this context and the prompt's earlier points.
 
         It is the end of what `icljax.predict_prefixes` gives for the two together. The context is
-        unchanged, so call `extend` next.
+        unchanged, so call `extend` next. A causal model reads only the new points, unless it has a
+        target that judges a prediction by the whole context.
         """
-        if len(self.prompt.x):
-            why = (
-                "its target needs"
-                if isinstance(self.memory, Past)
-                else "it is not causal, and needs"
-            )
-            raise ValueError(
-                f"This model cannot go on from a context: {why} all the points at once. Give them "
-                "all to icljax.predict_prefixes."
-            )
         return self._call(_each_point, self._checked(prompt))
 
     @property
     def _size(self) -> jax.Array:
         return self.memory.size if isinstance(self.memory, Past) else self.prompt.size
 
+    def _room_for(self, more: int) -> int:
+        """How many points to have room for after `more`. It stays 0 if nothing holds the points."""
+        room = max(len(self.prompt.x), self.memory.room if isinstance(self.memory, Past) else 0)
+        if not room or (size := checks.known(self._size)) is None:
+            return room and room + more
+        return room if (needed := int(size) + more) <= room else 1 << (needed - 1).bit_length()
+
+    def _check_single(self) -> None:
+        if self.prompt.x.ndim != 2:
+            raise ValueError("This is a batch of encoded contexts. Use jax.vmap to call each.")
+
     def _checked(self, prompt: Prompt) -> Prompt:
+        self._check_single()
         check_arguments(self.model, prompt)
         if (size := checks.known(self._size)) is not None:
-            check_length(self.model, prompt, more=int(size.max()))
+            check_length(self.model, prompt, more=int(size))
         x, y = prompt.x.astype(self.prompt.dtype), prompt.y.astype(self.prompt.dtype)
         return self.prompt.replace(x=x, y=y, query=x[:0], mask=prompt.mask)
 
@@ -123,42 +130,37 @@ def encode(model: Transformer, prompt: Prompt) -> Encoded:
 
 
 @jax.jit
-def _encode(given: Transformer, prompt: Prompt) -> tuple:
-    """The target, and then the fields of `Encoded` after the model."""
-    prompt, _ = sanitize(prompt.replace(query=prompt.query[:0]))
+def _encode(given: Transformer, prompt: Prompt) -> Fields:
+    prompt = _packed(sanitize(prompt.replace(query=prompt.query[:0]))[0])
     if not _past.is_causal(model := prepare(given, prompt, _past.paths())):
-        model = prepare(given, prompt, fast := _past.paths(causal=False))
-        run, stream = Pass.of(model, prompt, fast), {"context": embed(model, prompt)["context"]}
-        with _arithmetic.scope(model, fast):
-            stream, memory = run.fold(model.blocks, stream, record=lambda _, __, each: each)
-        context = unpacked(stream["context"], run.mask) if target_reads_stream(model) else {}
-        return given.target, prompt, memory, context
-    rows = model.embedding._tokens_per_point * len(prompt.x) * _past.grows(model)
-    past, context = _past.read(model, prompt, None, rows)
-    target = model.target and model.target._after(prompt)
-    if model.target is None or target is not None:
+        return given.target, prompt, *_all_at_once(given, prompt)
+    past, context = _past.read(model, prompt, None, len(prompt.x))
+    if (target := model.target and model.target._after(prompt)) or model.target is None:
         return target, prompt.replace(x=prompt.x[:0], y=prompt.y[:0], mask=None), past, {}
-    return given.target, _packed(prompt), past, context if target_reads_stream(model) else {}
+    return given.target, prompt, past, context if target_reads_stream(model) else {}
+
+
+def _all_at_once(model: Transformer, prompt: Prompt) -> tuple[tuple, State]:
+    """The memory and the context of a model that is not causal."""
+    model = prepare(model, prompt, fast := _past.paths(causal=False))
+    run, stream = Pass.of(model, prompt, fast), {"context": embed(model, prompt)["context"]}
+    with _arithmetic.scope(model, fast):
+        stream, memory = run.fold(model.blocks, stream, record=lambda _, __, memories: memories)
+    return memory, stream["context"] if target_reads_stream(model) else {}
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _extend(encoded: Encoded, more: Prompt, room: int) -> Encoded:
-    given, kept, past, more = encoded.model, encoded.prompt, encoded.memory, sanitize(more)[0]
-    if len(kept.x):
-        old, new = ((p.x, p.y) for p in map(_packed, (kept, more)))
-        x, y = resized(followed(old, new, kept.size), room)
-        kept = kept.replace(x=x, y=y, mask=jnp.arange(room) < kept.size + more.size)
+def _extend(encoded: Encoded, more: Prompt, room: int) -> Fields:
+    given, past, more = encoded.model, encoded.memory, sanitize(more)[0]
     if not isinstance(past, Past):
-        return Encoded(given, *_encode(given, kept)[1:])
+        return _encode(given, _joined(encoded.prompt, more, room))
     model = prepare(given, more, _past.paths())
-    each = model.embedding._tokens_per_point
-    later, context = _past.read(model, more, past, each * room * _past.grows(model))
-    if not len(kept.x):
-        target = model.target and model.target._after(more)
-        return encoded.replace(model=given.replace(target=target), memory=later)
-    context = {name: context[name] for name in encoded.context}
+    later, context = _past.read(model, more, past, room)
+    if not len(encoded.prompt.x):
+        return model.target and model.target._after(more), encoded.prompt, later, {}
+    each, context = model.embedding._tokens_per_point, {n: context[n] for n in encoded.context}
     context = resized(followed(encoded.context, context, each * past.size), each * room)
-    return Encoded(given, kept, later, context)
+    return given.target, _joined(encoded.prompt, more, room), later, context
 
 
 @jax.jit
@@ -177,10 +179,28 @@ def _answer(encoded: Encoded, prompt: Prompt) -> Prediction:
 
 
 @jax.jit
-def _each_point(encoded: Encoded, prompt: Prompt) -> Prediction:
-    return _prefixes.at_each_point(encoded.model, prompt, encoded.memory)
+def _each_point(encoded: Encoded, more: Prompt) -> Prediction:
+    model, kept, n = encoded.model, encoded.prompt, len(encoded.prompt.x)
+    if not n:
+        return _prefixes.at_each_point(model, more, encoded.memory)
+    x, y, mask = followed(*((p.x, p.y, keep(p)) for p in (kept, more)), None)
+    whole = kept.replace(x=x, y=y, mask=mask)
+    if not isinstance(encoded.memory, Past):
+        return _functions.point_by_point(functools.partial(predict, model), whole, start=n)
+
+    def new_rows(path: tuple, array: jax.Array) -> jax.Array:
+        return array[n:] if array.shape[:1] == (len(x),) and leaf_name(path) != "edges" else array
+
+    return jax.tree.map_with_path(new_rows, _prefixes.at_each_point(model, whole))
+
+
+def _joined(prompt: Prompt, more: Prompt, room: int) -> Prompt:
+    """The real points of both, and then padding. The first has its padding last already."""
+    more = _packed(more)
+    x, y = resized(followed((prompt.x, prompt.y), (more.x, more.y), prompt.size), room)
+    return prompt.replace(x=x, y=y, mask=jnp.arange(room) < prompt.size + more.size)
 
 
 def _packed(prompt: Prompt) -> Prompt:
-    x, y, mask = packed((prompt.x, prompt.y, keep(prompt)), prompt.mask)
+    x, y, mask = packed((prompt.x, prompt.y, prompt.mask), prompt.mask)
     return prompt.replace(x=x, y=y, mask=mask)

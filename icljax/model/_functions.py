@@ -71,9 +71,11 @@ def takes_prefixes(function: Callable) -> bool:
     return not wraps and "prefixes" in inspect.signature(function).parameters
 
 
-def point_by_point(predict: Callable[[Prompt], Prediction], prompt: Prompt) -> Prediction:
-    """Calls `predict` once for each point, with it as the query and the later ones masked."""
-    rows, (prompt, _) = jnp.arange(len(prompt.x)), sanitize(prompt)
+def point_by_point(
+    predict: Callable[[Prompt], Prediction], prompt: Prompt, start: int = 0
+) -> Prediction:
+    """Calls `predict` for each point from `start`, with it as the query and later ones masked."""
+    rows, (prompt, _) = jnp.arange(start, len(prompt.x)), sanitize(prompt)
     kept, shape = keep(prompt), (1, *label_shape(prompt))
 
     def one(row: Array) -> Prediction:

@@ -85,21 +85,21 @@ def _generate(given: Transformer, prompt: Prompt, key: PRNGKeyArray) -> Array:
 
 def _appending(model: Transformer, prompt: Prompt, key: PRNGKeyArray) -> Array:
     """Draws a label for each of the prompt's queries in turn, and reads each as one more point."""
-    rows = model.embedding._tokens_per_point * (len(prompt.x) + len(prompt.query))
+    room = len(prompt.x) + len(prompt.query)
 
     def step(past: Past, each: tuple[PRNGKeyArray, Array]) -> tuple[Past, Array]:
         key, x = each
         point = prompt.replace(x=x[None], y=past.label[None], query=x[None], mask=None)
         if model.embedding.tokens == "shifted":  # the query is the point's token, with no label
-            past, token = _past.read(model, point, past, rows)
+            past, token = _past.read(model, point, past, room)
             y = _drawn(key, head_of(model, read_out(model, token, point)), point)
             return past.replace(label=y), y
         token = _past.answer(model, past, point)
         y = _drawn(key, head_of(model, read_out(model, token, point)), point)
-        return _past.read(model, point.replace(y=y[None]), past, rows)[0], y
+        return _past.read(model, point.replace(y=y[None]), past, room)[0], y
 
     keys = jax.random.split(key, len(prompt.query))
-    return jax.lax.scan(step, _past.read(model, prompt, None, rows)[0], (keys, prompt.query))[1]
+    return jax.lax.scan(step, _past.read(model, prompt, None, room)[0], (keys, prompt.query))[1]
 
 
 def _rereading(model: Transformer | Callable, prompt: Prompt, key: PRNGKeyArray) -> Array:

@@ -32,6 +32,7 @@ from icljax.model._layers import (
     RidgeAttention,
     RotaryAttention,
 )
+from icljax.model._layers.solving import check_taps
 from icljax.model._maps import Map, PerLayer
 from icljax.model._maps import width as width_of
 from icljax.model._registers import Registers
@@ -144,6 +145,7 @@ def init(
     if convolution is not None and not any(recurrent):
         raise ValueError(f"convolution is part of the recurrent kinds, {', '.join(_RECURRENT)}.")
     taps = 4 if convolution is None else checks.integer("convolution", convolution)
+    check_taps(taps)
     checks.one_of("positions", positions, ("none", "learned", "rotary", "relative"))
     # This checks the other arguments that only the embedding takes.
     plain = Embedding(dim, outputs=outputs, max_context=max_context, tokens=tokens)
@@ -176,6 +178,7 @@ def init(
     if not isinstance(key, jax.core.Tracer):  # otherwise it may be spread over many devices
         weights = depth * width * (4 * width + (2 + gated) * hidden)
         weights += width * (dim + 2 * fourier_features + 2 * outputs * head.width)
+        weights += depth * width * (3 * taps + 2 * heads) * any(recurrent)
         weights += places * {"learned": width, "relative": depth * heads}.get(positions, 0)
         job = f"A model of width={width}, hidden={hidden} and depth={depth}, with dim={dim},"
         limits.check_memory(job, weights * dtype.itemsize / count, "Make it smaller.")
@@ -244,10 +247,8 @@ def init(
     block_key, frequency_key, projection_key, readout_key = jax.random.split(key, 4)
     labels = jax.eval_shape(lambda y: head.encode(y, 0.0, 1.0), jnp.zeros(1, dtype)).shape[-1]
     labels, units = labels * outputs, (outputs,) if outputs > 1 else ()
-    block_keys, features = (
-        jax.random.split(block_key, depth),
-        dim + labels + 2 + 2 * fourier_features,
-    )
+    block_keys = jax.random.split(block_key, depth)
+    features = dim + labels + 2 + 2 * fourier_features
     # The Fourier features together weigh as much as x does.
     gains = jnp.ones((features, 1), dtype)
     gains = gains.at[dim + labels + 2 :].set(math.sqrt(dim / max(1, fourier_features)))

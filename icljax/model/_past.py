@@ -25,13 +25,13 @@ class Past(Pytree):
         memory: Each layer's, as the fold records them.
         label: The last point's, which a shifted token holds.
         totals: The context's tally, for the diagnostics.
-        rows: How many tokens there is room for, in the memories that have a row for each.
+        room: How many points fit in the memories that have a row for each token, or 0 if none has.
     """
 
     memory: tuple
     label: Array
     totals: Totals
-    rows: int = static()
+    room: int = static()
 
     @property
     def size(self) -> Int[Array, ""]:
@@ -45,7 +45,7 @@ def is_causal(model: Transformer) -> bool:
     return model.shared and not model.embedding.center and keys <= {"causal", "earlier", "self"}
 
 
-def grows(model: Transformer) -> bool:
+def _grows(model: Transformer) -> bool:
     """Whether any layer of a bound model remembers each token."""
     layers = (layer for block in distinct_blocks(model) for layer in block._layers())
     return any(layer.keys != "self" and (layer._grows or not layer._by_row) for layer in layers)
@@ -66,14 +66,16 @@ def following(
     run = Pass.of(model, prompt, fast, prefixes)
     if past is None:
         return run, embed(model, prompt, prefixes)
-    run = run.after(model.embedding._tokens_per_point * past.size, past.rows)
+    each = model.embedding._tokens_per_point
+    run = run.after(each * past.size, each * past.room)
     return run, embed(model, prompt, prefixes, (past.size, past.label))
 
 
-def read(model: Transformer, prompt: Prompt, past: Past | None, rows: int) -> tuple[Past, State]:
+def read(model: Transformer, prompt: Prompt, past: Past | None, room: int) -> tuple[Past, State]:
     """Reads a prompt's points. Also returns their last registers, with the padding last."""
     run, stream = following(model, prompt, past, fast := paths())
-    run = run.replace(growing=True)
+    run, room = run.replace(growing=True), room if _grows(model) else 0
+    rows = model.embedding._tokens_per_point * room
 
     def record(block: Block, _: Sides, memories: list) -> PyTree:
         return [run.stored(*each, rows) for each in zip(block._layers(), memories, strict=True)]
@@ -84,13 +86,13 @@ def read(model: Transformer, prompt: Prompt, past: Past | None, rows: int) -> tu
     limits_of(model, prompt, tally := Tally(keep(prompt), earlier=past and past.totals))
     label = packed(prompt.y, prompt.mask)[jnp.maximum(prompt.size - 1, 0)]
     label = label if past is None else jnp.where(prompt.size > 0, label, past.label)
-    return Past(memory, label, tally.totals, rows), stream["context"]
+    return Past(memory, label, tally.totals, room), stream["context"]
 
 
 def answer(model: Transformer, past: Past, prompt: Prompt) -> State:
     """The last registers of the prompt's queries. Its own points are ignored."""
     prompt = prompt.replace(x=prompt.x[:1], y=prompt.y[:1], mask=jnp.zeros(1, bool))
     run, stream = following(model, prompt, past, fast := paths())
-    run = run.replace(points=past.rows, start=None)
+    run = run.replace(points=model.embedding._tokens_per_point * past.room, start=None)
     with _arithmetic.scope(model, fast):
         return run.fold(model.blocks, {"query": stream["query"]}, None, past.memory)[0]["query"]

@@ -19,7 +19,7 @@ from jaxtyping import Array, Bool, Float
 
 from icljax.model._tally import Tally
 
-_LENGTHS = 2 ** np.arange(9, dtype=np.int32)
+_LENGTHS = 2 ** np.arange(9)
 _TAIL = 3.0  # beyond this, a label counts by its logarithm, or a heavy tail would set every limit
 # A value may pass a limit by a share of its row's width. That share is 1 after _FEW_TASKS tasks,
 # and falls as more are seen. A single input or label has more room besides.
@@ -44,11 +44,8 @@ def of_task(points: Points) -> Array:
     """The range of one task alone. Every start of its context counts as a shorter context."""
     x, y, query, kept = points
     every_length = Tally(jnp.append(kept, False), prefixes=True)
-    counts, (means, deviations) = (
-        every_length.count,
-        _moments(jnp.pad(y, ((0, 1), (0, 0))), every_length),
-    )
-    outputs = y.shape[1]
+    means, deviations = _moments(jnp.pad(y, ((0, 1), (0, 0))), every_length)
+    counts, outputs = every_length.count, y.shape[1]
     long_enough = counts.repeat(outputs)[None] >= jnp.minimum(_LENGTHS, counts[-1])[:, None]
     inputs = jnp.vstack([jnp.where(kept[:, None], x, jnp.nan), query])
     inputs = inputs if x.shape[1] else jnp.zeros(1, x.dtype)
@@ -92,7 +89,7 @@ def outside(ranges: Array, points: Points, tally: Tally) -> tuple[Array, Array]:
 
     def too_many(name: str, far: Array) -> Array:
         """One far point is enough, unless the context is far longer than any that was seen."""
-        allowed = counts // (2 * longest.astype(jnp.int32) + 1)
+        allowed = counts // (2 * longest.astype(int) + 1)
         return tally.sum(name, far) > allowed
 
     row = 2 + jnp.sum(counts[:, None] >= _LENGTHS[None, 1:], axis=1, keepdims=True)

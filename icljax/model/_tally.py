@@ -29,7 +29,7 @@ class Tally:
 
     def sum(self, name: str, values: Array) -> Array:
         """Flags are counted."""
-        values = values.astype(jnp.int32) if values.dtype == bool else values
+        values = values.astype(int) if values.dtype == bool else values
         return self._reduce(name, values, jnp.add, jax.lax.cumsum)
 
     def largest(self, name: str, values: Array) -> Array:

@@ -14,7 +14,7 @@ from icljax._core.types import Count, PyTree
 from icljax.model import _arithmetic, _edit
 from icljax.model._conclude import head_of, read_out
 from icljax.model._edit import Edit
-from icljax.model._layers import Block, Layer, Sides
+from icljax.model._layers import Block, Layer, Recurrent, Sides
 from icljax.model._maps import State
 from icljax.model._prepare import check_arguments, embed, prepare
 from icljax.model._registers import Registers
@@ -38,7 +38,8 @@ class Trace(Pytree):
     Attributes:
         stream: The embedding, then the result of each layer.
         attention: For each layer, the weight κᵢⱼ/Dⱼ that token j gives to key i, with shape
-            (sequences, heads, j, i). A self weight makes up the rest of a normalised row.
+            (sequences, heads, j, i). A self weight makes up the rest of a normalised row. In our
+            recurrent layers, it is the weight of value i in what token j reads.
         registers: The layout of the stream's last axis.
     """
 
@@ -48,6 +49,13 @@ class Trace(Pytree):
 
     def __getitem__(self, name: str) -> Array:
         return self.stream[..., self.registers.slice(name)]
+
+
+class _Showing(Pass):
+    """Never folds a recurrent layer's tokens into its state, so that each can be given a weight."""
+
+    def _keeps_tokens(self, layer: Layer) -> bool:
+        return isinstance(layer, Recurrent) or super()._keeps_tokens(layer)
 
 
 def trace(model: Transformer, prompt: Prompt, *, edit: Edit | None = None) -> Trace:
@@ -66,7 +74,7 @@ def trace(model: Transformer, prompt: Prompt, *, edit: Edit | None = None) -> Tr
     sequences, tokens = (1, n + m) if model.shared else (m, n + 1)
     validate(bound := bind(cast(model, prompt.dtype)))
     blocks, clean = list(layers(bound)), sanitize(prompt)[0]
-    run = Pass.of(bound, clean, _PLAIN)
+    run = _Showing.of(bound, clean, _PLAIN)
     if not hardware.any_traced(model, prompt):  # or the attention may never be computed
         _check_size(model, run, blocks, sequences, tokens, prompt.dtype)
     stream = _plain(model, prompt) if edit is None else _edited(model, prompt, edit)
@@ -109,7 +117,8 @@ def _streams(model: Transformer, prompt: Prompt) -> Float[Array, "layers sequenc
         rows = jnp.where(finite[:, None], rows, jnp.nan)
         return rows[None] if model.shared else rows[:, None]
 
-    return jax.vmap(sequence, out_axes=1)(jax.tree.map(by_sequence, start["query"]))
+    with hardware.using(chunks=False):
+        return jax.vmap(sequence, out_axes=1)(jax.tree.map(by_sequence, start["query"]))
 
 
 def _in_order(records: tuple, loops: int = 0) -> Array:
@@ -163,7 +172,8 @@ def _attention(
         ]
         return jnp.hstack([jnp.zeros((tokens, 0, tokens), z.dtype), *heads]).swapaxes(0, 1)
 
-    return jax.vmap(sequence)(stream[index])
+    with hardware.using(chunks=False):
+        return jax.vmap(sequence)(stream[index])
 
 
 def _weights(layer: Layer, tokens: Tokens, memory: PyTree, view: View) -> Float[Array, "m heads n"]:

@@ -13,7 +13,7 @@ from jax.tree_util import PyTreeDef
 from icljax._core import probes
 from icljax._core.types import PyTree
 from icljax.distributions import Diagnostics, Prediction
-from icljax.model._layers import Layer
+from icljax.model._layers import Layer, Recurrent
 from icljax.model._layers.base import is_map
 from icljax.model._maps import Slot, join, width
 from icljax.model._optimise.registers import SeparateRegisters
@@ -103,10 +103,15 @@ def check_layer(layer: Layer, prompt: Prompt) -> None:
     padded = prompt.mask is not None and layer.keys not in ("self", "query")
     trial = functools.partial(_try_layer, structure, tuple(map(jnp.shape, leaves)), padded)
     try:
-        finite, peeks, mixes = trial(_POINTS)
+        finite, peeks, mixes, shares = trial(_POINTS)
     except Exception:  # it may take only the length that it was built for
-        finite, peeks, mixes = trial(max(len(prompt.x), 1))
+        finite, peeks, mixes, shares = trial(max(len(prompt.x), 1))
     name = f"The layer {layer._label()[1]!r}"
+    if shares:
+        raise ValueError(
+            f"{name} has inputs in which a token's row depends on other tokens, or on its place "
+            "among them. Those are gone when a context is extended, so carry them in the state."
+        )
     if mixes:
         raise ValueError(
             f"{name} gives a token an update that depends on its row, or on the rows beside it, so "
@@ -127,10 +132,13 @@ def check_layer(layer: Layer, prompt: Prompt) -> None:
 
 @functools.lru_cache
 def _try_layer(structure: PyTreeDef, shapes: tuple, padded: bool, n: int) -> tuple[bool, ...]:
-    """Whether its updates are finite, change with hidden points, and change with other queries."""
+    """Whether its updates are finite, change with hidden points, and change with other queries.
+
+    Last comes whether a recurrent layer's inputs for one token change with the others.
+    """
     seen, index = max(n // 3, 1), np.arange(n)
 
-    def trials(scale: Array) -> tuple[Array, Array, Array]:
+    def trials(scale: Array) -> tuple[Array, ...]:
         weights = [scale * probes.made_up(jnp.zeros(shape)) for shape in shapes]
         layer = jax.tree.unflatten(structure, weights)
         tokens = _made_up_tokens(layer, 3 * n)
@@ -148,7 +156,12 @@ def _try_layer(structure: PyTreeDef, shapes: tuple, padded: bool, n: int) -> tup
             view = View((m, size), "query", real, None, size if real is None else real)
             return update(view, slice(-1, None), given)
 
-        peeks = jnp.array(False)
+        def last_inputs(given: Tokens) -> PyTree:
+            return jax.tree.map(lambda rows: rows[-1], layer._inputs(given))
+
+        peeks = shares = jnp.array(False)
+        if isinstance(layer, Recurrent) and layer._by_row:
+            shares = _differs(last_inputs, queries, query)
         for other in (shorter, changed) if padded else ():
             peeks |= _differs(last_query, (context, query), (other, query))
         lags = {"causal": (0, 1), "earlier": (1, 1)}.get(layer.keys, ())
@@ -156,7 +169,7 @@ def _try_layer(structure: PyTreeDef, shapes: tuple, padded: bool, n: int) -> tup
             early = functools.partial(update, View((n, n), side, lag=lag), slice(seen + lag))
             peeks |= _differs(early, (context, queries), (changed, queries))
         mixes = _differs(last_query, (context, queries), (context, query))
-        return jnp.isfinite(last_query((context, query))).all(), peeks, mixes
+        return jnp.isfinite(last_query((context, query))).all(), peeks, mixes, shares
 
     for scale in _SCALES:
         if (found := probes.run_now(trials, scale))[0]:

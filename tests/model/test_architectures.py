@@ -4,6 +4,7 @@ import helpers
 import jax
 import jax.numpy as jnp
 import numpy as np
+import parts
 import pytest
 from helpers import KEY, close
 
@@ -173,28 +174,13 @@ def test_an_impossible_architecture_is_refused(options, message):
         icl.init(KEY, **options)
 
 
-class Decaying(icl.model.Layer):
-    """Its memory is a recurrent state, so it cannot be made a row at a time."""
-
-    value: icl.model.Map
-    output: icl.model.Map
-    keys = "causal"
-
-    def remember(self, tokens):
-        v = tokens.read(self.value)
-        return jax.lax.scan(lambda s, row: (0.7 * s + row,) * 2, jnp.zeros_like(v[0]), v)[1]
-
-    def update(self, tokens, memory, view):
-        return jnp.tanh(view.last(memory))
-
-
 def mixed(tokens):
     """With a recurrent layer, a head that does not see its own token, and a loop."""
     model = build(
         "vectors", tokens=tokens, causal=True, positions="rotary", head=icl.heads.Gaussian()
     )
     (first, second), stream = model.blocks, model.registers.stream
-    heads = [first.attention[0].replace(keys="earlier"), Decaying(stream, stream)]
+    heads = [first.attention[0].replace(keys="earlier"), parts.Decaying(stream, stream)]
     return model.replace(blocks=[first.replace(attention=heads), icl.model.Loop(second, 2)])
 
 

@@ -86,7 +86,8 @@ class Layer(Pytree):
 
         Row i is the point at position i, and padding may follow the last. So in a memory that sums
         or scans over the rows, keep the result after each row, and let `update` take its own with
-        `view.last`. `encode` stores the memory.
+        `view.last`. `encode` stores the memory. In a causal model it stores the tokens instead, so
+        that more can follow, and this runs on all of them at each call. `Recurrent` avoids that.
         """
         return None
 

@@ -5,20 +5,31 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from icljax._core import checks, hardware, recurrences
+from icljax._core import checks, hardware, limits, recurrences
 from icljax._core.numerics import cast, common_float
 from icljax._core.pytree import Converted, Pytree, field, static
 from icljax._core.recurrences import Recurrence, Rows
 from icljax._core.types import Numbers, PyTree
 from icljax.model._equations import expression
-from icljax.model._layers.base import MapLike, check_widths, input_map, is_map, output_map
-from icljax.model._layers.recurrent import Recurrent
+from icljax.model._layers.base import (
+    MapLike,
+    Matrix,
+    Named,
+    check_widths,
+    input_map,
+    is_map,
+    output_map,
+)
+from icljax.model._layers.recurrent import History, Recurrent
 from icljax.model._maps import Map, Reference, width
 from icljax.model._tokens import Tokens
+from icljax.model._view import View
 
 _SHORTEST = 1e-6  # added to a key's squared length before it is normalised
+_MOST_TAPS = 256  # each is a step of the compiled program
 
 
 def _numbers(name: str, value: Numbers | Reference) -> Array | Reference:
@@ -40,9 +51,14 @@ class Gate(Pytree, tag="gate"):
     bias: Converted[Numbers | Reference, Array] = field(converter=_numbers, default=0.0)
     most: float = static(default=1.0)
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.most, int | float) or not 0 < self.most < np.inf:
+            raise ValueError(f"most must be a positive number; got {self.most!r}.")
+
 
 def _gate(name: str, gate: MapLike | Gate) -> PyTree:
-    return gate if isinstance(gate, Gate) else input_map(name, gate)
+    """A gate is converted again, since weights may have taken the place of its references."""
+    return gate.replace() if isinstance(gate, Gate) else input_map(name, gate)
 
 
 class Inputs(NamedTuple):
@@ -66,12 +82,12 @@ class GatedLinearAttention(Recurrent, tag="attention.gated_linear"):
     """Causal linear attention with a rate and a decay for each token, as in `attention.linear`.
 
     `DeltaAttention` and `RidgeAttention` have the same fields. All three compute in at least
-    float32.
+    float32. A subclass may change their `inputs`. For a rule of your own, subclass `Recurrent`.
 
     Attributes:
         query, key, value, output, heads: As in `Attention`.
         rate, decay: Each is a number, a map with one column or a column for each head, or a `Gate`.
-            The default is 1.
+            The default is 1. As in other layers, a number is a multiple of the register `one`.
         keys: With "causal", a point of the context writes to the state and then reads it. With
             "earlier", it reads first.
         taps: The weights of a short convolution, with a column for each column of q, k and v, side
@@ -96,6 +112,16 @@ class GatedLinearAttention(Recurrent, tag="attention.gated_linear"):
     unit_keys: bool = static(default=False)
     _kind, _broadcast_fields = "gated_linear", ("value",)
 
+    def __init_subclass__(cls, tag: str | None = None) -> None:
+        if unused := [
+            n for n in ("initial", "step", "read") if getattr(cls, n) is not getattr(Recurrent, n)
+        ]:
+            raise ValueError(
+                f"{cls.__name__}.{unused[0]} would never run, since its base class takes many "
+                "tokens at a time. For a rule of your own, subclass icljax.model.Recurrent."
+            )
+        super().__init_subclass__(tag)
+
     def inputs(self, tokens: Tokens) -> Inputs:
         """q, k, v and the gates."""
         q, k, v = map(tokens.read, (self.query, self.key, self.value))
@@ -110,15 +136,39 @@ class GatedLinearAttention(Recurrent, tag="attention.gated_linear"):
         gates = (jnp.broadcast_to(gate(each), shape) for each in (self.rate, self.decay))
         return Inputs(q.astype(dtype), jnp.hstack([k, v]).astype(dtype), *gates)
 
+    def attention_weights(self, tokens: Tokens, memory: History, view: View) -> Array:
+        """The weight of each value, as it is after the convolution, in what each token reads.
+
+        Each rule is linear in the values, so it reads these if value i is 1 in column i.
+        """
+        n, d, rows = view.shape[1], width(self.key), memory.rows
+        values = jnp.tile(jnp.eye(n, dtype=rows.kv.dtype), (1, self.heads))
+        layer, rows = self, rows._replace(kv=jnp.hstack([rows.kv[:, :d], values]))
+        if (taps := self.taps) is not None:
+            unchanged = jnp.zeros_like(taps, shape=(len(taps), self.heads * n)).at[0].set(1)
+            layer = self.replace(taps=jnp.hstack([taps[:, : 2 * d], unchanged]))
+        state, kept = (
+            self._zeros(self.heads * n, values.dtype),
+            jnp.arange(n) < view.count.max(initial=0),
+        )
+        if view.lag is None:
+            read = layer._read_all(layer._after(state, rows, kept), self.inputs(tokens))
+        else:  # the tokens are among the rows
+            read = layer._along(state, rows, kept, rows, view.lag > 0)[view.position]
+        return self._cut(read).swapaxes(0, 1).astype(tokens._dtype)
+
     def _rule(self) -> Recurrence:
         return recurrences.Linear()
 
     def _initial(self, tokens: Tokens) -> State:
-        d, w, like = width(self.key), width(self.value), jnp.zeros((), tokens._dtype)
-        lags, like = 0 if self.taps is None else len(self.taps) - 1, cast(like, common_float(like))
-        one = self._rule().checked(None, d // self.heads, w // self.heads, like)
+        return self._zeros(width(self.value), common_float(jnp.zeros((), tokens._dtype)))
+
+    def _zeros(self, w: int, dtype: np.dtype) -> State:
+        """The first state, for values of w columns in all."""
+        d, lags = width(self.key), 0 if self.taps is None else len(self.taps) - 1
+        one = self._rule().checked(None, d // self.heads, w // self.heads, jnp.zeros((), dtype))
         heads = jax.tree.map(lambda a: jnp.broadcast_to(a, (self.heads, *a.shape)), one)
-        return State(heads, *(jnp.zeros_like(like, shape=(lags, size)) for size in (d, d + w)))
+        return State(heads, jnp.zeros((lags, d), dtype), jnp.zeros((lags, d + w), dtype))
 
     def _after(self, state: State, rows: Inputs, kept: Bool[Array, " n"]) -> State:
         def latest(recent: Array, more: Array) -> Array:
@@ -196,6 +246,8 @@ class GatedLinearAttention(Recurrent, tag="attention.gated_linear"):
                 f"taps needs a row for each step back, and {2 * d + w} columns for q, k and v; got "
                 f"shape {self.taps.shape}."
             )
+        if self.taps is not None:
+            check_taps(len(self.taps))
         self._rule().checked(None, d // self.heads, w // self.heads, jnp.zeros(()))
 
     def _label(self) -> tuple[int, str]:
@@ -211,6 +263,19 @@ class GatedLinearAttention(Recurrent, tag="attention.gated_linear"):
         options = [f"{name}={text(node)}" for name, node in given.items() if node is not None]
         q, k, v = map(expression, (self.query, self.key, self.value))
         return f"{self._kind}({', '.join([q, f'unit({k})' if self.unit_keys else k, v, *options])})"
+
+    def _arrays(self, matrix: Matrix) -> Named:
+        maps = {"Q": self.query, "K": self.key, "V": self.value, "O": self.output}
+        for name, map_ in maps.items():
+            each = np.stack(np.split(matrix(map_), self.heads, axis=1))
+            yield f"W_{name}", each.mT if name == "O" else each
+        for name, gate in {"rate": self.rate, "decay": self.decay}.items():
+            if isinstance(gate, Gate):
+                yield from ((f"W_{name}", matrix(gate.logit)), (f"b_{name}", gate.bias))
+                yield f"most_{name}", np.asarray(gate.most, gate.bias.dtype)
+            elif gate is not None:
+                yield f"W_{name}", matrix(gate)
+        yield from ((name, vars(self).get(name)) for name in ("taps", "penalty"))
 
 
 class DeltaAttention(GatedLinearAttention, tag="attention.delta"):
@@ -240,6 +305,10 @@ class RidgeAttention(GatedLinearAttention, tag="attention.ridge"):
 
     def _rule(self) -> Recurrence:
         return recurrences.Ridge(jnp.ones(()) if self.penalty is None else self.penalty)
+
+
+def check_taps(count: int) -> None:
+    limits.check_count("The convolution", count, "taps", _MOST_TAPS, "Make it shorter.")
 
 
 def _before(recent: Array, rows: Array) -> list[Array]:

@@ -1,0 +1,255 @@
+"""A context that is read in pieces gives what it gives all at once."""
+
+import functools
+
+import helpers
+import jax
+import jax.numpy as jnp
+import numpy as np
+import parts
+import pytest
+from helpers import KEY, close
+
+import icljax as icl
+from icljax._core import cost
+from icljax.model import Block, Loop, _encode
+
+pytestmark = pytest.mark.usefixtures("x64", "strict")
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
+def standard(dim=2, depth=2, **options):
+    model = icl.init(KEY, dim, 4, depth, 2, hidden=0, **options)
+    return helpers.perturbed(model, 0.3)
+
+
+def own(tokens):
+    """A user's layers of both kinds and an attention function, in a loop."""
+
+    def mean(q, k, v, mask, positions):
+        return mask.astype(v.dtype) @ v / (1 + positions[:, None].astype(v.dtype))
+
+    model = standard(depth=1, attention=mean, tokens=tokens, causal=True, positions="none")
+    (block,), z = model.blocks, model.registers.stream
+    layers = [*block.attention, parts.Decaying(z, z), parts.Elman(z, z, 0.3 * jnp.eye(4)[::-1])]
+    return model.replace(blocks=Loop(block.replace(attention=layers), 2))
+
+
+def earlier(**options):
+    model = standard(**options)
+    blocks = [b.replace(attention=b.attention[0].replace(keys="earlier")) for b in model.blocks]
+    return model.replace(blocks=blocks)
+
+
+MODELS = {
+    "delta": lambda: standard(depth=1, attention="delta"),
+    "symbols": lambda: standard(0, attention=["gated_linear", "softmax"], symbols=3),
+    "unordered": lambda: standard(depth=1, head=icl.heads.Bins(np.arange(-6.0, 7))),
+    "ridge": lambda: standard(depth=1, attention="ridge", tokens="alternate", outputs=2),
+    "learned": lambda: standard(tokens="alternate", positions="learned", max_context=12),
+    "relative": lambda: standard(0, positions="relative", outputs=2, loop=True),
+    "earlier": lambda: earlier(attention=["linear", "delta"], tokens="shifted"),
+    "own": lambda: own("pairs"),
+    "gp": helpers.CONSTRUCTIONS["gp-causal"],
+    "markov": helpers.OF_SYMBOLS["markov"],
+    "autoregression": helpers.CONSTRUCTIONS["causal-autoregression"],
+    # X
+    "x-own-shifted": lambda: own("shifted"),
+    "x-own-alternate": lambda: own("alternate"),
+    "x-td": helpers.CONSTRUCTIONS["causal-td"],
+    "x-mixture": helpers.CONSTRUCTIONS["gp-causal-mixture"],
+    "x-wide": helpers.CONSTRUCTIONS["gp-wide"],
+    "x-loop": lambda: standard(depth=4, attention=["delta", "kernel"], loop=True),
+    "x-deep": lambda: standard(depth=17, attention=["gated_linear", "normalized"]),
+    "x-earlier": lambda: earlier(attention=["softmax", "gated_linear"], positions="relative"),
+    "x-bins": lambda: standard(causal=True, depth=1, head=icl.heads.Bins([-2.0, 0, 1, 3, 4])),
+    "x-remat": lambda: standard(attention=["delta", "softmax"]).replace(remat=True),
+    # X
+}
+QUICK = ("delta", "symbols", "unordered")
+
+
+def sequence(model, n=12, padding=(0, 4, 5, 6, 7, 10)):
+    """In pieces of four, the second is all padding."""
+    rng, shape = np.random.default_rng(0), (n, model.outputs)
+    symbols = isinstance(model.head, icl.heads.Categorical)
+    y = rng.integers(3, size=shape).astype(float) if symbols else rng.normal(size=shape)
+    x, mask = rng.normal(size=(n + 1, model.dim)), ~np.isin(np.arange(n), padding)
+    x[:n][~mask], y[~mask] = np.nan, np.nan
+    return icl.Prompt.sequence(y, x, mask=mask)
+
+
+def piece(prompt, start, end):
+    x, y, mask = (rows[start:end] for rows in (prompt.x, prompt.y, prompt.mask))
+    return prompt.replace(x=x, y=y, mask=mask)
+
+
+def flags(out):
+    names = ("empty", "out_of_range", "diverged")
+    found = {name: getattr(out.diagnostics, name) for name in names}
+    return {
+        name: np.zeros(out.ok.shape, bool) | np.asarray(False if a is None else a)
+        for name, a in found.items()
+    } | {"ok": np.asarray(out.ok)}
+
+
+def same(found, expected, rows=slice(None), real=slice(None)):
+    """Compares two predictions, in the `real` ones of some `rows` of the second."""
+    for name in {"mean", "variance", "logits"} & vars(expected).keys():
+        close(getattr(found, name)[real], getattr(expected, name)[rows][real], 1e-8)
+    for name, flag in flags(expected).items():
+        assert flags(found)[name][real].tolist() == flag[rows][real].tolist(), name
+    if (bound := expected.diagnostics.error_bound) is not None:
+        close(found.diagnostics.error_bound[real], bound[rows][real], 1e-8)
+
+
+@pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in MODELS])
+def test_pieces_with_padding_anywhere_equal_the_whole(name):
+    model = MODELS[name]()
+    prompt = sequence(model)
+    first, nothing, last = (piece(prompt, start, start + 4) for start in (0, 4, 8))
+    encoded = icl.encode(model, first).extend(nothing)
+    whole = icl.predict_prefixes(model, prompt)
+    same(encoded.predict_prefixes(last), whole, slice(8, None), last.mask)
+    same(encoded.extend(last).predict(prompt.query), icl.predict(model, prompt))
+
+
+def test_a_stream_can_start_from_nothing_and_take_empty_pieces():
+    model = MODELS["symbols"]()
+    prompt = sequence(model)
+    empty, rest = icl.Prompt.sequence([]), piece(prompt, 8, 12)
+    encoded = icl.encode(model, empty).extend(empty)
+    assert encoded.predict().diagnostics.empty.all()
+    assert encoded.predict_prefixes(empty).logits.shape == (0, 3)
+    alone = prompt.replace(mask=prompt.mask & (np.arange(12) >= 8))
+    same(encoded.extend(rest).predict(), icl.predict(model, alone))
+
+
+def stream(model, prompt):
+    """The predictions of a scan that takes one point at a time."""
+
+    def step(encoded, point):
+        point = prompt.replace(x=point[0][None], y=point[1][None], mask=point[2][None])
+        return encoded.extend(point), encoded.predict_prefixes(point)
+
+    start = icl.encode(model, piece(prompt, 0, 0))
+    out = jax.lax.scan(step, start, (prompt.x, prompt.y, prompt.mask))[1]
+    return jax.tree.map(lambda rows: rows[:, 0], out)
+
+
+def in_two(model, prompt):
+    encoded = icl.encode(model, piece(prompt, 0, 2)).extend(piece(prompt, 2, 9))
+    return encoded.predict_prefixes(piece(prompt, 9, 12))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "run"), [("delta", stream), ("symbols", in_two)])
+def test_gradients_pass_through_the_memory(name, run):
+    model = MODELS[name]()
+    prompt = sequence(model)
+
+    def slopes(run):
+        def total(model, x, y):
+            return jnp.sin(run(model, prompt.replace(x=x, y=y)).mean[-1])
+
+        return jax.jit(jax.grad(total, (0, 1, 2)))(model, prompt.x, prompt.y)
+
+    expected = slopes(icl.predict_prefixes)
+    assert expected[0].blocks[0].attention[0].taps.any(axis=1).all()
+    close(slopes(run), expected, 1e-9)
+
+
+def test_the_flags_of_a_stream_are_those_of_the_whole():
+    """A model with a measured range and a limit on its length, in a scan under vmap."""
+    model = icl.init(KEY, 1, 4, 1, 1, attention="gated_linear", max_context=10)
+    rng = np.random.default_rng(0)
+    tasks = icl.Prompt(*(rng.normal(size=(400, 12, 1)) for _ in range(3)))
+    ranges = jax.jit(jax.vmap(lambda task: model.embedding._range_of(model.head, task)))(tasks)
+    model = model.replace(embedding=model.embedding._widened(ranges))
+    x, y = rng.normal(size=(2, 6, 12))
+    x[1, 3], y[2, 4], y[3], y[4, 5], x[5, 2] = 40, 1e3, 3.5, np.nan, np.inf
+    prompts = icl.Prompt(x[..., None], y, x[:, :0, None], np.ones((6, 12), bool))
+    both = jax.vmap(lambda prompt: (stream(model, prompt), icl.predict_prefixes(model, prompt)))
+    found, expected = jax.jit(both)(prompts)
+    same(found, expected, real=slice(4))
+    assert found.ok.tolist() == expected.ok.tolist()
+    assert found.ok.sum(axis=1)[np.array([0, 1, 2, 4, 5])].tolist() == [10, 2, 4, 5, 1]
+    assert found.diagnostics.out_of_range[3, 8:].all()  # no label is far, but their mean is
+
+
+def latest(head=None, gain=1.0, **options):
+    """Predicts a multiple of the last label, and so forgets all the others."""
+    size = 1 if head is None else head.classes
+    r = icl.Registers(x=1, y=size, fit=size)
+    block = Block(parts.Latest(r.y, gain * r.fit))
+    embedding = icl.model.Embedding(1, **options)
+    return icl.Transformer(r, embedding, block, r.fit, head or icl.heads.Point(), shared=True)
+
+
+@pytest.mark.parametrize(
+    ("model", "x", "y", "flag", "expected"),
+    [
+        (lambda: latest(x_limit=5), [1, 9, 1, 1], [1, 1, 1, 1], "out_of_range", [0, 1, 1, 1]),
+        (lambda: latest(y_limit=5), [1, 2, 1, 1], [1, 9, 1, 1], "out_of_range", [0, 0, 1, 1]),
+        (
+            lambda: latest(icl.heads.Categorical(2)),
+            [1, 2, 1, 1],
+            [1, 7, 0, 1],
+            "out_of_range",
+            [0, 0, 1, 1],
+        ),
+        (lambda: latest(gain=200.0), [0, 1, 1, 1], [1, 9, 1, 9], "diverged", [0, 1, 1, 0]),
+    ],
+)
+def test_a_flag_outlasts_the_point_that_raised_it(model, x, y, flag, expected):
+    prompt, model = icl.Prompt(x, y, [], np.ones(4, bool)), model()
+    found = jax.jit(stream)(model, prompt)
+    assert getattr(found.diagnostics, flag).tolist() == expected
+    assert found.ok.tolist() == jax.jit(icl.predict_prefixes)(model, prompt).ok.tolist()
+
+
+def test_single_points_seldom_compile_and_the_room_is_bounded(monkeypatch):
+    r = icl.Registers(x=1, y=1, fit=1)
+    block = Block(icl.model.Attention(r.x, r.x, r.y, r.fit, keys="causal"))
+    model = icl.Transformer(r, icl.model.Embedding(1), block, r.fit, shared=True)
+    rooms, read = [], _encode._past.read
+    monkeypatch.setattr(_encode._past, "read", lambda *a: rooms.append(a[-1]) or read(*a))
+    x, y = np.random.default_rng(0).normal(size=(2, 30))
+    encoded = icl.encode(model, icl.Prompt(x[:5], y[:5], []))
+    for i in range(5, 30):
+        encoded = encoded.extend(icl.Prompt(x[i : i + 1], y[i : i + 1], []))
+    close(encoded.predict([2.0]).mean[0], 2 * x @ y, 1e-12)
+    assert rooms == [5, 8, 8, 16, 16, 32, 32]  # one program to grow, and one to fill
+
+
+@pytest.mark.parametrize(("kind", "most"), [("ridge", 1), ("softmax", 2)])
+def test_old_points_are_not_read_again(kind, most, monkeypatch):
+    monkeypatch.setattr(cost, "_FETCH", 0)  # count only the arithmetic
+    point = icl.Prompt.sequence([1.0])
+    model = jax.eval_shape(lambda: icl.init(KEY, 0, 1024, 1, attention=kind))
+
+    def work(n):
+        encoded = jax.eval_shape(icl.encode, model, icl.Prompt.sequence(np.zeros(n)))
+        program = jax.jit(icl.model.Encoded.extend).trace(encoded, point)
+        return cost.of(program.jaxpr.jaxpr).operations
+
+    assert work(100) <= most * work(2)
+
+
+def test_what_cannot_follow_a_context_is_refused():
+    model = latest(icl.heads.Categorical(2), max_context=3)
+    encoded = icl.encode(model, icl.Prompt([1, 2], [0, 1], []))
+    batch = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), encoded)
+    for call, message in (
+        (lambda: encoded.extend([1.0]), "prompt must be an icljax.Prompt"),
+        (lambda: encoded.extend(icl.Prompt.sequence([1])), "built with dim=1"),
+        (lambda: encoded.extend(icl.Prompt([1], [[0, 1]], [])), "built with outputs=1"),
+        (lambda: encoded.extend(icl.Prompt([1], [2], [])), "not one of the classes"),
+        (lambda: encoded.predict_prefixes(icl.Prompt([1, 2], [0, 1], [])), "room for 3"),
+        (lambda: encoded.extend(icl.Prompt([[[1]]], [[0]], [[[1]]])), "Use jax.vmap"),
+        (lambda: batch.extend(icl.Prompt([1], [0], [])), "Use jax.vmap"),
+        (lambda: batch.predict([1]), "Use jax.vmap"),
+        (encoded.predict, "give those to predict at"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
