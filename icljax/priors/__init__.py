@@ -13,7 +13,7 @@ from icljax.priors._besov import Besov
 from icljax.priors._classes import ClassPrior, Cut, Linked, Logistic
 from icljax.priors._combine import FixedPrompts, Mixture, Pool, alike, population
 from icljax.priors._draw import context_range, draw, examples, padded_example
-from icljax.priors._dynamics import LinearSystem, RandomSystems
+from icljax.priors._dynamics import Drift, LinearSystem, RandomSystems
 from icljax.priors._functions import (
     GP,
     DecisionTree,
@@ -27,6 +27,7 @@ from icljax.priors._markov import Markov
 from icljax.priors._multi_index import MultiIndex
 from icljax.priors._order import check_order
 from icljax.priors._processes import Processes
+from icljax.priors._recall import Recall
 from icljax.priors._rewards import RewardProcess
 from icljax.priors._shift import chi_square, shifted
 from icljax.priors._smooth import Fourier, Holder
@@ -39,6 +40,7 @@ __all__ = [
     "Besov",
     "Cut",
     "DecisionTree",
+    "Drift",
     "FixedPrompts",
     "Fourier",
     "Holder",
@@ -54,6 +56,7 @@ __all__ = [
     "Prior",
     "RandomSystems",
     "ReLUNetwork",
+    "Recall",
     "RewardProcess",
     "SparseLinear",
     "Tabular",

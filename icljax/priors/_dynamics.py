@@ -1,6 +1,7 @@
 """Linear dynamical systems, observed with noise."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from icljax._core.pytree import field, static
 from icljax._core.types import Numbers, Scalar
 from icljax.distributions import Gaussian
 from icljax.priors._base import Prior
+from icljax.priors._functions import variances
 from icljax.priors._inputs import InputSampler, Normal, as_inputs
 from icljax.prompt import Prompt, Task
 from icljax.reference import Components, System
@@ -48,6 +50,8 @@ class LinearSystem(Prior):
     _reusable = True
 
     def __post_init__(self) -> None:
+        if self.observation is None:
+            raise ValueError("observation is needed. To observe each step at its x, use Drift.")
         System.of(**(given := self._arguments()))
         arrays = {name: checks.floats(name, a) for name, a in given.items() if a is not None}
         self._set(dtype=float_type(self.dtype), **arrays)
@@ -63,6 +67,7 @@ class LinearSystem(Prior):
 
     def _observe(self, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Task:
         system = cast(System.of(**self._arguments()), self.dtype)
+        assert system.observation is not None
         (k, size), dim = system.observation.shape, system.control.shape[1]
         _check_size(n, size + k + dim)
         x_key, state_key, noise_key = jax.random.split(key, 3)
@@ -70,11 +75,7 @@ class LinearSystem(Prior):
         z = jax.random.normal(state_key, (n + 1, size), self.dtype)
         first = system.mean + matmul(system.spread, z[0])
         pushes = matmul(z, system.process.T).at[0].set(first) + matmul(x, system.control.T)
-
-        def step(state: Array, push: Array) -> tuple[Array, Array]:
-            return (state := matmul(system.transition, state) + push), state
-
-        states = jax.lax.scan(step, jnp.zeros_like(first), pushes)[1]
+        states = _states(lambda state: matmul(system.transition, state), pushes)
         noise = matmul(jax.random.normal(noise_key, (n + 1, k), self.dtype), system.noise.T)
         y = matmul(states, system.observation.T) + noise
         return Task.sequence(y, x, self.posterior(Prompt.sequence(y, x), prefixes=True).mean)
@@ -135,6 +136,78 @@ class RandomSystems(Prior):
 
     def _observe(self, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Task:
         return self._system(function_key)._observe(function_key, key, n, m)
+
+
+class Drift(Prior):
+    """Sequences from a regression whose weights drift.
+
+        yₜ = wₜ·xₜ + noise,    wₜ = √(1 − rate²)·wₜ₋₁ + rate·(a fresh draw of the weights)
+
+    So the weights have the same distribution at every step. The exact `posterior` is a Kalman
+    filter. A task's `truth` is wₜ·xₜ.
+
+    Attributes:
+        dim: The dimension of x.
+        noise: The standard deviation of each label about its truth.
+        rate: From 0, which keeps the weights fixed as `Linear` does, to 1, which draws new ones at
+            each step. At a small rate, their correlation falls to 1/e in about 2/rate² steps.
+        variance: Of the weights, which are independent normals. One number, or one for each.
+        inputs: The distribution of x. The default is standard normal.
+        dtype: Of the tasks.
+
+    >>> prior = icl.priors.Drift(dim=3, noise=0.3, rate=0.1)
+    >>> task = prior.sample(jax.random.key(0), n=20)
+    >>> task.context_truth.shape, prior.posterior(task.prompt, prefixes=True).mean.shape
+    ((20,), (20,))
+    """
+
+    dim: int = field(converter=checks.integer, static=True)
+    noise: Scalar = field(converter=checks.positive, default=0.1)
+    rate: Scalar = field(converter=checks.share, default=0.1)
+    variance: Numbers = field(converter=variances, default=1.0)
+    inputs: InputSampler | None = field(converter=as_inputs, default=None, kw_only=True)
+    dtype: DTypeLike = static(default=None, kw_only=True)
+    _reusable = True
+
+    def __post_init__(self) -> None:
+        self._set(dtype=float_type(self.dtype))
+
+    def posterior(self, prompt: Prompt, prefixes: bool = False) -> Gaussian:
+        """`reference.kalman` for this prior. `prefixes` predicts each step from those before it."""
+        self._check_dim(prompt)
+        _check_size(0, self.dim)
+        noise, rate, variance = self._numbers(prompt.dtype)
+        transition = jnp.sqrt(1 - rate**2) * jnp.eye(self.dim, dtype=prompt.dtype)
+        system = transition, None, rate**2 * variance, noise**2
+        return reference.kalman(*system, prompt, initial_covariance=variance, prefixes=prefixes)
+
+    def _components(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> Components:
+        raise ValueError("A Drift's posterior is exact, but it cannot be mixed or sampled.")
+
+    def _numbers(self, dtype: DTypeLike) -> tuple[Array, ...]:
+        variance = checks.per_dimension("variance", self.variance, self.dim)
+        return tuple(jnp.asarray(a, dtype) for a in (self.noise, self.rate, variance))
+
+    def _observe(self, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Task:
+        job = f"Drawing {n:,} steps of {self.dim:,} weights"
+        check_memory(job, 4 * (n + 1) * self.dim * jnp.dtype(self.dtype).itemsize, "Use fewer.")
+        (noise, rate, variance), shape = self._numbers(self.dtype), (n + 1, self.dim)
+        x_key, noise_key = jax.random.split(key)
+        x = (self.inputs or Normal())(x_key, shape, self.dtype)
+        fresh = jnp.sqrt(variance)[None] * jax.random.normal(function_key, shape, self.dtype)
+        weights = _states(lambda w: jnp.sqrt(1 - rate**2) * w, fresh.at[1:].multiply(rate))
+        truth = jnp.sum(weights * x, axis=1)
+        y = truth + noise * jax.random.normal(noise_key, truth.shape, self.dtype)
+        return Task.sequence(y, x, truth)
+
+
+def _states(move: Callable[[Array], Array], pushes: Array) -> Array:
+    """The first state is the first push. Each later one is the last, moved and then pushed."""
+
+    def step(state: Array, push: Array) -> tuple[Array, Array]:
+        return (state := move(state) + push), state
+
+    return jax.lax.scan(step, jnp.zeros_like(pushes[0]), pushes)[1]
 
 
 @jax.jit

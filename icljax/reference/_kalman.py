@@ -18,6 +18,7 @@ from icljax._core.numerics import cast, epsilon, gram_schmidt, matmul
 from icljax._core.types import Numbers
 from icljax.distributions import Diagnostics, Gaussian
 from icljax.prompt import Prompt, keep, label_shape
+from icljax.reference._limited import limited
 from icljax.reference._steps import finished, sanitized
 
 _MOST_MOVED = 0.03  # by rounding, in standard deviations of the prediction
@@ -25,7 +26,7 @@ _MOST_MOVED = 0.03  # by rounding, in standard deviations of the prediction
 
 def kalman(
     transition: Numbers,
-    observation: Numbers,
+    observation: Numbers | None,
     process_covariance: Numbers,
     noise_covariance: Numbers,
     prompt: Prompt,
@@ -46,7 +47,8 @@ def kalman(
 
     Args:
         transition: A, a square matrix. A number means a state of one coordinate.
-        observation: C, with a row for each output. A vector is one row.
+        observation: C, with a row for each output. A vector is one row. With None, each step's x is
+            its row, so the state is the weights of a regression, and there is no control.
         process_covariance: Q.
         noise_covariance: R.
         prompt: The sequence. Its x and its query are the inputs, if there are any.
@@ -62,23 +64,35 @@ def kalman(
     noises = process_covariance, noise_covariance
     system = System.of(transition, observation, *noises, control, initial_mean, initial_covariance)
     checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
-    if prompt.dim != (inputs := system.control.shape[1]):
+    _check_fit(system, prompt)
+    job = f"A Kalman filter with a state of {len(system.mean):,} coordinates"
+    return limited(job, _predict, prompt, system, static=(bool(prefixes),))
+
+
+def _check_fit(system: "System", prompt: Prompt) -> None:
+    if system.observation is None:
+        if prompt.dim != (size := len(system.mean)) or prompt.outputs > 1:
+            raise ValueError(
+                f"With observation=None, x needs a column for each of the state's {size} "
+                f"coordinate(s), and each label is one number. But x has shape {prompt.x.shape} "
+                f"and y {prompt.y.shape}."
+            )
+    elif prompt.dim != (inputs := system.control.shape[1]):
         raise ValueError(
             f"control has {inputs} column(s), one for each input, but x has shape {prompt.x.shape}."
         )
-    if prompt.outputs != (outputs := len(system.observation)):
+    elif prompt.outputs != (outputs := len(system.observation)):
         raise ValueError(
             f"observation has {outputs} row(s), one for each output, but y has shape "
             f"{prompt.y.shape}."
         )
-    return _predict(system, prompt, prefixes)
 
 
 class System(NamedTuple):
     """The arguments of `kalman`, in full. Each covariance is held as an L of which it is L·Lᵀ."""
 
     transition: Float[Array, "s s"]
-    observation: Float[Array, "k s"]
+    observation: Float[Array, "k s"] | None
     process: Float[Array, "s s"]
     noise: Float[Array, "k k"]
     control: Float[Array, "s d"]
@@ -89,7 +103,7 @@ class System(NamedTuple):
     def of(
         cls,
         transition: Numbers,
-        observation: Numbers,
+        observation: Numbers | None,
         process_covariance: Numbers,
         noise_covariance: Numbers,
         control: Numbers | None,
@@ -98,14 +112,18 @@ class System(NamedTuple):
     ) -> "System":
         """Checks the arguments of `kalman`."""
         a = jnp.atleast_2d(checks.finite("transition", transition, 2))
-        c = jnp.atleast_2d(checks.finite("observation", observation, 2))
+        if observation is None and control is not None:
+            raise ValueError("With observation=None, x is the observation and not a control input.")
+        c = None
+        if observation is not None:
+            c = jnp.atleast_2d(checks.finite("observation", observation, 2))
         b = a[:, :0] if control is None else checks.finite("control", control, 2)
         b, size = b if b.ndim == 2 else b.reshape(-1, 1), len(a)
         mean = checks.finite("initial_mean", initial_mean, 1)
         if a.shape != (size, size) or not size:
             raise ValueError(f"transition must be a square matrix; got shape {a.shape}.")
         for name, unit, count in (
-            ("observation", "column", c.shape[1]),
+            ("observation", "column", size if c is None else c.shape[1]),
             ("control", "row", len(b)),
             ("initial_mean", "number", mean.size if mean.ndim else size),
         ):
@@ -115,9 +133,15 @@ class System(NamedTuple):
                     f"has {count}."
                 )
         process = _root("process_covariance", process_covariance, size)
-        noise = _root("noise_covariance", noise_covariance, len(c))
+        noise = _root("noise_covariance", noise_covariance, 1 if c is None else len(c))
         spread = _root("initial_covariance", initial_covariance, size)
         return cls(a, c, process, noise, b, jnp.broadcast_to(mean, size), spread)
+
+    def at(self, x: Array) -> tuple[Float[Array, "k s"], Array | float]:
+        """C and B·x, at a step with this input."""
+        if self.observation is None:
+            return x[None], 0.0
+        return self.observation, matmul(self.control, x)
 
 
 def _root(name: str, given: Numbers, size: int) -> Array:
@@ -175,7 +199,8 @@ def _squares(rows: Array) -> Array:
 
 def _forecast(system: System, belief: _Belief, x: Array) -> tuple[Array, Array, Array]:
     """The next label's mean and variance, and whether rounding has spoilt them."""
-    c, state = system.observation, belief.mean + matmul(system.control, x)
+    c, push = system.at(x)
+    state = belief.mean + push
     variance = _squares(matmul(c, belief.root)) + _squares(system.noise)
     blur = jnp.abs(jnp.sum(matmul(c, belief.blur) * c, axis=1))
     blur += matmul(jnp.abs(c), jnp.abs(state)) ** 2
@@ -185,8 +210,8 @@ def _forecast(system: System, belief: _Belief, x: Array) -> tuple[Array, Array, 
 
 def _updated(system: System, belief: _Belief, x: Array, y: Array) -> _Belief:
     """Sees one label, and moves on a step."""
-    (a, c, process, noise, control, *_), k = system, len(y)
-    zeros, state = jnp.zeros_like(c), belief.mean + matmul(control, x)
+    (a, _, process, noise, *_), (c, push), k = system, system.at(x), len(y)
+    zeros, state = jnp.zeros_like(c), belief.mean + push
     # These rows write the label and the next state in terms of independent standard normals.
     rows = jnp.block(
         [[noise, matmul(c, belief.root), zeros], [zeros.T, matmul(a, belief.root), process]]
@@ -204,7 +229,7 @@ def _updated(system: System, belief: _Belief, x: Array, y: Array) -> _Belief:
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _predict(system: System, given: Prompt, prefixes: bool) -> Gaussian:
+def _predict(given: Prompt, system: System, prefixes: bool) -> Gaussian:
     prompt, finite = sanitized(given, prefixes)
     system = cast(system, prompt.dtype)
 
