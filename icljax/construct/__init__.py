@@ -10,6 +10,7 @@ from icljax.construct._local._build import local_polynomial
 from icljax.construct._local._target import LocalPolynomialTarget
 from icljax.construct._logistic._build import logistic, logistic_depth
 from icljax.construct._markov import markov
+from icljax.construct._online import online_ridge, online_sgd
 from icljax.construct._temporal_difference import temporal_difference
 from icljax.model import learnable
 
@@ -28,6 +29,8 @@ __all__ = [
     "logistic",
     "logistic_depth",
     "markov",
+    "online_ridge",
+    "online_sgd",
     "relu",
     "solvers",
     "temporal_difference",
