@@ -118,6 +118,18 @@ def perturbed(tree, size=0.02, zeros=1.0):
     return jax.tree.map(move, tree)
 
 
+def made_up(*sizes, **options):
+    """A model of the form that `init` gives, with weights from NumPy, so nothing is compiled."""
+    rng = np.random.default_rng(1)
+
+    def draw(path, leaf):
+        name = jax.tree_util.keystr(path)
+        return (0.4 * rng.normal(size=leaf.shape) + 2 * ("scale" in name)) * ("ranges" not in name)
+
+    shapes = jax.eval_shape(lambda: icl.init(KEY, *sizes, **options))
+    return jax.device_put(jax.tree.map_with_path(draw, shapes))
+
+
 def moments(out):
     return jnp.stack([out.mean] if isinstance(out, icl.Point) else [out.mean, out.variance])
 

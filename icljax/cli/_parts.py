@@ -93,11 +93,13 @@ _PRIORS: dict[str, Callable] = {
     **_from(icl.priors, "Fourier", "Holder", "Besov", "MultiIndex"),
     **_from(icl.priors, "Logistic", "Linked", "Cut", "Tabular", "Mixture"),
     **_from(icl.priors, "Markov", "LinearSystem", "RandomSystems", "RewardProcess"),
+    **_from(icl.priors, "Drift", "Recall"),
     "Pool": functools.partial(_finite, icl.priors.Pool),
     "FixedPrompts": functools.partial(_finite, icl.priors.FixedPrompts),
 }
 _MODELS = _from(icl.construct, "gp", "least_squares", "logistic")
 _MODELS |= _from(icl.construct, "markov", "autoregression", "temporal_difference")
+_MODELS |= _from(icl.construct, "online_sgd", "online_ridge")
 # The types that a table may have, by the key under which it stands.
 TYPES: dict[str, dict[str, Callable]] = {
     **dict.fromkeys(("kernel", "first", "second"), _KERNELS),

@@ -44,7 +44,7 @@ class Encoded(Pytree):
 
         A sequence with no inputs needs no query.
         """
-        self._check_single()
+        _check_single(self.prompt)
         if query is None and self.prompt.dim:
             raise ValueError("This context has inputs, so give those to predict at as query.")
         query = jnp.zeros((1, 0)) if query is None else checks.real("query", query)
@@ -94,13 +94,9 @@ class Encoded(Pytree):
             return room and room + more
         return room if (needed := int(size) + more) <= room else 1 << (needed - 1).bit_length()
 
-    def _check_single(self) -> None:
-        if self.prompt.x.ndim != 2:
-            raise ValueError("This is a batch of encoded contexts. Use jax.vmap to call each.")
-
     def _checked(self, prompt: Prompt) -> Prompt:
-        self._check_single()
         check_arguments(self.model, prompt)
+        _check_single(self.prompt, prompt)
         if (size := checks.known(self._size)) is not None:
             check_length(self.model, prompt, more=int(size))
         x, y = prompt.x.astype(self.prompt.dtype), prompt.y.astype(self.prompt.dtype)
@@ -192,6 +188,11 @@ def _each_point(encoded: Encoded, more: Prompt) -> Prediction:
         return array[n:] if array.shape[:1] == (len(x),) and leaf_name(path) != "edges" else array
 
     return jax.tree.map_with_path(new_rows, _prefixes.at_each_point(model, whole))
+
+
+def _check_single(*prompts: Prompt) -> None:
+    if any(prompt.x.ndim != 2 for prompt in prompts):
+        raise ValueError("Expected one context and one prompt. Use jax.vmap for a batch of either.")
 
 
 def _joined(prompt: Prompt, more: Prompt, room: int) -> Prompt:

@@ -24,7 +24,7 @@ from icljax.model._optimise.registers import SeparateRegisters
 from icljax.model._registers import Registers
 from icljax.model._tokens import Tokens
 from icljax.model._transformer import Transformer
-from icljax.model._view import View, followed, packed, resized, unpacked
+from icljax.model._view import View, followed, packed, repadded, resized, unpacked
 from icljax.prompt import Prompt
 
 T = TypeVar("T")
@@ -156,7 +156,7 @@ class Pass(Pytree):
             for layer in layers:
                 memory = self.memory(layer, seen) if given is None else given[len(memories)]
                 if self.start is not None and memory is not None:
-                    memory = self._join(layer, memory, self.memory(layer, seen), self.start)
+                    memory = self._extended(layer, memory, self.memory(layer, seen))
                 for side in active:
                     update = self.call(layer._update, layer, seen[side], memory, side)
                     tokens[side] = tokens[side]._plus(layer.output, update)
@@ -211,6 +211,13 @@ class Pass(Pytree):
 
     def _join(self, layer: Layer, memory: PyTree, more: PyTree, size: Array | None) -> PyTree:
         return (followed if self._keeps_tokens(layer) else layer._joined)(memory, more, size)
+
+    def _extended(self, layer: Layer, memory: PyTree, more: PyTree) -> PyTree:
+        """Hidden rows must be finite, and those of a piece that had no real point may not be."""
+        assert self.size is not None
+        memory = self._join(layer, memory, more, self.start)
+        has_rows = layer._grows or self._keeps_tokens(layer)
+        return repadded(memory, self.size) if has_rows else memory
 
     def _block(
         self,

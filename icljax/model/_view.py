@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from icljax._core.numerics import where_rows
 from icljax._core.pytree import Pytree, static
 
 T = TypeVar("T")
@@ -110,3 +111,8 @@ def resized(context: T, rows: int) -> T:
         return jnp.concatenate([array[:rows], array[:1].repeat(max(rows - len(array), 0), axis=0)])
 
     return jax.tree.map(resize, context)
+
+
+def repadded(context: T, size: Array) -> T:
+    """Arrays in which each row after the first `size` is a copy of the first."""
+    return jax.tree.map(lambda a: where_rows(jnp.arange(len(a)) < size, a, a[:1]), context)

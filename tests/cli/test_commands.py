@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import helpers
+import jax
 import numpy as np
 import pytest
 
@@ -42,6 +43,7 @@ def test_train_runs_a_windows_file_then_resumes_then_refuses_a_change(capsys):
     [
         ("batch_size", "batchsize", r"train.batchsize is not a setting. Did you mean batch_size\?"),
         ("width = 8", 'width = "8"', "model.width must be a valid integer; got '8'"),
+        ("width = 8", "attention = [1]", "model.attention must be a name or a list of names"),
         ("width = 8", "width = true", "model.width must be a valid integer"),
         ('"RBF"', '"rbg"', r"priors\[0\].kernel cannot have the type 'rbg'. Did you mean RBF"),
         ('type = "init"', "", "model has no type. The choices are init, gp"),
@@ -82,6 +84,30 @@ def test_every_released_key_is_still_read():
         assert {*required, *optional} >= {*keys["required"].split(), *keys["optional"].split()}, (
             name
         )
+
+
+@pytest.mark.parametrize(
+    ("prior", "model", "layers"),
+    [
+        (
+            '{ type = "Recall", keys = 3, symbols = 2, change = 0.1 }',
+            '{ type = "init", dim = 3, width = 4, depth = 2, symbols = 2, convolution = 2, '
+            'attention = ["delta", "softmax"] }',
+            ["DeltaAttention", "Attention"],
+        ),
+        (
+            '{ type = "Drift", dim = 3, rate = 0.2 }',
+            '{ type = "online_ridge", dim = 3, penalty = 0.1, decay = 0.9 }',
+            ["RidgeAttention"],
+        ),
+    ],
+)
+def test_a_config_names_recurrent_layers_and_their_priors(prior, model, layers):
+    Path("job.toml").write_text(f"prior = {prior}\nmodel = {model}\ntrain = {{ steps = 1 }}")
+    config = _schema.read(Path("job.toml"))
+    assert _parts.build("prior", config["prior"]).dim == 3
+    model = jax.eval_shape(lambda: _parts.build("model", config["model"], key=helpers.KEY))
+    assert [type(block.attention[0]).__name__ for block in model.blocks] == layers
 
 
 def test_a_config_loads_a_model_from_its_own_folder():

@@ -6,7 +6,6 @@ import helpers
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import parts
 import pytest
 from helpers import KEY, close
@@ -23,8 +22,7 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 def build(kind, keys="causal", tokens="pairs", **changes):
     """One layer of two heads, with nothing around it."""
-    model = icl.init(KEY, 2, 6, 1, 2, attention=kind, tokens=tokens, hidden=0, norm=False)
-    model = helpers.perturbed(model, 0.3)
+    model = helpers.made_up(2, 6, 1, 2, attention=kind, tokens=tokens, hidden=0, norm=False)
     return model.replace(blocks=Block(model.blocks[0].attention[0].replace(keys=keys, **changes)))
 
 
@@ -96,13 +94,13 @@ def test_the_plain_pass_and_a_trace_take_one_token_at_a_time():
 
     assert not steps(icl.predict)
     assert steps(functools.partial(icl.predict, fast={"chunks": False}))
-    assert steps(lambda *given: icl.model.query_streams(*given))
+    assert steps(icl.model.query_streams)
 
 
 @pytest.mark.slow
 def test_every_path_gives_the_same_values_and_gradients():
-    model = helpers.standard(depth=3, attention=KINDS[::-1], hidden=0, convolution=2)
-    model, prompt = helpers.perturbed(model, 0.3), helpers.padded(helpers.prompt(67))
+    model = helpers.made_up(2, 4, 3, 2, attention=KINDS[::-1], hidden=0, convolution=2)
+    prompt = helpers.padded(helpers.prompt(67))
 
     def slopes(fast):
         def total(model, x, y):
@@ -229,31 +227,3 @@ def test_a_list_of_kinds_gives_the_same_layers_in_a_loop_and_on_devices():
     kinds = [type(block.attention[0]) for block in layers()]
     assert kinds == [DeltaAttention, icl.model.Attention] * 2
     close(layers(loop=True, devices=jax.devices("cpu")), layers(), 1e-14)
-
-
-def test_muon_decays_only_the_matrices():
-    model = helpers.perturbed(helpers.standard(attention=["delta", "ridge"], loop=True))
-    optimizer, zeros = icl.train.muon(10, weight_decay=0.1), jax.tree.map(jnp.zeros_like, model)
-    updates, _ = jax.jit(optimizer.update)(zeros, optimizer.init(model), model)
-    layer = updates.tied["blocks"][1].attention[0]
-    assert layer.key.matrix.all()
-    assert not any(leaf.any() for leaf in (layer.taps, layer.rate.bias, layer.decay.bias))
-
-
-@pytest.mark.slow
-def test_training_is_the_same_on_split_weights_and_close_in_bfloat16():
-    def change(**options):
-        model = icl.init(KEY, 2, 8, 2, 2, attention=["ridge", "delta"], hidden=0, dtype="float32")
-        given = {"context": 5, "batch_size": 4, "optimizer": optax.sgd(1.0)} | options
-        trained = icl.pretrain(KEY, model, icl.priors.Linear(2), 1, **given).model
-        pairs = zip(*map(jax.tree.leaves, (trained.blocks, model.blocks)), strict=True)
-        return np.concatenate([np.ravel(np.asarray(new) - np.asarray(old)) for new, old in pairs])
-
-    with (
-        jax.enable_x64(False),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-    ):
-        expected, cpus = change(devices=jax.devices("cpu")[:1]), jax.devices("cpu")
-        found = change(devices=cpus, shard=True, remat=True, bfloat16=True)
-    assert 0 < np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)

@@ -19,8 +19,7 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def standard(dim=2, depth=2, **options):
-    model = icl.init(KEY, dim, 4, depth, 2, hidden=0, **options)
-    return helpers.perturbed(model, 0.3)
+    return helpers.made_up(dim, 4, depth, 2, hidden=0, norm=False, **options)
 
 
 def own(tokens):
@@ -206,6 +205,17 @@ def test_a_flag_outlasts_the_point_that_raised_it(model, x, y, flag, expected):
     found = jax.jit(stream)(model, prompt)
     assert getattr(found.diagnostics, flag).tolist() == expected
     assert found.ok.tolist() == jax.jit(icl.predict_prefixes)(model, prompt).ok.tolist()
+
+
+def test_padding_that_is_not_finite_inside_the_model_stays_hidden():
+    """A piece with no real point is padded with x = 0, whose logarithm is infinite."""
+    r = icl.Registers(x=1, y=1, log=1, fit=1)
+    first = Block(feed_forward=icl.model.FeedForward(r.x, r.log, jnp.log))
+    second = Block(icl.model.Attention(r.x, r.x, r.log, r.fit, "softmax", keys="causal"))
+    model = icl.Transformer(r, icl.model.Embedding(1), [first, second], r.fit, shared=True)
+    nothing, point = icl.Prompt([1, 1, 1], [0, 0, 0], [], [0, 0, 0]), icl.Prompt([3], [0], [])
+    encoded = icl.encode(model, nothing).extend(point)
+    close(encoded.predict([1]).mean, np.log(3), 1e-12)
 
 
 def test_single_points_seldom_compile_and_the_room_is_bounded(monkeypatch):
