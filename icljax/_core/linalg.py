@@ -13,6 +13,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap, sequential_vmap
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
 from icljax._core.hardware import by_platform
@@ -34,34 +36,66 @@ def svd(matrix: Float[Array, "n d"]) -> tuple[Array, Array, Array]:
     return one_at_a_time(_thin_svd, matrix)
 
 
-@jax.custom_jvp
 def cholesky(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """The lower triangle L with L·Lᵀ = `matrix`, or NaN if that is not positive definite."""
-    return one_at_a_time(jnp.linalg.cholesky, matrix)
+    return _CHOLESKY.bind(matrix)[0]
 
 
-@cholesky.defjvp
-def _cholesky_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+def _cholesky_change(change: Array, factor: Array) -> list[Array]:
     """L⁻¹·dA·L⁻ᵀ is the sum of the triangle L⁻¹·dL and its transpose."""
-    factor, change = cholesky(*primals), (tangents[0] + tangents[0].T) / 2
-    both = solve_lower(factor, solve_lower(factor, change).T)
-    return factor, matmul(factor, jnp.tril(both) - jnp.diag(jnp.diag(both)) / 2)
+    both = solve_lower(factor, solve_lower(factor, (change + change.T) / 2).T)
+    return [matmul(factor, jnp.tril(both) - jnp.diag(jnp.diag(both)) / 2)]
 
 
-@jax.custom_jvp
 def qr(tall: Float[Array, "n d"]) -> tuple[Float[Array, "n d"], Float[Array, "d d"]]:
     """Orthonormal columns Q and an upper triangle R, with Q·R = `tall`."""
-    return tuple(one_at_a_time(jnp.linalg.qr, tall))
+    return tuple(_QR.bind(tall))
 
 
-@qr.defjvp
-def _qr_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+def _qr_change(change: Array, q: Array, r: Array) -> list[Array]:
     """Qᵀ·dA·R⁻¹ is the sum of Qᵀ·dQ, which is antisymmetric, and the upper triangle dR·R⁻¹."""
-    q, r = qr(*primals)
-    change = solve_lower(r.T, tangents[0].T).T
+    change = solve_lower(r.T, change.T).T
     both = matmul(q.T, change)
     upper = jnp.triu(both) + jnp.tril(both, -1).T
-    return (q, r), (change - matmul(q, upper), matmul(upper, r))
+    return [change - matmul(q, upper), matmul(upper, r)]
+
+
+def _factorisation(function: Callable, change: Callable) -> Primitive:
+    """A primitive for `function`, whose derivative is `change(tangent, *factors)`.
+
+    A `custom_jvp` would not do. JAX drops its rule from a scan that it has differentiated once, so
+    a second derivative through the scan would be 0.
+    """
+    primitive = Primitive(function.__name__)
+    primitive.multiple_results = True
+
+    def each(one: Callable, *arrays: Array) -> list[Array]:
+        for _ in arrays[0].shape[2:]:
+            one = jax.vmap(one)
+        return jax.tree.leaves(one(*arrays))
+
+    def shapes(matrix: jax.core.ShapedArray) -> list:
+        found = jax.eval_shape(function, jax.ShapeDtypeStruct(matrix.shape, matrix.dtype))
+        return [matrix.update(shape=a.shape, weak_type=False) for a in jax.tree.leaves(found)]
+
+    def jvp(primals: tuple, tangents: tuple) -> tuple[list, list]:
+        factors = primitive.bind(*primals)
+        return factors, each(change, *tangents, *factors)
+
+    def batch(arrays: tuple, axes: tuple) -> tuple[list, list]:
+        factors = primitive.bind(jnp.moveaxis(arrays[0], axes[0], 0))
+        return factors, [0] * len(factors)
+
+    run = functools.partial(each, functools.partial(one_at_a_time, function))
+    primitive.def_impl(run)
+    primitive.def_abstract_eval(shapes)
+    mlir.register_lowering(primitive, mlir.lower_fun(run))
+    ad.primitive_jvps[primitive], batching.primitive_batchers[primitive] = jvp, batch
+    return primitive
+
+
+_CHOLESKY = _factorisation(jnp.linalg.cholesky, _cholesky_change)
+_QR = _factorisation(jnp.linalg.qr, _qr_change)
 
 
 @functools.partial(jax.jit, static_argnames="transpose")

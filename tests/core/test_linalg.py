@@ -133,3 +133,20 @@ def test_gram_schmidt_is_the_qr_factorisation(units):
     signs, units = np.sign(r.diagonal())[:, None], np.array(units)[:, None]
     unit, triangle = numerics.gram_schmidt(jnp.asarray(units * rows, "float32"))
     helpers.close((unit, triangle / units), (signs * q.T, (signs * r).T), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["cholesky", "qr"])
+def test_second_derivatives_survive_a_scan(name, x64):
+    rows = np.random.default_rng(0).normal(size=(2, 4, 4))
+
+    def curvatures(factorise):
+        def one(shift, a):
+            return jnp.sin(jax.tree.leaves(factorise(a @ a.T + shift * jnp.eye(4)))[-1]).sum()
+
+        def total(shift):
+            return jax.lax.map(lambda a: one(shift, a), rows).sum()
+
+        return jax.jit(lambda s: [jax.hessian(total)(s), jax.grad(jax.grad(total))(s)])(1.0)
+
+    found, right = (curvatures(getattr(module, name)) for module in (linalg, jnp.linalg))
+    np.testing.assert_allclose(found, right, rtol=1e-10)
