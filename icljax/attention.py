@@ -249,7 +249,7 @@ def _recur(
         q, rows = where_rows(mask, q, 0), recurrences.ignoring(~mask, rows)
     job = f"A recurrence over {n:,} tokens of {d:,} columns", "Use fewer of either."
     state, out = limits.call_often(lambda: job, recurrences.along, (rule, state, q, rows), fast)
-    return (out.astype(given), state) if return_state else out.astype(given)
+    return (out.astype(given), rule.shown(state)) if return_state else out.astype(given)
 
 
 def _apply(

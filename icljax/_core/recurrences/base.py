@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from icljax._core import checks
-from icljax._core.numerics import where_rows
+from icljax._core.numerics import where_rows, with_derivative_of
 from icljax._core.pytree import Pytree
+from icljax._core.recurrences.scan import scan
 from icljax._core.types import PyTree
 
 
@@ -25,7 +26,7 @@ class Rows(NamedTuple):
 class Recurrence(Pytree):
     """A rule for one head. `step` and `read` define it, and `chunk` does both for many tokens."""
 
-    chunk_size = 64
+    chunk_size = 32
 
     def checked(self, state: PyTree, d: int, w: int, like: Array) -> PyTree:
         """A user's first state, or zeros for None, for keys of d columns and values of w."""
@@ -35,6 +36,10 @@ class Recurrence(Pytree):
             raise ValueError(f"state must have shape {d, w}; got {state.shape}.")
         return state.astype(like.dtype)
 
+    def shown(self, state: PyTree) -> PyTree:
+        """A state in the form that `checked` takes."""
+        return state
+
     def step(self, state: PyTree, row: Rows) -> PyTree:
         """The state after one more token."""
         raise NotImplementedError
@@ -43,8 +48,11 @@ class Recurrence(Pytree):
         """What each query gets from one state."""
         raise NotImplementedError
 
-    def chunk(self, state: PyTree, q: Array, rows: Rows) -> tuple[PyTree, Array]:
-        """The state after these tokens, and what each query reads just after its own token."""
+    def chunk(self, state: PyTree, q: Array, rows: Rows, found: PyTree) -> tuple[tuple, PyTree]:
+        """The state after these tokens, and what each query reads just after its own token.
+
+        `found`, which it also returns, is as in `scan`.
+        """
         raise NotImplementedError
 
 
@@ -75,14 +83,15 @@ def along(
         edges = [(0, -n % size)] + [(0, 0)] * (array.ndim - 1)
         return jnp.pad(array, edges, constant_values=fill).reshape(-1, size, *array.shape[1:])
 
-    def chunk(state: PyTree, each: tuple[Array, Rows]) -> tuple[PyTree, Array]:
-        # A chunk's products would carry a NaN to the tokens before it, so it is put back later.
-        q, rows = each
-        sound = jnp.isfinite(jnp.column_stack(rows)).all(axis=1)
-        state, out = rule.chunk(state, q, ignoring(~sound, rows))
-        state = jax.tree.map(lambda a: jnp.where(sound.all(), a, jnp.nan), state)
-        return state, where_rows(jnp.cumsum(~sound) == 0, out, jnp.nan)
-
-    chunks = chunked(q), Rows(*map(chunked, rows, (0, 0, 0, 1)))
-    state, out = jax.lax.scan(chunk, state, chunks)
+    state, out = scan(_chunk, rule, state, (chunked(q), Rows(*map(chunked, rows, (0, 0, 0, 1)))))
     return state, jax.lax.collapse(out, 0, 2)[:n]
+
+
+def _chunk(rule: Recurrence, state: PyTree, each: tuple, found: PyTree) -> tuple[tuple, PyTree]:
+    """A chunk's products would carry a NaN to the tokens before it, so it is put back after."""
+    (q, rows), index = each, jnp.arange(len(each[0]))
+    sound = jnp.isfinite(rows.k.sum(axis=1) + rows.v.sum(axis=1) + rows.rate + rows.decay)
+    rows = jax.tree.map(with_derivative_of, ignoring(~sound, rows), rows)
+    (state, out), found = rule.chunk(state, q, rows, found)
+    spoilt = jnp.where(index < jnp.where(sound, len(q), index).min(), 0, jnp.nan).astype(q.dtype)
+    return (jax.tree.map(lambda a: a + spoilt[-1], state), out + spoilt[:, None]), found

@@ -6,6 +6,7 @@ from jax import Array
 from icljax._core.numerics import matmul
 from icljax._core.recurrences.base import Recurrence, Rows
 from icljax._core.recurrences.triangles import Fading
+from icljax._core.types import PyTree
 
 
 class Linear(Recurrence):
@@ -15,9 +16,9 @@ class Linear(Recurrence):
     def read(self, state: Array, q: Array) -> Array:
         return matmul(q, state)
 
-    def chunk(self, state: Array, q: Array, rows: Rows) -> tuple[Array, Array]:
+    def chunk(self, state: Array, q: Array, rows: Rows, found: PyTree) -> tuple[tuple, PyTree]:
         sums = Fading.of(rows.decay), state, rows.k, rows.rate[:, None] * rows.v
-        return added(*sums), collected(*sums, q)
+        return (added(*sums), collected(*sums, q)), None
 
 
 def added(fading: Fading, state: Array, k: Array, v: Array) -> Array:

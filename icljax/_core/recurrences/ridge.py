@@ -5,8 +5,9 @@ matrices differ by more than a low rank, and each token has a system of its own.
 of its systems together by conjugate gradients, in which a product by H is linear attention.
 """
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +16,12 @@ from jaxtyping import Array, Bool, Float
 
 from icljax._core import checks, hardware
 from icljax._core.linalg import cholesky, cholesky_solve
-from icljax._core.numerics import divide, epsilon, matmul, where_rows
+from icljax._core.numerics import divide, epsilon, matmul, where_rows, with_derivative_of
 from icljax._core.recurrences.base import Recurrence, Rows
-from icljax._core.recurrences.linear import Linear, added, collected
+from icljax._core.recurrences.linear import collected
 from icljax._core.recurrences.triangles import Fading
 from icljax._core.types import Numbers, PyTree
 
-Sums: TypeAlias = tuple[Float[Array, "d d"], Float[Array, "d w"]]  # H and G
 _SINGULAR = 16  # a matrix with a unit diagonal, and a curvature below this many roundings
 _MOST_LOST = 0.01  # the share of a solution that rounding may decide
 
@@ -34,6 +34,26 @@ def checked_penalty(penalty: Numbers) -> Array:
     if (known := checks.known(penalty)) is not None and np.linalg.eigvalsh(known + known.T)[0] <= 0:
         raise ValueError(f"penalty must be positive definite; got {penalty}.")
     return array
+
+
+class Sums(NamedTuple):
+    """H and G side by side, and what rounding has so far left out of them.
+
+    That is added back with the next terms, as in Kahan's summation. Otherwise a long sum would lose
+    digits, and the solve would magnify the loss.
+    """
+
+    total: Float[Array, "d d+w"]
+    spare: Float[Array, "d d+w"]
+
+    @property
+    def parts(self) -> tuple[Float[Array, "d d"], Float[Array, "d w"]]:
+        return self.total[:, : len(self.total)], self.total[:, len(self.total) :]
+
+    def plus(self, terms: Array, decay: Array) -> "Sums":
+        kept, terms = decay * self.total, terms + jax.lax.stop_gradient(decay * self.spare)
+        total = kept + terms
+        return Sums(total, jax.lax.stop_gradient(terms - (total - kept)))
 
 
 class Ridge(Recurrence):
@@ -51,7 +71,11 @@ class Ridge(Recurrence):
             raise ValueError(f"state must be the pair (H, G), of shapes {d, d} and {d, w}.")
         gram, cross = state or (None, None)
         gram = super().checked(gram, d, d, like)
-        return (gram + gram.T) / 2, super().checked(cross, d, w, like)
+        total = jnp.hstack([(gram + gram.T) / 2, super().checked(cross, d, w, like)])
+        return Sums(total, jnp.zeros_like(total))
+
+    def shown(self, state: Sums) -> tuple[Array, Array]:
+        return state.parts
 
     def _matrix(self, d: int) -> Float[Array, "d d"]:
         if self.penalty.ndim == 2:
@@ -60,21 +84,22 @@ class Ridge(Recurrence):
 
     @hardware.exact
     def step(self, state: Sums, row: Rows) -> Sums:
-        return Linear().step(state[0], row._replace(v=row.k)), Linear().step(state[1], row)
+        return state.plus(jnp.outer(row.k, row.rate * jnp.hstack([row.k, row.v])), row.decay)
 
     @hardware.exact
     def read(self, state: Sums, q: Array) -> Array:
-        matrix = state[0] + self._matrix(q.shape[1])
-        diagonal = jnp.diag(matrix)
-        pivots = jnp.diag(cholesky(jax.lax.stop_gradient(matrix))) ** 2
-        sound = (pivots > _SINGULAR * epsilon(q) * diagonal).all()
-        factor = cholesky(jnp.where(sound, matrix, jnp.eye(len(matrix), dtype=q.dtype)))
-        x = cholesky_solve(factor, q.T).T
-        return where_rows(sound & _has_digits(diagonal[None], q, x), matmul(x, state[1]), jnp.nan)
+        gram, cross = state.parts
+        matrix = gram + self._matrix(q.shape[1])
+        diagonal, factor = jnp.diag(matrix), cholesky(jax.lax.stop_gradient(matrix))
+        sound = (jnp.diag(factor) ** 2 > _SINGULAR * epsilon(q) * diagonal).all()
+        factor = jnp.where(sound, factor, jnp.eye(len(matrix), dtype=q.dtype))
+        times, solve = functools.partial(matmul, matrix), lambda _, b: cholesky_solve(factor, b)
+        x = jax.lax.custom_linear_solve(times, q.T, solve, symmetric=True).T
+        return where_rows(sound & _has_digits(diagonal[None], q, x), matmul(x, cross), jnp.nan)
 
     @hardware.exact
-    def chunk(self, state: Sums, q: Array, rows: Rows) -> tuple[Sums, Array]:
-        (k, v, rate, _), fading, (gram, cross) = rows, Fading.of(rows.decay), state
+    def chunk(self, state: Sums, q: Array, rows: Rows, found: PyTree) -> tuple[tuple, PyTree]:
+        (k, v, rate, _), fading, (gram, cross) = rows, Fading.of(rows.decay), state.parts
         keys, values = (fading, gram, k, rate[:, None] * k), (fading, cross, k, rate[:, None] * v)
         penalty, full = self._matrix(q.shape[1]), self.penalty.ndim == 2
 
@@ -86,12 +111,17 @@ class Ridge(Recurrence):
         diagonal = fading.of_state[:, None] * jnp.diag(gram)[None]
         diagonal += matmul(fading.between, rate[:, None] * k**2)
         diagonal += jnp.diag(penalty)[None]
-        diagonal = jax.lax.stop_gradient(diagonal)
-        x, solved = jax.lax.custom_linear_solve(
-            times, q, lambda *given: _solve(diagonal, *given), symmetric=True, has_aux=True
-        )
-        sound = (solved > 0) & _has_digits(diagonal, q, x)
-        return (added(*keys), added(*values)), where_rows(sound, collected(*values, x), jnp.nan)
+        solve = functools.partial(_solve, jax.lax.stop_gradient(diagonal))
+        if found is None:
+            x, solved = jax.lax.custom_linear_solve(times, q, solve, symmetric=True, has_aux=True)
+            x, sound = found = x, (solved > 0) & _has_digits(diagonal, q, x)
+        else:  # the correction to a known solution is 0, and has the solution's derivative
+            (x, sound), nothing = found, jnp.zeros_like(q)
+            left = with_derivative_of(nothing, q - times(x))
+            x += jax.lax.custom_linear_solve(times, left, solve, symmetric=True, has_aux=True)[0]
+        out = where_rows(sound, collected(*values, x), jnp.nan)
+        terms = matmul(k.T, (fading.between[-1] * rate)[:, None] * jnp.hstack([k, v]))
+        return (state.plus(terms, fading.of_state[-1]), out), found
 
 
 def _has_digits(diagonal: Array, q: Array, x: Array) -> Bool[Array, " m"]:
@@ -106,12 +136,14 @@ def _dot(a: Array, b: Array) -> Float[Array, "m 1"]:
 
 
 class _Search(NamedTuple):
+    """`size` and `stride` are the squared lengths of the residual and of the direction."""
+
     steps: Array
     x: Array
     residual: Array
     direction: Array
     size: Array
-    broken: Array
+    stride: Array
 
 
 def _solve(diagonal: Array, times: Callable, sides: Array) -> tuple[Array, Array]:
@@ -123,28 +155,21 @@ def _solve(diagonal: Array, times: Callable, sides: Array) -> tuple[Array, Array
     scale, eps = jax.lax.rsqrt(diagonal), epsilon(sides)
     unit = jnp.abs(scale * sides).max(axis=1, keepdims=True, initial=0)
     first = divide(scale * sides, unit)
-    goal = eps**2 * _dot(first, first)
-
-    def is_open(at: _Search) -> Array:
-        return (at.size > goal) & ~at.broken
+    goal = (2 * eps) ** 2 * (size := _dot(first, first))
 
     def step(at: _Search) -> _Search:
         pushed = scale * times(scale * at.direction)
-        curvature = _dot(at.direction, pushed)
-        flat = ~(curvature > _SINGULAR * eps * _dot(at.direction, at.direction))
-        moves = is_open(at) & ~flat
+        curvature, is_open = _dot(at.direction, pushed), at.size > goal
+        moves = is_open & (curvature > _SINGULAR * eps * at.stride)
         length = jnp.where(moves, at.size / curvature, 0)
-        residual = at.residual - length * pushed
-        size = _dot(residual, residual)
-        direction = residual + jnp.where(moves, size / at.size, 0) * at.direction
-        broken = at.broken | (is_open(at) & flat)
-        return _Search(
-            at.steps + 1, at.x + length * at.direction, residual, direction, size, broken
-        )
+        x, residual = at.x + length * at.direction, at.residual - length * pushed
+        size = jnp.where(moves, _dot(residual, residual), jnp.where(is_open, jnp.nan, at.size))
+        turn = jnp.where(moves, size / at.size, 0)
+        direction, stride = residual + turn * at.direction, size + turn**2 * at.stride
+        return _Search(at.steps + 1, x, residual, direction, size, stride)
 
     # Rounding makes it take more than d steps when the eigenvalues are spread widely.
     most = 100 + 30 * sides.shape[1]
-    zeros, size = jnp.zeros_like(first), _dot(first, first)
-    start = _Search(jnp.array(0), zeros, first, first, size, jnp.zeros_like(size, bool))
-    end = jax.lax.while_loop(lambda at: is_open(at).any() & (at.steps < most), step, start)
-    return end.x * scale * unit, ((end.size <= goal) & ~end.broken)[:, 0].astype(sides.dtype)
+    start = _Search(jnp.array(0), jnp.zeros_like(first), first, first, size, size)
+    end = jax.lax.while_loop(lambda at: (at.size > goal).any() & (at.steps < most), step, start)
+    return end.x * scale * unit, (end.size <= goal)[:, 0].astype(sides.dtype)

@@ -1,4 +1,4 @@
-"""The two lower triangles that a chunk needs. Both are made of products, with no division."""
+"""The two lower triangles that a chunk needs."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from icljax._core import hardware
 from icljax._core.numerics import matmul
 
 
@@ -31,10 +32,14 @@ def _products(decay: Float[Array, " c"]) -> Float[Array, "c c"]:
     """The product of the decays after i, up to t.
 
     The usual differences of summed logarithms lose the derivative in a small decay to rounding, and
-    have none at 0.
+    have none at 0. Here each step doubles the number of decays in a product.
     """
     index = jnp.arange(len(decay))
-    return jnp.tril(jnp.cumprod(jnp.where(index[:, None] > index[None], decay[:, None], 1), axis=0))
+    products, span = jnp.where(index[:, None] > index[None], decay[:, None], 1), 1
+    while span < len(decay):
+        products *= jnp.pad(products[:-span], ((span, 0), (0, 0)), constant_values=1)
+        span *= 2
+    return jnp.tril(products)
 
 
 @_products.defjvp
@@ -45,12 +50,27 @@ def _products_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return products, matmul(products, tangents[0][:, None] * before)
 
 
-@jax.custom_jvp
 def inverse(below: Float[Array, "c c"]) -> Float[Array, "c c"]:
-    """The inverse of I + `below`, which is 0 on and above its diagonal. c is a power of two.
+    """Of I + `below`, which is strictly lower. It has no derivative, and c is a power of two."""
+    below = jax.lax.stop_gradient(below)
+    return hardware.by_platform(lambda: _by_rows(below), lambda: _by_blocks(below))
 
-    It joins the inverses of diagonal blocks in pairs. The shorter product of I + (−below)^(2^j)
-    overflows when a key repeats.
+
+def solve(below: Array, inverse: Array, sides: Float[Array, "c w"]) -> Float[Array, "c w"]:
+    """`inverse`·`sides`, with the derivatives of (I + `below`)⁻¹·`sides`."""
+    return jax.lax.custom_linear_solve(
+        lambda x: x + matmul(below, x),
+        sides,
+        lambda _, sides: matmul(inverse, sides),
+        lambda _, sides: matmul(inverse.T, sides),
+    )
+
+
+@hardware.exact
+def _by_blocks(below: Array) -> Array:
+    """Joins the inverses of diagonal blocks in pairs, with a few large products.
+
+    The shorter product of I + (−below)^(2^j) overflows when a key repeats.
     """
     index = jnp.arange(len(below))
     apart = index[:, None] ^ index[None]
@@ -61,7 +81,15 @@ def inverse(below: Float[Array, "c c"]) -> Float[Array, "c c"]:
     return found
 
 
-@inverse.defjvp
-def _inverse_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    found = inverse(*primals)
-    return found, -matmul(matmul(found, tangents[0]), found)
+def _by_rows(below: Array) -> Array:
+    """Forward substitution, which has more steps and a tenth of the arithmetic."""
+    if (half := len(below) // 2) >= 16:
+        first, second = jax.vmap(_by_rows)(jnp.stack([below[:half, :half], below[half:, half:]]))
+        link = -matmul(matmul(second, below[half:, :half]), first)
+        return jnp.block([[first, jnp.zeros_like(link)], [link, second]])
+
+    def row(index: Array, found: Array) -> Array:
+        new = jax.nn.one_hot(index, len(below), dtype=below.dtype) - matmul(below[index], found)
+        return jax.lax.dynamic_update_index_in_dim(found, new, index, 0)
+
+    return jax.lax.fori_loop(2, len(below), row, jnp.eye(len(below), dtype=below.dtype) - below)
