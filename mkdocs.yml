@@ -51,6 +51,7 @@ nav:
       - docs/long-runs.md
       - docs/classification.md
       - docs/sequences.md
+      - docs/recurrent.md
       - docs/transformer.md
       - docs/probing.md
       - docs/interventions.md
@@ -93,6 +94,7 @@ nav:
       - docs/papers/linear-regression.md
       - docs/papers/dynamics.md
       - docs/papers/markov-chains.md
+      - docs/papers/recurrent-layers.md
   - The project:
       - CHANGELOG.md
       - docs/contributing.md

@@ -23,6 +23,7 @@ OTHERS = ("accelerator", "construct", "model", "train")
 PARTS = {
     "step": [HERE / "step.py"],
     "solvers": [HERE / "solvers.py"],
+    "recurrent": [ROOT / "benchmarks/recurrent.py"],
     "kernels": [*PYTEST, "tests/accelerator/test_kernels.py"],
     "constructions": [*PYTEST, "tests/construct"],
     "models": [*PYTEST, "tests/model"],
