@@ -6,7 +6,6 @@ With vector labels, each output is fitted alone, and a prediction has shape (m, 
 
 from icljax.reference import _hypotheses as hypotheses
 from icljax.reference import _logistic as classification
-from icljax.reference._autoregression import autoregression
 from icljax.reference._bandwidth import (
     cross_validated_bandwidth,
     cross_validation_error,
@@ -22,6 +21,9 @@ from icljax.reference._local_polynomial import Smoother, local_polynomial
 from icljax.reference._logistic import logistic
 from icljax.reference._markov import checked_chains, markov
 from icljax.reference._neighbors import nadaraya_watson, nearest_neighbors
+from icljax.reference._online import Exact, Learner, Seen
+from icljax.reference._online_ridge import OnlineRidge, autoregression, online_ridge
+from icljax.reference._online_sgd import OnlineSGD, online_sgd
 from icljax.reference._ridge import design, least_squares, ridge, rounding, solve
 from icljax.reference._shapes import check_pairs, each_output
 from icljax.reference._temporal_difference import (
@@ -47,6 +49,8 @@ __all__ = [
     "markov",
     "nadaraya_watson",
     "nearest_neighbors",
+    "online_ridge",
+    "online_sgd",
     "rate_bandwidth",
     "ridge",
     "temporal_difference",

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from icljax._core.numerics import where_rows
 from icljax.distributions import Diagnostics, Prediction, blanked, gathered
 from icljax.prompt import Prompt, keep, sanitize, sanitize_prefixes
 
@@ -36,14 +35,17 @@ def seen(prompt: Prompt) -> Array:
     return jnp.cumsum(jnp.append(False, keep(prompt)))
 
 
-def lags(prompt: Prompt, values: Float[Array, "n k"], order: int) -> Float[Array, "steps width"]:
+def lags(
+    prompt: Prompt, values: Float[Array, "n k"], order: int, recent: Array | None = None
+) -> Float[Array, "steps width"]:
     """For each step and then the query, the last `order` rows before it, the latest first.
 
-    Padding is passed over, and rows from before the first step are zeros.
+    Padding is passed over. The rows from before the first step are `recent`, or else zeros.
     """
-    back = seen(prompt)[:, None] - 1 - jnp.arange(order)[None]
-    real = values[jnp.argsort(~keep(prompt), stable=True)]
-    return jax.lax.collapse(where_rows(back >= 0, real[jnp.maximum(back, 0)], 0), 1)
+    recent = jnp.zeros_like(values, shape=(order, values.shape[1])) if recent is None else recent
+    real = values if prompt.mask is None else values[jnp.argsort(~prompt.mask, stable=True)]
+    back = seen(prompt)[:, None] + jnp.arange(order)[None, ::-1]
+    return jax.lax.collapse(jnp.vstack([recent[::-1], real])[back], 1)
 
 
 def totals(terms: Array) -> Array:
