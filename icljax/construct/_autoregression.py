@@ -97,7 +97,7 @@ def autoregression(
 def _by_ridge_attention(
     learner: OnlineRidge, embedding: Embedding, d: int, dtype: np.dtype
 ) -> Transformer:
-    """The keys are x, the last label, and the differences between each lag and the next.
+    """The keys are x, the difference between each lag and the next, and the oldest lag.
 
     The lags of a series such as prices are nearly equal, so their own Gram matrix is singular to
     rounding. If the keys are M·features and their weights are u, the features' weights are Mᵀ·u. So
@@ -105,7 +105,7 @@ def _by_ridge_attention(
     """
     order, dim, k = learner.order, embedding.dim, embedding.outputs
     r = Registers(**{"x": dim} if dim else {}, y=k, one=1, fit=k)
-    differences = np.eye(order) - np.eye(order, k=-1)
+    differences = np.eye(order) - np.eye(order, k=1)
     now, lagged = np.eye(order + 1, 1), np.pad(differences.T, ((1, 0), (0, 0)))
     of_keys = np.hstack([now.repeat(dim, axis=1), lagged.repeat(k, axis=1)])
     taps = jnp.asarray(np.hstack([of_keys, of_keys, now.repeat(k, axis=1)]), dtype)

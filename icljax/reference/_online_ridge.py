@@ -141,13 +141,15 @@ class OnlineRidge(Learner, tag="learner.ridge"):
     def at(self, fit: _Fit, query: Float[Array, " d"]) -> Estimate:
         """The rounding is the change in the prediction when each column moves by its own.
 
-        In a layer, each entry of the Gram matrix moves by a rounding for every row.
+        In a layer, each entry of the Gram matrix moves by a rounding for every row, and the whole
+        query by the rounding of its most unusual entry.
         """
         d, eps = len(query), epsilon(query)
         left = solve_lower(fit.ratios[:, :d].T, query[:, None])[:, 0]
         mean = matmul(left, fit.ratios[:, d:])
         fit, left = jax.lax.stop_gradient((fit, left))
         lengths, labels = jnp.split(jnp.sqrt(fit.lengths), [d])
+        farthest = jnp.sqrt(jnp.sum(left**2 / fit.squares))
         left = jnp.where(lengths > 0, left, 0)  # a column of zeros has a weight of exactly 0
         sides = jnp.column_stack([left / fit.squares, fit.ratios[:, d:]])
         solved = jnp.abs(solve_lower(fit.ratios[:, :d].T, sides, transpose=True))
@@ -156,7 +158,7 @@ class OnlineRidge(Learner, tag="learner.ridge"):
         change = leverage * sizes + matmul(jnp.abs(query), weights)
         change += reach * jnp.sqrt(fit.residuals)
         sound = (8 * eps * lengths < jnp.sqrt(fit.squares)).all() & jnp.isfinite(change)
-        plain = (8 + fit.count) * (change + reach * sizes)
+        plain = (8 + fit.count) * (change + (reach + farthest) * sizes)
         return Estimate(mean, jnp.where(sound, eps * change, jnp.inf), eps * plain)
 
 
