@@ -88,6 +88,15 @@ CONSTRUCTIONS = {
     "causal-autoregression": lambda s=1.0, dtype=None: icl.construct.autoregression(
         2, 0.3 * s, 16, dim=2, dtype=dtype
     ),
+    "causal-long-autoregression": lambda s=1.0, dtype=None: icl.construct.autoregression(
+        2, 0.3 * s, None, decay=0.8 * s, dim=2, dtype=dtype
+    ),
+    "causal-online-ridge": lambda s=1.0, dtype=None: icl.construct.online_ridge(
+        2, 0.3 * s, 0.8 * s, dtype=dtype
+    ),
+    "causal-online-sgd": lambda s=1.0, dtype=None: icl.construct.online_sgd(
+        2, 0.3 * s, 0.8 * s, dtype=dtype
+    ),
     "causal-td": lambda s=1.0, dtype=None: icl.construct.temporal_difference(
         2, 3, 0.6 * s, 0.5 * s, 16, dtype=dtype
     ),

@@ -196,3 +196,25 @@ def logistic(kernel, ridge, x, y, query):
     options = {"fit_intercept": False, "solver": "newton-cg", "tol": 1e-11}
     fit = LogisticRegression(C=1 / (len(x) * ridge), **options).fit(features[: len(x)], y)
     return fit.predict_proba(features[len(x) :])
+
+
+def online_ridge(penalty, decay, x, y):
+    """Each label's prediction from those before it, by a new least-squares fit each time."""
+    x, labels = np.asarray(x, float), np.asarray(y, float).reshape(len(y), -1)
+    rows, below = np.hstack([x, labels]), penalty**0.5 * np.eye(d := x.shape[1], d + len(labels.T))
+
+    def at(t):
+        both = np.vstack([np.sqrt(float(decay) ** np.arange(t)[::-1, None]) * rows[:t], below])
+        units = np.linalg.norm(both[:, :d], axis=0)
+        return x[t] / units @ np.linalg.lstsq(both[:, :d] / units, both[:, d:], rcond=0)[0]
+
+    return np.reshape([at(t) for t in range(len(y))], np.shape(y))
+
+
+def online_sgd(step_size, decay, x, y):
+    x, labels = np.asarray(x, float), np.asarray(y, float).reshape(len(y), -1)
+    w, found = np.zeros((x.shape[1], labels.shape[1])), []
+    for point, label in zip(x, labels, strict=True):
+        found.append(point @ w)
+        w = decay * w + step_size * np.outer(point, label - decay * point @ w)
+    return np.reshape(found, np.shape(y))

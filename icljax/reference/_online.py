@@ -16,7 +16,7 @@ from icljax.distributions import Diagnostics, Point
 from icljax.prompt import Prompt, keep, label_shape, sanitize
 from icljax.reference._steps import finished, lags, sanitized, totals
 
-BLOCK = 256  # rows that are taken together, which sets the memory
+_BLOCK = 256  # rows that are taken together, which sets the memory
 _MOST_LOST = 0.01  # the share of the labels' spread that rounding may decide
 
 
@@ -125,7 +125,7 @@ class Learner(Pytree):
         """What the function `name` returns."""
         checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
         columns = prompt.dim + (self.order + 1) * prompt.outputs
-        numbers = (4 * min(prompt.x.shape[-2], BLOCK) * prefixes + 12) * columns**2
+        numbers = (4 * min(prompt.x.shape[-2], _BLOCK) * prefixes + 12) * columns**2
         advice = "Lower order." if self.order else "Use fewer inputs."
         job = f"{name} on {columns:,} columns"
         limits.check_memory(job, numbers * prompt.dtype.itemsize, advice)
@@ -137,12 +137,10 @@ class Learner(Pytree):
         prompt, finite = sanitized(given, prefixes)
         learner, m = cast(self, prompt.dtype), len(prompt.query)
         seen = seen or learner._nothing(prompt)
+        now, each = learner._read(prompt, seen, prefixes)
         if prefixes:
-            rows, _, labels = learner._rows(prompt, seen)
-            labels = Labels(*(a[:-1] for a in labels))
-            found = learner.along(seen.state, rows, keep(prompt))[1]
+            found, labels = each
         else:
-            now = learner.after(prompt, seen)
             queries = jnp.hstack([prompt.query, now.recent.reshape(1, -1).repeat(m, axis=0)])
             labels = Labels(*(a[None].repeat(m, axis=0) for a in now.labels))
             found = jax.vmap(learner.at, (None, 0))(now.state, queries)
@@ -157,11 +155,8 @@ class Learner(Pytree):
 
     def after(self, prompt: Prompt, seen: Seen | None = None) -> Seen:
         """What is kept once the prompt's points are added. It must have the learner's dtype."""
-        prompt, seen = sanitize(prompt)[0], seen or self._nothing(prompt)
-        rows, recent, labels = self._rows(prompt, seen)
-        state, _ = in_blocks(lambda *a: (self.step(*a), None), seen.state, rows, keep(prompt))
-        spoilt = seen.spoilt + jnp.sum(~jnp.isfinite(rows).all(axis=1), dtype=rows.dtype)
-        return Seen(state, recent, Labels(*(a[-1] for a in labels)), spoilt)
+        prompt = sanitize(prompt)[0]
+        return self._read(prompt, seen or self._nothing(prompt), prefixes=False)[0]
 
     def _nothing(self, prompt: Prompt) -> Seen:
         k, zeros = prompt.outputs, functools.partial(jnp.zeros_like, prompt.x)
@@ -169,13 +164,24 @@ class Learner(Pytree):
         state = cast(self.start(prompt.dim + self.order * k, k), prompt.dtype)
         return Seen(state, zeros(shape=(self.order, k)), labels, zeros(shape=()))
 
-    def _rows(self, prompt: Prompt, seen: Seen) -> tuple[Array, Array, Labels]:
-        """The prompt's rows, its last few labels, and the totals along it."""
-        labels = prompt.y.reshape(len(prompt.x), prompt.outputs)
-        before = lags(prompt, labels, self.order, seen.recent)
-        rows = where_rows(keep(prompt), jnp.hstack([prompt.x, before[:-1], labels]), 0)
-        sums = seen.labels.along(jax.lax.stop_gradient(labels), keep(prompt))
-        return rows, before[-1].reshape(seen.recent.shape), sums
+    def _read(self, prompt: Prompt, seen: Seen, prefixes: bool) -> tuple[Seen, PyTree]:
+        """With `prefixes`, it also gives each point's estimate and the totals before it."""
+
+        def block(seen: Seen, points: Array, kept: Array) -> tuple[Seen, PyTree]:
+            x, y = jnp.split(points, [prompt.dim], axis=1)
+            before = lags(prompt.replace(x=x, y=y, mask=kept), y, self.order, seen.recent)
+            rows = where_rows(kept, jnp.hstack([x, before[:-1], y]), 0)
+            labels = seen.labels.along(jax.lax.stop_gradient(y), kept)
+            if prefixes:
+                state, found = self.along(seen.state, rows, kept)
+                each = found, Labels(*(a[:-1] for a in labels))
+            else:
+                state, each = self.step(seen.state, rows, kept), None
+            spoilt = seen.spoilt + jnp.sum(~jnp.isfinite(rows).all(axis=1), dtype=rows.dtype)
+            recent = before[-1].reshape(seen.recent.shape)
+            return Seen(state, recent, Labels(*(a[-1] for a in labels)), spoilt), each
+
+        return in_blocks(block, seen, jnp.column_stack([prompt.x, prompt.y]), keep(prompt), _BLOCK)
 
 
 def checked_decay(decay: Numbers) -> Array | None:
@@ -185,7 +191,7 @@ def checked_decay(decay: Numbers) -> Array | None:
 
 
 def in_blocks(
-    function: Callable, state: PyTree, rows: Array, kept: Array, size: int = BLOCK
+    function: Callable, state: PyTree, rows: Array, kept: Array, size: int
 ) -> tuple[PyTree, PyTree]:
     """Scans `function(state, rows, kept)`, which gives a state and something for each row."""
     if (n := len(rows)) <= size:

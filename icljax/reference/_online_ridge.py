@@ -136,7 +136,7 @@ class OnlineRidge(Learner, tag="learner.ridge"):
                 fits = jax.vmap(lambda k: self.step(fit, where_rows(k, rows, 0), k))(before)
             return self.step(fit, rows, kept), jax.vmap(self.at)(fits, rows[:, : len(fit.squares)])
 
-        return in_blocks(block, fit, rows, kept, *() if self.decay is None else (_FEW,))
+        return in_blocks(block, fit, rows, kept, len(rows) if self.decay is None else _FEW)
 
     def at(self, fit: _Fit, query: Float[Array, " d"]) -> Estimate:
         """The rounding is the change in the prediction when each column moves by its own.

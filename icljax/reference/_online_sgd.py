@@ -11,7 +11,7 @@ from icljax._core.numerics import epsilon, matmul
 from icljax._core.types import Numbers
 from icljax.distributions import Point
 from icljax.prompt import Prompt
-from icljax.reference._online import Estimate, Learner, added, checked_decay, in_blocks
+from icljax.reference._online import Estimate, Learner, added, checked_decay
 from icljax.reference._shapes import check_pairs
 
 _RUNAWAY = 100  # times step_size·Σy², which |w|² cannot pass while step_size·|x|² < 1.99
@@ -71,7 +71,7 @@ class OnlineSGD(Learner, tag="learner.sgd"):
                 state, x
             )
 
-        return in_blocks(lambda state, *each: jax.lax.scan(point, state, each), state, rows, kept)
+        return jax.lax.scan(point, state, (rows, kept))
 
     def at(self, state: _Descent, query: Float[Array, " d"]) -> Estimate:
         """A layer's errors may all have one sign, and then add up in full."""

@@ -43,7 +43,7 @@ def lags(
     Padding is passed over. The rows from before the first step are `recent`, or else zeros.
     """
     recent = jnp.zeros_like(values, shape=(order, values.shape[1])) if recent is None else recent
-    real = values if prompt.mask is None else values[jnp.argsort(~prompt.mask, stable=True)]
+    real = values[jnp.argsort(~keep(prompt), stable=True)]
     back = seen(prompt)[:, None] + jnp.arange(order)[None, ::-1]
     return jax.lax.collapse(jnp.vstack([recent[::-1], real])[back], 1)
 
