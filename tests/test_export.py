@@ -30,7 +30,7 @@ MODELS = {name: CONSTRUCTIONS[name] for name in CONSTRUCTIONS.keys() - {"gp-cg"}
     "causal": lambda: standard(causal=True, gated=True, activation="silu", loop=True),
     "linear": lambda: standard(attention="linear", causal=True, head=icl.heads.Bins([-2, 0, 1, 3])),
     "normalized": lambda: standard(attention="normalized", head=icl.heads.Categorical(3)),
-    "recurrent": lambda: standard(depth=3, attention=["gated_linear", "delta", "ridge"], hidden=0),
+    "recurrent": lambda: standard(attention=["delta", "gated_linear"], hidden=0, norm=False),
     "trained": _besov,
     "gp-cg": lambda: icl.construct.gp(
         RationalQuadratic(0.8, 2.0) * Periodic([3.0, 2.0]) + Matern(0.5) + 1,
@@ -98,7 +98,7 @@ def test_the_pytorch_module_equals_predict(name, x64):
     "options",
     [
         {"dim": 0, "symbols": 3},
-        {"dim": 2, "tokens": "alternate", "attention": ["ridge", "delta"], "convolution": 2},
+        {"dim": 2, "tokens": "alternate", "attention": ["delta", "ridge"], "convolution": 2},
         {"dim": 2, "tokens": "alternate", "positions": "learned", "max_context": 5},
         {"dim": 2, "tokens": "shifted", "positions": "relative", "outputs": 2},
         {

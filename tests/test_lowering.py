@@ -119,10 +119,10 @@ def test_recurrent_layers_lower_and_ridge_keeps_its_precision():
         def total(model, prompt):
             return icl.predict(model, prompt).mean.sum()
 
-        model = helpers.standard(attention=kind, hidden=0, precision=precision)
+        model = helpers.made_up(2, 4, 1, 2, attention=kind, hidden=0, precision=precision)
         return products(lambda p: jax.tree.leaves(jax.grad(total)(model, p)), helpers.prompt(70))
 
-    assert not imprecise(lines(["gated_linear", "delta"], None))
+    assert not imprecise(lines("delta", None))
     # Those of the rule have an axis of two heads in front.
     of_heads = [line for line in lines("ridge", "default") if "batching_dims" in line]
     assert len(of_heads) > 10

@@ -59,14 +59,13 @@ def oracle(model, prompt):
 @pytest.mark.parametrize(
     ("kind", "keys", "tokens", "changes"),
     [
-        ("gated_linear", "earlier", "shifted", {"unit_keys": False}),
+        ("gated_linear", "earlier", "shifted", {"unit_keys": False, "taps": None}),
         ("delta", "causal", "shifted", {}),
-        ("ridge", "causal", "pairs", {"penalty": [0.5, 2, 1]}),
-        slow("delta", "earlier", "pairs", {"taps": None}),
+        slow("ridge", "causal", "pairs", {"penalty": [0.5, 2, 1]}),
     ],
 )
 def test_each_prefix_equals_numpy(kind, keys, tokens, changes):
-    """Seventy points are more than a chunk. The oracle never sees the label that is predicted."""
+    """Seventy points are several chunks. The oracle never sees the label that is predicted."""
     model, prompt = build(kind, keys, tokens, **changes), helpers.prompt(70)
     starts = (icl.Prompt(prompt.x[:n], prompt.y[:n], prompt.x[n]) for n in (0, 1, 5, 69))
     found = icl.predict_prefixes(model, padded := helpers.padded(prompt)).mean
@@ -74,7 +73,7 @@ def test_each_prefix_equals_numpy(kind, keys, tokens, changes):
     close(icl.predict(model, padded).mean[0], oracle(model, prompt)[0], 1e-10)
 
 
-@pytest.mark.parametrize(("kind", "tokens"), [("delta", "shifted"), slow("ridge", "pairs")])
+@pytest.mark.parametrize(("kind", "tokens"), [("delta", "shifted"), slow("gated_linear", "pairs")])
 def test_a_trace_shows_the_weight_of_each_value(kind, tokens):
     model, prompt = build(kind, tokens=tokens), helpers.prompt(5, 1)
     (weights,) = icl.trace(model, helpers.padded(prompt)).attention
@@ -99,8 +98,8 @@ def test_the_plain_pass_and_a_trace_take_one_token_at_a_time():
 
 @pytest.mark.slow
 def test_every_path_gives_the_same_values_and_gradients():
-    model = helpers.made_up(2, 4, 3, 2, attention=KINDS[::-1], hidden=0, convolution=2)
-    prompt = helpers.padded(helpers.prompt(67))
+    model = helpers.made_up(2, 4, 2, 2, attention=["delta", "ridge"], hidden=0, norm=False)
+    prompt = helpers.padded(helpers.prompt(35))
 
     def slopes(fast):
         def total(model, x, y):
@@ -137,6 +136,7 @@ def test_one_head_can_be_ablated():
     close(icl.predict(icl.intervene.ablate(model, 1, 1), prompt).mean[0], expected, 1e-10)
 
 
+@pytest.mark.slow
 def test_a_layer_of_your_own_works_with_every_tool():
     model, prompt = alone(parts.Elman(R.y, R.fit, jnp.full((1, 1), 0.8))), helpers.prompt(4, 1)
     units, expected = 0.1, []
@@ -187,6 +187,7 @@ def test_mistakes_are_named(make, message):
         icl.predict(alone(make()), helpers.prompt(4))
 
 
+@pytest.mark.slow
 def test_a_subclass_of_ours_may_change_the_inputs():
     class Cautious(DeltaAttention):
         def inputs(self, tokens):

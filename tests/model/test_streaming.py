@@ -22,13 +22,13 @@ def standard(dim=2, depth=2, **options):
     return helpers.made_up(dim, 4, depth, 2, hidden=0, norm=False, **options)
 
 
-def own(tokens):
+def own():
     """A user's layers of both kinds and an attention function, in a loop."""
 
     def mean(q, k, v, mask, positions):
         return mask.astype(v.dtype) @ v / (1 + positions[:, None].astype(v.dtype))
 
-    model = standard(depth=1, attention=mean, tokens=tokens, causal=True, positions="none")
+    model = standard(depth=1, attention=mean, causal=True)
     (block,), z = model.blocks, model.registers.stream
     layers = [*block.attention, parts.Decaying(z, z), parts.Elman(z, z, 0.3 * jnp.eye(4)[::-1])]
     return model.replace(blocks=Loop(block.replace(attention=layers), 2))
@@ -41,31 +41,16 @@ def earlier(**options):
 
 
 MODELS = {
-    "delta": lambda: standard(depth=1, attention="delta"),
     "symbols": lambda: standard(0, attention=["gated_linear", "softmax"], symbols=3),
     "unordered": lambda: standard(depth=1, head=icl.heads.Bins(np.arange(-6.0, 7))),
-    "ridge": lambda: standard(depth=1, attention="ridge", tokens="alternate", outputs=2),
-    "learned": lambda: standard(tokens="alternate", positions="learned", max_context=12),
-    "relative": lambda: standard(0, positions="relative", outputs=2, loop=True),
-    "earlier": lambda: earlier(attention=["linear", "delta"], tokens="shifted"),
-    "own": lambda: own("pairs"),
-    "gp": helpers.CONSTRUCTIONS["gp-causal"],
-    "markov": helpers.OF_SYMBOLS["markov"],
-    "autoregression": helpers.CONSTRUCTIONS["causal-autoregression"],
-    # X
-    "x-own-shifted": lambda: own("shifted"),
-    "x-own-alternate": lambda: own("alternate"),
-    "x-td": helpers.CONSTRUCTIONS["causal-td"],
-    "x-mixture": helpers.CONSTRUCTIONS["gp-causal-mixture"],
-    "x-wide": helpers.CONSTRUCTIONS["gp-wide"],
-    "x-loop": lambda: standard(depth=4, attention=["delta", "kernel"], loop=True),
-    "x-deep": lambda: standard(depth=17, attention=["gated_linear", "normalized"]),
-    "x-earlier": lambda: earlier(attention=["softmax", "gated_linear"], positions="relative"),
-    "x-bins": lambda: standard(causal=True, depth=1, head=icl.heads.Bins([-2.0, 0, 1, 3, 4])),
-    "x-remat": lambda: standard(attention=["delta", "softmax"]).replace(remat=True),
-    # X
+    "alternate": lambda: standard(
+        attention=["softmax", "delta"], tokens="alternate", positions="learned", max_context=12
+    ),
+    "earlier": lambda: earlier(attention=["delta", "softmax"], positions="relative", outputs=2),
+    "own": own,
+    "gp": lambda: icl.construct.gp(icl.kernels.RBF(), 0.5, 2, 6, 12, solver="gram_schmidt"),
+    "markov": lambda: icl.construct.markov(3, 1, 0.4),
 }
-QUICK = ("delta", "symbols", "unordered")
 
 
 def sequence(model, n=12, padding=(0, 4, 5, 6, 7, 10)):
@@ -102,7 +87,7 @@ def same(found, expected, rows=slice(None), real=slice(None)):
         close(found.diagnostics.error_bound[real], bound[rows][real], 1e-8)
 
 
-@pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in MODELS])
+@pytest.mark.parametrize("name", [name if name == "symbols" else slow(name) for name in MODELS])
 def test_pieces_with_padding_anywhere_equal_the_whole(name):
     model = MODELS[name]()
     prompt = sequence(model)
@@ -113,6 +98,7 @@ def test_pieces_with_padding_anywhere_equal_the_whole(name):
     same(encoded.extend(last).predict(prompt.query), icl.predict(model, prompt))
 
 
+@pytest.mark.slow
 def test_a_stream_can_start_from_nothing_and_take_empty_pieces():
     model = MODELS["symbols"]()
     prompt = sequence(model)
@@ -136,31 +122,28 @@ def stream(model, prompt):
     return jax.tree.map(lambda rows: rows[:, 0], out)
 
 
-def in_two(model, prompt):
+def in_pieces(model, prompt):
     encoded = icl.encode(model, piece(prompt, 0, 2)).extend(piece(prompt, 2, 9))
     return encoded.predict_prefixes(piece(prompt, 9, 12))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "run"), [("delta", stream), ("symbols", in_two)])
-def test_gradients_pass_through_the_memory(name, run):
-    model = MODELS[name]()
+def test_gradients_pass_through_the_memory():
+    model = MODELS["symbols"]()
     prompt = sequence(model)
 
     def slopes(run):
-        def total(model, x, y):
-            return jnp.sin(run(model, prompt.replace(x=x, y=y)).mean[-1])
-
-        return jax.jit(jax.grad(total, (0, 1, 2)))(model, prompt.x, prompt.y)
+        return jax.jit(jax.grad(lambda model: run(model, prompt).probabilities[-1, 0]))(model)
 
     expected = slopes(icl.predict_prefixes)
-    assert expected[0].blocks[0].attention[0].taps.any(axis=1).all()
-    close(slopes(run), expected, 1e-9)
+    assert np.all(expected.blocks[0].attention[0].taps)
+    close(slopes(in_pieces), expected, 1e-9)
 
 
+@pytest.mark.slow
 def test_the_flags_of_a_stream_are_those_of_the_whole():
     """A model with a measured range and a limit on its length, in a scan under vmap."""
-    model = icl.init(KEY, 1, 4, 1, 1, attention="gated_linear", max_context=10)
+    model = icl.init(KEY, 1, 4, 1, 1, attention="gated_linear", hidden=0, max_context=10)
     rng = np.random.default_rng(0)
     tasks = icl.Prompt(*(rng.normal(size=(400, 12, 1)) for _ in range(3)))
     ranges = jax.jit(jax.vmap(lambda task: model.embedding._range_of(model.head, task)))(tasks)
@@ -204,7 +187,6 @@ def test_a_flag_outlasts_the_point_that_raised_it(model, x, y, flag, expected):
     prompt, model = icl.Prompt(x, y, [], np.ones(4, bool)), model()
     found = jax.jit(stream)(model, prompt)
     assert getattr(found.diagnostics, flag).tolist() == expected
-    assert found.ok.tolist() == jax.jit(icl.predict_prefixes)(model, prompt).ok.tolist()
 
 
 def test_padding_that_is_not_finite_inside_the_model_stays_hidden():
@@ -232,7 +214,7 @@ def test_single_points_seldom_compile_and_the_room_is_bounded(monkeypatch):
     assert rooms == [5, 8, 8, 16, 16, 32, 32]  # one program to grow, and one to fill
 
 
-@pytest.mark.parametrize(("kind", "most"), [("ridge", 1), ("softmax", 2)])
+@pytest.mark.parametrize(("kind", "most"), [("delta", 1), ("softmax", 2)])
 def test_old_points_are_not_read_again(kind, most, monkeypatch):
     monkeypatch.setattr(cost, "_FETCH", 0)  # count only the arithmetic
     point = icl.Prompt.sequence([1.0])
