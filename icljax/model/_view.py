@@ -108,7 +108,9 @@ def resized(context: T, rows: int) -> T:
     """Arrays cut to this many rows, or padded to it with copies of their first."""
 
     def resize(array: Array) -> Array:
-        return jnp.concatenate([array[:rows], array[:1].repeat(max(rows - len(array), 0), axis=0)])
+        if rows <= len(array):
+            return array[:rows]
+        return jnp.concatenate([array, array[:1].repeat(rows - len(array), axis=0)])
 
     return jax.tree.map(resize, context)
 

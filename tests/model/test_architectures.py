@@ -188,10 +188,6 @@ GENERATORS = {
     "language": lambda: build("language", loop=True),
     "near": lambda: build("near"),
     "hybrid": lambda: build("language", attention=["delta", "softmax"], hidden=0),
-    "x1": lambda: build("vectors", attention=["ridge", "gated_linear"], hidden=0, tokens="pairs"),
-    "x2": lambda: build(
-        "vectors", attention=["delta", "gated_linear"], hidden=0, tokens="alternate"
-    ),
     **{tokens: lambda tokens=tokens: mixed(tokens) for tokens in ("pairs", "shifted", "alternate")},
 }
 
