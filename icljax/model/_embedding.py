@@ -216,10 +216,9 @@ class Embedding(Pytree, tag="embedding"):
         x, query = (self._scaled(points, origin) for points in (prompt.x, prompt.query))
         y, predicts = self._labels(head, prompt.y), jnp.full(n, self.tokens != "pairs")
         after = jnp.arange(n) if prefixes else jnp.full(m, prompt.size)
-        query_y, start = jnp.zeros_like(y, shape=(m, y.shape[1])), 0
-        before: Array = jnp.zeros_like(y[:1])
+        query_y, before = (jnp.zeros_like(y, shape=(rows, y.shape[1])) for rows in (m, 1))
+        start = 0 if earlier is None else self._tokens_per_point * earlier[0]
         if earlier is not None:
-            start = self._tokens_per_point * earlier[0]
             before = jnp.where(earlier[0] > 0, self._labels(head, earlier[1][None]), 0)
         if self.tokens == "shifted":
             y = jnp.vstack([before, y])

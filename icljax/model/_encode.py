@@ -179,7 +179,7 @@ def _each_point(encoded: Encoded, more: Prompt) -> Prediction:
     model, kept, n = encoded.model, encoded.prompt, len(encoded.prompt.x)
     if not n:
         return _prefixes.at_each_point(model, more, encoded.memory)
-    x, y, mask = followed(*((p.x, p.y, keep(p)) for p in (kept, more)), None)
+    x, y, mask = followed((kept.x, kept.y, keep(kept)), (more.x, more.y, keep(more)), None)
     whole = kept.replace(x=x, y=y, mask=mask)
     if not isinstance(encoded.memory, Past):
         return _functions.point_by_point(functools.partial(predict, model), whole, start=n)

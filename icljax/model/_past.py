@@ -80,10 +80,11 @@ def read(model: Transformer, prompt: Prompt, past: Past | None, room: int) -> tu
     def record(block: Block, _: Sides, memories: list) -> PyTree:
         return [run.stored(*each, rows) for each in zip(block._layers(), memories, strict=True)]
 
+    memory, totals = (past.memory, past.totals) if past else (None, None)
     with _arithmetic.scope(model, fast):
         given = {"context": stream["context"]}
-        stream, memory = run.fold(model.blocks, given, None, past and past.memory, record)
-    limits_of(model, prompt, tally := Tally(keep(prompt), earlier=past and past.totals))
+        stream, memory = run.fold(model.blocks, given, None, memory, record)
+    limits_of(model, prompt, tally := Tally(keep(prompt), earlier=totals))
     label = packed(prompt.y, prompt.mask)[jnp.maximum(prompt.size - 1, 0)]
     label = label if past is None else jnp.where(prompt.size > 0, label, past.label)
     return Past(memory, label, tally.totals, room), stream["context"]

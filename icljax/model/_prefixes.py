@@ -77,7 +77,7 @@ def at_each_point(given: Transformer, original: Prompt, past: Past | None = None
     prompt, finite = sanitize_prefixes(original, is_label)
     readouts, context, queries = _last_layer(given, prompt, past)
     raw = sanitize(original)[0].replace(query=prompt.query)
-    tally = Tally(keep(prompt), prefixes=True, earlier=past and past.totals)
+    tally = Tally(keep(prompt), prefixes=True, earlier=past.totals if past else None)
     far, most = limits_of(model, raw, tally)
     out = apply_head(model, readouts, finite, far.replace(empty=~keep(prompt)))
     target, inside = jax.lax.stop_gradient((model.target, (prompt, out, context, queries)))
@@ -107,7 +107,7 @@ def _last_layer(
     else:  # each point is also a query, which stands at its place and sees the points before it
         wanted = {"context": read if reads else named, "query": read}
     with _arithmetic.scope(model, fast):
-        stream, _ = run.fold(model.blocks, stream, wanted, past and past.memory)
+        stream, _ = run.fold(model.blocks, stream, wanted, past.memory if past else None)
     each = model.embedding._tokens_per_point
     queries = stream.get("query") or {name: a[::each] for name, a in stream["context"].items()}
     readouts, queries = unpacked((read_out(model, queries, prompt), queries), prompt.mask)

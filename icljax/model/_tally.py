@@ -30,11 +30,11 @@ class Tally:
     def sum(self, name: str, values: Array) -> Array:
         """Flags are counted."""
         values = values.astype(int) if values.dtype == bool else values
-        return self._reduce(name, values, jnp.add, jax.lax.cumsum)
+        return self._reduce(name, values, jnp.sum, jax.lax.cumsum)
 
     def largest(self, name: str, values: Array) -> Array:
         """The largest size, or 0 if there is no point."""
-        return self._reduce(name, jnp.abs(values), jnp.maximum, jax.lax.cummax)
+        return self._reduce(name, jnp.abs(values), jnp.max, jax.lax.cummax)
 
     def first(self, name: str, values: Array) -> Array:
         """The first real point's row."""
@@ -44,8 +44,8 @@ class Tally:
         self.totals[name] = found
         return found[None]
 
-    def _reduce(self, name: str, values: Array, join: jnp.ufunc, running: Callable) -> Array:
+    def _reduce(self, name: str, values: Array, whole: Callable, running: Callable) -> Array:
         before = self.earlier.get(name, jnp.zeros_like(values, shape=values.shape[1:]))
         rows = jnp.concatenate([before[None], where_rows(self.kept, values, 0)])
-        self.totals[name] = join.reduce(rows).astype(rows.dtype)
+        self.totals[name] = whole(rows, axis=0).astype(rows.dtype)
         return running(rows[:-1]) if self.prefixes else self.totals[name][None]
