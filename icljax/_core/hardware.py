@@ -15,7 +15,8 @@ import jax.numpy as jnp
 from icljax._core.checks import is_traced
 from icljax._core.types import PyTree
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Setting(NamedTuple):
