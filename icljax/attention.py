@@ -84,8 +84,8 @@ def linear(
             "With a rate, a decay or a state, linear attention is a recurrence. Pass causal=True, "
             "and neither mean nor self_value."
         )
-    gates = (1.0 if given is None else given for given in (rate, decay))
-    return _recur(recurrences.Linear(), q, k, v, *gates, mask, state, return_state, fast)
+    rate, decay = (1.0 if given is None else given for given in (rate, decay))
+    return _recur(recurrences.Linear(), q, k, v, rate, decay, mask, state, return_state, fast)
 
 
 def delta(
@@ -235,18 +235,19 @@ def _recur(
 ) -> PyTree:
     q, k, v = _checked(q, k, v, causal=True)
     (n, d), given, dtype = k.shape, q.dtype, common_float(q)
-    if mask is not None and (mask := checks.boolean("mask", mask)).shape != (n,):
-        raise ValueError(f"mask must have shape ({n},); got {mask.shape}.")
+    kept = None if mask is None else checks.boolean("mask", mask)
+    if kept is not None and kept.shape != (n,):
+        raise ValueError(f"mask must have shape ({n},); got {kept.shape}.")
     gates = []
     for name, gate, check in (("rate", rate, checks.nonnegative), ("decay", decay, checks.share)):
         if (shape := checks.real(name, gate).shape) not in ((), (n,)):
             raise ValueError(f"{name} must be a number, or have shape ({n},); got {shape}.")
-        gate = jnp.where(mask, checks.real(name, gate), 0) if shape and mask is not None else gate
+        gate = jnp.where(kept, checks.real(name, gate), 0) if shape and kept is not None else gate
         gates.append(jnp.broadcast_to(check(name, gate, 1), n))
     rule, q, rows = cast((rule, q, recurrences.Rows(k, v, *gates)), dtype)
     state = rule.checked(state, d, v.shape[1], q)
-    if mask is not None:
-        q, rows = where_rows(mask, q, 0), recurrences.ignoring(~mask, rows)
+    if kept is not None:
+        q, rows = where_rows(kept, q, 0), recurrences.ignoring(~kept, rows)
     job = f"A recurrence over {n:,} tokens of {d:,} columns", "Use fewer of either."
     state, out = limits.call_often(lambda: job, recurrences.along, (rule, state, q, rows), fast)
     return (out.astype(given), rule.shown(state)) if return_state else out.astype(given)
