@@ -96,7 +96,7 @@ class OnlineRidge(Learner, tag="learner.ridge"):
         """
         (d, columns), decay = fit.ratios.shape, self.fading(rows)
         ages = jnp.cumsum(jnp.append(kept, False)[::-1])[::-1]  # of the old fit, and of each row
-        powers = jax.lax.pow(jnp.full(len(ages), decay), ages)
+        powers = jnp.where(ages > 0, decay ** jnp.maximum(ages, 1).astype(rows.dtype), 1)
         left, weights = powers[0], jnp.where(kept, powers[1:], 0)
         gone = (1 - decay) * weights.sum()  # this is 1 − left, with all of its digits
         lengths = left * fit.lengths + matmul(weights, rows**2)
@@ -158,8 +158,10 @@ class OnlineRidge(Learner, tag="learner.ridge"):
         change = leverage * sizes + matmul(jnp.abs(query), weights)
         change += reach * jnp.sqrt(fit.residuals)
         sound = (8 * eps * lengths < jnp.sqrt(fit.squares)).all() & jnp.isfinite(change)
-        plain = (8 + fit.count) * (change + (reach + farthest) * sizes)
-        return Estimate(mean, jnp.where(sound, eps * change, jnp.inf), eps * plain)
+        most = eps * (8 + fit.count)
+        plain = most * (change + (reach + farthest) * sizes)
+        plain = jnp.where((most * lengths**2 < fit.squares).all(), plain, jnp.inf)
+        return Estimate(mean, jnp.where(sound, eps * change, jnp.inf), plain)
 
 
 def _fits(fit: _Fit, rows: Array, kept: Bool[Array, " n"]) -> _Fit:

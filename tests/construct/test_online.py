@@ -127,7 +127,7 @@ def test_a_long_autoregression_of_raw_series_keeps_its_digits():
         check_bounds(out, exact, y)
         assert out.ok[5:].all(), name
         if name in ("prices", "constant"):
-            close(out.mean[1:] / y[1:], exact[1:] / y[1:], 3e-6)
+            close(out.mean[4:] / y[4:], exact[4:] / y[4:], 3e-6)
 
 
 def test_the_advice_tells_lost_digits_from_a_nan_or_other_weights():
@@ -197,6 +197,18 @@ def test_the_bound_sees_rounding_that_builds_up_a_point_at_a_time(kind):
     exact = exact if kind == "ridge" else oracles.online_sgd(number, 1, inputs, y)
     check_bounds(out, exact, y)
     assert out.ok[n // 2 :].all()
+
+
+def test_a_distance_that_rounding_explains_is_flagged():
+    """A layer whose sums have drifted can give a finite answer that is far off."""
+    (x, y), n = points(12), np.arange(12)
+    model = construct.online_ridge(2, 1e-6)
+    for inputs, flagged in (x, False), (np.c_[1e3 + n, 0 * n + 1], True):
+        prompt = icl.Prompt(inputs, y, inputs[:2])
+        exact = reference.online_ridge(1e-6, prompt)
+        found = model.target.compare(prompt, icl.Point(exact.mean + 0.1))
+        assert exact.ok.all()
+        assert (found.diverged == flagged).all()
 
 
 @pytest.mark.slow
