@@ -26,7 +26,7 @@ class Estimate(NamedTuple):
     Attributes:
         mean: The prediction.
         rounding: About how far rounding has moved it. It is infinite if the fit is meaningless.
-        plain: How far rounding could move it in a recurrent layer, which takes no such care.
+        plain: The most that rounding could move it in a recurrent layer.
     """
 
     mean: Float[Array, " k"]

@@ -141,8 +141,8 @@ class OnlineRidge(Learner, tag="learner.ridge"):
     def at(self, fit: _Fit, query: Float[Array, " d"]) -> Estimate:
         """The rounding is the change in the prediction when each column moves by its own.
 
-        In a layer, each entry of the Gram matrix moves by a rounding for every row, and the whole
-        query by the rounding of its most unusual entry.
+        In a layer, each entry of the Gram matrix may move by a rounding for every row, and the
+        whole query by the rounding of its most unusual entry.
         """
         d, eps = len(query), epsilon(query)
         left = solve_lower(fit.ratios[:, :d].T, query[:, None])[:, 0]
