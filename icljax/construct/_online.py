@@ -101,7 +101,7 @@ def one_layer(
     """The model of a layer that writes to `fit`. Its decay joins the `tied` weights."""
     tied["decay"] = learner.fading(*tied.values())
     target = Online(learner)
-    return Transformer(r, embedding, Block(layer), r.fit, tied=tied, shared=True, target=target)
+    return Transformer(r, embedding, [Block(layer)], r.fit, tied=tied, shared=True, target=target)
 
 
 class Online(Target, tag="target.online"):

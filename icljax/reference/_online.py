@@ -53,23 +53,23 @@ class Labels(NamedTuple):
     """Totals over the labels so far. The sums are of each minus the first, to lose any offset."""
 
     first: Float[Array, "*steps k"]
-    count: Float[Array, "*steps 1"]
+    size: Float[Array, "*steps 1"]
     sum: Float[Array, "*steps k"]
     squares: Float[Array, "*steps k"]
     largest: Float[Array, "*steps k"]
 
     def along(self, labels: Float[Array, "n k"], kept: Bool[Array, " n"]) -> "Labels":
         """The totals before each of these further labels, and then after them all."""
-        first = jnp.where(self.count > 0, self.first, labels[jnp.argmax(kept)])[None]
+        first = jnp.where(self.size > 0, self.first, labels[jnp.argmax(kept)])[None]
         moved, sizes = (where_rows(kept, a, 0) for a in (labels - first, jnp.abs(labels)))
         terms = kept[:, None].astype(labels.dtype), moved, moved**2
-        sums = (old[None] + totals(new) for old, new in zip(self[1:4], terms, strict=True))
+        size, total, squares = (a[None] + totals(b) for a, b in zip(self[1:4], terms, strict=True))
         largest = jax.lax.cummax(jnp.vstack([self.largest, sizes]))
-        return Labels(jnp.broadcast_to(first, largest.shape), *sums, largest)
+        return Labels(jnp.broadcast_to(first, largest.shape), size, total, squares, largest)
 
     def spread(self, prediction: Array) -> Array:
         """The scale against which a prediction's error counts as large or small."""
-        moved, square = divide(self.sum, self.count), divide(self.squares, self.count)
+        moved, square = divide(self.sum, self.size), divide(self.squares, self.size)
         mean, deviation = self.first + moved, jnp.sqrt(jnp.maximum(square - moved**2, 0))
         return deviation + jnp.abs(prediction - mean) + 1e-3 * jnp.abs(mean)
 
@@ -149,7 +149,7 @@ class Learner(Pytree):
             a.reshape(m, *label_shape(prompt)) for a in (found.mean, *jax.lax.stop_gradient(sizes))
         )
         finite &= seen.spoilt == 0
-        lost, empty = where_rows(finite, ~(rounding <= tolerance), False), labels.count[:, 0] == 0
+        lost, empty = where_rows(finite, ~(rounding <= tolerance), False), labels.size[:, 0] == 0
         out = Point(mean, Diagnostics(error_bound=4 * rounding, diverged=lost, empty=empty))
         return Exact(finished(out, given, finite, prefixes), tolerance, plain, largest)
 

@@ -64,7 +64,7 @@ class _Fit(NamedTuple):
         lengths: The squared length of each column of the data.
         residuals: The least penalised sum of squares, for each output. It is infinite once a row's
             weight has underflowed.
-        count: The sum of the rows' weights.
+        size: The sum of the rows' weights.
         owed: What rounding has left out of the ratios and of the squares.
     """
 
@@ -72,7 +72,7 @@ class _Fit(NamedTuple):
     squares: Float[Array, "*steps d"]
     lengths: Float[Array, "*steps columns"]
     residuals: Float[Array, "*steps k"]
-    count: Float[Array, "*steps"]
+    size: Float[Array, "*steps"]
     owed: tuple[Array, ...] = ()
 
 
@@ -85,8 +85,8 @@ class OnlineRidge(Learner, tag="learner.ridge"):
 
     def start(self, d: int, k: int) -> _Fit:
         ratios, squares = jnp.eye(d, d + k), jnp.full(d, self.penalty)
-        zeros = map(jnp.zeros, (d + k, k, ()))
-        return _Fit(ratios, squares, *zeros, (0 * ratios, jnp.zeros(d)))
+        owed = jnp.zeros((d, d + k)), jnp.zeros(d)
+        return _Fit(ratios, squares, jnp.zeros(d + k), jnp.zeros(k), jnp.zeros(()), owed)
 
     def step(self, fit: _Fit, rows: Array, kept: Bool[Array, " n"]) -> _Fit:
         """Weighted Gram–Schmidt, without square roots, on the old fit's rows and the new ones.
@@ -100,7 +100,7 @@ class OnlineRidge(Learner, tag="learner.ridge"):
         left, weights = powers[0], jnp.where(kept, powers[1:], 0)
         gone = (1 - decay) * weights.sum()  # this is 1 − left, with all of its digits
         lengths = left * fit.lengths + matmul(weights, rows**2)
-        count = left * fit.count + weights.sum()
+        size = left * fit.size + weights.sum()
         if self.decay is not None:
             rows = jnp.vstack([rows, jnp.eye(d, columns, dtype=rows.dtype)])
             weights = jnp.append(weights, jnp.full(d, gone * self.penalty))
@@ -125,7 +125,7 @@ class OnlineRidge(Learner, tag="learner.ridge"):
         each = jnp.arange(d), fit.ratios, fit.squares, fit.owed
         rows, (ratios, squares, owed) = jax.lax.scan(eliminate, rows, each)
         residuals = left * fit.residuals + matmul(weights, rows[:, d:] ** 2)
-        return _Fit(ratios, squares, *jax.lax.stop_gradient((lengths, residuals, count)), owed)
+        return _Fit(ratios, squares, *jax.lax.stop_gradient((lengths, residuals, size)), owed)
 
     def along(self, fit: _Fit, rows: Array, kept: Array) -> tuple[_Fit, Estimate]:
         def block(fit: _Fit, rows: Array, kept: Array) -> tuple[_Fit, Estimate]:
@@ -158,7 +158,7 @@ class OnlineRidge(Learner, tag="learner.ridge"):
         change = leverage * sizes + matmul(jnp.abs(query), weights)
         change += reach * jnp.sqrt(fit.residuals)
         sound = (8 * eps * lengths < jnp.sqrt(fit.squares)).all() & jnp.isfinite(change)
-        most = eps * (8 + fit.count)
+        most = eps * (8 + fit.size)
         plain = most * (change + (reach + farthest) * sizes)
         plain = jnp.where((most * lengths**2 < fit.squares).all(), plain, jnp.inf)
         return Estimate(mean, jnp.where(sound, eps * change, jnp.inf), plain)
@@ -184,5 +184,5 @@ def _fits(fit: _Fit, rows: Array, kept: Bool[Array, " n"]) -> _Fit:
     weighable = leverage < epsilon(rows) / float(jnp.finfo(rows.dtype).tiny)
     errors = where_rows(weighable, left[:, d:] ** 2 / (1 + leverage)[:, None], jnp.inf)
     terms = zip(fit[2:5], (rows**2, errors, kept.astype(rows.dtype)), strict=True)
-    lengths, residuals, count = (old[None] + totals(new)[:-1] for old, new in terms)
-    return _Fit(ratios.swapaxes(0, 1), squares.T, lengths, residuals, count)
+    lengths, residuals, size = (old[None] + totals(new)[:-1] for old, new in terms)
+    return _Fit(ratios.swapaxes(0, 1), squares.T, lengths, residuals, size)

@@ -41,14 +41,14 @@ class _Descent(NamedTuple):
         w, owed: The weights, and what rounding has left out of them.
         blur: The covariance of the rounding errors so far, in units of the machine's epsilon. Later
             steps shrink or stretch them as they would any other error.
-        labels, count: The sum of the squared labels and their number, which fade as |w|² does.
+        labels, size: The sum of the squared labels and their number, which fade as |w|² does.
     """
 
     w: Float[Array, " d"]
     owed: Float[Array, " d"]
     blur: Float[Array, "d d"]
     labels: Float[Array, ""]
-    count: Float[Array, ""]
+    size: Float[Array, ""]
 
 
 class OnlineSGD(Learner, tag="learner.sgd"):
@@ -78,19 +78,19 @@ class OnlineSGD(Learner, tag="learner.sgd"):
         blur = jnp.sqrt(jnp.abs(matmul(matmul(state.blur, query), query)))
         rounding = epsilon(query) * (blur + matmul(jnp.abs(state.w), jnp.abs(query)))
         stable = jnp.sum(state.w**2, axis=1) <= _RUNAWAY * self.step_size * state.labels
-        plain = 8 * jnp.sqrt(1 + state.count) * rounding
+        plain = 8 * jnp.sqrt(1 + state.size) * rounding
         return Estimate(matmul(state.w, query), jnp.where(stable, rounding, jnp.inf), plain)
 
     def _moved(self, old: _Descent, x: Array, y: Array, kept: Array) -> _Descent:
         decay, pull = jnp.where(kept, self.fading(x), 1), self.step_size * x
         change = pull * (y - decay * matmul(x, old.w)) + decay * old.owed
         # A decay near 1 is a small change too.
-        base, faded = (jnp.where(decay > 0.5, *each) for each in ((1, decay), (1 - decay, 0)))
-        w, owed = added(base * old.w, change - faded * old.w)
+        base = jnp.where(decay > 0.5, 1, decay)
+        w, owed = added(base * old.w, change - (base - decay) * old.w)
 
-        blur, size = decay**2 * old.blur, jnp.abs(y) + decay * matmul(jnp.abs(x), jnp.abs(old.w))
+        blur, reach = decay**2 * old.blur, jnp.abs(y) + decay * matmul(jnp.abs(x), jnp.abs(old.w))
         along = matmul(blur, x)
-        cross = jnp.outer(pull, (matmul(x, along) + size**2) / 2 * pull - along)
+        cross = jnp.outer(pull, (matmul(x, along) + reach**2) / 2 * pull - along)
         blur += cross + cross.T + jnp.diag(jnp.where(kept, w**2, 0))
-        sums = decay**2 * old.labels + y**2, decay**2 * old.count + kept.astype(y.dtype)
+        sums = decay**2 * old.labels + y**2, decay**2 * old.size + kept.astype(y.dtype)
         return _Descent(w, owed, *jax.lax.stop_gradient((blur, *sums)))

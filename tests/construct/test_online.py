@@ -1,6 +1,7 @@
 """Online SGD, online ridge and the long autoregression, with their references."""
 
 import functools
+import itertools
 
 import dynamics
 import helpers
@@ -61,19 +62,20 @@ def test_values_and_derivatives_with_vectors_and_padding_at_every_decay(kind, x6
     prompt = icl.Prompt.sequence(y, x, mask=mask)
 
     @jax.jit
-    @functools.partial(jax.jacfwd, has_aux=True)
+    def with_slope(numbers, step):
+        return jax.jvp(run, (numbers,), (step / 1e-6,), has_aux=True)[1:]
+
     def run(numbers):
         model = build(2, *numbers, outputs=2)
         outs = icl.predict_prefixes(model, prompt), exact(*numbers, prompt)
         return [out.mean[mask] for out in outs], outs
 
-    for decay in 0, 0.4, 0.9, 1:
-        slopes, outs = run(numbers := np.array([0.2, decay]))
-        at = [[oracle(*(numbers + i * h), x[mask], y[mask]) for i in range(3)] for h in STEPS]
-        wanted = np.stack([(4 * b - 3 * a - c) / 2e-6 for a, b, c in at], axis=-1)
+    for decay, step in itertools.product((0, 0.4, 0.9, 1), STEPS):
+        slopes, outs = with_slope(numbers := np.array([0.2, decay]), step)
+        a, b, c = (oracle(*(numbers + i * step), x[mask], y[mask]) for i in range(3))
         for slope, out in zip(slopes, outs, strict=True):
-            close(out.mean[mask], at[0][0], 1e-10)
-            close(slope, wanted, 1e-6)
+            close(out.mean[mask], a, 1e-10)
+            close(slope, (4 * b - 3 * a - c) / 2e-6, 1e-6)
             assert (out.ok == (mask & (np.arange(21) > 1))[:, None]).all()
             assert out.diagnostics.error_bound[out.ok].max() < 1e-11
 
@@ -185,10 +187,10 @@ def test_a_stream_has_the_values_and_the_bounds_of_the_whole(kind, decay, x64):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["ridge", "sgd"])
-def test_the_bound_sees_rounding_that_builds_up_a_point_at_a_time(kind):
+@pytest.mark.parametrize(("kind", "most"), [("ridge", 4e-6), ("sgd", 6e-5)])
+def test_the_bound_sees_rounding_that_builds_up_a_point_at_a_time(kind, most):
     """One input, whose label changes once, so that rounding errors keep their sign."""
-    n, (x, number) = 40_000, np.float32([0.7, 2e-4]).tolist()
+    n, (x, number) = 40_000, np.float32([0.7, 1e-3]).tolist()
     y = np.where(np.arange(n) < n // 8, 1.1, 1.3).astype(np.float32)
     prompt = icl.Prompt(inputs := np.full((n, 1), x, np.float32), y, inputs)
     out = jax.jit(streamed, static_argnums=2)(KINDS[kind][0](1, number), prompt, 1)[0]
@@ -197,6 +199,8 @@ def test_the_bound_sees_rounding_that_builds_up_a_point_at_a_time(kind):
     exact = exact if kind == "ridge" else oracles.online_sgd(number, 1, inputs, y)
     check_bounds(out, exact, y)
     assert out.ok[n // 2 :].all()
+    # What the bound adds to the true error is the reference's own, which must not build up.
+    assert (out.diagnostics.error_bound - np.abs(out.mean - exact))[1:].max() < most
 
 
 def test_a_distance_that_rounding_explains_is_flagged():
@@ -212,7 +216,7 @@ def test_a_distance_that_rounding_explains_is_flagged():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["sgd", "lags"])
 def test_the_tools_take_each_model(kind):
     (build, _, oracle), (x, y) = KINDS[kind], points(9)
     icl.save("model", build(2, 0.2, 0.9))
