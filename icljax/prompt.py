@@ -128,7 +128,9 @@ class Prompt(Pytree):
     @property
     def size(self) -> Array:
         """The number of context points, without padding."""
-        return jnp.sum(keep(self), axis=-1)
+        if self.mask is None:
+            return jnp.full(self.x.shape[:-2], self.x.shape[-2], int)
+        return jnp.sum(self.mask, axis=-1)
 
 
 class Task(Pytree):

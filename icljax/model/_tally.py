@@ -23,6 +23,7 @@ class Tally:
     def __init__(
         self, kept: Bool[Array, " n"], prefixes: bool = False, earlier: Totals | None = None
     ) -> None:
+        kept = jax.lax.optimization_barrier(kept)  # or XLA slowly reduces a constant as it compiles
         self.kept, self.prefixes, self.earlier = kept, prefixes, earlier or {}
         self.totals: Totals = {}
         self.count: Int[Array, " rows"] = self.sum("count", kept)

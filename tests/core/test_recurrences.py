@@ -158,7 +158,10 @@ def test_forward_mode_and_second_derivatives_under_vmap(kind, x64):
             return sum((a**2).sum() for a in jax.grad(loss)(given))
 
         by = [jnp.cos(3 * a) for a in given]
-        return jax.jvp(jax.value_and_grad(loss), [given], [by]), jax.grad(squares)(given)
+        forward = jax.jacfwd(
+            lambda s: jax.grad(loss)([s * a + (s - 1) * b for a, b in zip(given, by, strict=True)])
+        )
+        return forward(1.0), jax.grad(squares)(given)
 
     found, plain = (jax.tree.leaves(jax.jit(derivatives, static_argnums=0)(f)) for f in (1, 0))
     assert np.max(list(map(distance, found, plain))) < 1e-10
@@ -190,6 +193,14 @@ def test_ridge_flags_lost_digits_and_keeps_the_rest(fast):
         return attention.ridge(normal, k, normal[:, :W], 1e-7, fast=fast)[20:].sum()
 
     assert jnp.isfinite(jax.grad(early)(jnp.roll(normal, 1, axis=0))).all()
+
+
+def test_a_large_query_in_an_unused_column_leaves_the_others_their_digits():
+    q, k, v, *_ = case("usual")
+    q[:, 0], k[:, 0], ones = 1e7, 0, np.ones(N)
+    assert (
+        distance(attention.ridge(q, k, v), oracle("ridge", q, k, v, ones, ones, np.eye(D))) < 1e-5
+    )
 
 
 def test_ridge_takes_a_penalty_for_each_column_or_a_matrix(x64):

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float
 
 from icljax._core import checks, hardware
 from icljax._core.linalg import cholesky, cholesky_solve
-from icljax._core.numerics import divide, epsilon, matmul, where_rows, with_derivative_of
+from icljax._core.numerics import divide, epsilon, matmul, where_rows
 from icljax._core.recurrences.base import Recurrence, Rows
 from icljax._core.recurrences.linear import collected
 from icljax._core.recurrences.triangles import Fading
@@ -103,22 +103,25 @@ class Ridge(Recurrence):
         keys, values = (fading, gram, k, rate[:, None] * k), (fading, cross, k, rate[:, None] * v)
         penalty, full = self._matrix(q.shape[1]), self.penalty.ndim == 2
 
-        def times(x: Array) -> Array:
+        def times(keys: tuple, penalty: Array, x: Array) -> Array:
             return collected(*keys, x) + (
                 matmul(x, penalty) if full else x * jnp.diag(penalty)[None]
             )
 
-        diagonal = fading.of_state[:, None] * jnp.diag(gram)[None]
-        diagonal += matmul(fading.between, rate[:, None] * k**2)
-        diagonal += jnp.diag(penalty)[None]
-        solve = functools.partial(_solve, jax.lax.stop_gradient(diagonal))
+        of_keys = fading.of_state[:, None] * jnp.diag(gram)[None]
+        of_keys += matmul(fading.between, rate[:, None] * k**2)
+        diagonals = jax.lax.stop_gradient((of_keys, of_keys + jnp.diag(penalty)[None]))
         if found is None:
-            x, solved = jax.lax.custom_linear_solve(times, q, solve, symmetric=True, has_aux=True)
-            x, sound = found = x, (solved > 0) & _has_digits(diagonal, q, x)
-        else:  # the correction to a known solution is 0, and has the solution's derivative
-            (x, sound), nothing = found, jnp.zeros_like(q)
-            left = with_derivative_of(nothing, q - times(x))
-            x += jax.lax.custom_linear_solve(times, left, solve, symmetric=True, has_aux=True)[0]
+            *fixed, sides = jax.lax.stop_gradient((keys, penalty, q))
+            x, solved = _solve(*diagonals, functools.partial(times, *fixed), sides)
+            found = x, solved & _has_digits(diagonals[1], sides, x)
+        # The correction for a residual of 0 takes no steps, and has the solution's derivatives.
+        (x, sound), system = found, functools.partial(times, keys, penalty)
+        left = q - system(x)
+        left -= jax.lax.stop_gradient(left)
+        x += jax.lax.custom_linear_solve(
+            system, left, lambda *given: _solve(*diagonals, *given)[0], symmetric=True
+        )
         out = where_rows(sound, collected(*values, x), jnp.nan)
         terms = matmul(k.T, (fading.between[-1] * rate)[:, None] * jnp.hstack([k, v]))
         return (state.plus(terms, fading.of_state[-1]), out), found
@@ -136,7 +139,10 @@ def _dot(a: Array, b: Array) -> Float[Array, "m 1"]:
 
 
 class _Search(NamedTuple):
-    """`size` and `stride` are the squared lengths of the residual and of the direction."""
+    """`size` and `stride` are the squared lengths of the residual and of the direction.
+
+    A row that has stopped has an infinite stride.
+    """
 
     steps: Array
     x: Array
@@ -146,30 +152,36 @@ class _Search(NamedTuple):
     stride: Array
 
 
-def _solve(diagonal: Array, times: Callable, sides: Array) -> tuple[Array, Array]:
+def _solve(of_keys: Array, diagonal: Array, times: Callable, sides: Array) -> tuple[Array, Array]:
     """Conjugate gradients on each row's own system, scaled to have a unit diagonal.
 
-    A row stops when its residual is down to rounding, so no row's result depends on another's. The
-    second result is 0 for a row whose matrix is singular to rounding, or that never got that far.
+    Each row stops by itself, when its residual is down to rounding or its matrix proves singular to
+    rounding. The second result is true for the first kind. `of_keys` is the part of the
+    diagonal that is not the penalty.
     """
     scale, eps = jax.lax.rsqrt(diagonal), epsilon(sides)
     unit = jnp.abs(scale * sides).max(axis=1, keepdims=True, initial=0)
     first = divide(scale * sides, unit)
-    goal = (2 * eps) ** 2 * (size := _dot(first, first))
+    # A query may be large in a column that no key has used. That must not loosen the others' goal.
+    size, goal = _dot(first, first), 4 * eps**2 * _dot((of_keys / diagonal + eps**2) * first, first)
 
     def step(at: _Search) -> _Search:
         pushed = scale * times(scale * at.direction)
-        curvature, is_open = _dot(at.direction, pushed), at.size > goal
-        moves = is_open & (curvature > _SINGULAR * eps * at.stride)
+        curvature = _dot(at.direction, pushed)
+        moves = curvature > _SINGULAR * eps * at.stride
         length = jnp.where(moves, at.size / curvature, 0)
         x, residual = at.x + length * at.direction, at.residual - length * pushed
-        size = jnp.where(moves, _dot(residual, residual), jnp.where(is_open, jnp.nan, at.size))
+        size = _dot(residual, residual)
         turn = jnp.where(moves, size / at.size, 0)
-        direction, stride = residual + turn * at.direction, size + turn**2 * at.stride
+        direction = residual + turn * at.direction
+        stride = jnp.where(moves & (size > goal), size + turn**2 * at.stride, jnp.inf)
         return _Search(at.steps + 1, x, residual, direction, size, stride)
 
     # Rounding makes it take more than d steps when the eigenvalues are spread widely.
     most = 100 + 30 * sides.shape[1]
-    start = _Search(jnp.array(0), jnp.zeros_like(first), first, first, size, size)
-    end = jax.lax.while_loop(lambda at: (at.size > goal).any() & (at.steps < most), step, start)
-    return end.x * scale * unit, (end.size <= goal)[:, 0].astype(sides.dtype)
+    stride = jnp.where(size > 0, size, jnp.inf)
+    start = _Search(jnp.array(0), jnp.zeros_like(first), first, first, size, stride)
+    end = jax.lax.while_loop(
+        lambda at: (at.stride < jnp.inf).any() & (at.steps < most), step, start
+    )
+    return end.x * scale * unit, (end.size <= goal)[:, 0]
