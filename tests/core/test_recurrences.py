@@ -108,11 +108,15 @@ def test_reference_values():
     np.testing.assert_allclose(np.squeeze(found), right, atol=2e-6)
 
 
-def test_the_accelerators_inverse_is_right_when_a_key_repeats():
+def test_both_platforms_triangles_are_right_when_a_key_repeats():
     below = jnp.tril(jnp.ones((64, 64)), -1) * jnp.array([1, 0.7, 1.9])[:, None, None]
     right = np.linalg.inv(np.eye(64) + np.asarray(below, float))
     for inverse in (triangles._by_blocks, triangles._by_rows):
         np.testing.assert_allclose(jax.jit(jax.vmap(inverse))(below), right, atol=2e-5)
+    decay = np.where(np.arange(32) == 20, 0, np.linspace(0.5, 1, 32))
+    right = [[decay[i + 1 : t + 1].prod() * (i <= t) for i in range(32)] for t in range(32)]
+    for products in (triangles._by_doubling, triangles._row_by_row):
+        np.testing.assert_allclose(jax.jit(products)(decay), right, rtol=1e-5)
 
 
 @pytest.mark.parametrize("kind", KINDS)

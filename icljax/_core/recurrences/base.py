@@ -83,14 +83,18 @@ def along(
         edges = [(0, -n % size)] + [(0, 0)] * (array.ndim - 1)
         return jnp.pad(array, edges, constant_values=fill).reshape(-1, size, *array.shape[1:])
 
+    rows = rows._replace(rate=rows.rate + 0 * jax.lax.stop_gradient(rows.k.sum(1) + rows.v.sum(1)))
     state, out = scan(_chunk, rule, state, (chunked(q), Rows(*map(chunked, rows, (0, 0, 0, 1)))))
     return state, jax.lax.collapse(out, 0, 2)[:n]
 
 
 def _chunk(rule: Recurrence, state: PyTree, each: tuple, found: PyTree) -> tuple[tuple, PyTree]:
-    """A chunk's products would carry a NaN to the tokens before it, so it is put back after."""
+    """A chunk's products would carry a NaN to the tokens before it, so it is put back after.
+
+    A token whose key or value is not finite comes with a rate of NaN.
+    """
     (q, rows), index = each, jnp.arange(len(each[0]))
-    sound = jnp.isfinite(rows.k.sum(axis=1) + rows.v.sum(axis=1) + rows.rate + rows.decay)
+    sound = jnp.isfinite(rows.rate + rows.decay)
     rows = jax.tree.map(with_derivative_of, ignoring(~sound, rows), rows)
     (state, out), found = rule.chunk(state, q, rows, found)
     spoilt = jnp.where(index < jnp.where(sound, len(q), index).min(), 0, jnp.nan).astype(q.dtype)

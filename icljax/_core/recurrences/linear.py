@@ -28,5 +28,5 @@ def added(fading: Fading, state: Array, k: Array, v: Array) -> Array:
 
 def collected(fading: Fading, state: Array, k: Array, v: Array, q: Array) -> Array:
     """What each query reads, just after its own token has added k·vᵀ."""
-    earlier = fading.of_state[:, None] * matmul(q, state)
+    earlier = matmul(fading.of_state[:, None] * q, state)
     return earlier + matmul(fading.between * matmul(q, k.T), v)

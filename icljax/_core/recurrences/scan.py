@@ -3,7 +3,7 @@
 Under `vmap`, `lax.scan` first copies each array to put the scanned axis in front, and its backward
 pass keeps every value of every turn. For a recurrence, those copies take as long as the arithmetic.
 This scan indexes the arrays in place and keeps only the carries, and its derivative runs each turn
-again. The tangents do go through `lax.scan`, since the transpose of indexing would be quadratic.
+again.
 """
 
 import functools
@@ -50,12 +50,44 @@ def _scan_jvp(turn: Callable, primals: tuple, tangents: tuple) -> tuple[tuple, t
     result, kept = _forward(turn, *primals)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def change(d_carry: PyTree, each: tuple) -> tuple:
-        (carry, found), x = _get((kept, xs), each[0])
-        at, by = (fixed, carry, x), (d_fixed, d_carry, each[1])
-        return jax.jvp(lambda *at: turn(*at, found)[0], at, by)[1]
+    def change(index: Array, d_carry: PyTree, d_x: PyTree) -> tuple:
+        (carry, found), x = _get((kept, xs), index)
+        return jax.jvp(lambda *at: turn(*at, found)[0], (fixed, carry, x), (d_fixed, d_carry, d_x))[
+            1
+        ]
 
-    return result, jax.lax.scan(change, d_carry, (jnp.arange(len(jax.tree.leaves(xs)[0])), d_xs))
+    def step(index: Array, so_far: tuple) -> tuple:
+        d_carry, d_xs, d_x, d_ys = so_far
+        d_xs, d_x = _move(_take, _leave, index, d_xs, d_x)
+        d_carry, d_y = change(index, d_carry, d_x)
+        return d_carry, d_xs, d_x, _move(_leave, _take, index, d_ys, d_y)[0]
+
+    start = d_carry, d_xs, *jax.tree.map(jnp.zeros_like, (_get(xs, 0), result[1]))
+    d_last, *_, d_ys = jax.lax.fori_loop(0, len(jax.tree.leaves(xs)[0]), step, start)
+    return result, (d_last, d_ys)
+
+
+def _move(way: Callable, back: Callable, index: Array, stacks: PyTree, rows: PyTree) -> tuple:
+    """Applies `way` to each stack and its row, and tells JAX that its transpose is `back`.
+
+    JAX's own transpose of taking a row is a sum of whole stacks, so the backward pass would be
+    quadratic. As each row is visited once, it is enough to leave the row there. Of JAX's ways to
+    state a transpose, only `custom_linear_solve` works under `vmap`.
+    """
+
+    def one(*both: Array) -> tuple:
+        ways = (lambda _, both, f=f: f(index, *both) for f in (way, back))
+        return jax.lax.custom_linear_solve(lambda both: both, both, *ways)
+
+    return jax.tree.transpose(jax.tree.structure(stacks), None, jax.tree.map(one, stacks, rows))
+
+
+def _take(index: Array, stack: Array, _: Array) -> tuple[Array, Array]:
+    return stack, _get(stack, index)
+
+
+def _leave(index: Array, stack: Array, row: Array) -> tuple[Array, Array]:
+    return _set(stack, row, index), jnp.zeros_like(row)
 
 
 def _get(stacks: PyTree, index: Array | int) -> PyTree:

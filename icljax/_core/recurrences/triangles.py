@@ -1,4 +1,7 @@
-"""The two lower triangles that a chunk needs."""
+"""The two lower triangles that a chunk needs.
+
+A CPU fills each a row at a time. An accelerator does more arithmetic, in a few large steps.
+"""
 
 from typing import NamedTuple
 
@@ -32,8 +35,21 @@ def _products(decay: Float[Array, " c"]) -> Float[Array, "c c"]:
     """The product of the decays after i, up to t.
 
     The usual differences of summed logarithms lose the derivative in a small decay to rounding, and
-    have none at 0. Here each step doubles the number of decays in a product.
+    have none at 0.
     """
+    return hardware.by_platform(lambda: _row_by_row(decay), lambda: _by_doubling(decay))
+
+
+def _row_by_row(decay: Array) -> Array:
+    def row(above: Array, each: tuple[Array, Array]) -> tuple[Array, Array]:
+        return (found := each[0] * above + each[1]), found
+
+    return jax.lax.scan(
+        row, jnp.zeros_like(decay), (decay, jnp.eye(len(decay), dtype=decay.dtype))
+    )[1]
+
+
+def _by_doubling(decay: Array) -> Array:
     index = jnp.arange(len(decay))
     products, span = jnp.where(index[:, None] > index[None], decay[:, None], 1), 1
     while span < len(decay):
@@ -82,14 +98,10 @@ def _by_blocks(below: Array) -> Array:
 
 
 def _by_rows(below: Array) -> Array:
-    """Forward substitution, which has more steps and a tenth of the arithmetic."""
-    if (half := len(below) // 2) >= 16:
-        first, second = jax.vmap(_by_rows)(jnp.stack([below[:half, :half], below[half:, half:]]))
-        link = -matmul(matmul(second, below[half:, :half]), first)
-        return jnp.block([[first, jnp.zeros_like(link)], [link, second]])
+    """Forward substitution."""
 
     def row(index: Array, found: Array) -> Array:
-        new = jax.nn.one_hot(index, len(below), dtype=below.dtype) - matmul(below[index], found)
-        return jax.lax.dynamic_update_index_in_dim(found, new, index, 0)
+        return found.at[index].add(-matmul(below[index], found))
 
-    return jax.lax.fori_loop(2, len(below), row, jnp.eye(len(below), dtype=below.dtype) - below)
+    eye = jnp.zeros_like(below) + jnp.eye(len(below), dtype=below.dtype)
+    return jax.lax.fori_loop(1, len(below), row, eye)
