@@ -15,7 +15,7 @@ _ELEMENT, _FETCH = 8, 64
 # Operations for each entry of the matrix and each of its columns.
 _FACTORISATIONS = {"cholesky": 1 / 3, "lu": 2 / 3, "qr": 4, "eigh": 9, "svd": 20}
 _READS_A_PART = ("slice", "dynamic_slice", "gather")
-_WRITES_A_PART = ("dynamic_update_slice", "scatter")
+_WRITES_A_PART = ("dynamic_update_slice", "scatter", "move_row")
 
 
 class Cost(NamedTuple):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from icljax import attention
+from icljax._core import cost
 from icljax._core.recurrences import triangles
 
 KINDS = {
@@ -249,3 +250,15 @@ def test_bfloat16_keeps_its_state_in_float32():
 def test_bad_arguments_are_named(kind, options, text):
     with pytest.raises(ValueError, match=text):
         KINDS[kind](np.ones((3, 2)), np.ones((3, 2)), np.ones((3, 1)), **options)
+
+
+@pytest.mark.parametrize("kind", ["delta", "ridge"])
+def test_the_work_of_a_gradient_is_linear_in_the_length(kind):
+    def work(n):
+        def loss(k, decay):
+            return KINDS[kind](k, k, k, decay=decay).sum()
+
+        given = jax.ShapeDtypeStruct((2, n, D), "float32"), jax.ShapeDtypeStruct((2, n), "float32")
+        return cost.of(jax.make_jaxpr(jax.vmap(jax.grad(loss, (0, 1))))(*given).jaxpr).operations
+
+    assert work(10**5) < 10.1 * work(10**4)

@@ -12,6 +12,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from icljax._core.types import PyTree
 
@@ -58,36 +60,13 @@ def _scan_jvp(turn: Callable, primals: tuple, tangents: tuple) -> tuple[tuple, t
 
     def step(index: Array, so_far: tuple) -> tuple:
         d_carry, d_xs, d_x, d_ys = so_far
-        d_xs, d_x = _move(_take, _leave, index, d_xs, d_x)
+        d_xs, d_x = _move(d_xs, d_x, index, put=False)
         d_carry, d_y = change(index, d_carry, d_x)
-        return d_carry, d_xs, d_x, _move(_leave, _take, index, d_ys, d_y)[0]
+        return d_carry, d_xs, d_x, _move(d_ys, d_y, index, put=True)[0]
 
     start = d_carry, d_xs, *jax.tree.map(jnp.zeros_like, (_get(xs, 0), result[1]))
     d_last, *_, d_ys = jax.lax.fori_loop(0, len(jax.tree.leaves(xs)[0]), step, start)
     return result, (d_last, d_ys)
-
-
-def _move(way: Callable, back: Callable, index: Array, stacks: PyTree, rows: PyTree) -> tuple:
-    """Applies `way` to each stack and its row, and tells JAX that its transpose is `back`.
-
-    JAX's own transpose of taking a row is a sum of whole stacks, so the backward pass would be
-    quadratic. As each row is visited once, it is enough to leave the row there. Of JAX's ways to
-    state a transpose, only `custom_linear_solve` works under `vmap`.
-    """
-
-    def one(*both: Array) -> tuple:
-        ways = (lambda _, both, f=f: f(index, *both) for f in (way, back))
-        return jax.lax.custom_linear_solve(lambda both: both, both, *ways)
-
-    return jax.tree.transpose(jax.tree.structure(stacks), None, jax.tree.map(one, stacks, rows))
-
-
-def _take(index: Array, stack: Array, _: Array) -> tuple[Array, Array]:
-    return stack, _get(stack, index)
-
-
-def _leave(index: Array, stack: Array, row: Array) -> tuple[Array, Array]:
-    return _set(stack, row, index), jnp.zeros_like(row)
 
 
 def _get(stacks: PyTree, index: Array | int) -> PyTree:
@@ -96,3 +75,46 @@ def _get(stacks: PyTree, index: Array | int) -> PyTree:
 
 def _set(stacks: PyTree, rows: PyTree, index: Array) -> PyTree:
     return jax.tree.map(lambda *a: jax.lax.dynamic_update_index_in_dim(*a, index, 0), stacks, rows)
+
+
+def _move(stacks: PyTree, rows: PyTree, index: Array, put: bool) -> tuple[PyTree, PyTree]:
+    """Puts a row in each stack, or takes one from it. Each of those is the other's transpose.
+
+    That holds in a loop which visits each row once. JAX cannot assume so, and transposes `_get`
+    into a sum of whole stacks, which would make the backward pass quadratic.
+    """
+    moved = jax.tree.map(lambda *both: _MOVE.bind(*both, index, put=put, axis=0), stacks, rows)
+    return tuple(jax.tree.transpose(jax.tree.structure(stacks), None, moved))
+
+
+def _moved(stack: Array, row: Array, index: Array, put: bool, axis: int) -> list[Array]:
+    if put:
+        return [jax.lax.dynamic_update_index_in_dim(stack, row, index, axis), jnp.zeros_like(row)]
+    return [stack, jax.lax.dynamic_index_in_dim(stack, index, axis, keepdims=False)]
+
+
+def _move_jvp(primals: tuple, tangents: tuple, **options: int) -> tuple[list, list]:
+    changes = map(ad.instantiate_zeros, tangents[:2])
+    return _MOVE.bind(*primals, **options), _MOVE.bind(*changes, primals[2], **options)
+
+
+def _move_transpose(pulls: list, *given: Array, put: bool, axis: int) -> list:
+    back = _MOVE.bind(*map(ad.instantiate_zeros, pulls), given[2], put=not put, axis=axis)
+    return [
+        a if ad.is_undefined_primal(b) else None for a, b in zip([*back, None], given, strict=True)
+    ]
+
+
+def _move_batch(given: tuple, axes: tuple, put: bool, axis: int) -> tuple[list, list]:
+    size = next(a.shape[each] for a, each in zip(given, axes, strict=True) if each is not None)
+    both = (batching.bdim_at_front(given[i], axes[i], size) for i in (0, 1))
+    return _MOVE.bind(*both, given[2], put=put, axis=axis + 1), [0, 0]
+
+
+_MOVE = Primitive("move_row")
+_MOVE.multiple_results = True
+_MOVE.def_impl(_moved)
+_MOVE.def_abstract_eval(lambda stack, row, index, **_: [stack, row])
+mlir.register_lowering(_MOVE, mlir.lower_fun(_moved))
+ad.primitive_jvps[_MOVE], ad.primitive_transposes[_MOVE] = _move_jvp, _move_transpose
+batching.primitive_batchers[_MOVE] = _move_batch
