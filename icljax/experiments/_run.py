@@ -43,6 +43,7 @@ NAMES = (
     "linear-diversity",
     "sequences-dynamics",
     "sequences-markov",
+    "sequences-layers",
 )
 # What an experiment writes besides result.json, its own figure and checkpoints.
 _MORE_FILES = {
