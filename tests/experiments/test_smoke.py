@@ -530,3 +530,19 @@ def test_a_model_of_markov_chains_passes_the_unigrams_and_nears_the_construction
         assert untrained[measure]["mean"] < trained[measure]["mean"]
         assert constructed[measure]["mean"] == 1
     assert all(row["error"] < 1e-6 and row["weight"]["mean"] > 1 / 3 for row in tables["orders"])
+
+
+def test_a_recurrent_layer_learns_to_recall_and_goes_on_past_its_training():
+    tables, prior = smoke("sequences-layers"), icl.priors.Recall(4, 8, 0.25)
+    assert [row["learning_rate"] for row in where(tables["search"], chosen=True)] == [0.03]
+    blind, trained = where(tables["positions"], first=4)
+    keys = drawn(prior, last_key(3), 32, 120).prompt.x.argmax(axis=2)
+    seen = [[row[t] in row[:t] for t in range(4, 8)] for row in keys]
+    chances = np.append(np.full(7, 0.25 / 8), 0.75 + 0.25 / 8)
+    assert agrees(blind["distance"], np.array(seen) * stats.entropy(chances, np.ones(8)))
+    assert trained["distance"]["mean"] < 0.3 * blind["distance"]["mean"]
+    blind, trained = where(tables["positions"], last=120)
+    assert trained["distance"]["mean"] < 0.5 * blind["distance"]["mean"]
+    assert trained["ok"]["mean"] == 1
+    ridge, sgd = tables["constructed"]
+    assert 1 < ridge["ratio"]["mean"] < sgd["ratio"]["mean"]

@@ -43,10 +43,10 @@ class Config(Budget):
 
 
 _QUICK = Forgetting(32, 32, 31, (0.1,), 20)
-_ONE_MODEL = (1e-5, 0.03), ("recall",), ("gated_linear",)
+_ONE_MODEL = (1e-5, 0.03), ("recall",), ("delta",)
 _LARGE: dict = {"context": 127, "width": 128, "depth": 4, "heads": 4, "checkpoints": True}
 PRESETS = {
-    "smoke": Config(100, 8, 32, _QUICK, *_ONE_MODEL, 7, 16, 1, 1, keys=4),
+    "smoke": Config(120, 16, 32, _QUICK, *_ONE_MODEL, 15, 16, 1, 1, keys=4),
     "cpu": Config(700, 16, 256, Forgetting(2048, 128)),
     "paper": Config(20_000, 64, 8192, Forgetting(8192, 1024), (0.001, 0.003, 0.01), **_LARGE),
 }
