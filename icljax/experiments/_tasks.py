@@ -42,7 +42,7 @@ def posteriors(prior: icl.priors.Prior, prompts: icl.Prompt) -> icl.GaussianMixt
     return each(prior.posterior, prompts)
 
 
-def some(batch: PyTree, tasks: slice) -> PyTree:
+def some(batch: PyTree, tasks: slice | int) -> PyTree:
     return jax.tree.map(lambda a: a[tasks], batch)
 
 

@@ -14,7 +14,7 @@ import icljax as icl
 from icljax.experiments._figures import plot
 from icljax.experiments._report import Budget, Report, distinct, size, where
 from icljax.experiments._sequences._forgetting import Forgetting, compare
-from icljax.experiments._tasks import each, sample
+from icljax.experiments._tasks import sample, some
 from icljax.model import predict_along
 from icljax.prompt import along
 
@@ -23,9 +23,10 @@ _LONGER = 8  # times the trained length
 
 
 class Config(Budget):
-    """Each model trains at every learning rate. There are `tasks` to choose on, and to test on."""
+    """Each model trains at every learning rate. The best on `tuning_tasks` is scored on `tasks`."""
 
     tasks: int
+    tuning_tasks: int
     forgetting: Forgetting
     learning_rates: tuple[float, ...] = (0.01, 0.02, 0.04)
     problems: tuple[str, ...] = ("regression", "drift", "recall")
@@ -46,16 +47,18 @@ _QUICK = Forgetting(32, 32, 31, (0.1,), 20)
 _ONE_MODEL = (1e-5, 0.03), ("recall",), ("delta",)
 _LARGE: dict = {"context": 127, "width": 128, "depth": 4, "heads": 4, "checkpoints": True}
 PRESETS = {
-    "smoke": Config(120, 16, 32, _QUICK, *_ONE_MODEL, 15, 16, 1, 1, keys=4),
-    "cpu": Config(700, 16, 256, Forgetting(2048, 128)),
-    "paper": Config(20_000, 64, 8192, Forgetting(8192, 1024), (0.001, 0.003, 0.01), **_LARGE),
+    "smoke": Config(120, 16, 32, 32, _QUICK, *_ONE_MODEL, 15, 16, 1, 1, keys=4),
+    "cpu": Config(500, 16, 256, 64, Forgetting(2048, 128)),
+    "paper": Config(20_000, 64, 8192, 1024, Forgetting(8192, 1024), (0.001, 0.003, 0.01), **_LARGE),
 }
 
 
 def run(key: Array, config: Config, report: Report) -> None:
     train_key, constructed_key, test_key = jax.random.split(key, 3)
     for name in config.problems:
-        tasks, exact = _drawn(test_key, problem(name, config), config)
+        tasks, exact = _drawn(
+            jax.random.split(test_key, config.tasks), problem(name, config), config
+        )
         _add_bands(report, {"problem": name, "kind": "no context"}, {"distance": _blind(exact)})
         for kind in config.kinds:
             model = tuned(train_key, name, kind, config, report)
@@ -88,7 +91,8 @@ def untrained(key: Array, name: str, kind: str, config: Config) -> icl.Transform
 def tuned(key: Array, name: str, kind: str, config: Config, report: Report) -> icl.Transformer:
     """Of the runs at each learning rate, the nearest to Bayes within the trained length."""
     (model_key, train_key, tuning_key), prior = jax.random.split(key, 3), problem(name, config)
-    start, tuning = untrained(model_key, name, kind, config), _drawn(tuning_key, prior, config)
+    start = untrained(model_key, name, kind, config)
+    tuning = _drawn(jax.random.split(tuning_key, config.tuning_tasks), prior, config)
     runs, distances = {}, {}
     for rate in config.learning_rates:
         began, folder = time.monotonic(), report.folder / f"checkpoints/{name}-{kind}-{rate}"
@@ -97,7 +101,7 @@ def tuned(key: Array, name: str, kind: str, config: Config, report: Report) -> i
         else:
             model = jax.block_until_ready(_compiled(train_key, start, prior, rate, config))
         runs[rate] = model, round(time.monotonic() - began)
-        found = np.asarray(_scores(model, *tuning)["distance"])
+        found = _scores(model, *tuning)["distance"]
         distances[rate] = found[:, 1 : config.context + 1].mean(axis=1)
     best = min(runs, key=lambda rate: np.nan_to_num(distances[rate].mean(), nan=np.inf))
     for rate, found in distances.items():
@@ -114,10 +118,8 @@ def _trained(
     config: Config,
     folder: str | None = None,
 ) -> icl.Transformer:
-    sizes, muon = (
-        (config.steps, config.batch_size, config.context),
-        icl.train.muon(config.steps, rate),
-    )
+    sizes = config.steps, config.batch_size, config.context
+    muon = icl.train.muon(config.steps, rate)
     options: dict = {"optimizer": muon, "loss": "risk", "checkpoint_dir": folder}
     return icl.pretrain(key, model, prior, *sizes, **options).model
 
@@ -127,9 +129,9 @@ _compiled = jax.jit(_trained, static_argnames="config")
 
 
 @functools.partial(jax.jit, static_argnames="config")
-def _drawn(key: Array, prior: Problem, config: Config) -> tuple[icl.Task, icl.Prediction]:
+def _drawn(keys: Array, prior: Problem, config: Config) -> tuple[icl.Task, icl.Prediction]:
     """Long tasks, and the Bayes predictor at each of their positions."""
-    tasks = sample(prior, jax.random.split(key, config.tasks), _LONGER * config.context)
+    tasks = sample(prior, keys, _LONGER * config.context)
     return tasks, jax.vmap(lambda task: prior.posterior(along(task).prompt, prefixes=True))(tasks)
 
 
@@ -146,10 +148,16 @@ def _blind(exact: icl.Prediction) -> Array:
     return exact.mean**2
 
 
+def _scores(model: icl.Transformer, tasks: icl.Task, exact: icl.Prediction) -> dict:
+    """At every position of every task. One at a time, any number of tasks share a program."""
+    both = jax.device_get((tasks, exact))
+    found = [_of_task(model, *some(both, i)) for i in range(len(tasks.target))]
+    return jax.tree.map(lambda *rows: np.stack(rows), *found)
+
+
 @jax.jit
-def _scores(model: icl.Transformer, tasks: icl.Task, exact: icl.Prediction) -> dict[str, Array]:
-    """At every position of every task."""
-    out = each(functools.partial(predict_along, model), tasks)
+def _of_task(model: icl.Transformer, task: icl.Task, exact: icl.Prediction) -> dict[str, Array]:
+    out = predict_along(model, task)
     return {"distance": _distance(exact, out), "ok": out.ok}
 
 
