@@ -15,7 +15,7 @@ from icljax.experiments._figures import plot
 from icljax.experiments._report import Budget, Report, distinct, size, where
 from icljax.experiments._sequences._forgetting import Forgetting, compare
 from icljax.experiments._tasks import sample, some
-from icljax.model import predict_along
+from icljax.model import RelativeAttention, predict_along
 from icljax.prompt import along
 
 Problem: TypeAlias = icl.priors.Drift | icl.priors.Recall
@@ -84,8 +84,13 @@ def untrained(key: Array, name: str, kind: str, config: Config) -> icl.Transform
     model = icl.init(key, prior.dim, *sizes, positions="relative", max_context=longest, **options)
     # The biases start by falling with distance, so those that training never meets still forget.
     bias = -jnp.arange(longest + 1)[None] / jnp.geomspace(32, 4, config.heads)[:, None]
-    blocks = [b.replace(attention=b.attention.replace(bias=bias)) for b in model.blocks]  # type: ignore[union-attr]
-    return model.replace(blocks=blocks)
+
+    def is_relative(node: object) -> bool:
+        return isinstance(node, RelativeAttention)
+
+    return jax.tree.map(
+        lambda a: a.replace(bias=bias) if is_relative(a) else a, model, is_leaf=is_relative
+    )
 
 
 def tuned(key: Array, name: str, kind: str, config: Config, report: Report) -> icl.Transformer:
