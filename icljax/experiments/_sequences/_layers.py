@@ -145,7 +145,6 @@ def _distance(exact: icl.Prediction, out: icl.Prediction) -> Array:
     return exact.kl(out) if isinstance(exact, icl.Categorical) else (out.mean - exact.mean) ** 2
 
 
-@jax.jit
 def _blind(exact: icl.Prediction) -> Array:
     """The distance of the best prediction that reads no context."""
     if isinstance(exact, icl.Categorical):
@@ -186,7 +185,10 @@ def draw(tables: dict, figure: Figure) -> None:
         axes.axvspan(longest // _LONGER, longest, color="0.93", zorder=0)
         measure = "KL" if name == "recall" else "squared distance"
         axes.set(title=name, ylabel=f"{measure} from the Bayes predictor")
-        axes.set_xlabel("points seen (shaded: beyond training)")
+        axes.set_xlabel("points seen (shaded: past training)")
+        axes.tick_params(labelsize=8)
+        axes.legend().remove()
+    figure.legend(*curves[0].get_legend_handles_labels(), loc="outside lower left", ncols=5)
     plot(ratios, tables["constructed"], "rate", "ratio", "method", log=False)
     ratios.axhline(1, color="gray", linestyle=":")
     ratios.set(title="constructed", xlabel="rate of drift", ylabel="risk over the Kalman filter's")
