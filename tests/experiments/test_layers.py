@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from helpers import KEY
 
+import icljax as icl
 from icljax.analysis import Estimate
 from icljax.experiments._report import size, where
 from icljax.experiments._sequences import _layers
