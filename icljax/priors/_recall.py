@@ -92,16 +92,16 @@ class Recall(ClassPrior):
     def _observe(self, function_key: PRNGKeyArray, key: PRNGKeyArray, n: int, m: int) -> Task:
         self._check_size(n)
         shown_key, change_key, value_key = jax.random.split(key, 3)
-        shown = jax.random.randint(shown_key, n + 1, 0, self.keys)
+        shown = jax.random.randint(shown_key, (n + 1,), 0, self.keys)
         changed = jax.random.bernoulli(change_key, self.change, (n + 1,))
-        fresh = jax.random.randint(value_key, n + 1, 0, self.symbols)
+        fresh = jax.random.randint(value_key, (n + 1,), 0, self.symbols)
 
         def step(table: Array, each: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
             shown, changed, fresh = each
             value = jnp.where(changed, fresh, table[shown])
             return table.at[shown].set(value), (table[shown], value)
 
-        first = jax.random.randint(function_key, self.keys, 0, self.symbols)
+        first = jax.random.randint(function_key, (self.keys,), 0, self.symbols)
         held, y = jax.lax.scan(step, first, (shown, changed, fresh))[1]
         x = jax.nn.one_hot(shown, self.keys, dtype=self.dtype)
         return Task.sequence(y.astype(self.dtype), x, self._chances(held, self.dtype))

@@ -60,5 +60,5 @@ def test_online_ridge_is_within_a_tenth_of_the_kalman_filter(rate):
     )
     assert 1 < overall.mean < 1.1 - 3 * overall.stderr
     # At a rate of 0.1 the second half is too near to a tenth for any test to tell them apart.
-    assert settled.mean == pytest.approx(row["ratio"]["mean"], abs=4 * settled.stderr)
+    assert settled.mean == pytest.approx(row["ratio"]["mean"], abs=4 * float(settled.stderr))
     assert row["ratio"]["mean"] < 1.1

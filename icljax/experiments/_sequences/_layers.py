@@ -142,7 +142,9 @@ def _drawn(keys: Array, prior: Problem, config: Config) -> tuple[icl.Task, icl.P
 
 def _distance(exact: icl.Prediction, out: icl.Prediction) -> Array:
     """Either is the amount by which the expected loss is above the least possible."""
-    return exact.kl(out) if isinstance(exact, icl.Categorical) else (out.mean - exact.mean) ** 2
+    if isinstance(exact, icl.Categorical) and isinstance(out, icl.Categorical):
+        return exact.kl(out)
+    return (out.mean - exact.mean) ** 2
 
 
 def _blind(exact: icl.Prediction) -> Array:
