@@ -48,6 +48,8 @@ REFERENCES = {
     "least_squares": lambda s, p: reference.least_squares(p),
     "lasso": reference.lasso,
     "autoregression": lambda s, p: reference.autoregression(2, s, p),
+    "online_ridge": lambda s, p: reference.online_ridge(s, p, s / 2, prefixes=True),
+    "online_sgd": reference.online_sgd,
     "temporal_difference": lambda s, p: reference.temporal_difference(s / 2, p),
     "logistic": lambda s, p: reference.logistic(RBF(s), s, labelled(p, 2)),
     "logistic-weights": lambda s, p: reference.logistic(Linear(s), s, labelled(p, 2)),

@@ -231,3 +231,61 @@ def import_time() -> str:
     return markdown(
         ["`import jax`, s", "`import icljax` adds, s"], [[result["jax"], result["icljax"]]]
     )
+
+
+def recurrent() -> str:
+    def lines(name: str) -> list[list]:
+        found = benchmark("recurrent")[name]
+        forward, both = found["forward"], found["both"]
+        peers = [n for n in both if n.startswith("PyTorch")]
+        best = [min(times[n]["ms"] for n in peers) for times in (forward, both)]
+        fastest = [
+            min((n for n in peers if mode in n), key=lambda n: both[n]["ms"])
+            for mode in ("eager", "compiled")
+        ]
+
+        def line(n: str) -> list:
+            cells = []
+            for times, peer in zip((forward, both), best, strict=True):
+                ms, (low, high) = times[n]["ms"], times[n]["ms_range"]
+                cells += [f"{ms:.0f} ({low:.0f}–{high:.0f})", f"{peer / ms:.2f}"]
+            return [name, n.replace("softmax", "PyTorch's causal softmax"), *cells]
+
+        ours = [n for n in both if n.startswith("icljax")]
+        return [*map(line, [*ours, *fastest, *["softmax"] * (name == "delta")])]
+
+    result = benchmark("recurrent")
+    header = ["Beside", "", "Forward, ms", "Speed", "Both passes, ms", "Speed"]
+    mine = [result[n]["both"]["icljax, one device"]["compile_s"] for n in ("delta", "ridge")]
+    worst = max(max(result[n]["errors"].values()) for n in ("delta", "ridge"))
+    note = (
+        f"\nThis is on an {processor(result['machine'])}. Compiling both passes takes icljax "
+        f"{mine[0]} s for delta and {mine[1]} s for ridge.\nEvery version's results and gradients "
+        f"are within {worst:.0e} of the recurrence in float64.\n"
+    )
+    return markdown(header, lines("delta") + lines("ridge")) + note
+
+
+def recurrent_growth() -> str:
+    def line(name: str, short: dict, long: dict) -> list:
+        ms, mb = (
+            [f"{short[k]:,.0f}", f"{long[k]:,.0f}", f"{long[k] / short[k]:.1f}"]
+            for k in ("ms", "mb")
+        )
+        return [name, *ms, *mb]
+
+    header = ["", "10⁴, ms", "10⁵, ms", "Ratio", "10⁴, MB", "10⁵, MB", "Ratio"]
+    return markdown(
+        header, (line(n, *sizes) for n, sizes in benchmark("streaming")["growth"].items())
+    )
+
+
+def streams() -> str:
+    names = {
+        "delta": "`init`, with two delta layers of width 64",
+        "ridge": "The same, with ridge layers",
+        "online_ridge": "`construct.online_ridge`, with a decay and its error bounds",
+    }
+    found = benchmark("streaming")["stream"]
+    body = ([names[n], r["seconds"], r["peak_mb"], r["kept_kb"]] for n, r in found.items())
+    return markdown(["", "s", "Peak MB", "Kept between pieces, kB"], body)
