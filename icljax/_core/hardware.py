@@ -52,15 +52,20 @@ def using(**changes: object) -> AbstractContextManager:
     return _SETTING(setting()._replace(**changes))  # type: ignore[arg-type]
 
 
-def exact(function: Callable[P, T]) -> Callable[P, T]:
-    """Makes a function multiply at full precision, whatever the model around it asks for."""
+def pinned(function: Callable[P, T], **changes: object) -> Callable[P, T]:
+    """A function that always runs with these changes to the setting."""
 
     @functools.wraps(function)
     def run(*arguments: P.args, **keywords: P.kwargs) -> T:
-        with using(precision="highest"):
+        with using(**changes):
             return function(*arguments, **keywords)
 
     return run
+
+
+def exact(function: Callable[P, T]) -> Callable[P, T]:
+    """Makes a function multiply at full precision, whatever the model around it asks for."""
+    return pinned(function, precision="highest")
 
 
 def device() -> jax.Device:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from icljax import attention
-from icljax._core import cost
+from icljax._core import cost, hardware
 from icljax._core.recurrences import triangles
 
 KINDS = {
@@ -262,3 +262,14 @@ def test_the_work_of_a_gradient_is_linear_in_the_length(kind):
         return cost.of(jax.make_jaxpr(jax.vmap(jax.grad(loss, (0, 1))))(*given).jaxpr).operations
 
     assert work(10**5) < 10.1 * work(10**4)
+
+
+def test_a_gradient_keeps_the_precision_of_the_model_around_it():
+    @jax.jit
+    def loss(k):
+        with hardware.using(precision="default", devices=tuple(jax.devices("cpu")[:1])):
+            return attention.delta(k, k, k).sum()
+
+    program = jax.jit(jax.grad(loss)).lower(jnp.ones((40, D))).as_text()
+    assert "DEFAULT" in program
+    assert "HIGHEST" not in program

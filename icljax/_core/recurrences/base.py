@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from icljax._core import checks
+from icljax._core import checks, hardware
 from icljax._core.numerics import where_rows, with_derivative_of
 from icljax._core.pytree import Pytree
 from icljax._core.recurrences.scan import scan
@@ -83,8 +83,11 @@ def along(
         edges = [(0, -n % size)] + [(0, 0)] * (array.ndim - 1)
         return jnp.pad(array, edges, constant_values=fill).reshape(-1, size, *array.shape[1:])
 
-    rows = rows._replace(rate=rows.rate + 0 * jax.lax.stop_gradient(rows.k.sum(1) + rows.v.sum(1)))
-    state, out = scan(_chunk, rule, state, (chunked(q), Rows(*map(chunked, rows, (0, 0, 0, 1)))))
+    finite = jnp.isfinite(rows.k.sum(axis=1) + rows.v.sum(axis=1))
+    rows = rows._replace(rate=jnp.where(finite, rows.rate, jnp.nan))
+    chunks = chunked(q), Rows(*map(chunked, rows, (0, 0, 0, 1)))
+    # JAX traces a derivative later, when the model's setting is no longer in force.
+    state, out = scan(hardware.pinned(_chunk, **hardware.setting()._asdict()), rule, state, chunks)
     return state, jax.lax.collapse(out, 0, 2)[:n]
 
 

@@ -104,9 +104,8 @@ class Ridge(Recurrence):
         penalty, full = self._matrix(q.shape[1]), self.penalty.ndim == 2
 
         def times(keys: tuple, penalty: Array, x: Array) -> Array:
-            return collected(*keys, x) + (
-                matmul(x, penalty) if full else x * jnp.diag(penalty)[None]
-            )
+            held = matmul(x, penalty) if full else x * jnp.diag(penalty)[None]
+            return collected(*keys, x) + held
 
         of_keys = fading.of_state[:, None] * jnp.diag(gram)[None]
         of_keys += matmul(fading.between, rate[:, None] * k**2)
@@ -156,8 +155,8 @@ def _solve(of_keys: Array, diagonal: Array, times: Callable, sides: Array) -> tu
     """Conjugate gradients on each row's own system, scaled to have a unit diagonal.
 
     Each row stops by itself, when its residual is down to rounding or its matrix proves singular to
-    rounding. The second result is true for the first kind. `of_keys` is the part of the
-    diagonal that is not the penalty.
+    rounding. The second result is true for the first kind. `of_keys` is the part of the diagonal
+    that is not the penalty.
     """
     scale, eps = jax.lax.rsqrt(diagonal), epsilon(sides)
     unit = jnp.abs(scale * sides).max(axis=1, keepdims=True, initial=0)
@@ -177,11 +176,11 @@ def _solve(of_keys: Array, diagonal: Array, times: Callable, sides: Array) -> tu
         stride = jnp.where(moves & (size > goal), size + turn**2 * at.stride, jnp.inf)
         return _Search(at.steps + 1, x, residual, direction, size, stride)
 
-    # Rounding makes it take more than d steps when the eigenvalues are spread widely.
-    most = 100 + 30 * sides.shape[1]
+    def goes_on(at: _Search) -> Array:
+        """Rounding makes it take more than d steps when the eigenvalues are spread widely."""
+        return (at.stride < jnp.inf).any() & (at.steps < 100 + 30 * sides.shape[1])
+
     stride = jnp.where(size > 0, size, jnp.inf)
     start = _Search(jnp.array(0), jnp.zeros_like(first), first, first, size, stride)
-    end = jax.lax.while_loop(
-        lambda at: (at.stride < jnp.inf).any() & (at.steps < most), step, start
-    )
+    end = jax.lax.while_loop(goes_on, step, start)
     return end.x * scale * unit, (end.size <= goal)[:, 0]

@@ -54,9 +54,8 @@ def _scan_jvp(turn: Callable, primals: tuple, tangents: tuple) -> tuple[tuple, t
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def change(index: Array, d_carry: PyTree, d_x: PyTree) -> tuple:
         (carry, found), x = _get((kept, xs), index)
-        return jax.jvp(lambda *at: turn(*at, found)[0], (fixed, carry, x), (d_fixed, d_carry, d_x))[
-            1
-        ]
+        at, by = (fixed, carry, x), (d_fixed, d_carry, d_x)
+        return jax.jvp(lambda *at: turn(*at, found)[0], at, by)[1]
 
     def step(index: Array, so_far: tuple) -> tuple:
         d_carry, d_xs, d_x, d_ys = so_far
@@ -100,9 +99,8 @@ def _move_jvp(primals: tuple, tangents: tuple, **options: int) -> tuple[list, li
 
 def _move_transpose(pulls: list, *given: Array, put: bool, axis: int) -> list:
     back = _MOVE.bind(*map(ad.instantiate_zeros, pulls), given[2], put=not put, axis=axis)
-    return [
-        a if ad.is_undefined_primal(b) else None for a, b in zip([*back, None], given, strict=True)
-    ]
+    pairs = zip([*back, None], given, strict=True)
+    return [pull if ad.is_undefined_primal(each) else None for pull, each in pairs]
 
 
 def _move_batch(given: tuple, axes: tuple, put: bool, axis: int) -> tuple[list, list]:
