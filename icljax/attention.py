@@ -125,7 +125,7 @@ def ridge(
     rate: Numbers = 1.0,
     decay: Numbers = 1.0,
     mask: Numbers | None = None,
-    state: tuple[Numbers, Numbers] | None = None,
+    state: tuple[Numbers, ...] | None = None,
     return_state: bool = False,
     fast: bool = True,
 ) -> Any:  # noqa: ANN401
@@ -133,12 +133,16 @@ def ridge(
 
         H ← decay·H + rate·k·kᵀ,    G ← decay·G + rate·k·vᵀ,    out = Gᵀ(H + penalty·I)⁻¹q
 
-    The state is the pair (H, G), of shapes (d, d) and (d, w). The penalty is a positive number, one
-    for each column of k, or a positive definite matrix. This is the layer of von Oswald et al.,
-    "MesaNet" (arXiv 2506.05233), with each system solved to rounding.
+    The penalty is a positive number, one for each column of k, or a positive definite matrix. This
+    is the layer of von Oswald et al., "MesaNet" (arXiv 2506.05233), with each system solved to
+    rounding.
 
-    Collinear keys with a small penalty lose digits. A row is NaN where rounding could decide more
-    than about 1% of its solution. The other rows, and the state, are not affected.
+    A first state may be the pair (H, G), of shapes (d, d) and (d, w). The state that it returns has
+    a third array, with what rounding has left out of those two. Pass all three to go on.
+
+    Collinear keys with a small penalty lose digits. A row is NaN once rounding could decide about
+    1% of (H + penalty·I)⁻¹q, which is a few percent of the values' size in the result. The other
+    rows, and the state, are not affected.
 
     >>> k, v = jnp.array([[1, 0], [0.6, 0.8], [0, 1]]), jnp.array([[1], [2], [-1]])
     >>> print(*(f"{each:.3f}" for each in icl.attention.ridge(jnp.ones((3, 2)), k, v, 0.1)[:, 0]))

@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
-from icljax._core.numerics import matmul
+from icljax._core.numerics import in_any_task, matmul
 
 _FAR = 1e15  # in lengthscales: every kernel is 0 there, and the square fits in float32
 _UNROLL_UP_TO, _GROUP = 32, 8
@@ -66,15 +65,6 @@ def _by_products_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         return lambda: jax.jvp(jax.checkpoint(function), primals, tangents)[1]
 
     reaches = [jnp.abs(p).max(initial=0) for p in centered(*jax.lax.stop_gradient(primals))]
-    far = _in_any_task(jnp.minimum(*reaches) > _EXPANDS_WITHIN)
+    far = in_any_task(jnp.minimum(*reaches) > _EXPANDS_WITHIN)
     found = jax.lax.cond(far, change(squared_distance), change(expanded))
     return squared_distance_by_products(*primals), found
-
-
-@custom_vmap
-def _in_any_task(flag: Array) -> Array:
-    """Under `vmap`, whether any task's flag is set. A batched `cond` would run both branches."""
-    return flag
-
-
-_in_any_task.def_vmap(lambda size, batched, flags: (_in_any_task(flags.any()), False))

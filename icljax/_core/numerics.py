@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
@@ -65,6 +66,15 @@ def with_derivative_of(value: Array, other: Array) -> Array:
 
 
 with_derivative_of.defjvp(lambda primals, tangents: (with_derivative_of(*primals), tangents[1]))
+
+
+@custom_vmap
+def in_any_task(flag: Array) -> Array:
+    """Under `vmap`, whether any task's flag is set. So a `cond` or a loop stays unbatched."""
+    return flag
+
+
+in_any_task.def_vmap(lambda size, batched, flags: (in_any_task(flags.any()), False))
 
 
 def norm(vector: Array) -> Array:

@@ -41,6 +41,7 @@ from icljax.model import (
 from icljax.reference import OnlineRidge
 
 _SHORT = 1024  # steps
+_MOST_LAGS, _MOST_FEATURES = 255, 1000  # in one layer of ridge attention
 
 
 def autoregression(
@@ -58,7 +59,8 @@ def autoregression(
     `predict_prefixes` gives every position in one pass. It has one of two forms.
 
     - If `max_context` is None or above 1,024, or there is a decay, it is one layer of ridge
-      attention. Its time is linear in the length, and its `encode` has a fixed size.
+      attention. Its time is linear in the length, and its `encode` has a fixed size. That layer
+      takes up to 255 lags and 1,000 features.
     - Otherwise it is a QR factorisation, which keeps more digits. With d = order·outputs + dim
       features, that has 2d + 1 layers and a width of about 2d. It needs softmax heads with relative
       positions to copy the lags, linear heads, and feed-forward steps that divide.
@@ -87,10 +89,13 @@ def autoregression(
         )
     embedding = Embedding(dim, outputs=outputs, max_context=max_context)
     d = embedding.dim + order * embedding.outputs
-    short = learner.decay is None and max_context is not None and max_context <= _SHORT
-    limits.check_count(
-        "The autoregression", d, "features", 10**4 if short else 10**3, "Lower order."
-    )
+    wide = order > _MOST_LAGS or d > _MOST_FEATURES
+    short = learner.decay is None and max_context is not None and (max_context <= _SHORT or wide)
+    most = 10**4 if short else _MOST_FEATURES
+    limits.check_count("The autoregression", d, "features", most, "Lower order.")
+    if not short:
+        advice = "Lower order, or give a max_context and no decay."
+        limits.check_count("The autoregression", order, "lags", _MOST_LAGS, advice)
     return (_by_rotations if short else _by_ridge_attention)(learner, embedding, d, dtype)
 
 

@@ -17,6 +17,8 @@ class State(NamedTuple):
 
     cross: Tensor  # (heads, d, w): S, or ridge's G
     gram: Tensor  # (heads, d, d): ridge's H
+    owed_cross: Tensor  # what rounding has left out of those two
+    owed_gram: Tensor
     recent: Tensor  # (taps - 1, columns): the last tokens' q, k and v, the latest first
 
 
@@ -48,7 +50,7 @@ class Recurrent(nn.Module):
     def forward(self, z: Tensor, mask: Tensor) -> Tensor:
         (_, d, w), n, batch = self.sizes, mask.shape[-1], (*z.shape[:-2], 1)
         lags = 0 if self.taps is None else len(self.taps) - 1
-        shapes = (self.heads, d, w), (self.heads, d, d), (lags, self.inputs.out_features)
+        shapes = *[(self.heads, d, w), (self.heads, d, d)] * 2, (lags, self.inputs.out_features)
         state, results = State(*(z.new_zeros((*batch, *shape)) for shape in shapes)), []
         for i in range(n):
             after, q = self._step(state, z[..., i : i + 1, :])
@@ -68,12 +70,13 @@ class Recurrent(nn.Module):
         columns = mixed.split([self.heads * size for size in self.sizes], dim=-1)
         q, k, v = (a.unflatten(-1, (self.heads, 1, -1)) for a in columns)  # as rows
         k = k * (k.square().sum(-1, keepdim=True) + 1e-6).rsqrt() if self.unit_keys else k
-        rate, decay, gram = self.rate(z), self.decay(z), state.gram
+        rate, decay, gram, owed_gram = self.rate(z), self.decay(z), state.gram, state.owed_gram
         if self.kind == "delta":
             v = v - decay * (k @ state.cross)
         if self.kind == "ridge":
-            gram = decay * gram + rate * k.mT * k
-        return State(decay * state.cross + rate * k.mT * v, gram, lagged[..., :-1, :]), q
+            gram, owed_gram = _plus(gram, owed_gram, decay, rate * k.mT * k)
+        cross, owed_cross = _plus(state.cross, state.owed_cross, decay, rate * k.mT * v)
+        return State(cross, gram, owed_cross, owed_gram, lagged[..., :-1, :]), q
 
     def _read(self, state: State, q: Tensor) -> Tensor:
         if self.kind != "ridge":
@@ -88,6 +91,14 @@ class Recurrent(nn.Module):
         x = torch.cholesky_solve(q.mT, torch.linalg.cholesky(_where(sound, matrix, eye))).mT
         lost = eps * (diagonal[..., None, :] * x * x).sum((-2, -1)) > 0.01 * (q * x).sum((-2, -1))
         return _where(sound & ~lost, x @ state.cross, torch.nan).flatten(-3)
+
+
+def _plus(total: Tensor, owed: Tensor, decay: Tensor, terms: Tensor) -> tuple[Tensor, Tensor]:
+    """decay·total + terms, and what rounding left out of that (Kahan)."""
+    base = torch.where(decay > 0.5, 1, decay)
+    kept, terms = base * total, terms - (base - decay) * total + decay.detach() * owed
+    total = kept + terms
+    return total, (terms - (total - kept)).detach()
 
 
 def _weight(arrays: Arrays, name: str) -> nn.Parameter | None:

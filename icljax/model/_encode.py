@@ -27,7 +27,7 @@ from icljax.model._transformer import Transformer
 from icljax.model._view import followed, packed, resized
 from icljax.prompt import Prompt, keep, sanitize
 
-# The model's target, and the other fields of an `Encoded`. So no call has to copy the weights.
+# The fields of an `Encoded` after its model, so that no call has to copy the weights.
 Fields: TypeAlias = tuple[Target | None, Prompt, Past | tuple, State]
 
 
@@ -35,6 +35,7 @@ class Encoded(Pytree):
     """A context that a model has read, as every layer's memory of it. `encode` makes one."""
 
     model: Transformer
+    target: Target | None  # the model's, which may have been shown the points
     prompt: Prompt  # it has no points unless the target needs them, or the model is not causal
     memory: Past | tuple  # a causal model's is a Past
     context: State  # the points' last registers, if the target reads them
@@ -71,8 +72,8 @@ class Encoded(Pytree):
         True
         """
         prompt = self._checked(prompt)
-        target, *rest = self._call(_extend, prompt, self._room_for(max(len(prompt.x), 1)))
-        return Encoded(self.model.replace(target=target), *rest)
+        room = self._room_for(max(len(prompt.x), 1))
+        return Encoded(self.model, *self._call(_extend, prompt, room))
 
     def predict_prefixes(self, prompt: Prompt) -> Any:  # noqa: ANN401
         """Predicts each of a prompt's points, from this context and the prompt's earlier points.
@@ -104,7 +105,8 @@ class Encoded(Pytree):
 
     def _call(self, function: jax.stages.Wrapped, prompt: Prompt, *options: int) -> PyTree:
         job = functools.partial(_arithmetic.job, self.model, prompt)
-        return limits.call_often(job, function, (self, prompt), *options)
+        judged = self.replace(model=self.model.replace(target=self.target), target=None)
+        return limits.call_often(job, function, (judged, prompt), *options)
 
 
 def encode(model: Transformer, prompt: Prompt) -> Encoded:
@@ -121,8 +123,7 @@ def encode(model: Transformer, prompt: Prompt) -> Encoded:
             "This model gives each query a sequence of its own, so there is no context to keep. "
             "Pass all the queries to predict, which shares what work it can."
         )
-    target, *rest = _arithmetic.call(_encode, model, prompt)
-    return Encoded(model.replace(target=target), *rest)
+    return Encoded(model, *_arithmetic.call(_encode, model, prompt))
 
 
 @jax.jit

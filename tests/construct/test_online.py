@@ -240,3 +240,14 @@ def test_bad_arguments_are_named(name):
         build(0, 1)
     with pytest.raises(ValueError, match="has none"):
         exact(1, icl.Prompt.sequence([1, 2]))
+
+
+def test_an_encoded_context_keeps_its_model_as_it_was():
+    model = construct.online_sgd(1, 0.1)
+    assert icl.encode(model, icl.Prompt([1, 2], [1, 2], query=[])).model is model
+
+
+def test_more_lags_than_a_convolution_takes():
+    assert construct.autoregression(365, 0.1, 2048).depth == 731
+    with pytest.raises(ValueError, match="365 lags"):
+        construct.autoregression(365, 0.1, None)

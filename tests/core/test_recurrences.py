@@ -67,7 +67,8 @@ def with_gradients(kind, fast, q, k, v, rate, decay, penalty):
     def run(q, k, v, rate, decay, penalty, state):
         options = {"penalty": penalty} if kind == "ridge" else {}
         options |= {"rate": rate, "decay": decay, "state": state, "fast": fast}
-        return KINDS[kind](q, k, v, return_state=True, **options)
+        out, state = KINDS[kind](q, k, v, return_state=True, **options)
+        return out, state[:2] if kind == "ridge" else state
 
     state = jnp.zeros((D, W), q.dtype)
     state = (jnp.zeros((D, D), q.dtype), state) if kind == "ridge" else state
@@ -144,7 +145,7 @@ def test_padding_pieces_and_a_later_nan(kind, x64, strict):
     out, state = run(slice(60), None, np.where(np.arange(80)[:, None] == 25, np.inf, v))
     assert distance(out[mask[:60]][:25], right[:25]) < 1e-12
     assert np.isnan(out[mask[:60]][25:]).all()
-    assert np.isnan(jax.tree.leaves(state)[-1]).all()
+    assert np.isnan(jax.tree.leaves(state)[0]).all()
 
 
 @pytest.mark.slow
@@ -273,3 +274,34 @@ def test_a_gradient_keeps_the_precision_of_the_model_around_it():
     program = jax.jit(jax.grad(loss)).lower(jnp.ones((40, D))).as_text()
     assert "DEFAULT" in program
     assert "HIGHEST" not in program
+
+
+@pytest.mark.parametrize(("rate", "decay"), [(1.0, 1.0), (4.0, 0.9995)])
+def test_ridge_keeps_its_digits_through_many_calls_with_one_key(rate, decay):
+    q, k = unit(np.random.default_rng(1).normal(size=(2, 1, 4))).astype("float32")
+    gates = {"rate": rate, "decay": decay, "return_state": True}
+
+    def call(state, _):
+        return attention.ridge(q, k, jnp.ones((1, 1)), state=state, **gates)[::-1]
+
+    start = attention.ridge(q[:0], k[:0], jnp.ones((0, 1)), return_state=True)[1]
+    out = jax.jit(lambda: jax.lax.scan(call, start, length=10_000)[1])()[:, 0, 0]
+    sums = rate * np.cumsum(float(np.float32(decay)) ** np.arange(10_000))
+    np.testing.assert_allclose(out, sums / (1 + sums) * (q @ k.T)[0, 0], atol=2e-3)
+
+
+@pytest.mark.parametrize("kind", ["delta", "ridge"])
+def test_shard_map_an_explicit_mesh_and_no_columns(kind):
+    mesh, split = jax.make_mesh((2,), ("i",)), jax.P("i")
+    keys, q = jnp.ones((2, 40, 3)), jnp.ones((40, 3))
+
+    def heads(keys, decay):
+        return jax.vmap(lambda k: KINDS[kind](q, k, k, decay=decay))(keys)
+
+    mapped = jax.shard_map(heads, mesh=mesh, in_specs=(split, jax.P()), out_specs=split)
+    for run in (mapped, heads):
+        with jax.set_mesh(mesh):
+            gradient = jax.grad(lambda *given, run=run: run(*given).sum(), (0, 1))
+            found = jax.eval_shape(gradient, jax.device_put(keys, split), 0.9)
+        assert [a.shape for a in found] == [keys.shape, ()]
+    assert jax.eval_shape(KINDS[kind], q, q, q[:, :0]).shape == (40, 0)

@@ -70,6 +70,9 @@ def along(
     With no queries, only the state is of use.
     """
     q = jnp.zeros_like(rows.k) if q is None else q
+    # Under `shard_map`, this makes every array vary over the devices that any of them does.
+    zero = sum(jnp.zeros_like(a, q.dtype, ()) for a in jax.tree.leaves((rule, state, q, rows)))
+    rule, state, q, rows = jax.tree.map(lambda a: a + zero, (rule, state, q, rows))
 
     def token(state: PyTree, each: tuple[Array, Rows]) -> tuple[PyTree, Array]:
         state = rule.step(state, each[1])
@@ -81,7 +84,8 @@ def along(
 
     def chunked(array: Array, fill: float = 0) -> Array:
         edges = [(0, -n % size)] + [(0, 0)] * (array.ndim - 1)
-        return jnp.pad(array, edges, constant_values=fill).reshape(-1, size, *array.shape[1:])
+        padded = jnp.pad(array, edges, constant_values=fill)
+        return padded.reshape(len(padded) // size, size, *array.shape[1:])
 
     finite = jnp.isfinite(rows.k.sum(axis=1) + rows.v.sum(axis=1))
     rows = rows._replace(rate=jnp.where(finite, rows.rate, jnp.nan))

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float
 
 from icljax._core import checks, hardware
 from icljax._core.linalg import cholesky, cholesky_solve
-from icljax._core.numerics import divide, epsilon, matmul, where_rows
+from icljax._core.numerics import divide, epsilon, in_any_task, matmul, where_rows
 from icljax._core.recurrences.base import Recurrence, Rows
 from icljax._core.recurrences.linear import collected
 from icljax._core.recurrences.triangles import Fading
@@ -51,7 +51,10 @@ class Sums(NamedTuple):
         return self.total[:, : len(self.total)], self.total[:, len(self.total) :]
 
     def plus(self, terms: Array, decay: Array) -> "Sums":
-        kept, terms = decay * self.total, terms + jax.lax.stop_gradient(decay * self.spare)
+        # A decay near 1 is a small change too. As a product, its rounding would build up.
+        base = jnp.where(decay > 0.5, 1, decay)
+        kept, terms = base * self.total, terms - (base - decay) * self.total
+        terms += jax.lax.stop_gradient(decay * self.spare)
         total = kept + terms
         return Sums(total, jax.lax.stop_gradient(terms - (total - kept)))
 
@@ -67,15 +70,18 @@ class Ridge(Recurrence):
                 f"penalty must be a number, or have shape ({d},) or ({d}, {d}); got "
                 f"{self.penalty.shape}."
             )
-        if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
-            raise ValueError(f"state must be the pair (H, G), of shapes {d, d} and {d, w}.")
-        gram, cross = state or (None, None)
-        gram = super().checked(gram, d, d, like)
-        total = jnp.hstack([(gram + gram.T) / 2, super().checked(cross, d, w, like)])
-        return Sums(total, jnp.zeros_like(total))
+        if state is not None and not (isinstance(state, tuple | list) and len(state) in (2, 3)):
+            raise ValueError(
+                f"state must be the pair (H, G), of shapes {d, d} and {d, w}, or what an earlier "
+                "call returned."
+            )
+        given = (*(state or ()), None, None, None)
+        sized = zip(given, (d, w, d + w), strict=False)
+        gram, cross, spare = (Recurrence.checked(self, part, d, size, like) for part, size in sized)
+        return Sums(jnp.hstack([(gram + gram.T) / 2, cross]), spare)
 
-    def shown(self, state: Sums) -> tuple[Array, Array]:
-        return state.parts
+    def shown(self, state: Sums) -> tuple[Array, Array, Array]:
+        return *state.parts, state.spare
 
     def _matrix(self, d: int) -> Float[Array, "d d"]:
         if self.penalty.ndim == 2:
@@ -103,7 +109,7 @@ class Ridge(Recurrence):
         keys, values = (fading, gram, k, rate[:, None] * k), (fading, cross, k, rate[:, None] * v)
         penalty, full = self._matrix(q.shape[1]), self.penalty.ndim == 2
 
-        def times(keys: tuple, penalty: Array, x: Array) -> Array:
+        def times(keys: tuple[Fading, Array, Array, Array], penalty: Array, x: Array) -> Array:
             held = matmul(x, penalty) if full else x * jnp.diag(penalty)[None]
             return collected(*keys, x) + held
 
@@ -111,7 +117,7 @@ class Ridge(Recurrence):
         of_keys += matmul(fading.between, rate[:, None] * k**2)
         diagonals = jax.lax.stop_gradient((of_keys, of_keys + jnp.diag(penalty)[None]))
         if found is None:
-            *fixed, sides = jax.lax.stop_gradient((keys, penalty, q))
+            fixed, sides = jax.lax.stop_gradient(((keys, penalty), q))
             x, solved = _solve(*diagonals, functools.partial(times, *fixed), sides)
             found = x, solved & _has_digits(diagonals[1], sides, x)
         # The correction for a residual of 0 takes no steps, and has the solution's derivatives.
@@ -178,7 +184,7 @@ def _solve(of_keys: Array, diagonal: Array, times: Callable, sides: Array) -> tu
 
     def goes_on(at: _Search) -> Array:
         """Rounding makes it take more than d steps when the eigenvalues are spread widely."""
-        return (at.stride < jnp.inf).any() & (at.steps < 100 + 30 * sides.shape[1])
+        return in_any_task((at.stride < jnp.inf).any()) & (at.steps < 100 + 30 * sides.shape[1])
 
     stride = jnp.where(size > 0, size, jnp.inf)
     start = _Search(jnp.array(0), jnp.zeros_like(first), first, first, size, stride)
