@@ -1,6 +1,7 @@
 """Each fast path, alone, changes the program and leaves its values and gradients as they were."""
 
 import functools
+import re
 
 import helpers
 import jax
@@ -68,7 +69,8 @@ def test_the_other_paths_without_it(path):
 
 def test_only_the_trainer_asks_for_columns():
     def by_columns(function, *arguments):
-        return "optimization_barrier" in str(jax.make_jaxpr(function)(*arguments))
+        program = str(jax.make_jaxpr(function)(*arguments))
+        return re.search(r"f\d+\[[\d,]+\] = optimization_barrier", program)
 
     model, recipe = helpers.standard(), icl.train.Recipe(icl.priors.Linear(2), optax.sgd(0.1))
     state = jax.eval_shape(icl.train.start, helpers.KEY, model, recipe)

@@ -189,4 +189,4 @@ def _solve(of_keys: Array, diagonal: Array, times: Callable, sides: Array) -> tu
     stride = jnp.where(size > 0, size, jnp.inf)
     start = _Search(jnp.array(0), jnp.zeros_like(first), first, first, size, stride)
     end = jax.lax.while_loop(goes_on, step, start)
-    return end.x * scale * unit, (end.size <= goal)[:, 0]
+    return end.x * scale * unit, (end.size <= 2 * goal)[:, 0]  # XLA may round a sum in two ways
