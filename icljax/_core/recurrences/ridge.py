@@ -167,8 +167,9 @@ def _solve(of_keys: Array, diagonal: Array, times: Callable, sides: Array) -> tu
     scale, eps = jax.lax.rsqrt(diagonal), epsilon(sides)
     unit = jnp.abs(scale * sides).max(axis=1, keepdims=True, initial=0)
     first = divide(scale * sides, unit)
-    # A query may be large in a column that no key has used. That must not loosen the others' goal.
-    size, goal = _dot(first, first), 4 * eps**2 * _dot((of_keys / diagonal + eps**2) * first, first)
+    # A column that no key has used adds nothing to the result, however large the query is there.
+    used = of_keys / diagonal + eps**2
+    size, goal = _dot(first, first), 4 * eps**2 * _dot(used * first, first)
 
     def step(at: _Search) -> _Search:
         pushed = scale * times(scale * at.direction)
@@ -189,4 +190,4 @@ def _solve(of_keys: Array, diagonal: Array, times: Callable, sides: Array) -> tu
     stride = jnp.where(size > 0, size, jnp.inf)
     start = _Search(jnp.array(0), jnp.zeros_like(first), first, first, size, stride)
     end = jax.lax.while_loop(goes_on, step, start)
-    return end.x * scale * unit, (end.size <= 2 * goal)[:, 0]  # XLA may round a sum in two ways
+    return end.x * scale * unit, (_dot(used * end.residual, end.residual) <= goal)[:, 0]
