@@ -58,6 +58,7 @@ def test_zeroing_the_iterate_leaves_the_model_of_the_remaining_depth(fast):
     assert seen == [(i, {"x": (3, 13, 2), "y": (3, 13, 1), "fit": (3, 13, 1)}) for i in range(7)]
 
 
+@pytest.mark.slow
 def test_a_traced_layer_and_a_gradient_in_the_edit():
     def zeroed(layer):
         return icl.predict(descent(4), PROMPT, edit=patch({"fit": 0}, layer)).mean

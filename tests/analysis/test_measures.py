@@ -155,6 +155,7 @@ def test_the_orders():
     assert found == pytest.approx((1 / 16, size, size**3, 16 * size**3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("term", ["tail", "bins"])
 def test_the_terms_of_the_bins(term):
     prompt, model = helpers.prompt(), icl.construct.gp(RBF(), 0.2, 2, 8, 12)

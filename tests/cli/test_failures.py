@@ -60,6 +60,7 @@ def test_a_different_job_changes_nothing_in_a_finished_folder(sample, old, new, 
     assert contents() == before
 
 
+@pytest.mark.slow
 def test_the_same_job_reruns_and_grows_without_its_checkpoints():
     shutil.copytree(SAMPLES / "run-v1", OUT)
     assert train("steps = 4", "steps = 6\nevaluate_every = 3") == 0

@@ -84,6 +84,7 @@ def test_the_bound_does_not_trust_the_weights():
     close(out.diagnostics.error_bound[2:], error, 3e-5)
 
 
+@pytest.mark.slow
 def test_it_continues_a_sequence_after_saving_and_from_its_memory(x64):
     icl.save("model", construct.autoregression(max_context=8))
     model, prompt = icl.load("model"), icl.Prompt.sequence(y := [1, 2, 1, -1, -2, -1])

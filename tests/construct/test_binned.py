@@ -35,6 +35,7 @@ def test_the_relu_weights_converge_to_the_natural_parameters(x64):
     assert errors[1] < errors[0] / 32
 
 
+@pytest.mark.slow
 def test_a_wide_head_runs_in_either_dtype(dtype, strict):
     prompt, model = helpers.prompt(dtype=dtype), gp(RBF(), 0.2, 2, 16, 12, dtype=dtype)
     out, limit = (icl.predict(binned(model, EDGES, w), prompt) for w in (1024, None))

@@ -28,6 +28,7 @@ def rms(out, expected):
     return np.sqrt(np.mean((helpers.moments(out) - np.array(expected)) ** 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "oracle", "attention"),
     [

@@ -233,7 +233,7 @@ def errors(name, dtype):
         yield case, (gaps / np.maximum(sizes, 0.01 * sizes.max(axis=0) + 1e-6)).max()
 
 
-QUICK = ("gp-cg", "gp-newton_schulz")
+QUICK = ("gp-newton_schulz",)
 
 
 @pytest.mark.parametrize(

@@ -169,6 +169,7 @@ def test_a_context_beyond_max_variance_is_flagged():
     assert icl.predict(model, prompt.replace(x=2 * prompt.x)).diagnostics.out_of_range.all()
 
 
+@pytest.mark.slow
 def test_the_program_does_not_grow_with_the_components():
     def size(count):
         model = construct.gp_mixture([RBF(1 + i) for i in range(count)], [0.2] * count, 2, 16)
@@ -285,6 +286,7 @@ def _prefixes(kernels, noises, weights, prompt):
     return np.array(logits), np.array(rest)[..., 0]
 
 
+@pytest.mark.slow
 def test_one_causal_pass_shows_the_weights_changing(x64, strict):
     """The labels are smooth at first, and then rough. Two kinds of kernel are out of order."""
     x = np.linspace(0, 6, 24)
@@ -315,6 +317,7 @@ def test_one_causal_pass_shows_the_weights_changing(x64, strict):
     assert (errors <= np.stack([found.error_bound, found.variance_bound])[:, 2:-2]).all()
 
 
+@pytest.mark.slow
 def test_the_evidence_of_every_prefix_keeps_its_digits_or_is_flagged():
     x, kept = np.float32(np.linspace(0, 4, 64))[:, None], {}
     for noise, depth in [(0.2, 15), *itertools.product([0.2, 0.05, 0.02, 0.01, 5e-3, 1e-3], [83])]:

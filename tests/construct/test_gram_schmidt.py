@@ -192,6 +192,7 @@ def test_the_gradients_are_the_exact_gps(orthogonal, x64):
         close(np.sum(slope * step) * 1e6, (up - down) / 2e-6, 1e-5)
 
 
+@pytest.mark.slow
 def test_float32_keeps_its_digits_or_is_flagged():
     """On inputs in order, on random ones, and on ties."""
     rng, kept = np.random.default_rng(0), {}

@@ -43,6 +43,7 @@ def test_it_and_the_reference_equal_scikit_learn(name, classes, dtype):
     assert out.diagnostics.error_bound.max() < (2e-3 if dtype == "float32" else 1e-5)
 
 
+@pytest.mark.slow
 @each_count
 def test_paths_padding_order_and_gradients(classes, x64, strict):
     model = helpers.perturbed(logistic(RBF(), 0.05, 2, 5, classes))

@@ -56,6 +56,7 @@ def test_an_empty_sequence_gets_the_prior():
     assert out.ok.all()
 
 
+@pytest.mark.slow
 def test_the_other_tools_agree(x64):
     model, prompt = markov(3, ORDERS, ALPHA), padded()
     expected = chains.posterior(Y, 3, ORDERS, ALPHA)[None]

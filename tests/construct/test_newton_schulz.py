@@ -98,6 +98,7 @@ def test_the_bound_is_tight(x64):
     assert 1e-12 < error.max() < bound.max() < 3 * error.max()
 
 
+@pytest.mark.slow
 def test_float32_is_flagged_at_small_noise_and_right_above_it():
     """Its digits run out between noises of 0.001 and 0.02, at any offset."""
     noises = np.geomspace(1e-4, 0.1, 10)

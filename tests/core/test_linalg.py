@@ -36,6 +36,7 @@ for _ in range(5):
 """
 
 
+@pytest.mark.slow
 def test_exact_gps_side_by_side_finish():
     env = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
     subprocess.run([sys.executable, "-c", SIDE_BY_SIDE], env=env, check=True, timeout=240)

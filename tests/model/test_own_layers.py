@@ -79,6 +79,7 @@ def smoothed(y, decays):
     return answers
 
 
+@pytest.mark.slow
 def test_a_recurrent_layer_on_every_path():
     decays, bare = np.array([0.3, 0.6, 0.5]), helpers.prompt(5)
     layer = Smoothing(R.y - R.fit, Tied("gain") * R.fit, PerLayer("decay"))

@@ -20,6 +20,7 @@ def many(prior, tasks, n, m=4):
     return jax.jit(jax.vmap(lambda key: prior.sample(key, n, m)))(jax.random.split(KEY, tasks))
 
 
+@pytest.mark.slow
 def test_evaluate_pools_the_calibration_error_over_tasks():
     prior, sizes = priors.Logistic(2, 3), {"tasks": 200, "context": 20, "queries": 10}
     model = icl.construct.logistic(Linear(), 1 / 20, 2, 40, classes=3)
@@ -101,6 +102,7 @@ def test_fewer_features_and_classes_need_no_new_compilation(make):
         assert prompts.x.any(axis=(0, 1)).tolist() == [j < d for j in range(4)]
 
 
+@pytest.mark.slow
 def test_tables_vary_in_size_and_in_difficulty():
     tasks = jax.device_get(many(priors.Tabular(), 200, 150, 100))
     assert helpers.finite(tasks)

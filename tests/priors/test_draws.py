@@ -199,6 +199,7 @@ def test_the_queries_have_an_orthant_of_their_own():
     assert np.mean(prompts.x * prompts.query > 0) == pytest.approx(0.5, abs=0.07)
 
 
+@pytest.mark.slow
 def test_a_priors_numbers_are_leaves_and_jit_changes_no_task():
     chex.clear_trace_counter()
     compiled = jax.jit(chex.assert_max_traces(lambda prior: prior.sample(KEY, 4, 2), 1))

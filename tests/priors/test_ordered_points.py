@@ -66,6 +66,7 @@ def test_points_in_no_order_are_shortened(name):
     assert start(icl.construct.least_squares(1, 1), sampler(EXCHANGEABLE[name]), (8, 32)).step == 0
 
 
+@pytest.mark.slow
 def test_a_sequence_is_found_inside_other_priors_and_on_every_path():
     model, prior = icl.construct.least_squares(1, 1), sampler(timed)
     grid = priors.Linear(1, inputs=lambda key, shape, dtype: jnp.arange(shape[0])[:, None])

@@ -159,6 +159,7 @@ def test_a_linear_gp_on_collinear_columns_and_without_noise():
     assert not icl.reference.gp(linear, 0.0, prompt.replace(y=noise)).ok[0]
 
 
+@pytest.mark.slow
 def test_a_linear_gp_has_slopes_at_a_zero_variance_and_a_zero_column(x64):
     prompt = helpers.prompt(dim=3)
 

@@ -95,6 +95,7 @@ EXACT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", [GPRegressor, LocalPolynomialRegressor, PretrainedRegressor, PretrainedClassifier]
 )

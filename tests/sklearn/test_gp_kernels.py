@@ -67,6 +67,7 @@ def assert_is_the_gp_of_its_kernel(fitted, x, y, query):
     return likelihood
 
 
+@pytest.mark.slow
 def test_a_seasonal_forecast_on_calendar_years():
     y, kernel = seasons(YEARS) + NOISE, RBF(50) + RBF(90) * Periodic(period=1.01)
     fitted = pickle.loads(pickle.dumps(clone(GPRegressor(kernel)).fit(YEARS, y)))

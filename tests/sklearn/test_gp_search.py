@@ -154,6 +154,7 @@ def test_a_scan_of_the_noises_equals_a_factorisation_for_each():
     np.testing.assert_allclose(view.shifted(np.log([2, 0.01, 0.3]), shifts), expected, rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_the_gp_is_as_good_as_scikit_learns_on_diabetes():
     (x, y), folds = load_diabetes(return_X_y=True), KFold(3, shuffle=True, random_state=0)
     family = kernels.ConstantKernel() * kernels.RBF(3.0) + kernels.WhiteKernel()

@@ -70,6 +70,7 @@ def test_a_pytorch_loader():
     )
 
 
+@pytest.mark.slow
 def test_a_bad_batch_is_named_and_the_run_resumes_after_the_batches_it_took():
     data = list(batches([4] * 8))
     with pytest.raises(ValueError, match=r"Batch 6: x must have shape \(tasks, n, d\)"):

@@ -87,6 +87,7 @@ def test_a_run_saves_logs_and_resumes_past_a_half_written_checkpoint(cloud):
     assert [json.loads(line)["step"] for line in lines] == [5, 10, 15, 20, 25]
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_kept(cloud):
     train(10, checkpoint_dir="gs://lab/run")
     (cloud / "run/step_10/run/metadata").write_text("{")
@@ -107,6 +108,7 @@ def failing(monkeypatch, method, name, errors):
     monkeypatch.setattr(Store, method, request)
 
 
+@pytest.mark.slow
 def test_a_failed_request_loses_no_checkpoint_and_a_failed_delete_is_tried_again(
     cloud, monkeypatch
 ):

@@ -69,6 +69,7 @@ def test_raw_units_change_nothing():
     helpers.close(losses(1e3, 1e-4), losses(1.0, 1.0), 1e-3)
 
 
+@pytest.mark.slow
 def test_seeds_and_learning_rates_under_vmap():
     def train(seed, rate):
         model, prior = icl.construct.least_squares(2, 2), Linear(2)
