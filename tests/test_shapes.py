@@ -33,4 +33,4 @@ def test_a_wrong_shape_is_caught(tmp_path):
     source = copy / "attention.py"
     text = source.read_text(encoding="utf-8")
     source.write_text(text.replace('"m w"', '"n w"'), encoding="utf-8")
-    assert "checking the return value of icljax.attention.linear" in tour(copy).stderr
+    assert "checking the return value of icljax.attention.normalized" in tour(copy).stderr

@@ -19,11 +19,11 @@ from jaxtyping import Array, Bool, Float
 
 from icljax.model._tally import Tally
 
-_LENGTHS = 2 ** np.arange(9)
+_LENGTHS = 9  # powers of two
 _TAIL = 3.0  # beyond this, a label counts by its logarithm, or a heavy tail would set every limit
 # A value may pass a limit by a share of its row's width. That share is 1 after _FEW_TASKS tasks,
 # and falls as more are seen. A single input or label has more room besides.
-_FEW_TASKS, _ROOM = 16, np.array([0.1] * 2 + [0.0] * 2 * len(_LENGTHS))
+_FEW_TASKS, _ROOM = 16, np.array([0.1] * 2 + [0.0] * 2 * _LENGTHS)
 _ROUNDING = 0.01
 
 
@@ -37,7 +37,7 @@ class Points(NamedTuple):
 
 
 def unmeasured(dtype: DTypeLike) -> Array:
-    return jnp.zeros((2 * len(_LENGTHS) + 3, 2), dtype)
+    return jnp.zeros((2 * _LENGTHS + 3, 2), dtype)
 
 
 def of_task(points: Points) -> Array:
@@ -46,7 +46,7 @@ def of_task(points: Points) -> Array:
     every_length = Tally(jnp.append(kept, False), prefixes=True)
     means, deviations = _moments(jnp.pad(y, ((0, 1), (0, 0))), every_length)
     counts, outputs = every_length.count, y.shape[1]
-    long_enough = counts.repeat(outputs)[None] >= jnp.minimum(_LENGTHS, counts[-1])[:, None]
+    long_enough = counts.repeat(outputs)[None] >= jnp.minimum(_lengths(), counts[-1])[:, None]
     inputs = jnp.vstack([jnp.where(kept[:, None], x, jnp.nan), query])
     inputs = inputs if x.shape[1] else jnp.zeros(1, x.dtype)
 
@@ -92,9 +92,9 @@ def outside(ranges: Array, points: Points, tally: Tally) -> tuple[Array, Array]:
         allowed = counts // (2 * longest.astype(int) + 1)
         return tally.sum(name, far) > allowed
 
-    row = 2 + jnp.sum(counts[:, None] >= _LENGTHS[None, 1:], axis=1, keepdims=True)
+    row = 2 + jnp.sum(counts[:, None] >= _lengths()[None, 1:], axis=1, keepdims=True)
     inputs = too_many("far inputs", beyond(x, 0).any(axis=1)) | beyond(query, 0).any(axis=1)
-    unusual = beyond(means, row) | beyond(deviations, row + len(_LENGTHS))
+    unusual = beyond(means, row) | beyond(deviations, row + _LENGTHS)
     labels = too_many("far labels", beyond(y, 1).any(axis=1)) | (unusual.any(axis=1) & (counts > 0))
     return inputs & (tasks > 0), labels & (tasks > 0)
 
@@ -105,3 +105,8 @@ def _moments(y: Array, tally: Tally) -> tuple[Array, Array]:
     means = tally.sum("labels", y) / jnp.maximum(n, 1)
     variances = (tally.sum("squared labels", y**2) - n * means**2) / jnp.maximum(n - 1, 1)
     return means, jnp.sqrt(jnp.maximum(variances, 0))
+
+
+def _lengths() -> Array:
+    """Not a NumPy constant, whose conversion JAX would reuse in and out of 64-bit mode."""
+    return 2 ** jnp.arange(_LENGTHS)
