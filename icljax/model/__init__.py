@@ -1,6 +1,7 @@
 """The parts of a transformer, for writing a construction or a layer of your own."""
 
 from icljax.model._arithmetic import fusing
+from icljax.model._depths import predict_depths
 from icljax.model._edit import Edit, Stream, fitting
 from icljax.model._embedding import Embedding
 from icljax.model._encode import Encoded, encode
@@ -78,6 +79,7 @@ __all__ = [
     "generate",
     "init",
     "predict",
+    "predict_depths",
     "predict_prefixes",
     "trace",
     "untie",

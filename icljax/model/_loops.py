@@ -1,12 +1,15 @@
 """From loops to the blocks that they stand for."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
 
 from icljax._core import checks
 from icljax._core.pytree import static
-from icljax._core.types import PyTree
+from icljax._core.types import Count, PyTree
 from icljax.model._layers import Block, Loop, Part
 from icljax.model._maps import PerLayer, Reference
 
@@ -18,6 +21,40 @@ class Stack(Reference):
 
     loops: int = static()
     weights: PyTree
+
+
+class Stop(NamedTuple):
+    """Ends a loop after `turns[chosen]` turns. `turns` is in ascending order, and may be traced.
+
+    The loop keeps its stream at all of those turns, so a `vmap` over `chosen` runs it only once.
+    """
+
+    turns: Int[Array, " stops"]
+    chosen: Count
+
+
+def stopping(turn: Callable, start: PyTree, each: PyTree, length: int, turns: Array) -> tuple:
+    """As `lax.scan`, but it gives the carry after each of the `turns`, and skips any later ones."""
+
+    @jax.checkpoint  # or the backward pass would keep the loop's constants for every turn
+    def unless_done(going: Array, carry: PyTree, each: PyTree) -> tuple:
+        def skip(carry: PyTree, each: PyTree) -> tuple:
+            return carry, jax.tree.map(jnp.zeros_like, jax.eval_shape(turn, carry, each)[1])
+
+        return jax.lax.cond(going, turn, skip, carry, each)
+
+    def step(state: tuple, given: tuple) -> tuple:
+        (carry, kept), (going, row, each) = state, given
+        carry, records = unless_done(going, carry, each)
+        return (carry, jax.tree.map(lambda a, b: a.at[row].set(b), kept, carry)), records
+
+    # Each turn writes to the row of the next stop, whose own turn is the last to do so.
+    count = jnp.arange(1, length + 1)
+    rows = jnp.searchsorted(turns[:-1], count)
+    kept = jax.tree.map(lambda a: jnp.zeros_like(a, shape=(len(turns), *a.shape)), start)
+    given = count <= turns[-1], rows, each
+    (_, kept), records = jax.lax.scan(step, (start, kept), given)
+    return kept, records
 
 
 def with_stacks(parts: Iterable[Part], tied: Mapping[str, PyTree]) -> tuple[Part, ...]:

@@ -22,6 +22,7 @@ from icljax.model._conclude import (
 )
 from icljax.model._edit import Edit, Stream
 from icljax.model._layers import ImplicitLoop, Part, Sides
+from icljax.model._loops import Stop
 from icljax.model._maps import State, touched
 from icljax.model._optimise import Fast, columns, liveness
 from icljax.model._prepare import check_arguments, embed, prepare
@@ -30,6 +31,7 @@ from icljax.model._transformer import Transformer, distinct_blocks
 from icljax.model._view import packed, unpacked
 from icljax.prompt import Prompt, keep, sanitize
 
+Stops = Mapping[int, Stop]  # for loops that end early, by their places among the model's blocks
 _CHUNK_NUMBERS = 2**25  # queries run together while their streams hold at most this many numbers
 
 
@@ -63,12 +65,7 @@ def predict(
     >>> print(f"{out.mean[0]:.4f} {out.variance[0]:.4f} {out.ok[0]}")
     0.7560 0.0871 True
     """
-    checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
-    if prompt.ordered and not prompt.query.shape[-2]:
-        raise ValueError(
-            "The sequence has no input for its next step. Give x one more row than y, or pass "
-            "query=. To predict the steps that it has, use predict_prefixes."
-        )
+    check_query(prompt)
     if callable(model):
         if edit is not None:
             raise ValueError("A function has no stream to edit. Pass an icljax.Transformer.")
@@ -81,25 +78,40 @@ def predict(
     return _arithmetic.call(_predict, model, prompt, paths)
 
 
+def check_query(prompt: Prompt) -> None:
+    checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
+    if prompt.ordered and not prompt.query.shape[-2]:
+        raise ValueError(
+            "The sequence has no input for its next step. Give x one more row than y, or pass "
+            "query=. To predict the steps that it has, use predict_prefixes."
+        )
+
+
 @functools.partial(jax.jit, static_argnames="fast")
 def _predict(model: Transformer, prompt: Prompt, fast: Fast) -> Prediction:
+    return predicted(model, prompt, fast, {})
+
+
+def predicted(model: Transformer, prompt: Prompt, fast: Fast, stops: Stops) -> Prediction:
+    """The whole pass, from the model and the prompt as the user gave them."""
     prompt, finite = sanitize(prompt)
     model = prepare(model, prompt, fast)
     if model.shared:
-        context, queries = last_layer(model, prompt, fast)
+        context, queries = last_layer(model, prompt, fast, stops)
         readouts = read_out(model, queries, prompt)
         found = diagnose_each(model, prompt, context, queries, readouts)
     else:
 
         def alone(query: Array) -> tuple[Array, Diagnostics]:
             one = prompt.replace(query=query[None])
-            context, queries = last_layer(model, one, fast)
+            context, queries = last_layer(model, one, fast, stops)
             (readout,) = read_out(model, queries, one)
             return readout, diagnose(model, one, context, {}, readout)
 
-        most = max(1, _CHUNK_NUMBERS // _numbers_per_query(model, len(prompt.x), fast))
+        copies = max((len(stop.turns) for stop in stops.values()), default=1)
+        most = max(1, _CHUNK_NUMBERS // (copies * _numbers_per_query(model, len(prompt.x), fast)))
         readouts, found = map_blocks(jax.vmap(alone), (prompt.query,), most)
-    return checked_prediction(model, prompt, readouts, finite, found, rerunning(fast))
+    return checked_prediction(model, prompt, readouts, finite, found, rerunning(fast, stops))
 
 
 @functools.partial(jax.jit, static_argnames="fast")
@@ -123,7 +135,7 @@ def _from_stream(model: Transformer, prompt: Prompt, stream: Stream, fast: Fast)
 
 
 def last_layer(
-    model: Transformer, prompt: Prompt, fast: Fast, keep_context: bool = False
+    model: Transformer, prompt: Prompt, fast: Fast, stops: Stops, keep_context: bool = False
 ) -> tuple[State, State]:
     """Runs one sequence, and returns the last registers of the context and of the queries.
 
@@ -133,9 +145,10 @@ def last_layer(
     keep_context |= target_reads_stream(model)
     everything = frozenset(model.registers.names)
     run, stream = Pass.of(model, prompt, fast), embed(model, prompt)
+    fold = functools.partial(run.fold, stops={model.blocks[i]: stop for i, stop in stops.items()})
 
     def through(parts: Sequence[Part], stream: Sides) -> Sides:
-        return run.fold(parts, stream, dict.fromkeys(stream, everything))[0]
+        return fold(parts, stream, dict.fromkeys(stream, everything))[0]
 
     with _arithmetic.scope(model, fast):
         if "columns" in fast and not keep_context and columns.applies(model):
@@ -148,13 +161,13 @@ def last_layer(
                 done = index + 1
         last = everything if keep_context and model.shared else read_by_read_out(model)
         wanted = {"context": everything if keep_context else frozenset(), "query": last}
-        stream = run.fold(model.blocks[done:], stream, wanted)[0]
+        stream = fold(model.blocks[done:], stream, wanted)[0]
     return unpacked(stream["context"], run.mask) if keep_context else {}, stream["query"]
 
 
-def rerunning(fast: Fast) -> Callable[[Transformer, Prompt], State]:
+def rerunning(fast: Fast, stops: Stops | None = None) -> Callable[[Transformer, Prompt], State]:
     """A function that gives the context's last registers, for a target to try other labels."""
-    return lambda model, prompt: last_layer(model, prompt, fast, keep_context=True)[0]
+    return lambda model, prompt: last_layer(model, prompt, fast, stops or {}, keep_context=True)[0]
 
 
 def _numbers_per_query(model: Transformer, n: int, fast: Fast) -> int:

@@ -1,11 +1,11 @@
 """The one fold that runs a model's layers.
 
-`predict`, `predict_prefixes`, `encode`, `trace` and edits differ only in the tokens that they give
-it, and in what they ask it to record. With no fast path on, this file and the layers are the whole
-definition of the forward pass.
+`predict`, `predict_prefixes`, `predict_depths`, `encode`, `trace` and edits differ only in the
+tokens that they give it, where they stop its loops, and what they ask it to record. With no fast
+path on, this file and the layers are the whole definition of the forward pass.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
 import jax
@@ -87,6 +87,7 @@ class Pass(Pytree):
         wanted: Live | None = None,
         memories: Sequence[PyTree] | None = None,
         record: Record | None = None,
+        stops: Mapping[Part, _loops.Stop] | None = None,
     ) -> tuple[Sides, tuple]:
         """Runs blocks and loops in order, and returns the last stream and the records.
 
@@ -99,6 +100,7 @@ class Pass(Pytree):
             record: `record(block, stream after it, its layers' memories)` says what to keep of
                 each block. There is an entry for each part. A loop's entry has one for each part
                 of its body, in which every array has the turns on its first axis.
+            stops: Those of the parts that are loops to be ended early, and where.
         """
         plan: Sequence[Live | None] = [None] * len(parts)
         if wanted is not None and "liveness" in self.fast:
@@ -109,7 +111,8 @@ class Pass(Pytree):
             if changing == {}:
                 found = None
             elif isinstance(part, Loop):
-                stream, found = self._loop(part, stream, live, changing, given, record, cache)
+                stop = (stops or {}).get(part)
+                stream, found = self._loop(part, stream, live, changing, given, record, cache, stop)
             else:
                 stream, found = self._block(part, stream, changing, given, record, cache)
             records.append(found)
@@ -250,6 +253,7 @@ class Pass(Pytree):
         given: PyTree,
         record: Record | None,
         cache: scores.Cache,
+        stop: _loops.Stop | None,
     ) -> tuple[Sides, PyTree]:
         """One `lax.scan`, which carries only the `changing` registers from turn to turn."""
 
@@ -258,7 +262,8 @@ class Pass(Pytree):
                 return stream
             return {side: {n: stream[side][n] for n in changing[side]} for side in changing}
 
-        def scan(loop: Loop, start: Sides, outer: Pass, record: Record | None) -> tuple:
+        def scan(loop: Loop, start: Sides, how: tuple, record: Record | None) -> tuple:
+            outer, turns = how
             # With its scores formed, a block keeps only vectors, so there is nothing to run again.
             cached = scores.is_cached(loop)
             remat = outer.remat_loops and not cached
@@ -271,14 +276,17 @@ class Pass(Pytree):
 
             unroll = 2 if cached and isinstance(loop.block, Block) else 1
             each = _loops.stacks(loop), given
+            if turns is not None:
+                return _loops.stopping(turn, carried(start), each, loop.length, turns)
             return jax.lax.scan(turn, carried(start), each, loop.length, unroll=unroll)
 
+        how = self, stop and stop.turns
         if "scores" in self.fast:
-            last, found = scores.in_loop(
-                scan, loop, stream, changing or stream, cache, self, record
-            )
+            last, found = scores.in_loop(scan, loop, stream, changing or stream, cache, how, record)
         else:
-            last, found = scan(loop, stream, self, record)
+            last, found = scan(loop, stream, how, record)
+        if stop:
+            last = jax.tree.map(lambda rows: rows[stop.chosen], last)
         return _merged(stream, last), found
 
     def _cache(self) -> scores.Cache:

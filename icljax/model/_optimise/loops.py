@@ -32,17 +32,29 @@ def runs(model: Transformer) -> tuple[Repeat, ...]:
     if model.shared:  # outside a loop, the last block can skip the context
         kinds = kinds[:-1]
 
-    def longest(period: int) -> Repeat:
-        body, turns = kinds[start : start + period], 1
-        while None not in body and body == kinds[start + turns * period :][:period]:
-            turns += 1
-        return Repeat(start, period, turns if turns >= LEAST_TURNS else 0)
-
     while start < len(kinds):
-        run = max(map(longest, range(1, _LONGEST_BODY + 1)), key=lambda run: run.turns)
+        run = longest(kinds, start, LEAST_TURNS)
         found += [run] if run.turns else []
         start += max(1, run.period * run.turns)
     return tuple(found)
+
+
+def longest(kinds: list[Hashable | None], start: int, least: int) -> Repeat:
+    """The run from `start` that has the most turns. It has none if that is fewer than `least`."""
+
+    def run(period: int) -> Repeat:
+        body, turns = kinds[start : start + period], 1
+        while None not in body and body == kinds[start + turns * period :][:period]:
+            turns += 1
+        return Repeat(start, period, turns if turns >= least else 0)
+
+    return max(map(run, range(1, _LONGEST_BODY + 1)), key=lambda run: run.turns)
+
+
+def form(tree: PyTree) -> Hashable:
+    """Trees that have the same form can be stacked."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple((jnp.shape(a), jnp.result_type(a)) for a in leaves)
 
 
 def roll(tree: PyTree, runs: tuple[Repeat, ...]) -> PyTree:
@@ -104,7 +116,7 @@ def _kind(part: Part | Reference) -> Hashable | None:
         return None
     if not all(is_matrix(node) for node in maps if isinstance(node, Map)):
         return None
-    return jax.tree.structure(part), tuple((jnp.shape(a), jnp.result_type(a)) for a in nodes)
+    return form(part)
 
 
 def is_matrix(map_: Map) -> bool:

@@ -109,10 +109,10 @@ def in_loop(
     stream: Sides,
     active: Collection[str],
     cache: Cache,
-    pass_: PyTree,
+    how: PyTree,
     record: Callable | None,
 ) -> tuple[Sides, PyTree]:
-    """`scan(loop, stream, pass_, record)`, with the scores that no turn changes formed first.
+    """`scan(loop, stream, how, record)`, with the scores that no turn changes formed first.
 
     The matrices are kept apart from everything else, because they have a derivative rule of their
     own. `run` puts them back into the loop's heads.
@@ -137,7 +137,7 @@ def in_loop(
             loop = _with_cached(loop, place, ready, widths[place])
         return scan(loop, *rest, record)
 
-    operands = loop, denominators, stream, pass_
+    operands = loop, denominators, stream, how
     if record or not matrices:
         return run(matrices, operands, {}, record)
     return _with_one_product_for_each_matrix(run, shapes)(matrices, operands), None
