@@ -42,6 +42,7 @@ class Transformer(Pytree, tag="transformer"):
             keys. False if each query has a sequence of its own.
         target: What a construction should equal: a function from a prompt to a prediction or to
             means, or a `model.Target`. Only the diagnostics read it, and training leaves it alone.
+            Its numbers are leaves of the model, which `train.partition` splits from the weights.
             Without one there is no error bound, and a mean counts as `diverged` once it is a
             hundred times what a straight line through the context could reach.
         remat: Recompute each block in the backward pass, to save memory.

@@ -15,7 +15,7 @@ from icljax.train._pretrain import pretrain
 from icljax.train._recipe import Recipe
 from icljax.train._report import with_nulls
 from icljax.train._step import Info, State, start, step
-from icljax.train._trainable import Trainable, select, weight_names
+from icljax.train._trainable import Trainable, partition, select, weight_names
 
 __all__ = [
     "Curriculum",
@@ -28,6 +28,7 @@ __all__ = [
     "Table",
     "load_checkpoint",
     "muon",
+    "partition",
     "relative_adam",
     "start",
     "step",

@@ -29,14 +29,3 @@ def compiled_steps(most: int, layout: PyTree, everywhere: NamedSharding) -> jax.
         return state, infos
 
     return jax.jit(run, donate_argnums=1, out_shardings=(layout, everywhere))
-
-
-def scanned_steps(
-    key: PRNGKeyArray, state: State, recipe: Recipe, count: int
-) -> tuple[State, Info]:
-    """The same steps as one pure computation, for use under `vmap`, `jit` or `grad`."""
-
-    def advance(state: State, _: None) -> tuple[State, Info]:
-        return step(jax.random.fold_in(key, state.step), state, recipe)
-
-    return jax.lax.scan(advance, state, length=count)

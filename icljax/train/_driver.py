@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from icljax._core import spread
+from icljax._core import checks, spread
 from icljax._core.pytree import Pytree
 from icljax._core.types import PyTree
 from icljax._evaluate import Plan, scorer, sizes, together
@@ -90,10 +90,7 @@ class Driver:
             "Lower one of them, or the model's width or depth; or try remat or micro_batch.",
             besides=sizes.nbytes(like.params) // (len(recipe.devices) if recipe.shard else 1),
         )
-        # Under jit a constructor checks no values, so it accepts whatever training has reached.
-        self._build = jax.jit(recipe._model) if recipe.build else recipe._model
-        self._held_out = recipe.replace(prior=population(recipe.prior))
-        self._metrics, self._score = (("loss", self._held_out._loss),), scorer()
+        self._build = builder(recipe)
 
     @property
     def done(self) -> int:
@@ -175,24 +172,9 @@ class Driver:
             "seconds": round(time.monotonic() - self._began, 3),
         }
 
-    def evaluate(self, key: PRNGKeyArray, tasks: int, record: dict) -> None:
+    def evaluate(self, scores: Callable[[PyTree], dict], record: dict) -> None:
         """Adds held-out scores to a record."""
-        recipe, params = self._held_out, self._state.params
-        model, tokens = self._build(params), recipe.context[1] + recipe.queries
-        usual = isinstance(model, Transformer) or (callable(model) and not callable(recipe.loss))
-        usual &= isinstance(jax.eval_shape(recipe.task, key), Task)
-        at_once = together(
-            tokens, recipe.micro_batch or -(-recipe.batch_size // len(recipe.devices))
-        )
-        plan = Plan(recipe.devices, recipe.shard, at_once, recipe._is_direct(params))
-        shapes = tasks, recipe.context, recipe.queries
-        found = spread.to_host(
-            self._score(key, model, recipe.prior, *shapes, self._metrics, usual, plan)
-        )
-        record["evaluation"] = {
-            name: {"mean": float(estimate.mean), "stderr": float(estimate.stderr)}
-            for name, estimate in found.items()
-        }
+        record["evaluation"] = jax.tree.map(float, scores(self._state.params))
         self.history.evaluations.append({"step": self.done} | record["evaluation"])
 
     def call(self, callback: Callback, record: dict) -> None:
@@ -235,6 +217,31 @@ class Driver:
         )
         error.run = self.result()
         return error
+
+
+def builder(recipe: Recipe) -> Callable[[PyTree], PyTree]:
+    """Under jit a constructor checks no values, so it accepts whatever training has reached."""
+    return jax.jit(recipe._model) if recipe.build else recipe._model
+
+
+def held_out(key: PRNGKeyArray, recipe: Recipe, tasks: int) -> Callable[[PyTree], dict]:
+    """A function from the weights to the mean and standard error of each held-out score."""
+    recipe, build, score = recipe.replace(prior=population(recipe.prior)), builder(recipe), scorer()
+    metrics, shapes = (("loss", recipe._loss),), (tasks, recipe.context, recipe.queries)
+
+    def scores(params: PyTree) -> dict:
+        model, tokens = build(params), recipe.context[1] + recipe.queries
+        usual = isinstance(model, Transformer) or (callable(model) and not callable(recipe.loss))
+        usual &= isinstance(jax.eval_shape(recipe.task, key), Task)
+        at_once = together(
+            tokens, recipe.micro_batch or -(-recipe.batch_size // len(recipe.devices))
+        )
+        plan = Plan(recipe.devices, recipe.shard, at_once, recipe._is_direct(params))
+        found = score(key, model, recipe.prior, *shapes, metrics, usual, plan)
+        found = found if checks.is_traced(found) else spread.to_host(found)
+        return {name: {"mean": each.mean, "stderr": each.stderr} for name, each in found.items()}
+
+    return scores
 
 
 def _changed(state: State, change: Callable, runs: tuple[rolling.Repeat, ...]) -> State:

@@ -15,15 +15,15 @@ from icljax._core import checks, hardware, spread
 from icljax._core.types import Context, PyTree
 from icljax._evaluate import sizes
 from icljax._evaluate.losses import Loss
-from icljax.model import Network, as_network, is_plain, module_of, rolling
+from icljax.model import Network, as_network, is_plain, rolling
 from icljax.priors import Drawn, PriorLike
-from icljax.train import _dispatch, _optimizer, _report, _signals
+from icljax.train import _mapped, _optimizer, _report, _signals
 from icljax.train._batches import Feed, Stream, are_batches
 from icljax.train._calibration import check_room_to_calibrate
 from icljax.train._checkpoint._fingerprint import fingerprint
 from icljax.train._checkpoint._folder import checkpoints
 from icljax.train._curriculum import Curriculum
-from icljax.train._driver import Callback, Driver, Run
+from icljax.train._driver import Callback, Driver, Run, held_out
 from icljax.train._recipe import Hardware, Recipe
 from icljax.train._step import State, floats, unchecked_start
 from icljax.train._trainable import Trainable, select
@@ -60,8 +60,9 @@ def pretrain(
 ) -> Run:
     """Trains on tasks that are drawn on the device inside the compiled step, or on your batches.
 
-    Under `jax.vmap` it trains many seeds or learning rates at once. There it cannot save, log
-    or raise: a run that meets a non-finite number keeps its last weights, and its losses say so.
+    Under `jax.vmap` it trains many seeds or learning rates at once. Each run then makes its
+    own records, in which "index" is its place in the map. There it cannot save or raise: a run that
+    meets a non-finite number keeps its last weights, and its losses say so.
 
     Args:
         key: Decides the tasks, which are the same on any devices.
@@ -149,24 +150,25 @@ def pretrain(
         model = _sharded(model, recipe)
     like, task, constants = _shapes(train_key, lambda: start(rolling.roll(model, runs)), recipe)
 
+    scores = held_out(key, recipe, evaluate_tasks)
+
     if hardware.any_traced(key, model, recipe, constants):
-        on_the_host = {
-            "checkpoint_dir": checkpoint_dir,
-            "log": log,
-            "evaluate_every": evaluate_every,
-            "callback": callback,
-            "shard": recipe.shard,
-            "An iterable of batches": feed,
-        }
-        _refuse(on_the_host, "needs the host, so it cannot be used under vmap or jit.")
+        whole = {"checkpoint_dir": checkpoint_dir, "shard": recipe.shard}
+        _refuse(whole | {"An iterable of batches": feed}, "cannot be used under vmap or jit.")
+        if _mapped.is_compiling():
+            watching = {"log": log, "evaluate_every": evaluate_every, "callback": callback}
+            _refuse(watching, "works under vmap, but not under jit. pretrain compiles itself.")
         recipe._check(model, select(model, trainable))
         state = start(rolling.roll(model, runs))
-        state, infos = _dispatch.scanned_steps(train_key, state, recipe, steps)
-        params, losses = (
-            rolling.unroll(state.params, runs),
-            jnp.where(infos.ok, infos.loss, jnp.nan),
-        )
-        return Run(module_of(recipe._model(params)), params, losses)
+        with _report.json_lines(log, None, 0) as write:
+
+            def report(record: dict, model: PyTree) -> None:
+                write(record)
+                if callback is not None:
+                    callback(record, model)
+
+            watch = log_every, evaluate_every, scores, report if log or callback else None
+            return _mapped.mapped_run(train_key, state, recipe, runs, steps, *watch)
 
     check_room_to_calibrate(model, task, recipe)
     with contextlib.ExitStack() as stack:
@@ -205,7 +207,7 @@ def pretrain(
             show(driver.done, driver.history.losses[-1])
             record = driver.record(log_every)
             if due(evaluate_every):
-                driver.evaluate(key, evaluate_tasks, record)
+                driver.evaluate(scores, record)
             if logged := due(log_every) or due(evaluate_every):
                 write(record)
             if due(checkpoint_every):

@@ -1,11 +1,12 @@
 """Which leaves of a pytree train."""
 
 import fnmatch
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
 from icljax._core.pytree import leaf_name
 from icljax._core.types import PyTree
@@ -22,6 +23,44 @@ def weight_names(params: PyTree) -> list[str]:
     ['tied.momentum', 'tied.ridge', 'tied.step_size']
     """
     return [name for name, free in _leaves(params) if free]
+
+
+def partition(
+    model: PyTree, trainable: Trainable = None
+) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
+    """Splits a model into the weights that can train, and a function that puts them back.
+
+    A model's leaves are not all weights. They include its target's own copy of numbers such as
+    `ridge`, and the scales of its data. Flatten, perturb or optimise these weights, not the model.
+
+    Args:
+        model: A `Transformer`, or any pytree.
+        trainable: Chooses among the weights, as in `pretrain`.
+
+    Returns:
+        The model with None in the place of every other leaf, and a function from such a tree to the
+        whole model. That function is a pytree, so it can be passed to `jit`.
+
+    >>> model = icl.construct.least_squares(dim=2, depth=3, ridge=0.5)
+    >>> weights, rebuild = icl.train.partition(model)
+    >>> doubled = rebuild(jax.tree.map(lambda weight: 2 * weight, weights))
+    >>> print(doubled.tied["ridge"], doubled.target.ridge)
+    1.0 0.5
+    """
+    leaves, structure = jax.tree.flatten(model)
+    pairs = list(zip(leaves, select(model, trainable), strict=True))
+    weights = jax.tree.unflatten(structure, [leaf if free else None for leaf, free in pairs])
+    rest = jax.tree.unflatten(structure, [None if free else leaf for leaf, free in pairs])
+    return weights, Partial(_combined, rest)
+
+
+def _combined(rest: PyTree, weights: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda fixed, free: free if fixed is None else fixed,
+        rest,
+        weights,
+        is_leaf=lambda node: node is None,
+    )
 
 
 def select(params: PyTree, trainable: Trainable) -> tuple[bool, ...]:

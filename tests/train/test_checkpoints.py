@@ -48,6 +48,17 @@ def test_an_interrupted_run_resumes_to_the_same_weights():
 
 
 @pytest.mark.slow
+def test_a_run_resumes_only_with_the_schedule_that_its_curriculum_had():
+    def stairs(at):
+        return icl.train.Curriculum(dim=lambda step: 1 + (step >= at))
+
+    first = train(steps=10, curriculum=stairs(2000))
+    helpers.close(train(curriculum=stairs(2000)).losses[:10], first.losses, 0)
+    with pytest.raises(ValueError, match="curriculum follows a different schedule"):
+        train(curriculum=stairs(2001))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [

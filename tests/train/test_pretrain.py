@@ -1,4 +1,6 @@
 import functools
+import json
+from pathlib import Path
 
 import chex
 import helpers
@@ -8,6 +10,7 @@ import numpy as np
 import optax
 import pytest
 from helpers import KEY
+from jax.flatten_util import ravel_pytree
 
 import icljax as icl
 from icljax.kernels import RBF
@@ -81,6 +84,57 @@ def test_seeds_and_learning_rates_under_vmap():
     helpers.close(rates_alone.losses[1], runs.losses[1], 1e-5)
 
 
+def test_each_run_under_vmap_makes_the_records_that_it_would_alone():
+    def train(seen, seed, rate, **options):
+        def note(record, model):
+            numbers = record["loss"], record["gradient_norm"], model.tied["step_size"]
+            seen.setdefault(record.get("index"), {})[record["step"]] = numbers
+
+        model, key = icl.construct.least_squares(2, 2), jax.random.key(seed)
+        options |= {"optimizer": optax.adam(rate), "log_every": 4, "callback": note} | ONE
+        return icl.pretrain(key, model, Linear(2), 6, 4, 8, **options)
+
+    mapped, alone, seeds, rates = {}, {}, jnp.array([3, 4]), jnp.array([0.3, 0.1, 0.01])
+    over_rates = jax.vmap(functools.partial(train, mapped, log="log"), (None, 0))
+    runs = jax.vmap(over_rates, (0, None))(seeds, rates)
+    helpers.close(runs.losses[1, 2], train(alone, 4, 0.01).losses, 1e-5)
+    assert list(mapped) == list(np.ndindex(2, 3))
+    assert list(mapped[1, 2]) == [4, 6]
+    helpers.close(mapped[1, 2], alone[None], 1e-5)
+    last = json.loads(Path("log").read_text().splitlines()[-1])
+    assert (last["index"], last["step"], last["loss"]) == ([1, 2], 6, mapped[1, 2][6][0])
+    with pytest.raises(ValueError, match="callback works under vmap, but not under jit"):
+        jax.jit(functools.partial(train, {}))(4, 0.01)
+
+
+@pytest.mark.slow
+def test_evaluations_under_vmap():
+    def train(noise):
+        model, options = icl.construct.least_squares(2, 2), {"evaluate_tasks": 8} | ONE
+        return icl.pretrain(KEY, model, Linear(2, noise), 4, 4, 8, evaluate_every=2, **options)
+
+    mapped = jax.vmap(train)(jnp.array([0.1, 0.5])).evaluations
+    assert len(mapped) == 2
+    helpers.close(jax.tree.map(lambda a: a[1], mapped), train(0.5).evaluations, 1e-5)
+
+
+def test_an_optimiser_of_your_own_moves_only_the_weights():
+    model = icl.construct.least_squares(2, 3, ridge=0.5)
+    weights, rebuild = icl.train.partition(model)
+    flat, unravel = ravel_pytree(weights)
+    assert flat.tolist() == [0.5] * 4  # the layers' ridge, and three step sizes
+    moved = jax.jit(lambda rebuild: rebuild(unravel(flat + 1)))(rebuild)
+    assert (moved.tied["ridge"], moved.target.ridge, moved.depth) == (1.5, 0.5, 3)
+    assert ravel_pytree(icl.train.partition(model, "step_size")[0])[0].size == 3
+
+    standard = helpers.made_up(2, width=8, depth=1, heads=2)
+    weights, rebuild = icl.train.partition(standard)
+    assert weights.embedding.x_scale is None
+    helpers.close(rebuild(weights), standard, 0)
+    optimizer = icl.train.muon(10)
+    jax.eval_shape(lambda w: rebuild(optimizer.update(w, optimizer.init(w), w)[0]), weights)
+
+
 def test_rbg_keys_give_the_same_tasks_in_any_micro_batch():
     def loss(seed, micro_batch):
         options = {"loss": lambda w, task: w * task.target.sum(), "micro_batch": micro_batch}
@@ -128,6 +182,36 @@ def test_a_curriculum_moves_without_tracing_again():
         ]
         long = np.array(values)[prompt.size > 2]  # two points could come from either prior
         assert np.mean(long <= 2) == pytest.approx(trees, abs=0.08)
+
+
+def test_a_curriculum_follows_any_function_of_the_step():
+    curriculum = Curriculum(
+        context=optax.piecewise_constant_schedule(3, {10: 2, 20: 100}),
+        dim=lambda step: step // 10,
+        weights=lambda step: jnp.array([step < 20, step >= 20]),
+    )
+    prior = Mixture([Linear(4), Linear(4, noise=1e6)])
+    recipe = Recipe(prior, optax.sgd(0), context=12, curriculum=curriculum)
+    task = jax.jit(Recipe.task)
+    for step, n, dim, noisy in [(0, 3, 1, False), (19, 6, 1, False), (20, 12, 2, True)]:
+        prompt = task(recipe, KEY, step).prompt
+        assert (prompt.size, np.any(prompt.x, axis=0).sum()) == (n, dim)
+        assert (np.abs(prompt.y).max() > 1e3) == noisy
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"dim": 2}, "need steps"),
+        ({"dim": lambda step: 2 if step < 9 else 3}, "jnp.where"),
+        ({"dim": lambda step: [1, 2][step]}, "jnp.where"),
+        ({"context": lambda step: jnp.ones(2)}, "context returns"),
+        ({"weights": lambda step: jnp.array([1, -1])}, "weights"),
+    ],
+)
+def test_a_bad_curriculum_is_refused(fields, message):
+    with pytest.raises(ValueError, match=message):
+        Curriculum(**fields)
 
 
 @pytest.mark.parametrize("options", [{}, {"bfloat16": True}])

@@ -2,13 +2,13 @@
 
 A checkpoint stores a fingerprint of its run, in two parts. The settings are the run's numbers and
 names. The probes stand in for its functions, which no library can compare: they summarise what the
-prior, the loss and the optimiser give on fixed inputs. The names of the settings and probes, and
-those inputs, are part of the file format.
+prior, the loss, the optimiser and the curriculum give on fixed inputs. The names of the settings
+and probes, and those inputs, are part of the file format.
 """
 
 import dataclasses
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,7 @@ _OTHER_LOSS = "loss, build, or the model's own code or dropout differs"
 _REASONS = {  # for the probes that are not losses
     "initial weights": "the initial weights differ",
     "optimizer": "optimizer takes different steps (is its schedule longer or shorter?)",
+    "curriculum": "curriculum follows a different schedule",
     "tasks": "prior draws different tasks",
     "batches": f"batch 1 differs ({IF_FRESH})",
 }
@@ -53,6 +54,8 @@ def fingerprint(
         probes = {"initial weights": _summaries(without_ranges(params))}
         if steps is None:
             probes["optimizer"] = jax.jit(lambda: _updates(recipe, params, runs))()
+        if recipe.curriculum and (schedules := recipe.curriculum._schedules()):
+            probes["curriculum"] = np.vstack([*map(_stretches, schedules.values())])
         of_tasks, half = _probe_tasks(rolled, recipe, fresh)
     return {
         "settings": dict(_settings(key, state, recipe, steps)),
@@ -238,6 +241,18 @@ def _updates(recipe: Recipe, params: PyTree, runs: tuple[rolling.Repeat, ...]) -
         return jnp.stack(seen)
 
     return jax.lax.map(at, _COUNTS).reshape(-1, 3)
+
+
+def _stretches(schedule: Callable) -> np.ndarray:
+    """A schedule's mean in each of 64 stretches of steps, beside a 1 that sets the tolerance.
+
+    It is read at every step up to 6,000, and then at steps that are 0.016% apart. Values are
+    clipped, since a count may grow without limit after it has passed the real one.
+    """
+    steps = np.geomspace(1, 1e9, 2**17).astype(np.int32) - 1
+    values = np.asarray(jax.jit(jax.vmap(schedule))(steps), np.float64)
+    means = np.nan_to_num(values).clip(0, 1e5).reshape(64, 2**11, -1).mean(axis=1).ravel()
+    return np.column_stack([np.ones_like(means), means])
 
 
 def _summaries(tree: PyTree) -> Array | np.ndarray:
