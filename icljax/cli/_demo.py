@@ -60,7 +60,9 @@ def _pick(series: _sunspots.Series, picture: Path) -> tuple[float, float]:
 
 def _compare(kernel: icl.kernels.RBF, noise: float, prompt: icl.Prompt, picture: Path) -> None:
     print("\n2. That GP by four solvers: the RMS error of the held-out means and variances")
-    print("   Each entry is a model built for its depth. A step of CG takes three layers.")
+    print(
+        "   Each column is one model, read out at several depths. A step of CG takes three layers."
+    )
     print("   CG needs no bounds on the spectrum, and the other three get the same ones.")
     curves = _demo_depths.curves(kernel, noise, prompt)
     cells = [{depth: f"{value:.1e}" for depth, value in c.distances.items()} for c in curves]
@@ -89,7 +91,7 @@ def _pretrain(kernel: icl.kernels.RBF, noise: float, prompt: icl.Prompt) -> None
         progress=True,
     ).model
     exact = icl.reference.gp(kernel, noise, prompt)
-    errors = [_demo_depths.distance(m, prompt, exact) for m in (before, after)]
+    errors = [_demo_depths.distances(m, prompt, exact, (m.depth,))[0] for m in (before, after)]
     print(f"   RMS error on the real years: {errors[0]:.1e} before, {errors[1]:.1e} after")
 
 

@@ -1,5 +1,6 @@
-"""The demo's depth curves: a model of each solver at each depth, against the exact GP."""
+"""The demo's depth curves: each solver at several depths, against the exact GP."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 import icljax as icl
 from icljax.cli._sunspots import YEARS
 
-# Each depth compiles a program. CG's are multiples of its three blocks a step, so none is idle.
+# CG's depths are multiples of its three blocks a step, so none is idle.
 SOLVERS = {
     "newton_schulz": ("Newton–Schulz", (4, 6, 7, 8, 9, 10)),
     "chebyshev": ("Chebyshev", (6, 12, 24, 48, 72, 96)),
@@ -24,15 +25,13 @@ class Curve(NamedTuple):
 
 
 def curves(kernel: icl.kernels.RBF, noise: float, prompt: icl.Prompt) -> list[Curve]:
+    """Given a spectrum, no solver's steps depend on its depth, so the deepest model serves all."""
     exact, found = icl.reference.gp(kernel, noise, prompt), []
     for solver, (name, depths) in SOLVERS.items():
-        bounds = spectrum(kernel, noise, solver)
-        models = [
-            icl.construct.gp(kernel, noise, 1, depth, len(prompt.y), solver=solver, spectrum=bounds)
-            for depth in depths
-        ]
-        distances = {model.depth: distance(model, prompt, exact) for model in models}
-        found.append(Curve(name, models[0].registers.width, distances))
+        bounds, n = spectrum(kernel, noise, solver), len(prompt.y)
+        model = icl.construct.gp(kernel, noise, 1, depths[-1], n, solver=solver, spectrum=bounds)
+        errors = distances(model, prompt, exact, depths)
+        found.append(Curve(name, model.registers.width, dict(zip(depths, errors, strict=True))))
     return found
 
 
@@ -45,16 +44,19 @@ def spectrum(kernel: icl.kernels.RBF, noise: float, solver: str) -> tuple[float,
     return (lo / hi, 1.0) if solver in ("richardson", "chebyshev") else (lo, hi)  # those normalise
 
 
-def distance(model: icl.Transformer, prompt: icl.Prompt, exact: icl.Gaussian) -> float:
-    """The root mean square error of the means and variances."""
-    errors = np.subtract(_moments(model, prompt), (exact.mean, exact.variance))
+def distances(
+    model: icl.Transformer, prompt: icl.Prompt, exact: icl.Gaussian, depths: tuple[int, ...]
+) -> list[float]:
+    """The root mean square error of the means and variances, at each depth."""
+    mean, variance = _moments(model, prompt, depths)
+    errors = np.hstack([mean - exact.mean[None], variance - exact.variance[None]])
     if not np.isfinite(errors).all():
         raise FloatingPointError(f"A model of {model.depth} layers gave no finite prediction.")
-    return float(np.sqrt(np.mean(errors**2)))
+    return np.sqrt(np.mean(errors**2, axis=1)).tolist()
 
 
-@jax.jit
-def _moments(model: icl.Transformer, prompt: icl.Prompt) -> tuple[jax.Array, jax.Array]:
+@functools.partial(jax.jit, static_argnames="depths")
+def _moments(model: icl.Transformer, prompt: icl.Prompt, depths: tuple[int, ...]) -> tuple:
     """Returns no diagnostics, so that they are not compiled. The demo measures the true error."""
-    out = icl.predict(model, prompt)
+    _, out = icl.predict_depths(model, prompt, depths)
     return out.mean, out.variance

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +28,7 @@ def predict_depths(
     depths: Iterable[int] | None = None,
     *,
     fast: bool | Mapping[str, bool] = True,
-) -> tuple[Int[Array, " depths"], Prediction]:
+) -> tuple[Int[Array, " depths"], Any]:
     """Predicts at many depths, and compiles only once.
 
     Given a model, it runs the model's loop once. After each turn it applies the blocks that follow

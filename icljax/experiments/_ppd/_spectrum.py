@@ -1,5 +1,7 @@
 """The spectrum against n, with and without normalisation, and the depth that it demands."""
 
+import functools
+
 import jax
 import numpy as np
 from jax import Array
@@ -12,10 +14,10 @@ from icljax.experiments._ppd import _shared
 from icljax.experiments._ppd._cost import cost
 from icljax.experiments._ppd._shared import Exam
 from icljax.experiments._report import Report, Row, Settings, where
-from icljax.experiments._tasks import predictions
+from icljax.experiments._tasks import each
 
 DIM, SHALLOWEST, DEEPEST = 2, 4, 2**20
-WIDE, WIDE_DEPTHS = "newton_schulz", range(3, 65)
+WIDE, WIDE_DEEPEST = "newton_schulz", 64
 
 
 class Config(Settings):
@@ -117,31 +119,32 @@ def needed(prior: priors.GP, exam: Exam, solver: str, tolerance: float, guess: i
 
 def needed_exactly(prior: priors.GP, exam: Exam, tolerance: float, guess: int) -> np.ndarray:
     """The depth that Newton–Schulz needs. Each is tried, since one layer squares its error."""
-    solved = {guess: _errors(prior, exam, WIDE, guess) <= tolerance}
-    while (depth := min(solved) - 1) in WIDE_DEPTHS and solved[depth + 1].any():
-        solved[depth] = _errors(prior, exam, WIDE, depth) <= tolerance
-    while not solved[max(solved)].all():
-        if (depth := max(solved) + 1) not in WIDE_DEPTHS:
-            raise FloatingPointError(f"Rounding keeps {WIDE} above {tolerance}. Use float64.")
-        solved[depth] = _errors(prior, exam, WIDE, depth) <= tolerance
-    deepest_first = [solved[depth] for depth in sorted(solved, reverse=True)]
-    return max(solved) + 1 - np.logical_and.accumulate(deepest_first).sum(axis=0)
+    for deepest in range(guess + 2, WIDE_DEEPEST, 2):
+        solved = _errors(prior, exam, WIDE, deepest, every=True) <= tolerance
+        if solved[:, -1].all():
+            return deepest + 1 - np.logical_and.accumulate(solved[:, ::-1], axis=1).sum(axis=1)
+    raise FloatingPointError(f"Rounding keeps {WIDE} above {tolerance}. Use float64.")
 
 
-def _errors(prior: priors.GP, exam: Exam, solver: str, depth: int) -> np.ndarray:
-    """The root mean square error of each task's means and variances."""
-    prompts = exam.tasks.prompt
-    model = construct.gp(prior.kernel, prior.noise, DIM, depth, prompts.y.shape[1], solver=solver)
-    mean, variance = _moments(model, prompts)
-    errors = np.hstack([mean - exam.exact.mean, variance - exam.exact.variance])
-    return np.sqrt(np.mean(errors**2, axis=1))
+def _errors(
+    prior: priors.GP, exam: Exam, solver: str, depth: int, every: bool = False
+) -> np.ndarray:
+    """The root mean square error of each task's means and variances, at this depth or `every`."""
+    n = exam.tasks.prompt.y.shape[1]
+    model = construct.gp(prior.kernel, prior.noise, DIM, depth, n, solver=solver)
+    return np.asarray(_distances(model, exam, every))
 
 
-@jax.jit
-def _moments(model: icl.Transformer, prompts: icl.Prompt) -> tuple[Array, Array]:
-    """Returns only the moments, so that the diagnostics are never computed."""
-    out = predictions(model, prompts)
-    return out.mean, out.variance
+@functools.partial(jax.jit, static_argnames="every")
+def _distances(model: icl.Transformer, exam: Exam, every: bool) -> Array:
+    """Reads only the moments, so that the diagnostics are never computed."""
+
+    def one(prompt: icl.Prompt, exact: icl.Gaussian) -> Array:
+        out = icl.predict_depths(model, prompt)[1] if every else icl.predict(model, prompt)
+        squares = (out.mean - exact.mean) ** 2 + (out.variance - exact.variance) ** 2
+        return (squares.mean(axis=-1) / 2) ** 0.5
+
+    return each(one, exam.tasks.prompt, exam.exact)
 
 
 def draw(tables: dict, figure: Figure) -> None:
