@@ -3,11 +3,13 @@
 XLA's own estimate would not do, because it counts the body of a loop only once.
 """
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
 
 # Costs are in operations of a large matrix product. On a CPU, an elementwise step on one number
 # takes as long as about 8 of those, and fetching one number for a product as long as about 64.
@@ -25,15 +27,24 @@ class Cost(NamedTuple):
         operations: Summed over every turn of a scan. The body of a while loop counts once.
         bytes: The largest result of a product, a factorisation or a loop. The compiler must hold
             those whole, and may fuse the others away.
+        products: The multiplications and additions of its linear algebra alone, counted as
+            `operations` are.
     """
 
     operations: float = 0
     bytes: int = 0
+    products: float = 0
 
 
 def of(program: Jaxpr) -> Cost:
-    costs = [Cost(), *map(_step, program.eqns)]
-    return Cost(sum(cost.operations for cost in costs), max(cost.bytes for cost in costs))
+    operations, sizes, products = zip(Cost(), *map(_step, program.eqns), strict=True)
+    return Cost(sum(operations), max(sizes), sum(products))
+
+
+@functools.lru_cache(32)
+def live(program: Jaxpr) -> Cost:
+    """The cost without the steps that no result depends on, which the compiler drops too."""
+    return of(dce_jaxpr(program, [True] * len(program.outvars))[0])
 
 
 def _step(step: JaxprEqn) -> Cost:
@@ -41,9 +52,10 @@ def _step(step: JaxprEqn) -> Cost:
     if inner := [of(program) for program in jaxprs_in_params(step.params)]:
         cost = max(inner)  # the dearest branch, or a loop's body
         held = _bytes(step.outvars) if name == "scan" else 0
-        return Cost(_turns(step) * cost.operations, max(cost.bytes, held))
+        turns = _turns(step)
+        return Cost(turns * cost.operations, max(cost.bytes, held), turns * cost.products)
     if products := _products(step):
-        return Cost(products + _FETCH * sum(operands + results), _bytes(step.outvars))
+        return Cost(products + _FETCH * sum(operands + results), _bytes(step.outvars), products)
     if name.startswith(_WRITES_A_PART):
         return Cost(_ELEMENT * sum(operands[1:]))
     return Cost(_ELEMENT * max(results if name in _READS_A_PART else operands + results, default=0))

@@ -6,8 +6,6 @@ import os
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
-from jax.extend.core import Jaxpr
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from icljax._core import cost, hardware, memory
 from icljax._core.types import PyTree
@@ -33,7 +31,7 @@ def check_work(
     job: str, programs: Sequence[jax.stages.Traced], advice: str, times: int = 1
 ) -> None:
     """Refuses programs that together would pass `times` the limit on one prompt's operations."""
-    costs = [cost.Cost(), *(_live_cost(program.jaxpr.jaxpr) for program in programs)]
+    costs = [cost.Cost(), *(cost.live(program.jaxpr.jaxpr) for program in programs)]
     check_memory(job, max(each.bytes for each in costs), advice)
     most = _MOST_ON_A_CPU if hardware.device().platform == "cpu" else _MOST_ON_AN_ACCELERATOR
     check_count(job, sum(each.operations for each in costs), "operations", times * most, advice)
@@ -81,12 +79,6 @@ def call_often(
 def _call_if_small(function: jax.stages.Wrapped, arrays: tuple, options: tuple) -> PyTree:
     program = function.trace(*arrays, *options).jaxpr.jaxpr
     return function(*arrays, *options) if cost.of(program).operations <= _SMALL else None
-
-
-@functools.lru_cache(32)
-def _live_cost(program: Jaxpr) -> cost.Cost:
-    """The cost without the steps that no result depends on, which the compiler drops too."""
-    return cost.of(dce_jaxpr(program, [True] * len(program.outvars))[0])
 
 
 def _refuse(reason: str, advice: str) -> None:

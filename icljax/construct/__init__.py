@@ -5,6 +5,7 @@ from icljax.construct._autoregression import autoregression
 from icljax.construct._gp._binned import binned
 from icljax.construct._gp._build import gp, gp_depth
 from icljax.construct._gp._mixture import from_prior, gp_log_marginal_likelihood, gp_mixture
+from icljax.construct._index._build import single_index
 from icljax.construct._linear._build import least_squares, least_squares_depth
 from icljax.construct._local._build import local_polynomial
 from icljax.construct._local._target import LocalPolynomialTarget
@@ -32,6 +33,7 @@ __all__ = [
     "online_ridge",
     "online_sgd",
     "relu",
+    "single_index",
     "solvers",
     "temporal_difference",
 ]

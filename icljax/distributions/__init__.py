@@ -5,6 +5,7 @@ from icljax.distributions._blocks import by_blocks
 from icljax.distributions._categorical import Categorical, check_classes, is_class, one_hot
 from icljax.distributions._diagnostics import Diagnostics, gathered, only_flags
 from icljax.distributions._gaussian import Gaussian, check_comparable
+from icljax.distributions._index import IndexMixture
 from icljax.distributions._joint import JointGaussian
 from icljax.distributions._mixture import GaussianMixture
 from icljax.distributions._normal import normal_cdf

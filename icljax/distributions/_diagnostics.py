@@ -19,8 +19,8 @@ ADVICE = {
     "build with larger limits.",
     "empty": "have no context: there are no points, or none in the window. Check the mask, or "
     "widen the bandwidth.",
-    "thin": "have too few points in their window to fit the polynomial. Widen the bandwidth, or "
-    "lower the degree.",
+    "thin": "have too few points for what is fitted to them. For a local polynomial, widen the "
+    "bandwidth or lower the degree. For an index, give a longer context.",
     "collapsed": "rest on a few draws of a sampled posterior. Take more samples, or use a prior "
     "with an exact posterior.",
 }
@@ -41,6 +41,7 @@ class Diagnostics(Pytree):
         out_of_range: The prompt is beyond a hard limit of the model, or a label is not a class.
         empty: There is no context to predict from, or none in a local estimator's window.
         thin: The window's points do not determine the local polynomial, to the solver's accuracy.
+            Or the context is too short to determine the directions of an index.
         sample_size: The effective number of draws behind a sampled posterior.
         collapsed: That number is too small to trust.
     """

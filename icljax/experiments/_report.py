@@ -84,7 +84,8 @@ class Report:
 
 def size(model: icl.Transformer, seconds: int) -> Row:
     """The labels that say how large a trained model is, and how long it trained."""
-    return {"parameters": sum(leaf.size for leaf in jax.tree.leaves(model)), "seconds": seconds}
+    weights = jax.tree.leaves(model.replace(target=None))
+    return {"parameters": sum(leaf.size for leaf in weights), "seconds": seconds}
 
 
 def rounded(value: Numbers, digits: int) -> float:

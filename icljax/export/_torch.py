@@ -22,6 +22,11 @@ def _reciprocal(hidden: Tensor) -> Tensor:
     return torch.where(vanishing, 0, 1 / torch.where(vanishing, 1, hidden))
 
 
+def _rsqrt(hidden: Tensor) -> Tensor:
+    vanishing = hidden <= torch.finfo(hidden.dtype).tiny ** 0.5
+    return torch.where(vanishing, 0, torch.where(vanishing, 1, hidden).rsqrt())
+
+
 def _log(hidden: Tensor) -> Tensor:
     return hidden.clamp(min=torch.finfo(hidden.dtype).tiny ** 0.5).log()
 
@@ -35,6 +40,7 @@ _ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
     "softmax": nn.Softmax(-1),
     "log": _log,
     "reciprocal": _reciprocal,
+    "rsqrt": _rsqrt,
     "stop_gradient": Tensor.detach,
 }
 

@@ -6,6 +6,7 @@ With vector labels, each output is fitted alone, and a prediction has shape (m, 
 
 from icljax.reference import _hypotheses as hypotheses
 from icljax.reference import _logistic as classification
+from icljax.reference import _single_index as index
 from icljax.reference._bandwidth import (
     cross_validated_bandwidth,
     cross_validation_error,
@@ -26,6 +27,7 @@ from icljax.reference._online_ridge import OnlineRidge, autoregression, online_r
 from icljax.reference._online_sgd import OnlineSGD, online_sgd
 from icljax.reference._ridge import design, least_squares, ridge, rounding, solve
 from icljax.reference._shapes import check_pairs, each_output
+from icljax.reference._single_index import single_index
 from icljax.reference._temporal_difference import (
     Transitions,
     checked_discount,
@@ -53,5 +55,6 @@ __all__ = [
     "online_sgd",
     "rate_bandwidth",
     "ridge",
+    "single_index",
     "temporal_difference",
 ]

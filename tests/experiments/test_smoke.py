@@ -400,17 +400,20 @@ def test_capacity():
 def test_single_index():
     rows, model = smoke("adapt-single-index")["risk"], icl.load("out/model.safetensors")
     moved = {"shift": np.full(11, 1.5), "spread": np.full(11, 0.5)}
+    searched = jax.jit(jax.vmap(lambda p: icl.reference.single_index(p, heads=2, steps=3).mean))
     for name, shift in (("[1, 2]", moved), ("[-1, 1]", {})):
         link = icl.priors.Besov(1, 0, 2.5, 2, "db6", **shift)
         tasks = drawn(icl.priors.MultiIndex(5, 0.01, link), last_key(2), 64, 30)
         fits = means(model, tasks.prompt), local_fits(1, 1, 0.01, *oracles.arrays(tasks.prompt))
-        ours, local = ((fit - tasks.truth) ** 2 for fit in fits)
-        first, second = where(rows, coefficients=name, smoothness=2.5)
-        assert agrees(first["risk"], ours)
-        assert agrees(second["risk"], local)
-        assert agrees(second["above_transformer"], local - ours)
-        rougher = where(rows, coefficients=name, smoothness=2)[0]["risk"]["mean"]
-        assert first["fall"]["mean"] == pytest.approx(rougher - ours.mean(), rel=0.01)
+        ours, local, built = ((fit - tasks.truth) ** 2 for fit in (*fits, searched(tasks.prompt)))
+        constructed, trained, polynomial = where(rows, coefficients=name, smoothness=2.5)
+        assert constructed["risk"]["mean"] == pytest.approx(float(built.mean()), rel=0.01)
+        assert agrees(trained["risk"], ours)
+        assert agrees(polynomial["risk"], local[:32])
+        above = polynomial["above_constructed"]["mean"]
+        assert abs(above - (local - built)[:32].mean()) < 0.01 * built.mean()
+        rougher = where(rows, coefficients=name, smoothness=2)[1]["risk"]["mean"]
+        assert trained["fall"]["mean"] == pytest.approx(float(rougher - ours.mean()), rel=0.01)
     assert ours.mean() < 0.5 * np.mean(tasks.truth**2)  # the risk of predicting 0
 
 

@@ -31,6 +31,12 @@ def _reciprocal(hidden: Array) -> Array:
     return jnp.where(vanishing, 0, 1 / jnp.where(vanishing, 1, hidden))
 
 
+def _rsqrt(hidden: Array) -> Array:
+    """0 near 0 and below, so that it and its derivative are always finite."""
+    vanishing = hidden <= float(jnp.finfo(hidden.dtype).tiny) ** 0.5
+    return jnp.where(vanishing, 0, jax.lax.rsqrt(jnp.where(vanishing, 1, hidden)))
+
+
 def _log(hidden: Array) -> Array:
     """Constant near 0 and below, so that it and its derivative are always finite."""
     return jnp.log(jnp.maximum(hidden, float(jnp.finfo(hidden.dtype).tiny) ** 0.5))
@@ -45,6 +51,7 @@ ELEMENTWISE: dict[str, Callable[[Array], Array]] = {
     "softplus": jax.nn.softplus,
     "log": _log,
     "reciprocal": _reciprocal,
+    "rsqrt": _rsqrt,
     "stop_gradient": jax.lax.stop_gradient,
 }
 
