@@ -1,4 +1,4 @@
-"""The cost of predicting at 64 depths, beside that of the deepest alone."""
+"""The cost of predicting at 64 depths, beside that of the deepest alone, with diagnostics."""
 
 import functools
 import json
@@ -10,7 +10,7 @@ import jax
 
 import icljax as icl
 
-POINTS, QUERIES, DIM, NOISE, DEPTHS = 256, 16, 2, 0.2, 64
+POINTS, DIM, NOISE, DEPTHS = 256, 2, 0.2, 64
 KERNEL = icl.kernels.RBF(0.8)
 GP_DEPTHS = {"richardson": 65, "chebyshev": 67, "cg": 195, "newton_schulz": 66}  # for 64 steps
 SWEEP = range(4, 29)
@@ -20,18 +20,12 @@ def gp(depth: int, solver: str = "chebyshev") -> icl.Transformer:
     return icl.construct.gp(KERNEL, NOISE, DIM, depth, POINTS, solver=solver)
 
 
-def case(model: icl.Transformer, prompt: icl.Prompt) -> dict:
-    """A function that returns only the means lets the compiler drop the diagnostics."""
-    functions = {
-        "deepest": icl.predict,
-        "every": lambda *arguments: icl.predict_depths(*arguments)[1],
-        "deepest_means": jax.jit(lambda *arguments: icl.predict(*arguments).mean),
-        "every_means": jax.jit(lambda *arguments: icl.predict_depths(*arguments)[1].mean),
-    }
-    calls = {name: functools.partial(f, model, prompt) for name, f in functions.items()}
+def case(name: str, model: icl.Transformer, queries: int) -> dict:
+    functions = {"deepest": icl.predict, "every": icl.predict_depths}
+    calls = {way: functools.partial(f, model, task(queries)) for way, f in functions.items()}
     times = _measure.race(calls)
-    assert len(calls["every_means"]()) == DEPTHS
-    return {"depth": model.depth, "times": times}
+    assert len(calls["every"]()[0]) == DEPTHS
+    return {"model": name, "depth": model.depth, "queries": queries, "times": times}
 
 
 def sweep(way: str) -> dict:
@@ -44,15 +38,16 @@ def sweep(way: str) -> dict:
     return {"depths": len(SWEEP), "seconds": round(time.perf_counter() - start, 1)}
 
 
-def task() -> icl.Prompt:
-    return icl.priors.GP(KERNEL, NOISE, DIM).sample(jax.random.key(0), POINTS, QUERIES).prompt
+def task(queries: int = 16) -> icl.Prompt:
+    return icl.priors.GP(KERNEL, NOISE, DIM).sample(jax.random.key(0), POINTS, queries).prompt
 
 
 def main() -> None:
     models = {solver: gp(depth, solver) for solver, depth in GP_DEPTHS.items()}
     models["least_squares"] = icl.construct.least_squares(DIM, DEPTHS)
-    models["standard"] = icl.init(jax.random.key(0), DIM, width=64, depth=DEPTHS, loop=True)
-    cases = {name: case(model, task()) for name, model in models.items()}
+    models["init"] = icl.init(jax.random.key(0), DIM, width=64, depth=DEPTHS, loop=True)
+    cases = [case(name, model, 16) for name, model in models.items()]
+    cases += [case(name, models[name], 1) for name in ("richardson", "chebyshev", "cg")]
     sweeps = {way: _measure.in_fresh_process(__file__, way) for way in ("together", "apart")}
     _measure.report("depths", {"cases": cases, "sweeps": sweeps})
 

@@ -226,6 +226,22 @@ def vector_labels() -> str:
     return markdown(header, map(line, benchmark("vector_labels")["cases"]))
 
 
+def depths() -> str:
+    def line(case: dict) -> list:
+        one, every = case["times"]["deepest"], case["times"]["every"]
+        ratio, seconds = every["ms"] / one["ms"], f"{one['compile_s']}, {every['compile_s']}"
+        name = f"`{case['model']}`, {case['depth']}"
+        return [name, case["queries"], one["ms"], every["ms"], f"{ratio:.2f}", seconds]
+
+    header = ["Model, depth", "Queries", "Deepest, ms", "64 depths, ms", "Ratio", "Compile each, s"]
+    return markdown(header, map(line, benchmark("depths")["cases"]))
+
+
+def depth_sweep() -> str:
+    seconds = [benchmark("depths")["sweeps"][way]["seconds"] for way in ("together", "apart")]
+    return markdown(["`predict_depths`, s", "`predict` on each, s"], [seconds])
+
+
 def import_time() -> str:
     result = benchmark("import_time")
     return markdown(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from icljax._core import checks
+from icljax._core import checks, limits
 from icljax.distributions import Prediction
 from icljax.model import _arithmetic, _loops, _optimise
 from icljax.model._layers import Block, Loop
@@ -89,6 +89,7 @@ def _stopped_early(
             f"The model has no depth {wrong[0]}. Its depths go from {possible[0]} to "
             f"{model.depth} in steps of {each}."
         )
+    limits.check_count("predict_depths", len(depths or possible), "rows", 10**6, "Pass depths.")
     wanted = np.array(depths or possible)
     turns, rows = np.unique(1 + (wanted - possible[0]) // each, return_inverse=True)
 

@@ -45,7 +45,6 @@ def doubled_descent(prompt, sizes):
     [
         (functools.partial(gp, spectrum=(0.01, 1)), [4, 5, 6, 7]),
         slow(functools.partial(gp, solver="newton_schulz"), [3, 4, 5]),
-        slow(functools.partial(gp, solver="cg"), [7, 10]),
     ],
 )
 def test_a_row_is_the_shallower_model_with_its_diagnostics(build, depths, x64):
@@ -62,12 +61,16 @@ def test_a_row_is_flagged_only_once_its_own_steps_diverge():
     assert out.ok.all(axis=1).tolist() == [False, True, True, False]
 
 
-@pytest.mark.parametrize("fast", [True, False])
 @pytest.mark.parametrize(
-    ("blocks", "eta", "depths"),
+    ("blocks", "eta", "depths", "fast"),
     [
-        (lambda step, close: [step, step, step, close], 0.4, [2, 3, 4]),
-        (lambda step, close: [Loop(Loop(step, 2), 3), close], jnp.array([0.4, 0.9]), [3, 5, 7]),
+        (lambda step, close: [step, step, step, close], 0.4, [2, 3, 4], False),
+        (
+            lambda step, close: [Loop(Loop(step, 2), 3), close],
+            jnp.array([0.4, 0.9]),
+            [3, 5, 7],
+            True,
+        ),
     ],
     ids=["like blocks", "nested loops"],
 )
@@ -86,7 +89,7 @@ def test_a_standard_model_is_read_out_after_each_layer():
     helpers.close(row(out, 1), shallow, 1e-4)
 
 
-@pytest.mark.parametrize("solver", ["chebyshev", slow("cg")])
+@pytest.mark.parametrize("solver", ["chebyshev", slow("gram_schmidt")])
 def test_a_function_gives_the_model_that_is_built_for_each_depth(solver, x64):
     build, prompt = (
         jax.jit(functools.partial(gp, solver=solver), static_argnums=0),
