@@ -1,6 +1,7 @@
 """How a model's blocks compute: their precision, fused attention, and the limits on size."""
 
 import functools
+from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
@@ -45,7 +46,7 @@ def fusing(model: T) -> T:
 
 
 def call(
-    function: jax.stages.Wrapped, model: Transformer, prompt: Prompt, *options: Fast
+    function: jax.stages.Wrapped, model: Transformer, prompt: Prompt, *options: Hashable
 ) -> PyTree:
     """Calls a jitted function, within the limits, and tells it its device if that is known."""
     devices = () if model._is_construction else hardware.devices_of(model, prompt)

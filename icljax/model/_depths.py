@@ -135,7 +135,7 @@ def _padded(model: Transformer, deepest: Transformer) -> Transformer:
         blocks[i] = blocks[i].replace(length=max(length, longest.get(i, 0)))
     nodes = jax.tree.leaves((blocks, tied), is_leaf=lambda node: isinstance(node, PerLayer))
     for name in {node.name for node in nodes if isinstance(node, PerLayer)}:
-        if jax.tree.structure(tied[name]) == jax.tree.structure(deepest.tied.get(name)):
+        if len({jax.tree.structure(each.get(name)) for each in (tied, deepest.tied)}) == 1:
             tied[name] = jax.tree.map(pad, tied[name], deepest.tied[name])
     return model.replace(blocks=blocks, tied=tied)
 

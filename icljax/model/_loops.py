@@ -45,16 +45,16 @@ def stopping(turn: Callable, start: PyTree, each: PyTree, length: int, turns: Ar
 
     def step(state: tuple, given: tuple) -> tuple:
         (carry, kept), (going, row, each) = state, given
-        carry, records = unless_done(going, carry, each)
-        return (carry, jax.tree.map(lambda a, b: a.at[row].set(b), kept, carry)), records
+        carry, found = unless_done(going, carry, each)
+        return (carry, jax.tree.map(lambda a, b: a.at[row].set(b), kept, carry)), found
 
     # Each turn writes to the row of the next stop, whose own turn is the last to do so.
     count = jnp.arange(1, length + 1)
     rows = jnp.searchsorted(turns[:-1], count)
     kept = jax.tree.map(lambda a: jnp.zeros_like(a, shape=(len(turns), *a.shape)), start)
     given = count <= turns[-1], rows, each
-    (_, kept), records = jax.lax.scan(step, (start, kept), given)
-    return kept, records
+    scanned: tuple = jax.lax.scan(step, (start, kept), given)
+    return scanned[0][1], scanned[1]
 
 
 def with_stacks(parts: Iterable[Part], tied: Mapping[str, PyTree]) -> tuple[Part, ...]:

@@ -1,6 +1,7 @@
 """A run under `vmap`, `jit` or `grad`, whose state the host does not hold."""
 
 import math
+import operator
 import time
 from collections.abc import Callable
 
@@ -13,7 +14,7 @@ from icljax._core.types import PyTree
 from icljax.model import module_of, rolling
 from icljax.train._driver import Callback, Run, builder
 from icljax.train._recipe import Recipe
-from icljax.train._step import State, step
+from icljax.train._step import Info, State, step
 
 
 def mapped_run(
@@ -28,42 +29,32 @@ def mapped_run(
     report: Callback | None,
 ) -> Run:
     """Takes the steps in one scan, or in several if anything must be done between them."""
-    periods = [log_every] * bool(report) + [evaluate_every] * bool(evaluate_every)
-    count, build, began = math.gcd(steps, *periods) or 1, builder(recipe), time.monotonic()
-    losses, evaluations = [jnp.zeros(0)], []
+    count = math.gcd(steps, log_every if report else 0, evaluate_every or 0) or 1
+    losses, evaluations, build, began = [jnp.zeros(0)], [], builder(recipe), time.monotonic()
 
-    @jax.jit
-    def advance(state: State) -> tuple:
-        def one(state: State, _: None) -> tuple:
-            return step(jax.random.fold_in(key, state.step), state, recipe)
+    def one(state: State, _: None) -> tuple[State, Info]:
+        return step(jax.random.fold_in(key, state.step), state, recipe)
 
-        state, infos = jax.lax.scan(one, state, length=count)
-        return state, jnp.where(infos.ok, infos.loss, jnp.nan), infos.gradient_norm[-1]
-
+    advance = jax.jit(lambda state: jax.lax.scan(one, state, length=count))
     for done in range(count, steps + 1, count):
-        state, latest, norm = advance(state)
-        losses.append(latest)
-        scores = {}
+        state, infos = advance(state)
+        losses.append(jnp.where(infos.ok, infos.loss, jnp.nan))
+        numbers = {"gradient_norm": infos.gradient_norm[-1]}
         if evaluate_every and (done % evaluate_every == 0 or done == steps):
-            scores = {"evaluation": evaluate(state.params)}
-            evaluations.append({"step": done} | scores["evaluation"])
-        if report and (scores or done % log_every == 0 or done == steps):
-            window = losses[-((done - 1) % log_every + 1) // count :]
-            numbers = {"loss": jnp.concatenate(window).mean(), "gradient_norm": norm} | scores
-            numbers, params = on_host((numbers, rolling.unroll(state.params, runs)))
+            numbers["evaluation"] = evaluate(state.params)
+            evaluations.append({"step": done} | numbers["evaluation"])
+        if report and ("evaluation" in numbers or done % log_every == 0 or done == steps):
+            since = (done - 1) % log_every + 1
+            numbers["loss"] = jnp.concatenate(losses[-since // count :]).mean()
+            numbers, params = _on_host((numbers, rolling.unroll(state.params, runs)))
+            common = {"step": done, "seconds": round(time.monotonic() - began, 3)}
             for index in np.ndindex(numbers["loss"].shape):
-                record = {
-                    "step": done,
-                    "index": index,
-                    "seconds": round(time.monotonic() - began, 3),
-                }
-                record |= jax.tree.map(lambda a, index=index: float(a[index]), numbers)
-                own = jax.tree.map(lambda a, index=index: jnp.asarray(a[index]), params)
-                report(record, module_of(build(own)))
+                own, weights = jax.tree.map(operator.itemgetter(index), (numbers, params))
+                model = module_of(build(jax.tree.map(jnp.asarray, weights)))
+                report(common | {"index": index} | jax.tree.map(float, own), model)
     params = rolling.unroll(state.params, runs)
-    return Run(
-        module_of(recipe._model(params)), params, jnp.concatenate(losses), tuple(evaluations)
-    )
+    model = module_of(recipe._model(params))
+    return Run(model, params, jnp.concatenate(losses), tuple(evaluations))
 
 
 def is_compiling() -> bool:
@@ -71,8 +62,11 @@ def is_compiling() -> bool:
     return isinstance(jnp.add(0, 0), jax.core.Tracer)
 
 
-def on_host(tree: PyTree) -> PyTree:
-    """The tree's values as NumPy arrays, with an axis in front for each `vmap` around the call."""
+def _on_host(tree: PyTree) -> PyTree:
+    """The tree's values as NumPy arrays, with an axis in front for each `vmap` around the call.
+
+    Each `vmap` applies the rule below once, and outside them all the callback gets plain arrays.
+    """
     found: list[PyTree] = []
 
     @jax.custom_batching.custom_vmap
