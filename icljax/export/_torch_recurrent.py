@@ -89,7 +89,8 @@ class Recurrent(nn.Module):
         factor, failed = torch.linalg.cholesky_ex(matrix.detach())
         sound = (failed == 0) & (factor.diagonal(0, -2, -1) ** 2 > 16 * eps * diagonal).all(-1)
         x = torch.cholesky_solve(q.mT, torch.linalg.cholesky(_where(sound, matrix, eye))).mT
-        lost = eps * (diagonal[..., None, :] * x * x).sum((-2, -1)) > 0.01 * (q * x).sum((-2, -1))
+        moved = eps * (diagonal[..., None, :].sqrt() * x.abs()).sum((-2, -1)) ** 2
+        lost = moved > 0.01 * (q * x).sum((-2, -1))
         return _where(sound & ~lost, x @ state.cross, torch.nan).flatten(-3)
 
 

@@ -116,7 +116,8 @@ def test_raw_units_are_right_or_flagged_in_float32(kind, decay):
         layer, own = each_point(build(3, number, decay), prompt), exact(number, decay, prompt)
         for out in layer, own:
             check_bounds(out, wanted, y)
-        assert layer.ok[4:].all() or (kind == "ridge" and not enough), name
+        # Four rows of prices leave a condition number of about 3e5, which is flagged.
+        assert layer.ok[4 + (name == "prices") :].all() or (kind == "ridge" and not enough), name
         assert own.ok[1:].all() or (kind, name) == ("ridge", "timestamps"), name
 
 

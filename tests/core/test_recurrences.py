@@ -305,3 +305,15 @@ def test_shard_map_an_explicit_mesh_and_no_columns(kind):
             found = jax.eval_shape(gradient, jax.device_put(keys, split), 0.9)
         assert [a.shape for a in found] == [keys.shape, ()]
     assert jax.eval_shape(KINDS[kind], q, q, q[:, :0]).shape == (40, 0)
+
+
+@pytest.mark.parametrize("d", [4, 64])
+def test_ridge_gives_nan_before_rounding_takes_over(d):
+    """One key, at a rate that grows until no digit is left."""
+    rng, rate = np.random.default_rng(2), np.geomspace(10, 1e6, 256)
+    q, k = (unit(rng.normal(size=(rows, d))).astype("float32") for rows in (256, 1))
+    out = attention.ridge(q, k.repeat(256, 0), jnp.ones((256, 1)), rate=rate)[:, 0]
+    errors = np.abs(out - rate.cumsum() / (1 + rate.cumsum()) * (q @ k[0]))
+    assert np.isfinite(errors[:100]).all()
+    assert np.isnan(errors[-50:]).all()
+    assert np.nanmax(errors) < 0.04

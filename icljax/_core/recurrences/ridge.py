@@ -133,10 +133,14 @@ class Ridge(Recurrence):
 
 
 def _has_digits(diagonal: Array, q: Array, x: Array) -> Bool[Array, " m"]:
-    """Whether rounding each entry of the matrix moves xᵀ·matrix·x by only a small share."""
+    """Whether rounding each entry of the matrix moves xᵀ·matrix·x by only a small share.
+
+    The entries' errors are added up in size. They can agree in sign, as they do if a key repeats.
+    """
     size = jnp.abs(q).max(axis=1, keepdims=True, initial=0)
     q, x = divide(q, size), divide(x, size)
-    return epsilon(q) * _dot(diagonal * x, x)[:, 0] <= _MOST_LOST * _dot(q, x)[:, 0]
+    moved = epsilon(q) * _dot(jnp.sqrt(diagonal), jnp.abs(x)) ** 2
+    return (moved <= _MOST_LOST * _dot(q, x))[:, 0]
 
 
 def _dot(a: Array, b: Array) -> Float[Array, "m 1"]:
