@@ -100,9 +100,6 @@ CONSTRUCTIONS = {
     "causal-td": lambda s=1.0, dtype=None: icl.construct.temporal_difference(
         2, 3, 0.6 * s, 0.5 * s, 16, dtype=dtype
     ),
-    "index-search": lambda s=1.0, dtype=None: icl.construct.single_index(
-        2, 16, heads=2, steps=2, lengthscales=[2 * s, 3], noises=0.4 * s, dtype=dtype
-    ),
     "local": lambda s=1.0, dtype=None: icl.construct.local_polynomial(
         2, 1, 6.1 * s, 16, 3.0, tolerance=1e-2, derivatives=False, products="gated", dtype=dtype
     ),

@@ -47,6 +47,7 @@ REFERENCES = {
     "ridge-many-weights": lambda s, p: reference.ridge(s, wide(p)),
     "least_squares": lambda s, p: reference.least_squares(p),
     "lasso": reference.lasso,
+    "single_index": lambda s, p: reference.single_index(p, heads=2, lengthscales=s, noises=s),
     "autoregression": lambda s, p: reference.autoregression(2, s, p),
     "online_ridge": lambda s, p: reference.online_ridge(s, p, s / 2, prefixes=True),
     "online_sgd": reference.online_sgd,

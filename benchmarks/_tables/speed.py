@@ -226,6 +226,16 @@ def vector_labels() -> str:
     return markdown(header, map(line, benchmark("vector_labels")["cases"]))
 
 
+def single_index() -> str:
+    def line(case: dict) -> list:
+        whole, mean, exact = (case["times"][name] for name in ("predict", "mean", "reference"))
+        times = whole["ms"], mean["ms"], exact["ms"], f"{mean['ms'] / exact['ms']:.1f}"
+        return [case["heads"], case["steps"], *times, whole["compile_s"]]
+
+    header = ["Heads", "Steps", "`predict`, ms", "Mean alone, ms", "Reference, ms", "Ratio"]
+    return markdown([*header, "Compiling, s"], map(line, benchmark("single_index")["cases"]))
+
+
 def import_time() -> str:
     result = benchmark("import_time")
     return markdown(

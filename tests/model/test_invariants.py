@@ -45,6 +45,9 @@ MODELS = CONSTRUCTIONS | {
     "momentum-vector": lambda: icl.construct.least_squares(
         2, 4, solver="momentum", ridge=0.1, preconditioner=[1, 0.7], outputs=3
     ),
+    "search": lambda: icl.construct.single_index(
+        2, 16, heads=2, steps=2, lengthscales=[2, 3], noises=0.4
+    ),
     "lasso": lambda: parts.lasso(0.1, 2, 4),
     "nested": parts.nested,
     "index": lambda: parts.nested("index", shared=True),
