@@ -1,5 +1,6 @@
 """Step sizes for an iteration whose matrix has its eigenvalues in [lo, hi]."""
 
+import functools
 import math
 from collections.abc import Callable
 from types import ModuleType
@@ -42,6 +43,7 @@ def given(steps: int, dtype: np.dtype, **values: Numbers | None) -> dict[str, Ar
     return {n: per_step(n, value, steps, dtype) for n, value in values.items() if value is not None}
 
 
+@functools.partial(jax.jit, static_argnums=2)
 def chebyshev(lo: Array, hi: Array, steps: int) -> tuple[Array, Array]:
     """Step sizes η and momenta β whose error polynomial is the smallest on [lo, hi].
 

@@ -113,7 +113,7 @@ class Search(Pytree, tag="index_search"):
         # NumPy promises that this generator never changes.
         drawn = np.random.RandomState(0).randn(heads, rank, dim)
         starts = np.linalg.qr(drawn.swapaxes(1, 2))[0].swapaxes(1, 2)
-        each = (jnp.resize(jnp.broadcast_to(a, scales.shape), heads) for a in (scales, noises))
+        each = (jnp.resize(a, (heads,)) for a in (scales, noises))
         return cls(kernel, jnp.asarray(starts), next(each), next(each), steps)
 
     def schedule(self) -> tuple[Float[Array, "steps heads"], Float[Array, "steps heads"]]:
