@@ -1,13 +1,14 @@
 """Transformers behind scikit-learn's interface. Needs `pip install '.[sklearn]'` in a clone.
 
-They take arrays and DataFrames in raw units, and compute in float64 whatever JAX's mode.
+They take arrays, and pandas or Polars tables with gaps, text and dates, in raw units. They compute
+in float64 whatever JAX's mode.
 """
 
-from icljax.sklearn._base import RangeWarning
 from icljax.sklearn._classifier import PretrainedClassifier
 from icljax.sklearn._gp import GPRegressor
 from icljax.sklearn._local import LocalPolynomialRegressor
 from icljax.sklearn._pretrained import PretrainedRegressor
+from icljax.sklearn._warnings import RangeWarning
 
 __all__ = [
     "GPRegressor",

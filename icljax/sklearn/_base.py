@@ -1,9 +1,7 @@
 """What the estimators share: turning a table into prompts, and predictions into arrays."""
 
 import contextlib
-import inspect
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Self, TypeAlias, cast, overload
 
@@ -12,13 +10,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils.validation import assert_all_finite, check_is_fitted, validate_data
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted, check_X_y, validate_data
 
 from icljax._core import limits
 from icljax.distributions import Binned, Gaussian, GaussianMixture, Point, Prediction
 from icljax.model import Transformer, predict
 from icljax.prompt import Prompt
-from icljax.sklearn import _columns
+from icljax.sklearn import _columns, _encoding, _reading
+from icljax.sklearn._warnings import warn
 
 QUERIES = 32  # in each call, so that one compiled program serves any number
 _PROMPTS = 4  # a fit or a prediction may take this many times the limit on one prompt's work
@@ -28,14 +28,10 @@ _MARGIN = 3  # how far beyond a column's values a query may lie, in its standard
 Trouble: TypeAlias = tuple[ArrayLike, str, type[Warning]]
 
 
-class RangeWarning(UserWarning):
-    """The data lie outside what the model was built or trained for, or it finds nothing in them."""
-
-
 class Estimator(BaseEstimator):
     """The base of the estimators.
 
-    A subclass's `_fit` gets standardised columns, and sets `model_` and `context_`. It may change
+    A subclass's `_fit` gets standardised features, and sets `model_` and `context_`. It may change
     `_range`, the least and greatest standardised inputs that are predicted without a warning.
     """
 
@@ -49,15 +45,18 @@ class Estimator(BaseEstimator):
         """
         self._forget()
         try:
-            columns = _columns.columns(X)
-            x, y = self._validated(X, y, dtype=float, ensure_all_finite=False, ensure_min_samples=2)
-            self._finite(x)
+            table = _reading.columns(X, least=2)
+            validate_data(self, X, y, skip_check_array=True)
+            y = self._labels(y, len(table[0].values))
+            self._encoding, columns = _encoding.fit(table, self._targets(y), self._room())
+            self.features_ = np.array(self._encoding.names, object)
             self._rounding = np.array([*map(_columns.rounding, columns)])
             self._set_scales(columns, y)
             x = self._offsets(columns) / self.x_scale_
+            self._order = self._ordered(x)
             margin = _MARGIN * x.std(axis=0)
             self._range = x.min(axis=0) - margin, x.max(axis=0) + margin
-            with _in_float64():
+            with in_float64():
                 self._fit(x, y)
             self.model_ = jax.device_get(self.model_)  # as NumPy, float64 survives a pickle
         except BaseException:
@@ -65,13 +64,26 @@ class Estimator(BaseEstimator):
             raise
         return self
 
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
     def _forget(self) -> None:
         """Removes the attributes by which scikit-learn knows a fitted estimator."""
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
 
-    def _validated(self, X: ArrayLike, y: ArrayLike, **options: object) -> tuple[np.ndarray, ...]:
-        """The table, and the labels as `_fit` takes them."""
+    def _labels(self, y: ArrayLike, rows: int) -> np.ndarray:
+        """The labels as `_fit` takes them."""
+        raise NotImplementedError
+
+    def _targets(self, y: np.ndarray) -> np.ndarray:
+        """Those labels as columns of numbers, to judge the features by."""
+        return y[:, None]
+
+    def _room(self) -> int:
+        """How many features the estimator can use well. With 0, each column of X gives just one."""
         raise NotImplementedError
 
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
@@ -80,6 +92,7 @@ class Estimator(BaseEstimator):
     def _set_scales(self, columns: list[np.ndarray], y: np.ndarray) -> None:
         """A constant column gets an infinite scale, so that it stays at 0."""
         self.x_shift_, scales = np.array([_columns.standardized(c)[1:] for c in columns]).T
+        scales = np.where(self._encoding.units, 1, scales)
         self.x_scale_ = np.where([_columns.is_constant(c, y) for c in columns], np.inf, scales)
         # What `x_shift_` rounds off each column's mean, which matters for huge integers.
         self._remainder = np.mean([*map(_columns.offsets, columns, self.x_shift_)], axis=1)
@@ -88,9 +101,15 @@ class Estimator(BaseEstimator):
         """The table less `x_shift_`."""
         return np.array([*map(_columns.offsets, columns, self.x_shift_)]).T - self._remainder
 
+    def _ordered(self, x: np.ndarray) -> np.ndarray:
+        """An order of the features that X's own does not affect. Plain numbers keep theirs."""
+        if self._encoding.plain:
+            return np.arange(x.shape[1])
+        return np.argsort(np.random.default_rng(0).normal(size=len(x)) @ x)
+
     def _varying(self) -> np.ndarray:
-        """The columns that hold information, or the first if none does."""
-        varying = np.flatnonzero(np.isfinite(self.x_scale_))
+        """The features that hold information, or the first if none does."""
+        varying = self._order[np.isfinite(self.x_scale_[self._order])]
         return varying if len(varying) else np.arange(1)
 
     def _inputs(self, x: np.ndarray) -> np.ndarray:
@@ -122,46 +141,40 @@ class Estimator(BaseEstimator):
         """Each kind of trouble that a prediction may have."""
         yield ~out.ok, "are not to be trusted: the solver failed", ConvergenceWarning
 
-    def _measure(self, X: ArrayLike, measure: Callable[[Prediction], ArrayLike]) -> np.ndarray:
-        """Predicts for X, and warns of any trouble.
-
-        `measure` takes a prediction to an array with a column for each query, in the model's units.
-        """
+    def _queries(self, X: ArrayLike) -> np.ndarray:
+        """X as the model's inputs. Warns of rows that are unlike those of the training data."""
         check_is_fitted(self, "model_")
-        columns = _columns.columns(X)
-        x = self._finite(validate_data(self, X, dtype=float, ensure_all_finite=False, reset=False))
+        table = _reading.columns(X)
+        validate_data(self, X, reset=False, skip_check_array=True)
+        columns = self._encoding.transform(table)
         offsets, rounding = self._offsets(columns), [*map(_columns.rounding, columns)]
         blur = 8 * np.maximum(self._rounding, rounding) * np.abs(self.x_shift_)
         moved = np.abs(offsets).max(axis=0) > blur
-        for column in np.flatnonzero(np.isinf(self.x_scale_) & moved)[:1]:
-            warn(f"Column {self._name(column)} was constant in training, so its change is ignored.")
+        for source in self._encoding.sources[np.isinf(self.x_scale_) & moved][:1]:
+            name = table[source].name
+            warn(f"Column {name!r} was constant in training, so its change is ignored.")
         query, (low, high) = offsets / self.x_scale_, self._range
         if count := ((query < low) | (query > high)).any(axis=1).sum():
-            warn(f"{count} of {len(x)} rows lie outside the range that the model was given.")
-        values, trouble = [], []
-        with _in_float64():
-            for out in self._predictions(self._inputs(query)):
+            warn(f"{count} of {len(query)} rows lie outside the range that the model was given.")
+        return self._inputs(query)
+
+    def _measure(self, query: np.ndarray, measure: Callable[[Prediction], ArrayLike]) -> np.ndarray:
+        """Predicts for the result of `_queries`, and warns of any trouble.
+
+        `measure` takes a prediction to an array with a column for each query, in the model's units.
+        """
+        values, trouble, count = [], [], len(query)
+        with in_float64():
+            for out in self._predictions(query):
                 values.append(np.asarray(measure(out)))
                 trouble.append(list(self._check(out)))
-        said = np.zeros(len(x), bool)
+        said = np.zeros(count, bool)
         for kind in zip(*trouble, strict=True):
-            rows = np.concatenate([flags for flags, *_ in kind])[: len(x)] & ~said
+            rows = np.concatenate([flags for flags, *_ in kind])[:count] & ~said
             if rows.any():
-                warn(f"{rows.sum()} of {len(x)} rows {kind[0][1]}.", kind[0][2])
+                warn(f"{rows.sum()} of {count} rows {kind[0][1]}.", kind[0][2])
             said |= rows
-        return np.hstack(values)[:, : len(x)]
-
-    def _finite(self, x: np.ndarray) -> np.ndarray:
-        for row, column in np.argwhere(~np.isfinite(x))[:1]:
-            kind = "NaN" if np.isnan(x[row, column]) else "infinity"
-            raise ValueError(
-                f"Column {self._name(column)} of X contains {kind}, first in row {row}. "
-                + _columns.MISSING
-            )
-        return x
-
-    def _name(self, column: int) -> str:
-        return repr(getattr(self, "feature_names_in_", range(self.n_features_in_))[column])
+        return np.hstack(values)[:, :count]
 
 
 class Regressor(RegressorMixin, Estimator):
@@ -169,15 +182,17 @@ class Regressor(RegressorMixin, Estimator):
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """The mean for each row."""
-        (mean,), (shift, scale) = self._measure(X, lambda out: [out.mean]), self._to_labels()
+        (mean,), (shift, scale) = (
+            self._measure(self._queries(X), lambda out: [out.mean]),
+            self._to_labels(),
+        )
         return shift + scale * mean
 
-    def _validated(self, X: ArrayLike, y: ArrayLike, **options: object) -> tuple[np.ndarray, ...]:
-        column = _columns.numbers(y)
-        x, labels = validate_data(self, X, y, y_numeric=True, **options)
-        assert_all_finite(labels.astype(float), input_name="y")  # None has only now become NaN
+    def _labels(self, y: ArrayLike, rows: int) -> np.ndarray:
+        column = _reading.numbers(y)
+        check_X_y(np.zeros((rows, 1)), np.asarray(y, float), estimator=self)
         labels, self.y_shift_, self.y_scale_ = _columns.standardized(column)
-        return x, labels
+        return labels
 
     def _to_labels(self) -> tuple[float, float]:
         """The shift and the scale that take the model's output to raw units."""
@@ -195,7 +210,9 @@ class DistributionRegressor(Regressor):
         """The mean for each row, and if asked, the standard deviation of y, noise included."""
         if not return_std:
             return super().predict(X)
-        mean, variance = self._measure(X, lambda out: [out.mean, _distribution(out).variance])
+        mean, variance = self._measure(
+            self._queries(X), lambda out: [out.mean, _distribution(out).variance]
+        )
         shift, scale = self._to_labels()
         return shift + scale * mean, scale * np.sqrt(variance)
 
@@ -206,13 +223,13 @@ class DistributionRegressor(Regressor):
         levels = np.reshape(np.asarray(quantiles, float), (-1, 1))
         if not ((levels > 0) & (levels < 1)).all():
             raise ValueError(f"quantiles must lie between 0 and 1; got {quantiles!s}.")
-        found = self._measure(X, lambda out: _distribution(out).quantile(levels))
+        found = self._measure(self._queries(X), lambda out: _distribution(out).quantile(levels))
         shift, scale = self._to_labels()
         return shift + scale * found.T
 
 
 @contextlib.contextmanager
-def _in_float64() -> Iterator[None]:
+def in_float64() -> Iterator[None]:
     """Computes in float64. A TPU only emulates that, so its host's CPU is used instead."""
     emulated = jax.default_backend() == "tpu"
     with jax.enable_x64(True), jax.default_device("cpu" if emulated else jax.default_device.value):
@@ -256,14 +273,6 @@ def tuning_rows(x: np.ndarray, y: np.ndarray, most: int) -> np.ndarray:
     _, first, group = np.unique(x, True, True, axis=0)
     rows = np.sort(first) if (y == y[first][group.ravel()]).all() else np.arange(len(x))
     return rows[spread_rows(len(rows), most)]
-
-
-def warn(text: str, category: type[Warning] = RangeWarning) -> None:
-    """Warns at the line that called into this package."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith("icljax.sklearn."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(text, category, level)
 
 
 def warn_if_no_better(y: np.ndarray, errors: np.ndarray) -> None:

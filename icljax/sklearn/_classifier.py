@@ -11,7 +11,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_consistent_length, column_or_1d, validate_data
+from sklearn.utils.validation import check_consistent_length, check_X_y, column_or_1d
 
 from icljax import heads
 from icljax._core import checks
@@ -19,7 +19,7 @@ from icljax.distributions import Categorical, Diagnostics, Prediction
 from icljax.model import Transformer, predict
 from icljax.priors import squashed
 from icljax.prompt import Prompt
-from icljax.sklearn import _base, _columns, _loading
+from icljax.sklearn import _base, _encoding, _loading, _reading
 
 _QUERIES = 128  # in each call
 _REACH = 3  # how many widths of a column's middle 90% a value may lie outside it, and count in full
@@ -43,6 +43,7 @@ class PretrainedClassifier(ClassifierMixin, _base.Estimator):
 
     Attributes:
         model_: The transformer.
+        features_: The names of the numbers that X's columns are encoded as.
         classes_: The labels, sorted, as the columns of `predict_proba` are.
 
     >>> from sklearn.datasets import load_iris
@@ -63,7 +64,7 @@ class PretrainedClassifier(ClassifierMixin, _base.Estimator):
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """One row for each of X, and one column for each of `classes_`."""
-        found = self._measure(X, lambda out: cast(Categorical, out).probabilities.T)
+        found = self._measure(self._queries(X), lambda out: cast(Categorical, out).probabilities.T)
         return found[: len(self.classes_)].T
 
     def predict(self, X: ArrayLike) -> np.ndarray:
@@ -73,7 +74,7 @@ class PretrainedClassifier(ClassifierMixin, _base.Estimator):
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """The share of rows whose label is predicted, for labels of any type that `fit` takes."""
-        found, labels = self.predict(X), column_or_1d(_columns.classes(y), warn=True)
+        found, labels = self.predict(X), column_or_1d(_reading.classes(y), warn=True)
         check_consistent_length(found, labels, sample_weight)
         if isinstance(labels[0], str) != isinstance(found[0], str):
             raise ValueError(
@@ -82,15 +83,21 @@ class PretrainedClassifier(ClassifierMixin, _base.Estimator):
         weights = None if sample_weight is None else np.asarray(sample_weight, float)
         return float(np.average(found == labels, weights=weights))
 
-    def _validated(self, X: ArrayLike, y: ArrayLike, **options: object) -> tuple[np.ndarray, ...]:
-        x, labels = validate_data(self, X, y if y is None else _columns.classes(y), **options)
+    def _labels(self, y: ArrayLike, rows: int) -> np.ndarray:
+        _, labels = check_X_y(np.zeros((rows, 1)), _reading.classes(y), estimator=self)
         if labels.dtype.kind == "f":  # any other type names classes
             check_classification_targets(labels)
         try:
             self.classes_, numbers = np.unique(labels, return_inverse=True)
         except TypeError as error:
             raise ValueError(f"y's labels do not sort ({error}). Convert them to text.") from None
-        return x, numbers
+        return numbers
+
+    def _targets(self, y: np.ndarray) -> np.ndarray:
+        return _encoding.indicators(y)
+
+    def _room(self) -> int:
+        return _loading.found(self.model).dim
 
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
         kept, count = self._varying(), len(self.classes_)

@@ -1,55 +1,11 @@
-"""Reading a table's columns: refusing what is not a number, and finding their scales."""
+"""Statistics of a column of numbers: its scale, its spacing, and what it says about the labels."""
 
-import datetime
 from numbers import Integral
 
 import numpy as np
-from numpy.typing import ArrayLike
-from scipy.special import betainc
-from sklearn.utils import _safe_indexing
+from scipy.special import betainc, chdtrc
 
 ROUNDING = 4 * np.finfo(float).eps
-MISSING = "Drop those rows, or fill them in, as SimpleImputer does."
-_TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
-
-
-class _NotNumbers(ValueError, TypeError):
-    """scikit-learn raises ValueError for text and TypeError for objects, so this is both."""
-
-
-def columns(X: ArrayLike) -> list[np.ndarray]:
-    """The columns of X, each in its own dtype. Refuses any that does not hold numbers."""
-    if hasattr(X, "columns"):
-        names = list(getattr(X, "column_names", X.columns))
-        found = [np.asarray(_safe_indexing(X, j, axis=1)) for j in range(len(names))]
-    else:
-        table = _array(X)
-        table = table[:, None] if table.ndim == 1 and table.dtype != object else table
-        found = list(table.T) if table.ndim == 2 else []
-        names = list(range(len(found)))
-    for name, column in zip(names, found, strict=True):
-        _check(f"Column {name!r} of X", column)
-    return found
-
-
-def numbers(y: ArrayLike) -> np.ndarray:
-    """A regressor's labels in their own dtype."""
-    _check("y", column := _array(y).ravel())
-    return column
-
-
-def classes(y: ArrayLike) -> np.ndarray:
-    """A classifier's labels, exactly as they are. Any one type will do, but none may be missing."""
-    labels = _array(y)
-    for row, label in enumerate(labels.ravel()):
-        if label is None or type(label).__name__ == "NAType" or label != label:
-            raise ValueError(
-                f"y holds NaN or a missing label, first in row {row}. Drop those rows."
-            )
-    if len({isinstance(label, str) for label in labels.ravel()}) > 1:
-        raise ValueError("y mixes text with other labels. Convert them all to one type.")
-    typed = np.asarray(y)  # a list gets a dtype, unless that would round its integers
-    return labels if typed.dtype.kind == "f" and (typed.astype(object) != labels).any() else typed
 
 
 def offsets(column: np.ndarray, origin: float) -> np.ndarray:
@@ -117,32 +73,13 @@ def units(x: np.ndarray) -> list[np.ndarray]:
     return [np.ones(len(typical)), typical][: 2 if np.ptp(typical) else 1]
 
 
-def _array(values: ArrayLike) -> np.ndarray:
-    return np.asarray(values, object if isinstance(values, list | tuple) else None)
+def evidence(terms: np.ndarray, targets: np.ndarray) -> float:
+    """How surely some column of `targets` depends linearly on `terms`: minus the log of a p-value.
 
-
-def _check(name: str, column: np.ndarray) -> None:
-    for row, cell in enumerate(() if column.dtype.kind in "biuf" else column):
-        if fault := _fault(cell):
-            shown = f"{str(cell)[:40]!r}"
-            raise _NotNumbers(f"{name} holds {fault[0]}, first in row {row}: {shown}. {fault[1]}")
-
-
-def _fault(cell: object) -> tuple[str, str] | None:
-    """What a cell is, if it cannot be read as a number, and what to do. None is read as NaN."""
-    kind = type(cell).__name__
-    if kind in ("NAType", "NaTType"):
-        return "missing values", MISSING
-    if isinstance(cell, _TIMES) or kind == "Period":
-        return "times", "Convert it to numbers, such as days."
-    if isinstance(cell, complex | np.complexfloating):
-        return "complex numbers", "Complex data not supported: use its real and imaginary parts."
-    try:
-        float(0 if cell is None else cell)  # type: ignore[arg-type]
-    except (TypeError, ValueError) as error:
-        if isinstance(cell, str | bytes):
-            return "text", "Drop it, or encode it as numbers, as OneHotEncoder does for categories."
-        if isinstance(cell, list | tuple | np.ndarray):
-            return "sequences", "Give each of their entries a column of its own."
-        return f"{kind} objects", f"Drop it, or convert it to numbers: {error}."
-    return None
+    A term or a target should be of order 1, since one below 1e-9 is taken for rounding.
+    """
+    basis, sizes, _ = np.linalg.svd(terms - terms.mean(axis=0), full_matrices=False)
+    basis, targets = basis[:, sizes > 1e-9 * len(terms) ** 0.5], targets - targets.mean(axis=0)
+    scores = np.sum((basis.T @ targets) ** 2, axis=0) / (targets.var(axis=0) + 1e-18)
+    chance = targets.shape[1] * chdtrc(max(1, basis.shape[1]), scores.max())
+    return -float(np.log(np.clip(chance, 1e-300, 1)))

@@ -18,6 +18,7 @@ from icljax.sklearn import _base, _encoded, _gp_cost
 from icljax.sklearn._gp_climb import climb
 from icljax.sklearn._gp_search import blocks, search
 from icljax.sklearn._gp_solver import Chooser, bound
+from icljax.sklearn._warnings import warn
 
 _KERNELS: dict[str, Callable[..., kernels.RBF | kernels.Matern]] = {
     "rbf": kernels.RBF,
@@ -52,13 +53,15 @@ class GPRegressor(_base.DistributionRegressor):
         tolerance: On the solver's error, in standard deviations of y.
 
     Attributes:
-        model_: The transformer, which takes (X − `x_shift_`)/`x_scale_` and standardised labels.
-            For a named kernel, X has further columns of zeros, up to a multiple of four.
+        features_: The names of the numbers that X's columns are encoded as. With a kernel object,
+            there is one for each column.
+        model_: The transformer, which takes (features − `x_shift_`)/`x_scale_` and standardised
+            labels. For a named kernel, columns of zeros follow, up to a multiple of four.
         solver_: "newton_schulz", "chebyshev" or "cg".
         kernel_, noise_: In raw units, for y − `y_shift_`. From a kernel object, `kernel_` is a
             product: its `first` is an overall factor, and its `second` is that object, fitted.
-        lengthscale_, amplitude_: Of a named kernel, in raw units. A constant column's lengthscale
-            is infinite.
+        lengthscale_, amplitude_: Of a named kernel, in raw units. There is a lengthscale for each
+            feature, and a constant feature's is infinite.
 
     >>> from icljax.sklearn import GPRegressor
     >>> x = jnp.linspace(0, 600, 40)[:, None]
@@ -89,6 +92,10 @@ class GPRegressor(_base.DistributionRegressor):
     def _forget(self) -> None:
         super()._forget()
         _encoded.forget(self)
+
+    def _room(self) -> int:
+        """A kernel object is written for X's own columns, and `ard` scans each feature in turn."""
+        return 0 if isinstance(self.kernel, Kernel) else 16 if self.ard else 64
 
     def _set_scales(self, columns: list[np.ndarray], y: np.ndarray) -> None:
         super()._set_scales(columns, y)
@@ -138,7 +145,7 @@ class GPRegressor(_base.DistributionRegressor):
             if raw.loss < best.loss:
                 best, offset, self.y_shift_ = raw, self.y_shift_ / self.y_scale_, 0.0
         if best.floored and best.noise > 0.01:
-            _base.warn(
+            warn(
                 "The kernel's prior deviation on X is so much larger than y's that the noise could "
                 "not be fitted, and is too large. Subtract an origin from X, if it is far from 0."
             )

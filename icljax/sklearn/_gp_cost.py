@@ -8,7 +8,8 @@ from sklearn.exceptions import EfficiencyWarning
 
 from icljax._core import limits
 from icljax._core.scores import MAX_SCORES
-from icljax.sklearn._base import QUERIES, padded_size, warn
+from icljax.sklearn._base import QUERIES, padded_size
+from icljax.sklearn._warnings import warn
 
 _MULTIPLY_ADD = 2e-11  # in a large product
 _READ = 2e-9  # one entry of a matrix that is kept from call to call

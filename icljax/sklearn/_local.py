@@ -10,6 +10,7 @@ from icljax._core import checks
 from icljax.distributions import Prediction
 from icljax.sklearn import _base
 from icljax.sklearn._local_search import Search, check_size
+from icljax.sklearn._warnings import RangeWarning
 
 _BOUND = 5  # on a prediction, in the labels' greatest distance from their mean
 
@@ -23,19 +24,23 @@ class LocalPolynomialRegressor(_base.Regressor):
 
     Args:
         degree: The default tries 0, 1 and 2, as far as the rows and columns allow.
-        bandwidth: In standard deviations of each column: one number, or one for each column of X,
-            where infinity leaves the column out.
+        bandwidth: In standard deviations of each column: one number, or one for each column of X or
+            each of `features_`, where infinity leaves it out.
 
     Attributes:
-        model_: The transformer, which takes the standardised columns numbered in `columns_`.
+        features_: The names of the numbers that X's columns are encoded as.
+        model_: The transformer, which takes the standardised features numbered in `columns_`.
         degree_: The degree in use.
         bandwidth_: The bandwidth given, or else the best single number for all the columns.
-        bandwidth_factors_: Each column's bandwidth is `bandwidth_` times its factor, which is
-            infinite if the column is left out.
+        bandwidth_factors_: Each feature's bandwidth is `bandwidth_` times its factor, which is
+            infinite if the feature is left out.
     """
 
     def __init__(self, degree: int | None = None, bandwidth: ArrayLike | None = None):
         self.degree, self.bandwidth = degree, bandwidth
+
+    def _room(self) -> int:
+        return 10
 
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
         (n, columns), varying = x.shape, self._varying()
@@ -71,7 +76,12 @@ class LocalPolynomialRegressor(_base.Regressor):
     def _given(self, varying: np.ndarray) -> np.ndarray:
         """The bandwidth of each varying column."""
         widths = np.asarray(checks.real("bandwidth", self.bandwidth), float)
-        widths = widths[varying] if widths.shape == (self.n_features_in_,) else widths
+        if widths.shape == (self.n_features_in_,):
+            widths = widths[self._encoding.sources]
+        if widths.shape == self.features_.shape:
+            widths = widths[varying]
+        elif widths.shape == varying.shape:  # the constant ones were left out
+            widths = widths[np.argsort(np.argsort(varying))]
         shaped = widths.shape in ((), (1,), varying.shape)
         if not (shaped and (widths > 0).all() and np.isfinite(widths).any()):
             raise ValueError(
@@ -86,11 +96,11 @@ class LocalPolynomialRegressor(_base.Regressor):
     def _check(self, out: Prediction) -> Iterator[_base.Trouble]:
         empty, thin = np.asarray(out.diagnostics.empty), np.asarray(out.diagnostics.thin)
         text = "have no training point within the bandwidth, and get y's mean"
-        yield empty, text, _base.RangeWarning
+        yield empty, text, RangeWarning
         reached = np.abs(out.mean) >= (1 - 1e-9) * _bound(self.context_[1])
         text = "are clipped, as the polynomial goes far beyond the range of y"
-        yield np.asarray(out.diagnostics.out_of_range) | reached, text, _base.RangeWarning
-        yield thin, "have too few neighbours to fix the polynomial", _base.RangeWarning
+        yield np.asarray(out.diagnostics.out_of_range) | reached, text, RangeWarning
+        yield thin, "have too few neighbours to fix the polynomial", RangeWarning
         yield from super()._check(out)
 
 

@@ -13,6 +13,7 @@ from icljax import heads, storage
 from icljax.distributions import Point, Prediction
 from icljax.model import Transformer, predict
 from icljax.sklearn import _base, _loading
+from icljax.sklearn._warnings import RangeWarning
 
 _GAINS, _FOLDS = (1, 0.5, 0.25, 2), 4
 _REACH = math.sqrt(3)  # the half-width of a uniform distribution, in standard deviations
@@ -34,6 +35,7 @@ class PretrainedRegressor(_base.DistributionRegressor):
 
     Attributes:
         model_: The transformer.
+        features_: The names of the numbers that X's columns are encoded as.
         zoom_, gain_: The factors on standardised x and y.
     """
 
@@ -43,6 +45,9 @@ class PretrainedRegressor(_base.DistributionRegressor):
         context: tuple[int, int] | None = None,
     ):
         self.model, self.context = model, context
+
+    def _room(self) -> int:
+        return _loading.found(self.model).dim
 
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
         self._kept = self._varying()
@@ -61,7 +66,7 @@ class PretrainedRegressor(_base.DistributionRegressor):
         def trial(scales: tuple[float, float]) -> tuple[float, np.ndarray]:
             """The loss on the held-out rows, and the error at each."""
             self.zoom_, self.gain_ = scales
-            inputs, labels, unit = self._inputs(x), self._labels(y), self._label_units()[1]
+            inputs, labels, unit = self._inputs(x), self._scaled(y), self._label_units()[1]
             total, errors = 0.0, []
             for held in folds:
                 prompt = _base.padded(inputs, labels, inputs[held])
@@ -82,7 +87,7 @@ class PretrainedRegressor(_base.DistributionRegressor):
             _, gain = least([zoom], [gain, gain * step, gain / step])
         _base.warn_if_no_better(y[np.concatenate(folds)], trial((zoom, gain))[1])
         self.zoom_, self.gain_ = zoom, gain
-        self.context_, limit = (self._inputs(x), self._labels(y)), np.abs(x).max() + 3
+        self.context_, limit = (self._inputs(x), self._scaled(y)), np.abs(x).max() + 3
         if model.embedding.calibrated is not None:  # the shipped ones were trained on uniform x
             limit = (1.05 * _REACH if self.model in tuple(storage.SHIPPED) else 4) / zoom
         self._range = -limit, limit
@@ -93,7 +98,7 @@ class PretrainedRegressor(_base.DistributionRegressor):
 
     def _check(self, out: Prediction) -> Iterator[_base.Trouble]:
         if (outside := out.diagnostics.out_of_range) is not None:
-            yield outside, "lie outside the range that the model was made for", _base.RangeWarning
+            yield outside, "lie outside the range that the model was made for", RangeWarning
         yield from super()._check(out)
 
     def _label_units(self) -> tuple[float, float]:
@@ -103,7 +108,7 @@ class PretrainedRegressor(_base.DistributionRegressor):
             return 0.0, self.gain_
         return float(embedding.y_shift), self.gain_ * float(embedding.y_scale)
 
-    def _labels(self, y: np.ndarray) -> np.ndarray:
+    def _scaled(self, y: np.ndarray) -> np.ndarray:
         shift, unit = self._label_units()
         return shift + unit * y
 

@@ -144,7 +144,6 @@ def test_refusals():
         (x, pd.Series([*y[:-1], None], dtype="string"), "missing label, first in row 59"),
         (x, [*y[:-1], 3], "mixes text with other labels"),
         (x, pd.Series([1, (2, 3)] * 30), "labels do not sort"),
-        (x.assign(site="north"), y, "'site' of X holds text"),
     ):
         with pytest.raises(ValueError, match=message):
             PretrainedClassifier().fit(table, labels)

@@ -1,4 +1,4 @@
-"""Columns that hold no information, and columns that hold no numbers."""
+"""Columns that hold no information, numbers of awkward types, and columns that are refused."""
 
 import datetime
 import decimal
@@ -23,18 +23,10 @@ X = pd.DataFrame({"t": np.linspace(0, 10, N)})
 Y = np.sin(X.t.to_numpy()) + 0.1 * RNG.normal(size=N)
 JITTER = (1 + 1e-7 * RNG.normal(size=N)).astype(np.float32)
 REFUSED = {
-    "text": (["a", "b"] * 32, "text, first in row 0: 'a'.*OneHotEncoder"),
-    "one word": ([1.0] * 63 + ["n/a"], "text, first in row 63: 'n/a'"),
-    "categories": (pd.Categorical(["a", "b"] * 32), "text.*OneHotEncoder"),
-    "NA": (pd.Series([1.0, pd.NA] * 32, dtype=object), "missing values, first in row 1.*fill"),
-    "boolean NA": (pd.array([True, None] * 32, "boolean"), "missing values, first in row 1"),
-    "date": ([datetime.date(2020, 1, 1)] * N, "times.*such as days"),
-    "period": (pd.period_range("2020", periods=N, freq="M"), "times.*such as days"),
-    "zoned": (pd.date_range("2020", periods=N, tz="UTC"), "times"),
-    "duration": (pd.to_timedelta(range(N), "D"), "times"),
-    "lists": ([[1, 2]] * N, "sequences.*a column of its own"),
-    "intervals": (pd.cut(X.t, 3), "Interval objects.*convert it"),
-    "complex": (X.t + 1j, "complex numbers"),
+    "lists": ([[1, 2]] * N, "holds sequences.*a column of its own"),
+    "complex": (X.t + 1j, "holds complex numbers"),
+    "infinity": ([1.0] * 63 + [np.inf], "contains infinity"),
+    "infinity as text": ([*map(str, range(63)), "-Inf"], "contains infinity"),
 }
 
 
@@ -139,11 +131,26 @@ def test_labels_that_differ_exactly_are_not_rounding(name):
 @pytest.mark.parametrize(("cells", "text"), REFUSED.values(), ids=REFUSED)
 def test_a_refusal_names_the_column_and_the_cure(cells, text):
     bad, fitted = X.assign(odd=cells), LocalPolynomialRegressor().fit(X.assign(odd=0), Y)
-    with pytest.raises(ValueError, match=f"Column 'odd' of X holds {text}"):
+    with pytest.raises(ValueError, match=f"Column 'odd' of X {text}"):
         fitted.predict(bad)
-    with pytest.raises(ValueError, match=f"Column 'odd' of X holds {text}"):
+    with pytest.raises(ValueError, match=f"Column 'odd' of X {text}"):
         GPRegressor().fit(bad, Y)
-    with pytest.raises(ValueError, match=f"Column 1 of X holds {text}"):
+    with pytest.raises(ValueError, match=f"Column 1 of X {text}"):
         PretrainedRegressor().fit(bad.astype(object).to_numpy().tolist(), Y)
-    with pytest.raises(ValueError, match=f"y holds {text}"):
+    with pytest.raises(ValueError, match=f"y {text}"):
         GPRegressor().fit(X, bad.odd)
+
+
+@pytest.mark.parametrize(
+    ("labels", "text"),
+    [
+        (["a", "b"] * 32, "y holds text, first in row 0: 'a'"),
+        (pd.Series([1.0, pd.NA] * 32, dtype=object), "y contains NaN or a missing value.* row 1"),
+        ([datetime.date(2020, 1, 1)] * N, "y holds date objects"),
+        (pd.to_timedelta(range(N), "D"), "y holds timedelta64 objects"),
+        (np.r_[Y[1:], np.nan], "y contains NaN"),
+    ],
+)
+def test_labels_must_be_numbers(labels, text):
+    with pytest.raises(ValueError, match=text):
+        GPRegressor().fit(X, labels)

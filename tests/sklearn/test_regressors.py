@@ -61,8 +61,8 @@ def test_raw_units_constants_and_bad_cells(kind):
         assert (fitted.predict(new.assign(site=9)) == fitted.predict(new)).all()
     with pytest.raises(ValueError, match="'site' of X contains infinity, first in row 3"):
         fitted.predict(new.assign(site=np.where(np.arange(200) < 3, 7, np.inf)))
-    with pytest.raises(ValueError, match="Column 0 of X contains NaN"):
-        fitted.fit([[np.nan], [1]], [0, 1])
+    with pytest.raises(ValueError, match="Column 0 of X contains infinity"):
+        fitted.fit([[np.inf], [1]], [0, 1])
     with pytest.raises(NotFittedError):
         fitted.predict([[1]])
 
@@ -99,10 +99,6 @@ def test_warnings():
         GPRegressor().fit(x, y).predict(far)
     with pytest.warns(RangeWarning, match="hardly better than the mean"):
         PretrainedRegressor().fit(x, y[::-1][np.argsort(np.arange(64) % 7)])
-    with pytest.raises(ValueError, match="'year' of X holds times"):
-        GPRegressor().fit(x.assign(year=pd.date_range("2020", periods=64)), y)
-    with pytest.raises(ValueError, match="y contains NaN"):
-        GPRegressor().fit(x, pd.Series([None, *y[1:]], dtype=object))
     with pytest.raises(ValueError, match="only a mean"):
         fitted.predict(x, return_std=True)
 

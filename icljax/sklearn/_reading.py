@@ -1,0 +1,241 @@
+"""Reading a table's columns and its labels, and working out what each column holds.
+
+That is decided from the values and not from the dtype, since libraries give the same file
+different dtypes: to one, a date or a number beside "NA" is still text.
+"""
+
+import contextlib
+import datetime
+import functools
+import itertools
+import re
+from collections.abc import Callable, Hashable
+from numbers import Number
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.sparse import issparse
+from sklearn.exceptions import DataConversionWarning
+from sklearn.utils import _safe_indexing, check_array
+
+from icljax.sklearn._warnings import warn
+
+Cell: TypeAlias = Any
+# The text that `pandas.read_csv` takes for a missing value, in lower case.
+_MISSING = {"", "na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null", "none"}
+_DAY_FORMATS = "%Y-%m-%d", "%Y/%m/%d", "%m/%d/%Y", "%d/%m/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m/%d/%y"
+_SAMPLE = 256  # distinct values that decide how a column is read
+_MOST = 0.8  # of those must be readable, and then the rest count as missing
+
+
+class Column(NamedTuple):
+    """A column of X. Its values are numbers in their own dtype, or objects with None for a gap."""
+
+    name: Hashable
+    values: np.ndarray
+    categorical: bool = False  # by its dtype
+
+    @property
+    def title(self) -> str:
+        return f"Column {self.name!r} of X"
+
+
+def columns(X: ArrayLike, least: int = 1) -> list[Column]:
+    """The columns of an array or a data frame, which must have at least so many rows."""
+    if hasattr(X, "columns") and hasattr(X, "shape"):
+        names, table = list(getattr(X, "column_names", X.columns)), np.empty(X.shape, bool)
+        found = [_column(name, _safe_indexing(X, j, axis=1)) for j, name in enumerate(names)]
+    else:
+        table = X if issparse(X) else _array(X)  # type: ignore[assignment]
+        plain = isinstance(table, np.ndarray) and table.ndim == 2
+        found = list(itertools.starmap(_column, enumerate(table.T))) if plain else []
+    check_array(table, dtype=None, ensure_all_finite=False, ensure_min_samples=least)
+    return found
+
+
+def reader(column: Column) -> str | None:
+    """The key in `_READERS` that turns this column into numbers, or None if it holds categories."""
+    if column.values.dtype != object:
+        return "numbers"
+    distinct = {c if isinstance(c, Hashable) else id(c): c for c in column.values if c is not None}
+    sample = list(distinct.values())[:_SAMPLE]
+    shares = {}
+    for name, read in _READERS.items():
+        shares[name] = np.mean([_tried(read, cell) is not None for cell in sample] or 1)
+        if shares[name] == 1:
+            break
+    best = max(shares, key=shares.__getitem__)
+    return best if shares[best] > _MOST else None
+
+
+def quantities(column: Column, name: str) -> np.ndarray:
+    """The column as numbers, with NaN in its gaps. Dates and durations are in days."""
+    values = column.values
+    if values.dtype == object or name.startswith(("dates", "durations")):
+        present = [row for row, cell in enumerate(values) if not _is_missing(cell)]
+        found = np.full(len(values), np.nan, object)
+        found[present] = [_tried(_READERS[name], values[row]) for row in present]
+        if unread := [row for row in present if found[row] is None]:
+            text = f"{column.title} should hold {name}, but row {unread[0]} is "
+            text += f"{str(values[unread[0]])[:40]!r}."
+            if len(unread) == len(present):
+                raise ValueError(text)
+            warn(f"{text} {len(unread)} such value(s) count as missing.", DataConversionWarning)
+        found[unread], values = np.nan, found
+    for row in np.flatnonzero(np.isinf(values.astype(float)))[:1]:
+        raise ValueError(
+            f"{column.title} contains infinity, first in row {row}. Drop those rows, or put NaN "
+            "there if the value is unknown."
+        )
+    return values
+
+
+def categories(column: Column) -> list[Hashable]:
+    """Each row's category. A gap is one too, and "1" is the same as 1."""
+    for row, cell in enumerate(column.values):
+        if not isinstance(cell, Hashable):
+            _refuse(column.title, row, cell, f"{type(cell).__name__} objects", "Drop the column.")
+
+    @functools.cache
+    def category(cell: Cell) -> Hashable:
+        number = _tried(_number, cell)
+        return None if _is_missing(cell) else cell if number is None else number
+
+    return list(map(category, column.values))
+
+
+def numbers(y: ArrayLike) -> np.ndarray:
+    """A regressor's labels in their own dtype."""
+    labels = _array(y).ravel()
+    for row, cell in enumerate(() if labels.dtype.kind in "biuf" else labels):
+        _check("y", row, cell)
+        if _is_missing(cell):
+            raise ValueError(f"y contains NaN or a missing value, first in row {row}. Drop it.")
+        if _tried(_number, cell) is None:
+            kind = "text" if isinstance(cell, str) else f"{type(cell).__name__} objects"
+            _refuse("y", row, cell, kind, "Convert it to numbers, or use PretrainedClassifier.")
+    return labels
+
+
+def classes(y: ArrayLike) -> np.ndarray:
+    """A classifier's labels, exactly as they are. Any one type will do, but none may be missing."""
+    labels = _array(y)
+    for row, label in enumerate(labels.ravel()):
+        if not isinstance(label, str) and _is_missing(label):
+            raise ValueError(
+                f"y holds NaN or a missing label, first in row {row}. Drop those rows."
+            )
+    if len({isinstance(label, str) for label in labels.ravel()}) > 1:
+        raise ValueError("y mixes text with other labels. Convert them all to one type.")
+    typed = np.asarray(y)  # a list gets a dtype, unless that would round its integers
+    return labels if typed.dtype.kind == "f" and (typed.astype(object) != labels).any() else typed
+
+
+def _array(values: ArrayLike) -> np.ndarray:
+    return np.asarray(values, object if isinstance(values, list | tuple) else None)
+
+
+def _column(name: Hashable, series: ArrayLike) -> Column:
+    values, dtype = np.asarray(series), str(getattr(series, "dtype", "")).lower()
+    column = Column(name, values, dtype.startswith(("categor", "enum")))
+    if values.dtype.kind == "f" and dtype.startswith(("int", "uint")):  # integers with gaps
+        values = np.array(series.to_list(), object)  # type: ignore[union-attr]
+    if values.dtype.kind in "biuf" and values.ndim == 1:
+        return column
+    cells = np.full(len(values), None)
+    for row, cell in enumerate(values):
+        _check(column.title, row, cell)
+        cell = cell.decode(errors="replace") if isinstance(cell, bytes) else cell
+        if not _is_missing(cell):
+            cells[row] = cell.strip() if isinstance(cell, str) else cell
+    return column._replace(values=cells)
+
+
+def _check(title: str, row: int, cell: Cell) -> None:
+    if isinstance(cell, list | tuple | set | np.ndarray):
+        _refuse(title, row, cell, "sequences", "Give each of their entries a column of its own.")
+    if isinstance(cell, complex | np.complexfloating):
+        advice = "Complex data not supported: use its real and imaginary parts."
+        _refuse(title, row, cell, "complex numbers", advice)
+
+
+def _refuse(title: str, row: int, cell: Cell, kind: str, advice: str) -> None:
+    raise ValueError(f"{title} holds {kind}, first in row {row}: {str(cell)[:40]!r}. {advice}")
+
+
+def _is_missing(cell: Cell) -> bool:
+    if isinstance(cell, str):
+        return cell.strip().lower() in _MISSING
+    return cell is None or type(cell).__name__ == "NAType" or bool(cell != cell)
+
+
+def _tried(read: Callable[[Cell], Cell], cell: Cell) -> Cell:
+    """The cell as a number, or None if it cannot be read in this way."""
+    try:
+        return read(cell)
+    except (TypeError, ValueError):
+        return None
+
+
+def _number(cell: Cell, marks: dict[int, str] | None = None, pattern: str = r"[^_]*") -> Cell:
+    """Text must match the pattern, and then has its marks replaced."""
+    if isinstance(cell, Number | np.bool_) and not isinstance(cell, np.timedelta64):
+        return cell
+    if not re.fullmatch(pattern, cell):
+        raise ValueError(cell)
+    text = cell.translate(marks or {}).lower()
+    with contextlib.suppress(ValueError):
+        return int({"false": "0", "true": "1"}.get(text, text))
+    return float(text)
+
+
+def _date(cell: Cell, form: str | None = None) -> float:
+    """Days since 1970 in UTC, which a time with no zone is taken to be in."""
+    if isinstance(cell, np.datetime64):
+        return _duration(cell.astype("datetime64[us]") - np.datetime64(0, "us"))
+    if isinstance(cell, str):
+        cell = _parsed(cell, form) if form else datetime.datetime.fromisoformat(cell)
+    cell = getattr(cell, "start_time", cell)  # of a pandas Period
+    if not isinstance(cell, datetime.datetime):
+        cell = datetime.datetime.combine(cell, datetime.time())
+    origin = datetime.datetime(1970, 1, 1, tzinfo=cell.tzinfo and datetime.UTC)
+    return _duration(cell - origin)
+
+
+def _duration(cell: Cell) -> float:
+    """In days. A time of day is the duration since midnight."""
+    if isinstance(cell, str):
+        cell = _parsed(cell).time()
+    if isinstance(cell, datetime.time):
+        cell = datetime.datetime.combine(datetime.date.min, cell, None) - datetime.datetime.min
+    if not isinstance(cell, datetime.timedelta | np.timedelta64):
+        raise TypeError(cell)
+    return float(np.timedelta64(cell, "us") / np.timedelta64(1, "D"))
+
+
+def _parsed(text: str, day: str = "") -> datetime.datetime:
+    """Reads a day in this format, and any time of day that follows it."""
+    clock = ("", " %H:%M", " %H:%M:%S")[min(text.count(":"), 2)]
+    clock += ".%f" if clock and "." in text.rpartition(":")[2] else ""
+    return datetime.datetime.strptime(text, (day + clock).strip())
+
+
+# Each raises for a cell that it cannot read. Of those that read a column equally well, the first is
+# used.
+_READERS: dict[str, Callable[[Cell], Cell]] = {
+    "numbers": _number,
+    "numbers like 1,234.5": functools.partial(
+        _number,
+        marks=str.maketrans(dict.fromkeys(",$€£% ", "")),
+        pattern=r"[-+$€£ ]*(\d+|\d{1,3}(,\d{3})+)(\.\d+)?[%€ ]*",
+    ),
+    "numbers like 1.234,5": functools.partial(
+        _number,
+        marks=str.maketrans(dict.fromkeys(".$€£% ", "") | {",": "."}),
+        pattern=r"[-+$€£ ]*(\d+|\d{1,3}(\.\d{3})+)(,\d+)?[%€ ]*",
+    ),
+    "dates": _date,
+    **{f"dates like {f}": functools.partial(_date, form=f) for f in (*_DAY_FORMATS, "%Y-%m")},
+    "durations": _duration,
+}
