@@ -1,9 +1,11 @@
 """Statistics of a column of numbers: its scale, its spacing, and what it says about the labels."""
 
+import math
 from numbers import Integral
 
 import numpy as np
 from scipy.special import betainc, chdtrc
+from scipy.stats import rankdata
 
 ROUNDING = 4 * np.finfo(float).eps
 
@@ -83,3 +85,13 @@ def evidence(terms: np.ndarray, targets: np.ndarray) -> float:
     scores = np.sum((basis.T @ targets) ** 2, axis=0) / (targets.var(axis=0) + 1e-18)
     chance = targets.shape[1] * chdtrc(max(1, basis.shape[1]), scores.max())
     return -float(np.log(np.clip(chance, 1e-300, 1)))
+
+
+def relevance(x: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """The `evidence` that the targets follow each column by itself, smoothly or in steps."""
+    ranks, steps = (rankdata(x, axis=0) - 1) / len(x), np.eye(math.isqrt(len(x)))
+
+    def shapes(u: np.ndarray) -> tuple[np.ndarray, ...]:
+        return np.c_[u, u**2], steps[(u * len(steps)).astype(int)]
+
+    return np.array([max(evidence(terms, targets) for terms in shapes(u)) for u in ranks.T])

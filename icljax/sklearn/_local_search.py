@@ -1,7 +1,6 @@
 """Choosing a local polynomial's degree, and a bandwidth for each column, by leave-one-out error.
 
-An infinite bandwidth leaves its column out. This is NumPy since each choice of columns and each
-size of window is a new shape, which JAX would compile.
+An infinite bandwidth leaves its column out.
 """
 
 import functools
@@ -10,15 +9,16 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.spatial.distance import cdist
 
-from icljax._core import limits, monomials
+from icljax._core import limits
 from icljax.sklearn import _base, _columns
+from icljax.sklearn._local_windows import MOST_NEIGHBOURS, windows
 
-_MOST_ROWS, _MOST_NEIGHBOURS, _MOST_MONOMIALS = 2**15, 2048, 21
-_FEW_COLUMNS, _CHUNK = 6, 2**16  # a chunk's numbers stay in the cache
+_MOST_ROWS, _MOST_MONOMIALS, _FEW_COLUMNS = 2**15, 21, 6
 _WIDEST = 25.6  # times the number of columns, as the window is an L1 ball
-_RESOLVED = 1e-11  # the least eigenvalue of a window's moments, per row, that the solver resolves
+# The search counts its work, so a busy machine gives the same fit. This is some ten seconds' worth.
+_WORK = 2**32
+_SEARCHED, _FEW_HELD = 10, 128  # however large the table, so many columns and held-out rows
 
 
 class HeldOut(NamedTuple):
@@ -27,7 +27,7 @@ class HeldOut(NamedTuple):
     errors: np.ndarray
     gains: np.ndarray  # the factor by which the prediction multiplies the noise's variance
     thin: np.ndarray  # the window does not determine the polynomial, or is empty
-    empty: np.ndarray
+    sizes: np.ndarray  # of the windows
 
 
 class Setting(NamedTuple):
@@ -48,14 +48,14 @@ class Search:
         # Shuffled, so that the first rows are a fair sample, of the table or of any window.
         rows = np.random.default_rng(0).permutation(_base.tuning_rows(x, y, _MOST_ROWS))
         self.x, self.y, self.degree, self.bound = x[rows], y[rows], degree, bound
-        self.held = self.y[: max(512, 2**20 // len(rows))]
-        self.floor = _RESOLVED * _base.padded_size(len(rows))
+        self.held, self.allowed = self.y[: _held(len(rows))], math.inf
         self.finest = np.array([np.quantile(_columns.spacing(c), 0.25) for c in self.x.T])
         self.score = functools.cache(self._score)
 
     def best(self) -> Setting:
         """Scans the bandwidths together, then each over its whole range, and then refines them."""
-        dim = self.x.shape[1]
+        (n, dim), self.allowed = self.x.shape, _WORK
+        self.held = self.held[: max(_FEW_HELD, _WORK // _planned(n, dim))]
         cheap = min(1, self._degrees(dim)[-1])
         wide = Setting(cheap, (_WIDEST * dim,) * dim)
         best = self._least(self.together(wide.times(unit)) for unit in _columns.units(self.x))
@@ -67,8 +67,9 @@ class Search:
             worthwhile = dim <= _FEW_COLUMNS or self.score(best) < self.score(grown)
             best = self._least([grown, self._sweep(best)]) if worthwhile else grown
         degrees = self._degrees(int(np.isfinite(best.widths).sum()))
-        rivals = (self.together(Setting(p, best.widths)) for p in degrees)
-        return self._least(self._refine(rival) for rival in sorted(rivals, key=self.score)[:2])
+        self.allowed = _WORK / 2
+        rivals = sorted((self.together(Setting(p, best.widths)) for p in degrees), key=self.score)
+        return self._least([*map(self._refine, rivals[:2]), best])
 
     def with_widths(self, widths: np.ndarray) -> Setting:
         """The best degree for given bandwidths."""
@@ -78,7 +79,7 @@ class Search:
     def common(self, degree: int) -> float:
         """The best one bandwidth for all the columns."""
         dim = self.x.shape[1]
-        degree = min(degree, self._degrees(dim)[-1])
+        degree, self.allowed = min(degree, self._degrees(dim)[-1]), _WORK / 4
         return self.together(Setting(degree, (_WIDEST * dim,) * dim)).widths[0]
 
     def together(self, setting: Setting) -> Setting:
@@ -91,11 +92,7 @@ class Search:
     def held_out(self, setting: Setting) -> HeldOut:
         used = np.isfinite(setting.widths)
         z = self.x[:, used] / np.array(setting.widths)[used]
-        count = math.comb(z.shape[1] + setting.degree, setting.degree)
-        numbers = max(len(z), count * max(count, min(len(z), _MOST_NEIGHBOURS)))
-        chunks = min(len(self.held), 1 + len(self.held) * numbers // _CHUNK)
-        parts = np.array_split(np.arange(len(self.held)), chunks)
-        fits, *rest = np.hstack([self._fit(z, setting.degree, rows) for rows in parts])
+        fits, *rest = windows(z, self.y, setting.degree, z[: len(self.held)], leave_out=True)
         return HeldOut(np.clip(fits, -self.bound, self.bound) - self.held, *rest)
 
     def _degrees(self, dim: int) -> list[int]:
@@ -111,11 +108,16 @@ class Search:
         rare but huge errors, which the held-out rows could miss. So a thin window adds y's
         variance, and one that amplifies the noise adds that noise. Each column in use adds a little
         more than it would gain by chance. Costs below 1e-12 are only rounding, and count as equal.
+
+        Once the work that is `allowed` has been done, any new setting has an infinite cost.
         """
-        errors, gains, thin, empty = self.held_out(setting)
+        if self.allowed <= 0:
+            return math.inf, 1.0
+        errors, gains, thin, sizes = self.held_out(setting)
+        dim = int(np.isfinite(setting.widths).sum())
+        self.allowed -= len(errors) * _work(len(self.x), dim, setting.degree, sizes.mean())
         cost = np.mean(errors**2 + thin + np.median(errors**2) * np.clip(gains - 1, 0, 1000))
-        charge = 4 * np.isfinite(setting.widths).sum() / len(errors)
-        return math.log(max(cost, 1e-12)) + charge, empty.mean()
+        return math.log(max(cost, 1e-12)) + 4 * dim / len(errors), np.mean(sizes == 0)
 
     def _least(self, settings: Iterable[Setting]) -> Setting:
         return min(settings, key=self.score)
@@ -160,27 +162,31 @@ class Search:
                         best = other
         return best
 
-    def _fit(self, z: np.ndarray, degree: int, rows: np.ndarray) -> np.ndarray:
-        """At each of `rows`, its neighbours' polynomial, and the other fields of `HeldOut`."""
-        distance = cdist(z[rows], z, "cityblock")
-        distance[np.arange(len(rows)), rows] = 1
-        outside = distance >= 1
-        sizes = len(z) - outside.sum(axis=1)
-        near = np.argsort(outside, axis=1, kind="stable")[:, : min(sizes.max(), _MOST_NEIGHBOURS)]
-        root = np.maximum(1 - np.take_along_axis(distance, near, axis=1), 0)
-        u = [column[near] - column[rows, None] for column in z.T] if degree else []
-        first, *rest = monomials.exponents(z.shape[1], degree)
-        terms = {first: root}
-        for exponent in rest:
-            lower, axis = monomials.parent(exponent)
-            terms[exponent] = terms[lower] * u[axis]
-        design = np.stack(list(terms.values()), axis=1)
-        values, vectors = np.linalg.eigh(design @ design.mT)
-        lost = values * np.maximum(1, sizes / _MOST_NEIGHBOURS)[:, None] < self.floor
-        shares = vectors[:, :1] / np.where(lost, np.inf, values)[:, None]
-        weights = (shares @ vectors.mT @ design)[:, 0] * root
-        fits = np.vecdot(weights, self.y[near])
-        return np.array([fits, np.vecdot(weights, weights), lost.any(axis=1), sizes == 0])
+
+def promising(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The columns to search: all of them if there is time, or else those that say most alone."""
+    n, dim = min(len(x), _MOST_ROWS), x.shape[1]
+    affordable = sum(_held(n) * _planned(n, d) <= _WORK for d in range(1, dim + 1))
+    if dim <= (most := max(_SEARCHED, affordable)):
+        return np.arange(dim)
+    rows = _base.spread_rows(len(x), 1024)
+    return np.argsort(-_columns.relevance(x[rows], y[rows, None]), kind="stable")[:most]
+
+
+def _held(n: int) -> int:
+    return min(n, max(512, 2**20 // n))
+
+
+def _work(n: int, dim: int, degree: int, neighbours: float) -> int:
+    """For one held-out row: to find its neighbours, to form their moments, and to solve."""
+    count = math.comb(dim + degree, degree)
+    moments = 4 * count * min(neighbours, MOST_NEIGHBOURS)
+    return int(n * (dim + 2) + moments + 32 * count**2 + 1024)
+
+
+def _planned(n: int, dim: int) -> int:
+    """A whole search's work for one held-out row. It tries some 30 settings for each column."""
+    return 30 * dim * _work(n, (dim + 1) // 2, 1, n)
 
 
 def check_size(n: int, dim: int, degree: int | None) -> None:
@@ -188,5 +194,5 @@ def check_size(n: int, dim: int, degree: int | None) -> None:
     count = _MOST_MONOMIALS if degree is None else math.comb(dim + degree, degree)
     job = f"A local polynomial with {count:,} terms on {n:,} rows"
     limits.check_memory(job, 64 * n * (count + dim), "Use fewer rows, or a lower degree.")
-    work = min(n, 1024) * count**2 * (count + min(n, _MOST_NEIGHBOURS))
+    work = min(n, 1024) * count**2 * (count + min(n, MOST_NEIGHBOURS))
     limits.check_count(job, work, "operations for each bandwidth", 10**12, "Lower the degree.")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import icljax as icl
-from icljax.sklearn import LocalPolynomialRegressor, RangeWarning
+from icljax.sklearn import LocalPolynomialRegressor, RangeWarning, _local_search
 from icljax.sklearn._local_search import Search, Setting
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -113,3 +113,34 @@ def test_a_large_table_is_searched_at_its_own_spacing_in_little_memory():
     tracemalloc.stop()
     assert 0.1 < 1500 * fitted.bandwidth_ * x.std() < 1  # in periods
     assert peak < 1e8
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_window_that_cannot_support_the_polynomial_gets_a_lower_degree():
+    """Beside the main rows lie two that are nearly one, and one alone. All are noisy."""
+    x, y, *_ = draw(60, 1, lambda t: np.sin(10 * t))
+    x[:3, 0], y[:3] = [2, 2.001, 3], [0.2, -0.2, 0.5]
+    new = np.array([[0.5], [2.1], [3.1]])
+    fitted = LocalPolynomialRegressor(2, 0.2 / x.std()).fit(x, y)
+    with pytest.warns(RangeWarning, match="2 of 3 rows have too few .* get a lower degree"):
+        found = fitted.predict(new)
+    flat, line, curve = (
+        icl.reference.local_polynomial(degree, 0.2, icl.Prompt(x, y, new)).mean
+        for degree in range(3)
+    )
+    assert line[1] < -30
+    np.testing.assert_allclose(found, [curve[0], flat[1], 0.5], atol=1e-5)
+
+
+def test_the_search_stops_at_its_count_of_work_and_keeps_the_columns_that_matter(monkeypatch):
+    x, y, *_ = draw(400, 300, lambda *x: np.sin(12 * x[77]) + 4 * (x[200] - 0.5) ** 2)
+    kept = _local_search.promising(x, y)
+    assert (kept[:2].tolist(), len(kept) < 20) == ([77, 200], True)
+    monkeypatch.setattr(_local_search, "_WORK", 2**27)
+    search = Search((x[:, kept] - 0.5) * 12**0.5, (y - y.mean()) / y.std(), None, 99)
+    fits = []
+    held_out = search.held_out
+    monkeypatch.setattr(search, "held_out", lambda setting: fits.append(1) or held_out(setting))
+    assert search.score(search.best())[0] < np.log(0.3)
+    assert len(search.held) == 128
+    assert len(fits) < 350
