@@ -53,7 +53,7 @@ class Estimator(BaseEstimator):
             self._rounding = np.array([*map(_columns.rounding, columns)])
             self._set_scales(columns, y)
             x = self._offsets(columns) / self.x_scale_
-            self._order = self._ordered(x)
+            self._order = np.argsort(np.random.default_rng(0).normal(size=len(x)) @ x)
             margin = _MARGIN * x.std(axis=0)
             self._range = x.min(axis=0) - margin, x.max(axis=0) + margin
             with in_float64():
@@ -101,15 +101,14 @@ class Estimator(BaseEstimator):
         """The table less `x_shift_`."""
         return np.array([*map(_columns.offsets, columns, self.x_shift_)]).T - self._remainder
 
-    def _ordered(self, x: np.ndarray) -> np.ndarray:
-        """An order of the features that X's own does not affect. Plain numbers keep theirs."""
-        if self._encoding.plain:
-            return np.arange(x.shape[1])
-        return np.argsort(np.random.default_rng(0).normal(size=len(x)) @ x)
+    def _varying(self, most: float = math.inf) -> np.ndarray:
+        """The features that hold information, or the first if none does.
 
-    def _varying(self) -> np.ndarray:
-        """The features that hold information, or the first if none does."""
+        Up to `most` columns of plain numbers keep X's order. Any others get one of their own.
+        """
         varying = self._order[np.isfinite(self.x_scale_[self._order])]
+        if self._encoding.plain and len(varying) <= most:
+            varying = np.sort(varying)
         return varying if len(varying) else np.arange(1)
 
     def _inputs(self, x: np.ndarray) -> np.ndarray:
@@ -128,11 +127,11 @@ class Estimator(BaseEstimator):
         """How many queries to give the model at once. Refuses a job that would take hours.
 
         Each call reads the context again. If the model reads it once for all the queries of a call,
-        a long context gets as many queries at a time as it has rows.
+        a long context gets up to as many queries at a time as it has rows.
         """
         rows = len(self.context_[0])
         many = self.model_.shared and rows > 256 and queries > least
-        size = padded_size(rows) if many else least
+        size = padded_size(min(rows, queries)) if many else least
         job = f"Predicting {queries:,} rows from {rows:,}"
         check_passes(job, self.model_, rows, size, repeats * math.ceil(queries / size))
         return size

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from typing import cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
@@ -18,8 +16,7 @@ from icljax._core import checks
 from icljax.distributions import Categorical, Diagnostics, Prediction
 from icljax.model import Transformer, predict
 from icljax.priors import squashed
-from icljax.prompt import Prompt
-from icljax.sklearn import _base, _encoding, _loading, _reading
+from icljax.sklearn import _base, _encoding, _ensemble, _loading, _reading
 
 _QUERIES = 128  # in each call
 _REACH = 3  # how many widths of a column's middle 90% a value may lie outside it, and count in full
@@ -30,13 +27,15 @@ class PretrainedClassifier(ClassifierMixin, _base.Estimator):
 
     Each column is standardised, and squashed smoothly into ±4 as `priors.Tabular` does. A few
     wild values do not set its scale. Constant columns are left out. Labels may be of any type that
-    sorts. It refuses more columns or classes than the model has. It gives a `RangeWarning` for more
-    or fewer rows than the model was trained on, and for a new row that lies 3 standard deviations
-    beyond all the training rows.
+    sorts. It refuses more classes than the model has. A table with more rows or columns than the
+    model takes is read in subsets, one for each order. It gives a `RangeWarning` for fewer rows
+    than the model was trained on, and for a new row that lies 3 standard deviations beyond all the
+    training rows.
 
     Args:
         model: A name for `icljax.pretrained`, the path of a model file, or a `Transformer`.
-        context: The shortest and longest that your own model was trained on, for the warning.
+        context: The shortest and longest that your own model was trained on. The longest is the
+            size of a subset, and is 1,024 by default.
         orders: The logits are averaged over this many random orders of the columns and classes.
             Both are first sorted by their statistics, so unless two tie, the result depends neither
             on the order of X's columns nor on the names of the classes.
@@ -65,7 +64,7 @@ class PretrainedClassifier(ClassifierMixin, _base.Estimator):
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """One row for each of X, and one column for each of `classes_`."""
         found = self._measure(self._queries(X), lambda out: cast(Categorical, out).probabilities.T)
-        return found[: len(self.classes_)].T
+        return found[:-1].T
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """The likeliest label for each row."""
@@ -102,7 +101,7 @@ class PretrainedClassifier(ClassifierMixin, _base.Estimator):
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
         kept, count = self._varying(), len(self.classes_)
         orders = checks.integer("orders", self.orders)
-        model = _loading.checked(self.model, self.context, len(x), len(kept), True, orders)
+        model, size = _loading.checked(self.model, self.context, len(x), True, orders)
         if count > (most := cast(heads.Categorical, model.head).classes):
             raise ValueError(f"y has {count} classes, but the model takes at most {most}.")
         tame = _tamed(x[:, kept])
@@ -110,24 +109,37 @@ class PretrainedClassifier(ClassifierMixin, _base.Estimator):
         order = np.argsort(np.mean(squashed((tame - centre) / scale + 1), axis=0).round(9))
         self._kept, self._bulk = kept[order], (centre[order], scale[order])
         self.model_ = model
-        self.context_ = self._inputs(x), y
+        x = self._inputs(x)
 
-        sums = [np.bincount(y, column).round(9) for column in self.context_[0].T]
+        sums = [np.bincount(y, column).round(9) for column in x.T]
         ranks = np.argsort(np.lexsort([*sums, np.bincount(y)]))
-        rng = np.random.default_rng(0)
-        self._columns = np.array([rng.permutation(model.dim) for _ in range(orders)])
-        self._names = np.array([rng.permutation(count)[ranks] for _ in range(orders)])
+        rng, wide = np.random.default_rng(0), len(kept) > model.dim
+        leads = _ensemble.leads(x, self._targets(y)) if wide else np.zeros(model.dim)
+        subsets = [rng.permutation(own) for own in _ensemble.columns(leads, model.dim, orders)]
+        self._names = [rng.permutation(count)[ranks] for _ in range(orders)]
+        self._members = [
+            _ensemble.Member(x[np.ix_(rows, columns)], names[y[rows]].astype(float), columns)
+            for rows, columns, names in zip(
+                _ensemble.rows(len(x), size, orders, y), subsets, self._names, strict=True
+            )
+        ]
+        self.context_ = self._members[0][:2]
 
     def _inputs(self, x: np.ndarray) -> np.ndarray:
         centre, scale = self._bulk
-        return super()._inputs(squashed(np.clip((x[:, self._kept] - centre) / scale, -1e9, 1e9)))
+        x = squashed(np.clip((x[:, self._kept] - centre) / scale, -1e9, 1e9))
+        return _base.widened(x, max(self.model_.dim, len(self._kept)))
 
     def _predictions(self, query: np.ndarray) -> Iterator[Prediction]:
-        count, classes = len(self.classes_), cast(heads.Categorical, self.model_.head).classes
-        names = np.pad(self._names, ((0, 0), (0, classes - count)))
-        size = self._checked_chunk(len(query), _QUERIES, repeats=len(names))
-        for prompt in self._prompts(query, size):
-            yield _averaged(self.model_, prompt, self._columns, names, count)
+        size = self._checked_chunk(len(query), _QUERIES, repeats=len(self._members))
+        for chunk in _base.chunks(query, size):
+            prompts = (_base.padded(x, y, chunk[:, own], size) for x, y, own in self._members)
+            outs = [cast(Categorical, predict(self.model_, prompt)) for prompt in prompts]
+            pairs = zip(outs, self._names, strict=True)
+            logits = np.mean([np.asarray(out.logits)[:, names] for out, names in pairs], axis=0)
+            flags = jax.tree.map(lambda *f: np.any(f, 0), *(o.diagnostics.diverged for o in outs))
+            logits = np.c_[logits, np.full(size, -np.inf)]  # a `Categorical` has two or more
+            yield Categorical(logits, Diagnostics(diverged=flags))
 
 
 def _tamed(x: np.ndarray) -> np.ndarray:
@@ -135,20 +147,3 @@ def _tamed(x: np.ndarray) -> np.ndarray:
     low, high = np.quantile(x, [0.05, 0.95], axis=0)
     reach = np.where(high > low, _REACH * (high - low), np.inf)
     return np.clip(x, low - reach, high + reach)
-
-
-@jax.jit
-def _averaged(
-    model: Transformer, prompt: Prompt, columns: Array, names: Array, count: int
-) -> Categorical:
-    """In order i, the model's column j is `columns[i, j]`, and class c is called `names[i, c]`."""
-
-    def one(order: tuple[Array, Array]) -> tuple[Array, Array]:
-        (columns, names), y = order, prompt.y.astype(int)
-        x, query = prompt.x[:, columns], prompt.query[:, columns]
-        out = predict(model, Prompt(x, names[y].astype(x.dtype), query, prompt.mask))
-        return out.logits[:, names], out.diagnostics.diverged
-
-    logits, diverged = jax.lax.map(one, (columns, names))
-    logits = jnp.where(jnp.arange(names.shape[1])[None] < count, logits.mean(axis=0), -jnp.inf)
-    return Categorical(logits, Diagnostics(diverged=jax.tree.map(lambda a: a.any(0), diverged)))

@@ -12,6 +12,8 @@ from icljax.sklearn import _base
 from icljax.sklearn._warnings import warn
 
 _TRACED = 2**14  # beyond so many rows, the work is taken to grow as their square
+_LONG = 1024  # rows in a context, for a model whose training is unknown or that reads so many well
+_READ_LONG = "gp-d16", "tabular-d16"
 
 
 def found(model: str | os.PathLike | Transformer) -> Transformer:
@@ -29,25 +31,21 @@ def checked(
     model: str | os.PathLike | Transformer,
     context: tuple[int, int] | None,
     rows: int,
-    columns: int,
     classifies: bool,
     passes: int,
-) -> Transformer:
-    """Loads the model in float64. Refuses a table that it cannot take, or run `passes` times."""
-    named = storage.SHIPPED.get(model) if isinstance(model, str) else None
+) -> tuple[Transformer, int]:
+    """The model in float64, and the rows that it may read at once, `passes` times over."""
+    name = model if isinstance(model, str) else ""
+    shortest, longest = context_range(context or storage.SHIPPED.get(name) or (1, _LONG))
+    rows = min(rows, _LONG if name in _READ_LONG and not context else longest)
     model = found(model)
     if isinstance(model.head, heads.Categorical) != classifies:
         kind, other = ("numbers", "Regressor") if classifies else ("classes", "Classifier")
         raise ValueError(f"This model predicts {kind}. Use Pretrained{other}.")
-    if columns > model.dim:
-        raise ValueError(
-            f"X has {columns} columns that vary, but the model takes at most {model.dim}."
-        )
     wide: Transformer = jax.device_get(cast(model, float))
     # Tracing a longer table would raise `predict`'s own error, which counts only one pass.
     job, traced = f"Making {passes} passes over {rows:,} rows", min(rows, _TRACED)
     _base.check_passes(job, wide, traced, _base.QUERIES, passes * rows**2 // traced**2)
-    shortest, longest = context_range(context or named or rows)
-    if not shortest <= rows <= longest:
+    if rows < shortest:
         warn(f"The model was trained on {shortest} to {longest} rows, and X has {rows}.")
-    return wide
+    return wide, rows

@@ -12,13 +12,16 @@ import numpy as np
 from icljax import heads, storage
 from icljax.distributions import Point, Prediction
 from icljax.model import Transformer, predict
-from icljax.sklearn import _base, _loading
+from icljax.sklearn import _base, _ensemble, _loading
 from icljax.sklearn._warnings import RangeWarning
 
 _GAINS, _FOLDS = (1, 0.5, 0.25, 2), 4
 _REACH = math.sqrt(3)  # the half-width of a uniform distribution, in standard deviations
-_TRIALS = 13  # the pairs of scales that a fit tries, at the most
+_TRIALS = 19  # the settings that a fit tries, at the most
+_CLEAR = 2  # a lead that chance gives some column in about one table of twenty
+_MEMBERS = 8  # of an ensemble, at the most
 _WILD = 12.0  # a label is out of range beyond this many standard deviations of the prior's
+_Setting = tuple[int, float, float]  # the number of columns in a subset, the zoom and the gain
 
 
 class PretrainedRegressor(_base.DistributionRegressor):
@@ -29,9 +32,13 @@ class PretrainedRegressor(_base.DistributionRegressor):
     Constant columns are left out. If the model takes more columns than X has, the rest are held at
     their pretraining mean. `return_std` and quantiles need a model that predicts a distribution.
 
+    A table with more rows or columns than the model takes is read in up to eight subsets, and the
+    prediction is the mixture of theirs.
+
     Args:
         model: A name for `icljax.pretrained`, the path of a model file, or a `Transformer`.
-        context: The shortest and longest that your own model was trained on, for the warning.
+        context: The shortest and longest that your own model was trained on. The longest is the
+            size of a subset, and is 1,024 by default.
 
     Attributes:
         model_: The transformer.
@@ -50,51 +57,72 @@ class PretrainedRegressor(_base.DistributionRegressor):
         return _loading.found(self.model).dim
 
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
-        self._kept = self._varying()
-        n, columns = len(x), len(self._kept)
-        model = _loading.checked(self.model, self.context, n, columns, False, _TRIALS * _FOLDS)
+        model, size = _loading.checked(self.model, self.context, len(x), False, _TRIALS * _FOLDS)
         if model.embedding.ranges is not None and model.embedding.y_limit is None:
             # The labels' scale is tested on held-out rows below, so flag only wild labels.
             model = model.replace(embedding=model.embedding.replace(y_limit=_WILD))
-        self.model_, rng = model, np.random.default_rng(0)
-        zooms = 2.0 ** np.arange(-3, 3) / math.sqrt(columns)
-        if model.embedding.calibrated is not None:
-            zooms = _REACH / (np.abs(x).max() or 1) * np.array([1, 0.7, 0.5, 0.25])
-        folds = [f[: _base.QUERIES] for f in np.array_split(rng.permutation(n), _FOLDS) if len(f)]
+        self.model_, self._kept = model, self._varying(model.dim)
+        x = self._inputs(x)
+        plans, order = _plans(x, y, model.dim, size), np.random.default_rng(0).permutation(size)
+        folds = [fold[: _base.QUERIES] for fold in np.array_split(order, _FOLDS) if len(fold)]
+
+        def members(width: int, zoom: float, gain: float) -> list[_ensemble.Member]:
+            self.zoom_, self.gain_ = zoom, gain
+            return [
+                _ensemble.Member(self._placed(x[np.ix_(rows, own)]), self._scaled(y[rows]), own)
+                for rows, own in plans[width]
+            ]
 
         @functools.cache
-        def trial(scales: tuple[float, float]) -> tuple[float, np.ndarray]:
-            """The loss on the held-out rows, and the error at each."""
-            self.zoom_, self.gain_ = scales
-            inputs, labels, unit = self._inputs(x), self._scaled(y), self._label_units()[1]
-            total, errors = 0.0, []
-            for held in folds:
+        def trial(setting: _Setting) -> tuple[float, np.ndarray]:
+            """The loss on the held-out rows, and their labels and errors. Members take turns."""
+            ensemble, (shift, unit) = members(*setting), self._label_units()
+            total, found = 0.0, []
+            for held, (inputs, labels, _) in zip(folds, itertools.cycle(ensemble)):
                 prompt = _base.padded(inputs, labels, inputs[held])
                 mask = np.array(prompt.mask)
                 mask[held] = False
                 out = predict(model, prompt.replace(mask=mask))
                 total += _held_out(out, labels[held], unit)
-                errors.append((np.asarray(out.mean)[: len(held)] - labels[held]) / unit)
-            return total if np.isfinite(total) else np.inf, np.concatenate(errors)
+                errors = np.asarray(out.mean)[: len(held)] - labels[held]
+                found.append([(labels[held] - shift) / unit, errors / unit])
+            return total if np.isfinite(total) else np.inf, np.hstack(found)
 
-        def least(zooms: Iterable[float], gains: Iterable[float]) -> tuple[float, float]:
-            return min(itertools.product(zooms, gains), key=lambda scales: trial(scales)[0])
+        def least(settings: Iterable[_Setting]) -> _Setting:
+            return min(settings, key=lambda setting: trial(setting)[0])
 
-        zoom, _ = least(zooms.tolist(), [1])
-        _, gain = least([zoom], _GAINS)
+        def zooms(width: int) -> list[float]:
+            if model.embedding.calibrated is None:
+                return (2.0 ** np.arange(-3, 3) / math.sqrt(width)).tolist()
+            return (_REACH / (np.abs(x).max() or 1) * np.array([1, 0.7, 0.5, 0.25])).tolist()
+
+        width, zoom, _ = least((width, zoom, 1) for width in plans for zoom in zooms(width))
+        *_, gain = least((width, zoom, gain) for gain in _GAINS)
         # For a model trained at one noise level, the gain sets the deviation, so it is refined.
         for step in () if isinstance(model.head, heads.Point) else (2**0.5, 2**0.25):
-            _, gain = least([zoom], [gain, gain * step, gain / step])
-        _base.warn_if_no_better(y[np.concatenate(folds)], trial((zoom, gain))[1])
-        self.zoom_, self.gain_ = zoom, gain
-        self.context_, limit = (self._inputs(x), self._scaled(y)), np.abs(x).max() + 3
+            *_, gain = least((width, zoom, near) for near in (gain, gain * step, gain / step))
+        _base.warn_if_no_better(*trial((width, zoom, gain))[1])
+        self._members = members(width, zoom, gain)
+        self.context_, limit = self._members[0][:2], np.abs(x).max() + 3
         if model.embedding.calibrated is not None:  # the shipped ones were trained on uniform x
             limit = (1.05 * _REACH if self.model in tuple(storage.SHIPPED) else 4) / zoom
         self._range = -limit, limit
 
     def _inputs(self, x: np.ndarray) -> np.ndarray:
-        embedding, x = self.model_.embedding, self.zoom_ * super()._inputs(x[:, self._kept])
+        return x[:, self._kept]
+
+    def _placed(self, x: np.ndarray) -> np.ndarray:
+        """A member's columns, moved to where the model's inputs lie."""
+        embedding, x = self.model_.embedding, self.zoom_ * _base.widened(x, self.model_.dim)
         return x if embedding.calibrated is None else embedding.x_shift + embedding.x_scale * x
+
+    def _predictions(self, query: np.ndarray) -> Iterator[Prediction]:
+        size = self._checked_chunk(len(query), repeats=len(self._members))
+        for chunk in _base.chunks(query, size):
+            prompts = (
+                _base.padded(x, y, self._placed(chunk[:, own]), size) for x, y, own in self._members
+            )
+            yield _ensemble.mixed([predict(self.model_, prompt) for prompt in prompts])
 
     def _check(self, out: Prediction) -> Iterator[_base.Trouble]:
         if (outside := out.diagnostics.out_of_range) is not None:
@@ -115,6 +143,22 @@ class PretrainedRegressor(_base.DistributionRegressor):
     def _to_labels(self) -> tuple[float, float]:
         shift, unit = self._label_units()
         return self.y_shift_ - self.y_scale_ / unit * shift, self.y_scale_ / unit
+
+
+def _plans(
+    x: np.ndarray, y: np.ndarray, dim: int, size: int
+) -> dict[int, list[tuple[np.ndarray, np.ndarray]]]:
+    """The rows and columns of each member, for each width that is worth trying.
+
+    Columns of noise blur a model's distances, so a wide table also tries only as many as matter.
+    """
+    (n, count), widths = x.shape, [min(x.shape[1], dim)]
+    leads, members = np.zeros(count), min(_MEMBERS, math.ceil(n / size))
+    if count > dim:
+        leads, members = _ensemble.leads(x, y[:, None]), _MEMBERS
+        widths.append(int(np.clip(np.sum(leads > _CLEAR), 1, dim)))
+    rows = _ensemble.rows(n, size, members)
+    return {w: list(zip(rows, _ensemble.columns(leads, w, members), strict=True)) for w in widths}
 
 
 _crps = jax.jit(lambda out, y: out.crps(y))

@@ -105,7 +105,7 @@ def test_a_score_takes_weights_and_refuses_labels_of_another_kind():
 def test_a_job_of_hours_is_refused_before_it_starts():
     x = np.random.default_rng(0).random((100_000, 2))
     with pytest.raises(ValueError, match=r"16 passes over 100,000 rows takes .* operations"):
-        PretrainedClassifier().fit(x, x[:, 0] > 0.5)
+        PretrainedClassifier(context=(2, 100_000)).fit(x, x[:, 0] > 0.5)
     fitted = PretrainedClassifier(context=(2, 30_000)).fit(x[:30_000], x[:30_000, 0] > 0.5)
     with pytest.raises(ValueError, match="Predicting 100,000 rows from 30,000"):
         fitted.predict(x)
@@ -137,7 +137,6 @@ def test_warnings_outside_its_range():
 def test_refusals():
     x, y, _ = homes()
     for table, labels, message in (
-        (np.random.default_rng(0).random((60, 17)), y, "17 columns that vary"),
         (x, np.arange(60) % 11, "11 classes, but the model takes at most 10"),
         (x, x.year, "Unknown label type"),
         (x, [*y[:-1], None], "missing label, first in row 59"),

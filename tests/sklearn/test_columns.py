@@ -50,8 +50,6 @@ def test_constant_columns_do_not_count_against_a_models_dim():
     wide = np.c_[np.ones((N, 20)), X]
     expected = PretrainedRegressor().fit(X, Y).predict(X)
     np.testing.assert_array_equal(PretrainedRegressor().fit(wide, Y).predict(wide), expected)
-    with pytest.raises(ValueError, match="17 columns that vary, but the model takes at most 16"):
-        PretrainedRegressor().fit(np.c_[wide, np.eye(N, 16)], Y)
 
 
 @pytest.mark.parametrize(

@@ -89,8 +89,8 @@ def test_warnings():
         GPRegressor(depth=4).fit(x, truth).predict(x)
     with pytest.warns(RangeWarning, match="64 of 64 rows have no training point"):
         assert LocalPolynomialRegressor().fit(x, y).predict(far) == pytest.approx(y.mean())
-    with pytest.warns(RangeWarning, match="trained on 15 to 35 rows, and X has 64"):
-        fitted = PretrainedRegressor("fourier-d3").fit(x, y)
+    with pytest.warns(RangeWarning, match="trained on 15 to 35 rows, and X has 14"):
+        fitted = PretrainedRegressor("fourier-d3").fit(x[:14], y[:14])
     with pytest.warns(RangeWarning, match="outside the range"):
         fitted.predict(far)
     with pytest.warns(RangeWarning, match="outside the range"):
@@ -139,7 +139,7 @@ def test_a_model_that_flags_its_range_is_not_called_a_failed_solver():
     ("regressor", "shape", "text"),
     [
         (GPRegressor(), (100_000, 1), r"from 100,000 rows takes \d+ minutes"),
-        (PretrainedRegressor(), (20_000, 1), "52 passes over 20,000 rows takes .* operations"),
+        (PretrainedRegressor(context=(2, 20_000)), (20_000, 1), "passes over 20,000 rows takes"),
         (LocalPolynomialRegressor(degree=6), (2000, 10), "8,008 terms on 2,000 rows"),
         (LocalPolynomialRegressor(degree=30), (2000, 10), "2,000 rows needs about .* GB"),
     ],
