@@ -1,14 +1,15 @@
-"""Taking a model out of icljax: as dense arrays, or as a PyTorch module."""
+"""Taking a model out of icljax: as dense arrays, which also load back, or as a PyTorch module."""
 
 from typing import TYPE_CHECKING
 
 from icljax.export._dense import dense
+from icljax.export._from_dense import from_dense
 from icljax.model import Transformer
 
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["dense", "to_torch"]
+__all__ = ["dense", "from_dense", "to_torch"]
 
 
 def to_torch(model: Transformer) -> "torch.nn.Module":

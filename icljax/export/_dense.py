@@ -3,14 +3,23 @@
 from collections.abc import Callable, Iterator
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from icljax._core import checks, limits
-from icljax._core.numerics import cast, common_float
 from icljax._core.pytree import leaf_name
 from icljax._core.types import Numbers, PyTree
-from icljax.model import Block, Layer, Map, Skip, Transformer, bind, layers, validate, width
+from icljax.model import (
+    Block,
+    Layer,
+    Map,
+    Skip,
+    Transformer,
+    bound,
+    dtype_of,
+    embedding_matrix,
+    layers,
+    width,
+)
 
 Matrix = Callable[[Map], np.ndarray]
 Named = Iterator[tuple[str, Numbers | None]]
@@ -44,16 +53,16 @@ def dense(model: Transformer) -> dict[str, np.ndarray]:
     [[ 0.  0.  1. -1.]]
     """
     model = ready(model)
-    return {name: np.array(value, order="C") for name, value in _named(model) if value is not None}
+    dtype = dtype_of(model)
+    arrays = named(model, lambda map_: np.asarray(model.registers.matrix(map_, dtype)))
+    return {name: np.array(value, order="C") for name, value in arrays if value is not None}
 
 
 def ready(model: Transformer) -> Transformer:
     """Bound, in one dtype, and known to fit in memory once it is dense."""
-    checks.instance("model", model, Transformer, "an icljax.Transformer")
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(model)):
+    if checks.is_traced(model):
         raise ValueError("A model cannot be exported inside jit, vmap or grad.")
-    model = bind(cast(model, dtype_of(model)))
-    validate(model)
+    model = bound(model)
     size = model.registers.width
     nodes = jax.tree.leaves(list(layers(model)), is_leaf=lambda node: isinstance(node, Map))
     columns = sum(width(node) for node in nodes if isinstance(node, Map)) + model.depth * size
@@ -62,19 +71,11 @@ def ready(model: Transformer) -> Transformer:
     return model
 
 
-def dtype_of(model: Transformer) -> np.dtype:
-    return common_float(*map(jnp.asarray, jax.tree.leaves(model)))
-
-
-def _named(model: Transformer) -> Named:
-    dtype = dtype_of(model)
-
-    def matrix(map_: Map) -> np.ndarray:
-        return np.asarray(model.registers.matrix(map_, dtype))
-
+def named(model: Transformer, matrix: Matrix) -> Named:
+    """Each array, given the way to make a map dense. A part that the model lacks is None."""
     for name in ("x_shift", "x_scale", "y_shift", "y_scale", "frequencies"):
         yield name, getattr(model.embedding, name)
-    yield "W_E", _embedding(matrix, model)
+    yield "W_E", embedding_matrix(model)
     yield "W_pos", model.embedding.learned_positions
     for index, block in enumerate(layers(model)):
         yield from ((f"blocks.{index}.{name}", a) for name, a in _block(matrix, block))
@@ -83,36 +84,20 @@ def _named(model: Transformer) -> Named:
     yield from _leaves("head", model.head)
 
 
-def _embedding(matrix: Matrix, model: Transformer) -> Numbers:
-    """Without a projection, each feature goes to the register of its name."""
-    embedding, registers, dtype = model.embedding, model.registers, dtype_of(model)
-    if embedding.projection is not None:
-        return embedding.projection
-    sizes = {"x": model.dim, "y": 1, "one": 1, "is_query": 1, "square": 1}
-    names = [*sizes, *["position"] * bool(embedding.position)]
-    rows = (
-        matrix(registers[name]).T
-        if name in registers.names
-        else np.zeros((sizes[name], registers.width), dtype)
-        for name in names
-    )
-    return np.vstack(list(rows))
-
-
 def _block(matrix: Matrix, block: Block) -> Named:
-    def named(prefix: str, layer: Layer) -> Named:
+    def under(prefix: str, layer: Layer) -> Named:
         return ((f"{prefix}.{name}", array) for name, array in layer._arrays(matrix))
 
     yield from _leaves("attention_norm", block.attention_norm)
     for index, layer in enumerate(block.attention):
-        yield from named(f"attention.{index}", layer)
+        yield from under(f"attention.{index}", layer)
     if skips := [layer for layer in block.skips if type(layer) is Skip]:
         yield "W_skip", sum(matrix(skip.source) @ matrix(skip.output).T for skip in skips)
     for index, layer in enumerate(block.skips):
-        yield from () if type(layer) is Skip else named(f"skips.{index}", layer)
+        yield from () if type(layer) is Skip else under(f"skips.{index}", layer)
     yield from _leaves("feed_forward_norm", block.feed_forward_norm)
     if block.feed_forward is not None:
-        yield from named("feed_forward", block.feed_forward)
+        yield from under("feed_forward", block.feed_forward)
 
 
 def _leaves(prefix: str, tree: PyTree) -> Named:

@@ -32,6 +32,7 @@ from icljax.model._networks import Network, as_network, function_of, is_plain, m
 from icljax.model._optimise import loops as rolling
 from icljax.model._optimise.columns import transposes, with_transposes
 from icljax.model._past import is_causal
+from icljax.model._plant import plant
 from icljax.model._predict import predict
 from icljax.model._prefixes import predict_along, predict_prefixes
 from icljax.model._prepare import check_length, check_shapes
@@ -43,7 +44,7 @@ from icljax.model._tokens import Tokens
 from icljax.model._trace import Trace, query_streams, read_layers, trace
 from icljax.model._transformer import PRECISIONS, Transformer, bind, distinct_blocks, layers
 from icljax.model._trials import check_padding, check_prefixes
-from icljax.model._untie import learnable, untie
+from icljax.model._untie import bound, dense_form, dtype_of, embedding_matrix, learnable, untie
 from icljax.model._validate import validate
 from icljax.model._view import View
 
@@ -77,6 +78,7 @@ __all__ = [
     "encode",
     "generate",
     "init",
+    "plant",
     "predict",
     "predict_prefixes",
     "trace",

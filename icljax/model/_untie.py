@@ -1,14 +1,19 @@
-"""Two ways to give each layer weights of its own, so that a construction can train freely."""
+"""Ways to give each layer weights of its own, so that a construction can train freely."""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import Array
 
 from icljax._core import checks
-from icljax._core.numerics import cast, common_float
+from icljax._core.numerics import cast, common_float, matmul
 from icljax._core.types import PyTree
-from icljax.model._layers import Attention, Block, Layer, Loop, Part
+from icljax.model._layers import Attention, Block, FeedForward, Layer, Loop, Part, Skip
 from icljax.model._layers.base import is_map
-from icljax.model._maps import PerLayer, Reference, Slot, Tied
+from icljax.model._maps import Fixed, Map, PerLayer, Reference, Slot, Tied, concat, width
+from icljax.model._optimise.loops import is_matrix
 from icljax.model._transformer import Transformer, bind, layers, substitute
 from icljax.model._validate import validate
 
@@ -24,17 +29,73 @@ def untie(model: Transformer) -> Transformer:
     >>> dense.blocks[2].attention[0].query.matrix.shape
     (4, 2)
     """
+    model = bound(model)
+    registers, dtype = model.registers, dtype_of(model)
+    return with_maps(model, lambda map_: registers._all() @ registers.matrix(map_, dtype))
+
+
+def dense_form(model: Transformer) -> Transformer:
+    """As `untie` for a bound model, but with one weight for each number that `export.dense` gives.
+
+    So a block's skips become one, whose output is the stream itself. A constant factor of a matrix
+    stays outside it, as the 1/√k of `init` does, because it changes how fast the matrix trains.
+    """
+    registers, dtype = model.registers, dtype_of(model)
+    stream = registers._all() if registers.names[1:] else registers[registers.names[0]]
+
+    def dense(map_: Map) -> Map:
+        if isinstance(map_, Fixed) and map_.constant and is_matrix(map_):
+            return dense(map_.inner).times(map_.constant)
+        return stream @ registers.matrix(map_, dtype)
+
+    def merged(block: Block) -> Block:
+        skips = [layer for layer in block.skips if type(layer) is not Skip]
+        if ours := [(each.source, each.output) for each in block.skips if type(each) is Skip]:
+            a, b = (registers.matrix(concat(*maps), dtype) for maps in zip(*ours, strict=True))
+            skips.insert(0, Skip(stream @ matmul(a, b.T), stream))
+        if type(last := block.feed_forward) is FeedForward and last.bias is not None:
+            last = last.replace(bias=jnp.broadcast_to(last.bias, width(last.hidden)))
+        return block.replace(skips=skips, feed_forward=last)
+
+    model = with_maps(model, dense)
+    return model.replace(blocks=map(merged, layers(model)))
+
+
+def bound(model: Transformer) -> Transformer:
+    """Checked, bound, and in one dtype."""
     checks.instance("model", model, Transformer, "an icljax.Transformer")
-    dtype = common_float(*map(jnp.asarray, jax.tree.leaves(model)))
-    model = bind(cast(model, dtype))
+    model = bind(cast(model, dtype_of(model)))
     validate(model)
-    registers = model.registers
+    return model
 
-    def dense(node: PyTree) -> PyTree:
-        return registers._all() @ registers.matrix(node, dtype) if is_map(node) else node
 
-    blocks, readout = jax.tree.map(dense, (tuple(layers(model)), model.readout), is_leaf=is_map)
+def dtype_of(model: Transformer) -> np.dtype:
+    return common_float(*map(jnp.asarray, jax.tree.leaves(model)))
+
+
+def with_maps(model: Transformer, change: Callable[[Map], Map]) -> Transformer:
+    """Writes out the layers of a bound model, and changes each of their maps and the read-out."""
+    blocks, readout = jax.tree.map(
+        lambda node: change(node) if is_map(node) else node,
+        (tuple(layers(model)), model.readout),
+        is_leaf=is_map,
+    )
     return model.replace(blocks=blocks, readout=readout, tied={})
+
+
+def embedding_matrix(model: Transformer) -> Array:
+    """The projection, or else the matrix that takes each feature to the register of its name."""
+    embedding, registers, dtype = model.embedding, model.registers, dtype_of(model)
+    if embedding.projection is not None:
+        return embedding.projection
+    sizes = {"x": model.dim, "y": 1, "one": 1, "is_query": 1, "square": 1}
+    rows = [
+        registers.matrix(registers[name], dtype).T
+        if name in registers.names
+        else jnp.zeros((sizes[name], registers.width), dtype)
+        for name in [*sizes, *["position"] * bool(embedding.position)]
+    ]
+    return jnp.vstack(rows)
 
 
 def learnable(model: Transformer, *, scores: bool = True) -> Transformer:
@@ -54,7 +115,7 @@ def learnable(model: Transformer, *, scores: bool = True) -> Transformer:
     ['readout.weight', 'tied.block0_head0_key.weight', 'tied.block0_head0_output.weight']
     """
     checks.instance("model", model, Transformer, "an icljax.Transformer")
-    dtype = common_float(*map(jnp.asarray, jax.tree.leaves(model)))
+    dtype = dtype_of(model)
     model = cast(model, dtype)
     tied = dict(model.tied)
     fields = ("value", "self_value", "output") + (_SCORE_FIELDS if scores else ())
