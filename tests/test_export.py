@@ -228,6 +228,79 @@ def test_the_dense_arrays_run_in_numpy_as_their_names_say():
     close(mean, icl.predict(model, prompt).mean, 1e-5)
 
 
+def _with_own_layers():
+    """Skips around a layer of one's own, and units that share a bias."""
+    r = icl.Registers(x=2, y=1, fit=1)
+    skips = [Skip(r.x[0], r.fit), parts.Latest(r.y, r.fit), Skip(r.x[1], 2.0 * r.fit)]
+    units = icl.model.FeedForward(r.x, r.fit.repeat(2), bias=np.float32(0.5))
+    blocks = Block(skips=skips, feed_forward=units)
+    return icl.Transformer(r, icl.model.Embedding(2), blocks, r.fit, shared=True)
+
+
+def _made_up(**options):
+    return lambda: helpers.made_up(2, 8, 2, 2, **options)
+
+
+LOADED = {
+    "standard": _made_up(head=icl.heads.Gaussian(), fourier_features=3, gated=True),
+    "loop": _made_up(attention="kernel", loop=True, positions="learned", max_context=12),
+    "sequence": _made_up(attention=["ridge", "softmax"], positions="relative", outputs=2),
+    "gp": lambda: icl.construct.gp(RBF(), 0.5, 2, 4, 16),
+    "online": CONSTRUCTIONS["causal-online-ridge"],
+    "own": _with_own_layers,
+}
+
+
+@pytest.mark.parametrize("name", LOADED)
+def test_any_values_of_the_dense_arrays_load_back(name):
+    like, rng = LOADED[name](), np.random.default_rng(0)
+    arrays = icl.export.dense(like)
+    for key, array in arrays.items():
+        array += ("most_" not in key) * rng.uniform(size=array.shape)
+    arrays["W_E"][-1] = 0
+    model = icl.export.from_dense(arrays, like)
+    again = icl.export.dense(model)
+    arrays["W_E"] = arrays["W_E"][: len(again["W_E"])]  # a construction's loses its row for |x|²
+    assert list(again) == list(arrays)
+    close(again, arrays, 1e-6)
+    if name in ("standard", "sequence"):
+        assert jax.tree.structure(model) == jax.tree.structure(like)
+
+
+@pytest.mark.parametrize("name", ["standard", pytest.param("gp", marks=pytest.mark.slow), "own"])
+def test_loaded_arrays_predict_as_their_model_did(name):
+    model, prompt = LOADED[name](), helpers.prompt()
+    np.savez("arrays", **icl.export.dense(model))
+    with np.load("arrays.npz") as arrays:
+        loaded = icl.export.from_dense(arrays, like=helpers.perturbed(model))
+    close(*(icl.predict(each, prompt).mean for each in (loaded, model)), 1e-5)
+
+
+def test_training_will_not_replace_the_scales_of_loaded_weights():
+    fresh = LOADED["standard"]()
+    fresh = fresh.replace(embedding=fresh.embedding.replace(calibrated=np.float32(0)))
+    arrays = icl.export.dense(fresh)
+    assert icl.export.from_dense(arrays, fresh).embedding.calibrated == 0
+    arrays["W_U"] += 1
+    assert icl.export.from_dense(arrays, fresh).embedding.calibrated == 1
+
+
+def test_arrays_that_do_not_fit_are_named():
+    def refused(like, cause, without=None, **changes):
+        arrays = {k: a for k, a in icl.export.dense(like).items() if k != without} | changes
+        with pytest.raises(ValueError, match=cause):
+            icl.export.from_dense(arrays, like)
+
+    own, most = _with_own_layers(), "blocks.0.attention.0.most_rate"
+    refused(own, r"Missing: W_U\. Not in like: W_u\.", without="W_U", W_u=np.ones((4, 1)))
+    refused(own, r"W_U has shape \(1, 4\), but in like it has shape \(4, 1\)", W_U=np.ones((1, 4)))
+    refused(own, "W_U must be a rectangular array of real numbers", W_U="weights")
+    refused(own, "W_E has changed", W_E=np.ones((6, 4)))
+    refused(LOADED["sequence"](), f"{most} is part of the model's structure", **{most: 3.0})
+    with pytest.raises(ValueError, match="arrays must be a dict"):
+        icl.export.from_dense(own, own)
+
+
 def test_jax_export_serves_a_model_without_icljax():
     model, prompt = CONSTRUCTIONS["gp-wide"](), _spoiled(helpers.padded(helpers.prompt()))
 

@@ -18,6 +18,13 @@ def linear_diversity() -> str:
     return listing(rows("linear-diversity", "pools"), pool="Tasks", **risks, **gaps)
 
 
+def linear_planted() -> str:
+    found = rows("linear-planted", "references") + rows("linear-planted", "starts")
+    gaps = {"distance": "Distance", "large_labels": "With 4y", "small_inputs": "With x/2"}
+    before = {"first_distance": "Distance before", "first_cosine": "Cosine before"}
+    return listing(found, start="Start", **before, risk="Risk", **gaps, cosine="Cosine")
+
+
 def runs() -> str:
     def line(name: str) -> list:
         result = experiment(name)

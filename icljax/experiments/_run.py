@@ -41,6 +41,7 @@ NAMES = (
     "classes-tables",
     "linear-gd",
     "linear-diversity",
+    "linear-planted",
     "sequences-dynamics",
     "sequences-markov",
     "sequences-layers",

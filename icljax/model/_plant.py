@@ -39,8 +39,10 @@ def plant(
     `init` but start with outputs of 0. So with no noise the predictions are the construction's.
 
     The result has no norms, which would change the algorithm, and no target. It keeps the
-    construction's units for x and y, and training does not replace them. If the construction embeds
-    |x|² or a position, its registers keep their names and its embedding does not train.
+    construction's units for x and y, and training does not replace them. A step of training moves
+    all entries of a matrix about equally, so choose units in which the data are near 1 in size.
+    If the construction embeds |x|² or a position, its registers keep their names, and its
+    embedding does not train.
 
     Args:
         key: Seeds the new weights, the noise and the rotation.

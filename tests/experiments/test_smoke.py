@@ -464,6 +464,18 @@ def test_linear_attention_becomes_gradient_descent():
     assert cell["gain"]["mean"] == pytest.approx(descent["mean"] - risk["mean"], abs=1e-5)
 
 
+def test_a_planted_step_of_descent_is_kept_and_random_weights_lack_it():
+    tables = smoke("linear-planted")
+    (planted, random), (descent, bayes) = tables["starts"], tables["references"]
+    assert bayes["risk"]["mean"] < descent["risk"]["mean"]
+    assert planted["first_distance"]["mean"] < 1e-10 < 0.1 < random["first_distance"]["mean"]
+    assert planted["first_cosine"]["mean"] == pytest.approx(1)
+    assert abs(random["first_cosine"]["mean"]) < 0.5 < planted["cosine"]["mean"]
+    assert planted["risk"]["mean"] < 1.5 * descent["risk"]["mean"]
+    tried = where(tables["tuning"], start="random")
+    assert random["rate"] == min(tried, key=lambda row: row["risk"])["rate"]
+
+
 def test_the_classifier_converges_at_the_rate_of_its_condition_number():
     tables = smoke("classes-depth")
     (cell,) = tables["rates"]
