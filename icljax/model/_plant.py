@@ -56,8 +56,8 @@ def plant(
             layers' and the read-out's matrices. So each column that a layer reads or writes moves
             by a vector of about this length. In `init`, a column that is read has length 1.
         rotate: Turn the stream by a random rotation, so that no register lies along its columns.
-            Each register then takes on the rounding errors of the largest, so a construction whose
-            registers differ greatly in size, such as `local_polynomial`, needs float64.
+            Each register then takes on the rounding errors of the largest. That ruins a
+            construction whose registers differ greatly in size, such as `local_polynomial`.
 
     >>> model = icl.construct.least_squares(dim=1, depth=3, step_size=0.5)
     >>> planted = icl.plant(jax.random.key(0), model, width=16)
