@@ -10,6 +10,7 @@ from helpers import KEY, close
 import icljax as icl
 from icljax import construct
 from icljax.model import Block, Embedding, FeedForward, RelativeAttention, concat
+from icljax.train import _optimizer
 
 slow = pytest.mark.slow
 
@@ -80,6 +81,19 @@ def test_training_keeps_the_units_measures_the_range_and_reaches_every_weight():
             assert (before[head + name] != after[head + name]).mean() > 0.5, head + name
     for name in ("W_E", "W_U", "blocks.0.feed_forward.W_out", "blocks.0.feed_forward.b_in"):
         assert (before[name] != after[name]).mean() > 0.9, name
+
+
+def test_one_wild_task_does_not_swamp_the_default_optimiser():
+    """Unclipped, the first gradient would stay in the momentum, and set the second step too."""
+    model = icl.plant(KEY, icl.construct.least_squares(1, 1), width=4, heads=0)
+    optimizer, ones = _optimizer.default(model, 2), jax.tree.map(jnp.ones_like, model)
+
+    @jax.jit
+    def second_step(first):
+        state = optimizer.update(jax.tree.map(first.__mul__, ones), optimizer.init(model), model)[1]
+        return optimizer.update(ones, state, model)[0]
+
+    close(second_step(jnp.array(-1e8)), second_step(jnp.array(-1.0)), 1e-4)
 
 
 def assorted():
