@@ -13,7 +13,7 @@ from icljax._core import checks
 from icljax._core.pytree import leaf_name
 from icljax._core.types import PyTree, Scalar
 from icljax._evaluate import sizes
-from icljax.model import Norm, Transformer, rolling
+from icljax.model import Transformer, rolling
 from icljax.train import _muon
 
 if TYPE_CHECKING:
@@ -106,8 +106,7 @@ def default(params: PyTree, steps: int) -> "optax.GradientTransformation":
         return optax.adam(schedule(steps, 1e-2), b2=0.99)
     if params._is_construction:
         return relative_adam(steps)
-    nodes = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Norm))
-    if params.embedding.calibrated is None or any(isinstance(node, Norm) for node in nodes):
-        return muon(steps)
-    # From `plant`, or `init(norm=False)`. One task's huge gradient would swamp the momentum.
-    return layerwise(optax.chain(optax.clip_by_global_norm(1.0), muon(steps)))
+    if params.constructed is False and params.embedding.calibrated is not None:
+        # A planted model has no norms, and one task's huge gradient would swamp the momentum.
+        return layerwise(optax.chain(optax.clip_by_global_norm(1.0), muon(steps)))
+    return muon(steps)
