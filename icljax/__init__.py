@@ -20,6 +20,7 @@ from icljax._evaluate import evaluate
 from icljax.distributions import (
     Binned,
     Categorical,
+    Counts,
     Diagnostics,
     Gaussian,
     GaussianMixture,
@@ -47,6 +48,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Binned",
     "Categorical",
+    "Counts",
     "Diagnostics",
     "Gaussian",
     "GaussianMixture",

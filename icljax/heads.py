@@ -287,6 +287,46 @@ class MomentMixture(Head, tag="head.moment_mixture"):
         return distributions.GaussianMixture(logits, shift + scale * means, variances)
 
 
+class LatentClasses(Categorical, tag="head.latent_classes"):
+    """Reads what `MomentMixture` does, as the distribution of the logit of class 1."""
+
+    classes: int = static(default=2)
+    components: int = static(default=1)
+
+    @property
+    def width(self) -> int:
+        return 3 * self.components
+
+    def predict(self, outputs: Array, shift: Scalar, scale: Scalar) -> distributions.Categorical:
+        return distributions.LatentCategorical.of(_latent(outputs))
+
+
+class LatentCounts(Head, tag="head.latent_counts"):
+    """Reads what `MomentMixture` does, as the distribution of the log of a count's rate.
+
+    A count's token holds y and ln y!. Any other label is refused, or is NaN under `jit`.
+    """
+
+    components: int = static(default=1)
+
+    default_loss = "log_loss"
+
+    @property
+    def width(self) -> int:
+        return 3 * self.components
+
+    def predict(self, outputs: Array, shift: Scalar, scale: Scalar) -> distributions.Counts:
+        return distributions.Counts(_latent(outputs))
+
+    def encode(self, y: Array, shift: Scalar, scale: Scalar) -> Array:
+        y = jnp.where(distributions.is_count(y), y, jnp.nan)
+        return jnp.column_stack([y, jax.lax.lgamma(y + 1)])
+
+
+def _latent(outputs: Array) -> distributions.GaussianMixture:
+    return MomentMixture(jnp.zeros(1)).predict(outputs, 0.0, 1.0)
+
+
 def _at_least(variance: Array, floor: Scalar) -> Array:
     """max(variance, floor), with a derivative that lets training lift a variance off the floor.
 

@@ -10,7 +10,7 @@ from icljax._core import checks
 from icljax._core.types import PyTree
 from icljax._evaluate import losses
 from icljax._evaluate.losses import Loss
-from icljax.distributions import check_classes
+from icljax.distributions import check_classes, check_counts
 from icljax.model import (
     Transformer,
     check_length,
@@ -97,14 +97,14 @@ def _check_causal(
 def _check_prompts(
     model: PyTree, prior: Prior, context: tuple[int, int], queries: int, training: bool
 ) -> None:
-    """Names a label that is not one of the head's classes, or a context too long to train on.
+    """Names a label that the head does not take, or a context too long to train on.
 
     Once compiled, those would only be flagged, and training reads no flags.
     """
     if not isinstance(model, Transformer):
         return
     head, limited = model.head, training and model.embedding._longest(model.registers) is not None
-    if not isinstance(head, heads.Categorical) and not limited:
+    if not isinstance(head, heads.Categorical | heads.LatentCounts) and not limited:
         return
     drawing = jax.make_jaxpr(lambda: draw(jax.random.key(0), prior, context, queries))()
     if checks.is_traced(drawing.consts):  # the trial would use stand-ins, whose labels mean nothing
@@ -115,3 +115,6 @@ def _check_prompts(
         if isinstance(head, heads.Categorical):
             check_classes(tasks.prompt.y, head.classes, tasks.prompt.mask)
             check_classes(tasks.target, head.classes)
+        if isinstance(head, heads.LatentCounts):
+            check_counts(tasks.prompt.y, tasks.prompt.mask)
+            check_counts(tasks.target)

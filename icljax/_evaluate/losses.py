@@ -12,6 +12,7 @@ from icljax._core.types import PyTree
 from icljax.distributions import (
     Binned,
     Categorical,
+    Counts,
     Gaussian,
     GaussianMixture,
     JointGaussian,
@@ -45,7 +46,7 @@ OF_POSTERIORS = ("kl", "total_variation", "posterior_mean")
 NAMES = (*_BY_LABEL, "risk", *OF_POSTERIORS)
 ONLY_METRICS = ("accuracy", "calibration_error")
 _OF_CLASSES = ("brier", *ONLY_METRICS)
-_OF_NUMBERS = (Point, Gaussian, GaussianMixture, Binned)
+_OF_NUMBERS = (Point, Gaussian, GaussianMixture, Binned, Counts)
 _METHODS = {"crps": "crps", "total_variation": "cdf"}
 SQUARED = ("squared_error", "risk", "posterior_mean")
 

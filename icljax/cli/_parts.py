@@ -93,7 +93,7 @@ _PRIORS: dict[str, Callable] = {
     **_from(icl.priors, "Fourier", "Holder", "Besov", "MultiIndex"),
     **_from(icl.priors, "Logistic", "Linked", "Cut", "Tabular", "Mixture"),
     **_from(icl.priors, "Markov", "LinearSystem", "RandomSystems", "RewardProcess"),
-    **_from(icl.priors, "Drift", "Recall"),
+    **_from(icl.priors, "Drift", "Recall", "Poisson"),
     "Pool": functools.partial(_finite, icl.priors.Pool),
     "FixedPrompts": functools.partial(_finite, icl.priors.FixedPrompts),
 }

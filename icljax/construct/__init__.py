@@ -4,6 +4,7 @@ from icljax.construct import relu, solvers
 from icljax.construct._autoregression import autoregression
 from icljax.construct._gp._binned import binned
 from icljax.construct._gp._build import gp, gp_depth
+from icljax.construct._gp._latent import latent_gp
 from icljax.construct._gp._mixture import from_prior, gp_log_marginal_likelihood, gp_mixture
 from icljax.construct._linear._build import least_squares, least_squares_depth
 from icljax.construct._local._build import local_polynomial
@@ -22,6 +23,7 @@ __all__ = [
     "gp_depth",
     "gp_log_marginal_likelihood",
     "gp_mixture",
+    "latent_gp",
     "learnable",
     "least_squares",
     "least_squares_depth",

@@ -134,4 +134,6 @@ def blanked(out: P, finite: Bool[Array, " m"]) -> P:
         floats = isinstance(values, Array) and jnp.issubdtype(values.dtype, jnp.floating)
         if floats and name != "edges" and values.shape[:1] == finite.shape:
             out._set(**{name: where_rows(finite, values, jnp.nan)})
+        elif isinstance(values, Prediction):
+            out._set(**{name: blanked(values, finite)})
     return out

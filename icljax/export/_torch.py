@@ -33,6 +33,7 @@ _ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": nn.Sigmoid(),
     "softplus": nn.Softplus(threshold=40),
     "softmax": nn.Softmax(-1),
+    "exp": torch.exp,
     "log": _log,
     "reciprocal": _reciprocal,
     "stop_gradient": Tensor.detach,

@@ -7,7 +7,7 @@ from jax import Array
 from icljax import heads
 from icljax._core import checks
 from icljax._core.numerics import cast
-from icljax.distributions import check_classes
+from icljax.distributions import check_classes, check_counts
 from icljax.model import _arithmetic
 from icljax.model._layers import Sides
 from icljax.model._optimise import Fast, loops, positions
@@ -23,6 +23,8 @@ def check_arguments(model: Transformer, prompt: Prompt) -> None:
     check_shapes(model, prompt, "the prompt's")
     if isinstance(model.head, heads.Categorical):
         check_classes(prompt.y, model.head.classes, prompt.mask)
+    if isinstance(model.head, heads.LatentCounts):
+        check_counts(prompt.y, prompt.mask)
     check_length(model, prompt)
 
 

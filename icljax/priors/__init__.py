@@ -12,6 +12,7 @@ from icljax.priors._base import (
 from icljax.priors._besov import Besov
 from icljax.priors._classes import ClassPrior, Cut, Linked, Logistic
 from icljax.priors._combine import FixedPrompts, Mixture, Pool, alike, population
+from icljax.priors._counts import Poisson
 from icljax.priors._draw import context_range, draw, examples, padded_example
 from icljax.priors._dynamics import Drift, LinearSystem, RandomSystems
 from icljax.priors._functions import (
@@ -52,6 +53,7 @@ __all__ = [
     "Mixture",
     "MultiIndex",
     "Normal",
+    "Poisson",
     "Pool",
     "Prior",
     "RandomSystems",

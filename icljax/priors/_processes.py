@@ -7,8 +7,7 @@ from jaxtyping import Array, Float
 from icljax._core.pytree import Pytree
 from icljax._core.types import Scalar
 from icljax.kernels import Kernel
-
-_NEVER = -1e30  # the log of a weight of 0. An infinity would spoil a dense matrix's products.
+from icljax.reference import log_shares
 
 
 class Mean(Pytree):
@@ -43,4 +42,4 @@ class Processes(Pytree, tag="processes"):
 
     @property
     def log_weight(self) -> Array:
-        return jnp.where(self.share > 0, jnp.log(jnp.where(self.share > 0, self.share, 1)), _NEVER)
+        return log_shares(self.share)

@@ -1,7 +1,7 @@
 """The exact estimators that the constructions should equal, with the same result types.
 
-With vector labels, each output is fitted alone, and a prediction has shape (m, k). `gp_joint` and
-`logistic` take only one number for each label. All need inputs.
+With vector labels, each output is fitted alone, and a prediction has shape (m, k). `gp_joint`,
+`latent_gp` and `logistic` take only one number for each label. All need inputs.
 """
 
 from icljax.reference import _hypotheses as hypotheses
@@ -17,6 +17,7 @@ from icljax.reference._gp_mixture import checked_components, gp_mixture
 from icljax.reference._hypotheses import Components, gaussian_process
 from icljax.reference._kalman import System, kalman
 from icljax.reference._lasso import lasso
+from icljax.reference._latent_gp import checked_latent, latent_gp, log_shares, spoilt
 from icljax.reference._local_polynomial import Smoother, local_polynomial
 from icljax.reference._logistic import logistic
 from icljax.reference._markov import checked_chains, markov
@@ -43,6 +44,7 @@ __all__ = [
     "gp_mixture",
     "kalman",
     "lasso",
+    "latent_gp",
     "least_squares",
     "local_polynomial",
     "logistic",

@@ -123,13 +123,13 @@ def _by_weights(terms: Terms, prompt: Prompt, y: Array, shares: Array) -> tuple[
         return direction, improves, change > epsilon(x) ** 0.5 * (1 + size) / 64
 
     start = jnp.zeros_like(x, shape=(len(basis), y.shape[1]))
-    u = jax.lax.custom_root(slope, start, lambda _, start: _newton(propose, start), invert)
+    u = jax.lax.custom_root(slope, start, lambda _, start: newton(propose, start), invert)
     w, step = matmul(basis, u), jax.lax.stop_gradient(matmul(basis, propose(u)[0]))
     w = jnp.where(jnp.isnan(step), jnp.nan, w)  # a NaN in the data leaves u at its start
     return matmul(features.query * scale, w), matmul(x, w), matmul(x, step)
 
 
-def _newton(propose: Callable[[Array], tuple[Array, Callable, Array]], start: Array) -> Array:
+def newton(propose: Callable[[Array], tuple[Array, Callable, Array]], start: Array) -> Array:
     """Newton's method, with each step halved until it is an improvement.
 
     `propose(z)` gives the full step to subtract from z, a test of whether some fraction of it is an
@@ -181,7 +181,7 @@ def scores(gram: Array, y: Array, shares: Array) -> Array:
         floor = matmul(jnp.abs(gram), shares[:, None] * jnp.abs(errors(y, f)))
         return direction, improves, size > 2 * epsilon(y) * jnp.linalg.norm(floor)
 
-    return _newton(propose, jnp.zeros_like(y))
+    return newton(propose, jnp.zeros_like(y))
 
 
 @scores.defjvp

@@ -43,6 +43,7 @@ ELEMENTWISE: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "sigmoid": jax.nn.sigmoid,
     "softplus": jax.nn.softplus,
+    "exp": jnp.exp,
     "log": _log,
     "reciprocal": _reciprocal,
     "stop_gradient": jax.lax.stop_gradient,
@@ -79,11 +80,11 @@ class FeedForward(Layer, tag="feed_forward"):
     Attributes:
         hidden: One column per hidden unit.
         output: Where each unit writes.
-        activation: "relu", "gelu", "silu", "sigmoid", "softplus"; "softmax", over the units; "log",
-            which is constant below the least number whose square is not 0; "reciprocal", which is 0
-            where the unit's square underflows; "stop_gradient", the identity with no derivative; or
-            your own function of one token's vector of units, which must be finite on every row, the
-            queries' too.
+        activation: "relu", "gelu", "silu", "sigmoid", "softplus", "exp"; "softmax", over the units;
+            "log", which is constant below the least number whose square is not 0; "reciprocal",
+            which is 0 where the unit's square underflows; "stop_gradient", the identity with no
+            derivative; or your own function of one token's vector of units, which must be finite on
+            every row, the queries' too.
         gate: If given, multiplies each unit after its activation.
         bias: One number per unit.
     """
