@@ -110,6 +110,16 @@ OF_SYMBOLS = {
     "markov": lambda s=1.0, dtype=None: icl.construct.markov(3, (1, 3, 0), 0.4 * s, dtype=dtype),
 }
 
+# And for models of a latent GP. Both take the labels 0 and 1, and stop before they converge.
+LATENT = {
+    "bernoulli": lambda s=1.0, dtype=None: icl.construct.latent_gp(
+        [RBF(s), Linear(s)], "bernoulli", 2, 16, [s, 2], mean=s, steps=2, condition=20, dtype=dtype
+    ),
+    "poisson": lambda s=1.0, dtype=None: icl.construct.latent_gp(
+        RBF(s, 2 * s), "poisson", 2, 16, mean=s, steps=2, condition=200, dtype=dtype
+    ),
+}
+
 
 def standard(dtype=None, depth=2, **options):
     return icl.init(KEY, 2, width=8, depth=depth, heads=2, dtype=dtype, **options)

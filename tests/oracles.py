@@ -218,3 +218,23 @@ def online_sgd(step_size, decay, x, y):
         found.append(point @ w)
         w = decay * w + step_size * np.outer(point, label - decay * point @ w)
     return np.reshape(found, np.shape(y))
+
+
+def poisson_laplace(kernel, mean, x, y, query):
+    """The latent means and variances at the queries, and the log evidence, by damped Newton."""
+    gram, k, a = kernel(x, x), kernel(x, query), np.zeros(len(y))
+
+    def objective(a):
+        f = mean + gram @ a
+        with np.errstate(over="ignore"):
+            return np.sum(y * f - np.exp(f) - special.gammaln(y + 1) - a * (f - mean) / 2)
+
+    for _ in range(200):
+        rate = np.exp(mean + gram @ a)
+        step = np.linalg.solve(matrix := np.eye(len(y)) + rate[:, None] * gram, y - rate - a)
+        while not objective(a + step) >= objective(a) - 1e-6:
+            step /= 2
+        a += step
+    explained = np.sum(k * np.linalg.solve(matrix, rate[:, None] * k), axis=0)
+    evidence = objective(a) - np.linalg.slogdet(matrix)[1] / 2
+    return mean + a @ k, np.diag(kernel(query, query)) - explained, evidence

@@ -35,6 +35,7 @@ CONSTRUCTIONS = {name: built(build) for name, build in helpers.CONSTRUCTIONS.ite
     "marginal": built(lambda s: construct.gp_log_marginal_likelihood(RBF(s), s, 2, 16)),
     "two-classes": lambda s, p: icl.predict(construct.logistic(RBF(s), s, 2, 4), labelled(p, 2)),
     "classes": lambda s, p: icl.predict(construct.logistic(RBF(s), s, 2, 4, 3), labelled(p, 3)),
+    "latent": lambda s, p: icl.predict(helpers.LATENT["poisson"](s), labelled(p, 2)),
 }
 REFERENCES = {
     "gp": lambda s, p: reference.gp(RBF(s), s, p),

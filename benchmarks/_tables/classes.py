@@ -26,3 +26,10 @@ def classes_tables() -> str:
 
     header = ["", *map(str.capitalize, sizes), *methods]
     return markdown(header, map(line, rows("classes-tables", "tables")))
+
+
+def classes_laplace() -> str:
+    setting = {"likelihood": "Labels", "amplitude": "Amplitude", "mean": "Mean"}
+    latent = {"shift": "Shift of f", "shift_error": "MCMC's error", "width": "Width of f"}
+    label = {"distance": "Total variation", "distance_error": "MCMC's error"}
+    return listing(rows("classes-laplace", "distances"), **setting, **latent, **label)

@@ -12,8 +12,8 @@ from icljax._core.pytree import Pytree
 # Each flag, and what `Prediction.explain` says of it.
 ADVICE = {
     "diverged": "diverged: a solver's step is too long for this prompt, or rounding could decide "
-    "the result. Standardise x, build with looser bounds (max_context, spectrum or largest), add "
-    "noise or a ridge, or use float64.",
+    "the result. Standardise x, build with looser bounds (max_context, spectrum, largest or "
+    "condition) or more steps, add noise or a ridge, or use float64.",
     "out_of_range": "are out of range: the prompt passes a limit that the model was built with, is "
     "far from what it was trained on, or has a label that is not a class. Rescale the data, or "
     "build with larger limits.",

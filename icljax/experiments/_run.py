@@ -39,6 +39,7 @@ NAMES = (
     "symbols-majority",
     "classes-depth",
     "classes-tables",
+    "classes-laplace",
     "linear-gd",
     "linear-diversity",
     "sequences-dynamics",

@@ -122,7 +122,7 @@ def spoilt(exact: GaussianMixture, logits: Array, means: Array, variances: Array
     close = (means <= _LOST * jnp.sqrt(exact.variances) + 4 * floor) & (logits <= _LOST_NATS)
     close &= variances <= _LOST * exact.variances + floor**2
     apart = (counted & ~close) | ~jnp.isfinite(logits + means + variances)
-    return apart.any(axis=1) | rounding_decides(exact.logits, logits * (logits.shape[1] > 1))
+    return apart.any(axis=1) | rounding_decides(exact.logits, logits)
 
 
 @functools.partial(jax.jit, static_argnums=4)
@@ -224,11 +224,9 @@ def _error_bound(
     With either likelihood, the log of a component's mean moves by at most δmean + δvariance/2.
     """
     logs, eps = jax.nn.log_softmax(f.logits), 8 * epsilon(label)
-    odds = logs - jnp.log1p(-jnp.exp(logs))
     blur = logits + jax.nn.logsumexp(logs + logits, 1, keepdims=True) + eps * jnp.abs(f.logits)
-    most = jnp.where(f.weights < 1, jax.nn.sigmoid(odds + blur), 1)
-    log_size = f.means + f.variances / 2
-    log_size = log_size if counts else jnp.zeros_like(log_size)
-    moved = most - f.weights + most * jnp.expm1(means + variances / 2 + eps * (1 + abs(log_size)))
-    bound = jnp.exp(jax.nn.logsumexp(log_size, axis=1, b=jnp.abs(moved))) + _QUADRATURE * label
+    gain = -jnp.logaddexp(logs, jnp.log1p(-f.weights) - blur)  # the most that a log weight rises
+    size = f.means + f.variances / 2 if counts else jnp.zeros_like(logs)
+    rise = jnp.abs(gain) + means + variances / 2 + eps * (1 + jnp.abs(size))
+    bound = jnp.sum(jnp.exp(logs + size + rise) * -jnp.expm1(-rise), axis=1) + _QUADRATURE * label
     return jnp.where(jnp.isnan(bound), jnp.inf, bound)

@@ -14,7 +14,7 @@ from icljax import cli
 from icljax.experiments import _run
 from icljax.experiments._adapt import _dimension as _adapt_dimension
 from icljax.experiments._adapt import _shared as _adapt
-from icljax.experiments._classes import _real
+from icljax.experiments._classes import _laplace, _real
 from icljax.experiments._ppd import _context, _cost, _outside, _spectrum
 from icljax.experiments._ppd import _shared as _ppd
 from icljax.experiments._report import Report, where
@@ -469,6 +469,24 @@ def test_the_classifier_converges_at_the_rate_of_its_condition_number():
     (cell,) = tables["rates"]
     assert cell["rate"]["mean"] == pytest.approx(-np.log(1 - 26**-0.5), rel=0.1)
     assert all(row["error"]["mean"] < row["bound"]["mean"] for row in tables["errors"])
+
+
+def test_laplace_is_close_to_mcmc_on_large_counts():
+    (cell,) = smoke("classes-laplace")["distances"]
+    assert cell["ok"]
+    assert cell["shift"]["mean"] < 0.2
+    assert cell["width"]["mean"] == pytest.approx(1, abs=0.1)
+    assert 0 < cell["distance"]["mean"] < 0.1
+
+
+def test_the_sampler_finds_a_posterior_that_laplace_misses(x64):
+    f, prompt = np.linspace(-60, 60, 4001), icl.Prompt([0.0], [1.0], [0.0])
+    density = special.softmax(special.log_expit(f) - f**2 / 200)
+    sampler = jax.jit(_laplace.draws, static_argnums=(1, 5, 6))
+    draws = sampler(jax.random.key(0), "bernoulli", icl.kernels.RBF(1, 10), 0.0, prompt, 64, 300)
+    for power in (1, 2):  # the mean is over twice the mode
+        found = np.mean(draws**power, axis=(1, 2))
+        assert abs(found.mean() - density @ f**power) < 4 * stats.sem(found)
 
 
 def test_real_tables():

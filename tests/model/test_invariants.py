@@ -252,3 +252,28 @@ def test_jit_vmap_and_grad_reach_the_arguments_with_symbols(name, dtype):
     assert values.dtype == slopes.dtype == dtype
     assert np.abs(slopes).min() > 5e-3
     close(slopes[1], (values[2] - values[0]) / (2 * step), tolerance)
+
+
+@pytest.mark.slow
+def test_paths_padding_and_queries_with_a_latent_gp(x64):
+    @functools.partial(jax.jit, static_argnames="fast")
+    def run(model, prompt, fast=True):
+        def first(model):
+            out = icl.predict(model, prompt, fast=fast)
+            return out.mean[0] + out.log_evidence[0], moments(out.latent)
+
+        return jax.grad(first, has_aux=True)(model)
+
+    model, bare = helpers.perturbed(helpers.LATENT["bernoulli"](), zeros=1e-3), helpers.classes()
+    found = run(model, prompt := helpers.padded(bare))
+    close(found, run(model, bare, fast=False), 1e-9)
+
+    # Queries never affect each other, and the context is a set.
+    slopes, values = run(model, prompt.replace(query=prompt.query.at[1].set(np.nan)))
+    close((slopes, values[:, ::2]), (found[0], found[1][:, ::2]), 1e-12)
+    assert np.isnan(values[:, 1]).all()
+    x, y, mask = (a[::-1] for a in (prompt.x, prompt.y, prompt.mask))
+    close(run(model, icl.Prompt(x, y, prompt.query, mask)), found, 1e-9)
+
+    for kept in (np.arange(15) == 1, np.zeros(15, bool)):
+        assert helpers.finite(run(model, prompt.replace(mask=kept)))

@@ -47,6 +47,7 @@ def run(*blocks, **tied):
         ("sigmoid", special.expit(X)),
         ("softmax", special.softmax(X)),
         ("softplus", np.log1p(np.exp(X))),
+        ("exp", np.exp(X)),
         ("reciprocal", [2, -0.5, 0]),
         ("stop_gradient", X),
         (jnp.cumsum, np.cumsum(X)),

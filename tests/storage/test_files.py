@@ -55,6 +55,14 @@ def test_stored_classifiers_give_the_probabilities_that_they_did(path):
     helpers.close(out.probabilities, np.loadtxt(path.with_suffix(".txt"), ndmin=2), 1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", helpers.LATENT)
+def test_stored_latent_gps_predict_what_they_did(name):
+    path = SAMPLES / f"latent-v1-{name}.safetensors"
+    out = icl.predict(icl.load(path), icl.Prompt([[0, 1], [1, 0], [1, 1]], [1, 1, 0], [2, 2]))
+    helpers.close(out.mean, np.loadtxt(path.with_suffix(".txt")), 1e-4)
+
+
 def test_a_stored_range_flags_what_it_did():
     model = icl.load(SAMPLES / "model-v1-ranges.safetensors")
     prompt = icl.Prompt([[0, 1], [1, 0], [1, 1]], [1, -1, 0.5], [[0.3, 0.6], [0.3, 7.0]])

@@ -20,7 +20,7 @@ from icljax.kernels import Kernel
 from icljax.model import Embedding, Target, Transformer, concat
 from icljax.prompt import Prompt
 
-_STEPS = {"bernoulli": 16, "poisson": 24}
+_STEPS = {"bernoulli": 20, "poisson": 32}
 _COMPONENTS = ("logits", "means", "variances")
 _INNER_ERROR, _LAST_ERROR = 1e-4, 1e-10  # what each Newton–Schulz iteration may leave
 
@@ -55,8 +55,8 @@ def latent_gp(
         max_context: The longest context that it takes. A shorter one costs only its own size.
         weights: The prior's for each kernel, up to a factor. The default is equal.
         mean: The prior mean of f, which is the logit of class 1 or the log of the rate.
-        steps: The number of Newton steps. The default is 16 for classes and 24 for counts, which
-            covers separable classes, and counts that jump from 0 to 10,000. Most prompts need 8.
+        steps: The number of Newton steps. The default is 20 for classes and 32 for counts, which
+            covers separable classes, and counts that jump from 0 to 10,000. Most prompts need 10.
         condition: A bound on 1 + Σᵢ wᵢ·κ(xᵢ, xᵢ), where wᵢ is at most ¼ for a class, and is about
             yᵢ for a count. A Newton step takes about 8 + log₄(condition) layers. The default is
             that bound for classes, if the kernels are `bounded` and not traced. Otherwise it is as

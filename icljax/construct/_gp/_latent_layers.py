@@ -3,11 +3,13 @@
 Each token holds aᵢ, fᵢ = mean + (K·a)ᵢ, and the point ηᵢ at which its likelihood is expanded. With
 the likelihood's slope g and curvature W at η, a Newton step is
 
-    a ← a + (I + W·K)⁻¹·(g − W·(f − η) − a),    η ← η + clip(f − η, −3, 3).
+    a ← a + (I + W·K)⁻¹·(g − W·(f − η) − a),    η ← f.
 
 The inverse is by Newton–Schulz, and acts on a residual, so each step mends the rounding of the
-last. The clip stops exp(η) from overshooting, with no line search. One more Newton–Schulz
-iteration, on B = I + √W·K·√W, gives the variances and ln det B.
+last. In place of a line search, each token limits the move of its own η. A logit moves by at most
+4. The log of a rate starts at ln(y + ½) and rises by at most 2, or as far as 0 if that is higher.
+
+One more Newton–Schulz iteration, on B = I + √W·K·√W, gives the variances and ln det B.
 """
 
 import math
@@ -30,10 +32,10 @@ from icljax.model import (
     concat,
 )
 
-_LONGEST_MOVE = 3.0
+_LOGIT_MOVE, _RISE = 4.0, 2.0
 # `partition` is the b(η) of a log likelihood y·η − b(η), and `rate` is its derivative.
 _EXPANSION = ("partition", "log_rate", "rate", "w", "root", "top", "scale", "residual", "step")
-_NARROW = ("k", "a", "f", "eta", *_EXPANSION, "cost", "variance", "logit")
+_NARROW = ("k", "a", "f", "eta", *_EXPANSION, "room", "cost", "variance", "logit")
 
 
 class Layers:
@@ -100,15 +102,20 @@ class Layers:
             self._product(scale, r.w, gram, r.work),
             self._product(scale, self.one, r.residual, r.step),
         ]
-        move, most = r.f - r.eta, _LONGEST_MOVE
-        units = concat(move, -move, move - most, -move - most)
+        move, room = r.f - r.eta, FeedForward(-r.eta - _RISE, r.room) if self.counts else None
+        # relu(move) − relu(−move) is the whole move, and the other units take back its excess.
+        units = [(move, r.eta), (-move, -r.eta)]
+        if self.counts:
+            units += [(move - _RISE - r.room, -r.eta)]
+        else:
+            units += [(move - _LOGIT_MOVE, -r.eta), (-move - _LOGIT_MOVE, r.eta)]
         return [
-            Block(scaled, _clear(r.f)),
+            Block(scaled, _clear(concat(r.f, r.room)), room),
             Loop(Block(*self._system(r.work).step(PerLayer("gain"))), inner),
             Block(
                 Attention(gram, self.e, r.a + r.step, r.f, heads=self.heads),
                 [Skip(r.step, r.a), Skip(Tied("mean") * self.one, r.f)],
-                FeedForward(units, concat(r.eta, -r.eta, -r.eta, r.eta)),
+                FeedForward(concat(*(u for u, _ in units)), concat(*(out for _, out in units))),
             ),
         ]
 
@@ -123,7 +130,7 @@ class Layers:
             self._product(self.label, one, r.eta.times(-2), r.cost),
         ]
         penalty = self._product(r.a, one, r.f - Tied("mean") * one, r.cost)
-        steps_, skips = system.step()
+        (head, _), (skip, _) = system.step()  # of z alone
         past = Skip(r.work.times(_logarithm.DECAY - 1) + self.e - r.z, r.work)
         later = PerLayer("own_weight") * self.e + PerLayer("past_weight") * r.work
         (_, square), last_skips, products = system.read_out(r.k)
@@ -139,7 +146,7 @@ class Layers:
                 feed_forward=dot_products([(self.e.times(u[0]), self.e - r.z, r.cost)]),
             ),
             Loop(
-                Block(steps_[0], [skips[0], past], dot_products([(later, self.e - r.z, r.cost)])),
+                Block(head, [skip, past], dot_products([(later, self.e - r.z, r.cost)])),
                 steps,
             ),
             Block(
