@@ -121,7 +121,7 @@ class LatentTarget(Target, tag="target.latent_gp"):
             self.kernels, self.likelihood, prompt, self.weights, mean=self.mean
         )
         own, distance = exact.diagnostics, jnp.abs(prediction.mean - exact.mean)
-        assert own.error_bound is not None
+        assert own.error_bound is not None and own.diverged is not None
         found = getattr(prediction, "latent", exact.latent)  # the head may have been changed
         gaps = (abs(getattr(found, n) - getattr(exact.latent, n)) for n in _COMPONENTS)
         return own.replace(
