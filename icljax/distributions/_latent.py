@@ -70,7 +70,7 @@ class Counts(_OfLatent, Prediction):
 
     >>> out = icl.Counts(icl.GaussianMixture([[0]], means=[[2]], variances=[[0.1]]))
     >>> print(f"{out.mean[0]:.2f} {out.variance[0]:.2f}", out.quantile([[0.05], [0.95]]).ravel())
-    7.77 14.11 [ 2. 15.]
+    7.77 14.11 [ 3. 15.]
     """
 
     latent: GaussianMixture

@@ -90,7 +90,7 @@ def latent_gp(
     >>> prompt = icl.Prompt([0, 1, 2], [3, 10, 40], query=[1.5])
     >>> out = icl.reference.latent_gp(icl.kernels.RBF(2.0), "poisson", prompt, mean=2.0)
     >>> print(f"{out.mean[0]:.1f} {out.latent.mean[0]:.3f} {out.log_evidence[0]:.3f}")
-    22.9 3.120 -11.190
+    22.1 3.082 -12.942
     """
     kernels, weights, mean = checked_latent(kernel, likelihood, weights, mean)
     check_pairs("A latent GP", prompt, vectors=False)

@@ -87,6 +87,13 @@ def test_counts_equal_newtons_method(name, amplitude, x64):
         close(out.log_evidence, special.logsumexp(logits), 1e-8)
 
 
+def test_a_spike_on_which_whole_newton_steps_overshoot(x64):
+    x, y = X * [1, 0], COUNTS["spike"]
+    means = oracles.poisson_laplace(oracles.rbf(0.7, 30), 2.0, x, y, x[:3])[0]
+    for out in both("poisson", 30.0, prompt(y).replace(x=x, query=x[:3])):
+        close(out.latent.means[:, 0], means, 1e-6)
+
+
 @pytest.mark.slow
 def test_float32_is_within_its_bounds_or_flagged(x64):
     flagged = set()

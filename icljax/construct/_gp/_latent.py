@@ -66,7 +66,7 @@ def latent_gp(
     >>> model = icl.construct.latent_gp(icl.kernels.RBF(2.0), "poisson", 1, max_context=8, mean=2.0)
     >>> out = icl.predict(model, icl.Prompt([0, 1, 2], [3, 10, 40], query=[1.5]))
     >>> print(f"{out.mean[0]:.1f} {out.latent.mean[0]:.3f} {out.log_evidence[0]:.3f}")
-    22.9 3.120 -11.190
+    22.1 3.082 -12.942
     """
     dim, size = checks.integer("dim", dim), checks.integer("max_context", max_context)
     given = reference.checked_latent(kernel, likelihood, weights, mean)
@@ -121,7 +121,8 @@ class LatentTarget(Target, tag="target.latent_gp"):
             self.kernels, self.likelihood, prompt, self.weights, mean=self.mean
         )
         own, distance = exact.diagnostics, jnp.abs(prediction.mean - exact.mean)
-        assert own.error_bound is not None and own.diverged is not None
+        assert own.error_bound is not None
+        assert own.diverged is not None
         found = getattr(prediction, "latent", exact.latent)  # the head may have been changed
         gaps = (abs(getattr(found, n) - getattr(exact.latent, n)) for n in _COMPONENTS)
         return own.replace(
