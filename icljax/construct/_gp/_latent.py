@@ -84,12 +84,12 @@ def latent_gp(
     last = math.ceil(math.log2(-math.log(_LAST_ERROR) * 2 / floor))
 
     names = ["kernel"] if count == 1 else [f"kernel_{i}" for i in range(count)]
-    layers, (u, v, _) = Layers(names, counts, dim, size), _logarithm.weights(last)
+    layers = Layers(names, counts, dim, size)
     tied: dict[str, PyTree] = dict(zip(names, kernels, strict=True)) | {
         "mean": mean,
         "log_weight": reference.log_shares(weights),
         "gain": schedules.gains(schedules.newton_step, jnp.asarray(floor, dtype), inner)[0],
-        **cast({"own_weight": u[1:], "past_weight": v[1:]}, dtype),
+        **cast(_logarithm.tied(last), dtype),
     }
     return Transformer(
         r := layers.r,

@@ -122,8 +122,8 @@ class Layers:
     def _gaussian(self, steps: int) -> list[Part]:
         """A query's `row` is √W·k. The context's `cost` adds up to −2 times the log evidence."""
         r, one, system = self.r, self.one, self._system(self.r.z)
-        u, _, c = _logarithm.weights(steps)
-        constant = r.y[1].times(2 * self.counts) + (c + math.log(2))
+        traces = _logarithm.Traces(self.e, r.z, r.work, r.cost)
+        constant = r.y[1].times(2 * self.counts) + (_logarithm.constant() + math.log(2))
         heads = [
             Attention(r.root + one - self.is_point, r.root, self.e, r.z, heads=self.heads),
             self._product(self.is_point, one, self.e, r.row),
@@ -131,8 +131,7 @@ class Layers:
         ]
         penalty = self._product(r.a, one, r.f - Tied("mean") * one, r.cost)
         (head, _), (skip, _) = system.step()  # of z alone
-        past = Skip(r.work.times(_logarithm.DECAY - 1) + self.e - r.z, r.work)
-        later = PerLayer("own_weight") * self.e + PerLayer("past_weight") * r.work
+        past, terms = traces.step()
         (_, square), last_skips, products = system.read_out(r.k)
         return [
             Block(
@@ -143,12 +142,9 @@ class Layers:
             Block(penalty, _clear(r.z), FeedForward(r.top + 1, r.cost, "log")),
             Block(
                 self._product(r.scale, one.times(0.5), r.row, r.z),
-                feed_forward=dot_products([(self.e.times(u[0]), self.e - r.z, r.cost)]),
+                feed_forward=dot_products(traces.first()),
             ),
-            Loop(
-                Block(head, [skip, past], dot_products([(later, self.e - r.z, r.cost)])),
-                steps,
-            ),
+            Loop(Block(head, [skip, past], dot_products(terms)), steps),
             Block(
                 [square, Attention(1, 1, r.cost, r.logit.times(-0.5))],
                 [*last_skips, Skip(Tied("log_weight") * one, r.logit)],

@@ -13,13 +13,48 @@ and cancel the ripple. Then ln λ = c + Σₜ Rₜ·(uₜ + vₜ·Pₜ), to with
 """
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
+
+from icljax.construct._gp._newton_schulz import Products
+from icljax.model import Map, PerLayer, Skip
 
 # The root of Σⱼ DECAYʲ·sin(2π·log₂(1 + 2^(−j−1))), at which the products' ripple opposes the Rₜ's.
 DECAY = 0.38251171215589513
 _STEPS, _OCTAVES = 64, 58  # float64 resolves no lower eigenvalue
 _SPACING = 0.7  # the sum of quotients ripples by 4π·exp(−2π²/spacing)
+
+
+class Traces(NamedTuple):
+    """Adds terms to each token's `total`, whose sum over the context is ln det M − n·`constant()`.
+
+    The rows of M are in `z`, and those of Pₜ in `past`. The loop needs the weights of `tied`.
+    """
+
+    e: Map
+    z: Map
+    past: Map
+    total: Map
+
+    def first(self) -> Products:
+        """For the block that writes M."""
+        return [(self.e.times(_fitted()[0][0]), self.e - self.z, self.total)]
+
+    def step(self) -> tuple[Skip, Products]:
+        """For the block of each Newton–Schulz step."""
+        later = PerLayer("own_weight") * self.e + PerLayer("past_weight") * self.past
+        kept = Skip(self.past.times(DECAY - 1) + self.e - self.z, self.past)
+        return kept, [(later, self.e - self.z, self.total)]
+
+
+def tied(steps: int) -> dict[str, np.ndarray]:
+    u, v, _ = weights(steps)
+    return {"own_weight": u[1:], "past_weight": v[1:]}
+
+
+def constant() -> float:
+    return _fitted()[2]
 
 
 def weights(steps: int) -> tuple[np.ndarray, np.ndarray, float]:

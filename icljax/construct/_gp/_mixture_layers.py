@@ -10,7 +10,7 @@ from icljax._core.numerics import cast
 from icljax._core.types import PyTree
 from icljax.construct._gp import _logarithm
 from icljax.construct._gp._newton_schulz import Products, System, dot_products
-from icljax.model import Attention, Block, Loop, Map, Part, PerLayer, Registers, Skip, Tied
+from icljax.model import Attention, Block, Loop, Map, Part, Registers, Skip, Tied
 from icljax.priors import Processes
 
 _WIDE, _NARROW = ("row", "z", "past"), ("labels", "a_y", "k", "trace", "mean", "variance", "logit")
@@ -75,7 +75,11 @@ class _NewtonSchulz(Kind):
     def system(self) -> System:
         return System(self.each(self.r.position), *(self[name] for name in System._fields[1:]))
 
-    def start(self) -> tuple[list[Attention], list[Skip]]:
+    @property
+    def traces(self) -> _logarithm.Traces:
+        return _logarithm.Traces(self.system.e, self["z"], self["past"], self["trace"])
+
+    def start(self) -> tuple[list[Attention], list[Skip], Products]:
         """Writes the rows of each A, κ(x, x), and the labels less the prior's mean."""
         s, scale = self.system, self.tied("scale")
         labels = s.labels + scale * s.a_y
@@ -84,17 +88,11 @@ class _NewtonSchulz(Kind):
             self.scored(self.each(self.r.one), self["k"], "self"),
             *self.prior_mean(s.mean - labels),
         ]
-        return heads, [Skip(self.each(self.r.y), labels)]
+        return heads, [Skip(self.each(self.r.y), labels)], self.traces.first()
 
-    def step(self) -> tuple[list[Attention], list[Skip]]:
-        """A Newton–Schulz step, which also keeps the Pₜ of `_logarithm` in `past`."""
-        s, past = self.system, self["past"]
-        heads, skips = s.step()
-        return heads, [*skips, Skip(past.times(_logarithm.DECAY - 1) + s.e - s.z, past)]
-
-    def traces(self, weights: Map) -> Products:
-        """Adds each token's diagonal entry of (I − M)·`weights` to its `trace`."""
-        return [(weights, self.system.e - self.system.z, self["trace"])]
+    def step(self) -> tuple[list[Attention], list[Skip], Products]:
+        (heads, skips), (past, products) = self.system.step(), self.traces.step()
+        return heads, [*skips, past], products
 
     def read_out(self) -> tuple[list[Attention], list[Skip], Products]:
         """The logit is ln weight − ½·Σᵢ (yᵢ·(A⁻¹y)ᵢ + traceᵢ + constant)."""
@@ -113,7 +111,6 @@ def layers(
     """The registers, blocks and tied weights. `tops` bound each GP's largest eigenvalue."""
     r = registers(kinds, dim, size, _WIDE, _NARROW)
     parts = [_NewtonSchulz(r, i, kind) for i, kind in enumerate(kinds)]
-    u, v, c = _logarithm.weights(steps)
 
     def block(pieces: list[tuple]) -> Block:
         heads, skips, products = (
@@ -121,16 +118,13 @@ def layers(
         )
         return Block(heads, skips, dot_products(products))
 
-    def later(kind: _NewtonSchulz) -> Map:
-        return PerLayer("own_weight") * kind.system.e + PerLayer("past_weight") * kind["past"]
-
     blocks: list[Part] = [
-        block([(*k.start(), k.traces(k.system.e.times(u[0]))) for k in parts]),
-        Loop(block([(*k.step(), k.traces(later(k))) for k in parts]), steps),
+        block([k.start() for k in parts]),
+        Loop(block([k.step() for k in parts]), steps),
         block([k.read_out() for k in parts]),
     ]
-    tied: dict[str, PyTree] = cast({"own_weight": u[1:], "past_weight": v[1:]}, tops[0].dtype)
+    tied: dict[str, PyTree] = cast(_logarithm.tied(steps), tops[0].dtype)
     for part, top in zip(parts, tops, strict=True):
-        constant = jnp.log(2 * top) + (c + math.log(2 * math.pi))
+        constant = jnp.log(2 * top) + (_logarithm.constant() + math.log(2 * math.pi))
         tied |= part.weights(scale=1 / (2 * top), constant=constant)
     return r, blocks, tied

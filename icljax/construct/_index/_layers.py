@@ -33,19 +33,21 @@ from icljax.model import (
 from icljax.reference import index
 
 Weights = dict[str, PyTree]
+# Each head's registers. `share` is a query's variance as a share of the link's `amplitude`.
+_NUMBERS = ("a_y", "damping", "trace", "amplitude", "share", "mean", "variance", "logit")
+_INDICES = ("index", "slope", "length")  # a column for each direction
+_FRAMES = ("frame", "moved", "jacobian", "damped", "coefficients")  # for each of its inputs
+_ROWS = ("row", "z", "past")  # for each point
 
 
 class Layers:
+    """For contexts of up to `size` points. `rest` is the part of x that the directions miss."""
+
     def __init__(self, search: index.Search, size: int):
         self.search, self.size = search, size
         self.heads, self.rank, self.dim = heads, rank, dim = search.starts.shape
-        widths = {"rest": dim} | dict.fromkeys(("index", "slope", "length"), rank)
-        widths |= dict.fromkeys(
-            ("frame", "moved", "jacobian", "damped", "coefficients"), rank * dim
-        )
-        widths |= dict.fromkeys(("row", "z", "past"), size)
-        widths |= dict.fromkeys(("a_y", "damping", "trace", "amplitude", "share"), 1)
-        widths |= dict.fromkeys(("mean", "variance", "logit"), 1)
+        widths = dict.fromkeys(_NUMBERS, 1) | {"rest": dim} | dict.fromkeys(_INDICES, rank)
+        widths |= dict.fromkeys(_FRAMES, rank * dim) | dict.fromkeys(_ROWS, size)
         each = {name: heads * columns for name, columns in widths.items()}
         self.r = r = Registers(x=dim, y=1, one=1, position=size, spread=dim, scaled=dim, **each)
         e, y = r.position.tile(heads), r.y.tile(heads)
@@ -141,20 +143,17 @@ class Layers:
         r, s, noises, scale = self.r, self.system, self.search.noises, Tied("scale")
         top, z = 2 * self._top(noises), Tied("inverse_lengthscale") * r.index
         count = math.ceil(math.log2(-math.log(epsilon(top)) / _known((noises**2 / top).min())))
-        u, v, c = _logarithm.weights(count)
+        traces = _logarithm.Traces(s.e, r.z, r.past, r.trace)
         one, noise = r.one.tile(self.heads), Tied("noise_variance")
         rows = self._scored(z, z, s.e, r.row + scale * r.z, noise * s.e)
         own = self._scored(z, z, one, r.share).replace(keys="self")
-        first = dot_products([(s.e.times(u[0]), s.e - r.z, r.trace)])
-        heads, skips = s.step()
-        skips.append(Skip(r.past.times(_logarithm.DECAY - 1) + s.e - r.z, r.past))
-        later = PerLayer("own_weight") * s.e + PerLayer("past_weight") * r.past
-        step = Block(heads, skips, dot_products([(later, s.e - r.z, r.trace)]))
+        (heads, skips), (past, terms) = s.step(), traces.step()
+        step = Block(heads, [*skips, past], dot_products(terms))
         heads, skips, products = s.read_out(noise * one)
         heads.append(_means(s.labels, r.a_y, r.amplitude))
         units = r.spread.tile(self.heads * self.rank)
         blocks: list[Part] = [
-            Block([rows, own], Skip(scale * s.labels, r.a_y), first),
+            Block([rows, own], Skip(scale * s.labels, r.a_y), dot_products(traces.first())),
             Loop(step, count),
             Block(heads, skips, dot_products(products)),
             Block(feed_forward=FeedForward(r.amplitude, r.trace, "log")),
@@ -168,10 +167,10 @@ class Layers:
             "scale": 1 / top,
             "inverse_lengthscale": 1 / self.search.lengthscales,
             "noise_variance": noises**2,
-            "constant": jnp.log(top) + (c + math.log(2 * math.pi * math.e)),
+            "constant": jnp.log(top) + (_logarithm.constant() + math.log(2 * math.pi * math.e)),
         }
         tied = {name: each[:, None] for name, each in numbers.items()}
-        return blocks, tied | {"own_weight": u[1:], "past_weight": v[1:]}
+        return blocks, tied | _logarithm.tied(count)
 
     def _top(self, noises: Array) -> Array:
         """A bound on the eigenvalues of K + σ²I."""
