@@ -20,6 +20,7 @@ from icljax._evaluate import evaluate
 from icljax.distributions import (
     Binned,
     Categorical,
+    Counts,
     Diagnostics,
     Gaussian,
     GaussianMixture,
@@ -33,6 +34,7 @@ from icljax.model import (
     encode,
     generate,
     init,
+    plant,
     predict,
     predict_depths,
     predict_prefixes,
@@ -48,6 +50,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Binned",
     "Categorical",
+    "Counts",
     "Diagnostics",
     "Gaussian",
     "GaussianMixture",
@@ -71,6 +74,7 @@ __all__ = [
     "kernels",
     "load",
     "model",
+    "plant",
     "plot",
     "predict",
     "predict_depths",

@@ -104,4 +104,9 @@ def default(params: PyTree, steps: int) -> "optax.GradientTransformation":
 
     if not isinstance(params, Transformer):
         return optax.adam(schedule(steps, 1e-2), b2=0.99)
-    return relative_adam(steps) if params._is_construction else muon(steps)
+    if params._is_construction:
+        return relative_adam(steps)
+    if params.constructed is False and params.embedding.calibrated is not None:
+        # A planted model has no norms, and one task's huge gradient would swamp the momentum.
+        return layerwise(optax.chain(optax.clip_by_global_norm(1.0), muon(steps)))
+    return muon(steps)
