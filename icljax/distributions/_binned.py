@@ -15,7 +15,7 @@ from icljax._core.pytree import static
 from icljax._core.types import Numbers, Scalar
 from icljax.distributions._arguments import compiled, labels, probabilities
 from icljax.distributions._diagnostics import Diagnostics
-from icljax.distributions._normal import normal_cdf, normal_excess, normal_pdf
+from icljax.distributions._normal import log_normal_excess, normal_cdf, normal_excess, normal_pdf
 from icljax.distributions._prediction import Prediction
 
 _MEDIAN = 0.6744897501960817  # of a unit half-normal
@@ -130,6 +130,17 @@ class Binned(Prediction):
     def expected_improvement(self, best: Numbers) -> Array:
         """The mean of max(y − best, 0)."""
         return self._average(self._excess(self._labels(best, "best")))
+
+    @compiled
+    def log_expected_improvement(self, best: Numbers) -> Array:
+        """The log of `expected_improvement`. It keeps its digits and its slope far in the tail."""
+        y = self._labels(best, "best")
+        excess, depth = self._excess(y), self._depths(y)[..., 1:]
+        none = (y >= self._ends()[1]) | (excess <= 0)
+        logs = jnp.where(none, -jnp.inf, jnp.log(jnp.where(none, 1, excess)))
+        inside = jnp.log(2 * self._scales()[..., -1:]) + log_normal_excess(depth)
+        logs = self._with_tails(logs, logs, jnp.where(depth > 0, inside, logs[..., -1:]))
+        return jax.nn.logsumexp(logs + jax.nn.log_softmax(self.logits), axis=-1)
 
     @compiled
     def crps(self, y: Numbers) -> Array:

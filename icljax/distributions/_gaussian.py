@@ -12,7 +12,7 @@ from icljax._core.types import Numbers
 from icljax.distributions._arguments import broadcasting, compiled, labels, probabilities
 from icljax.distributions._binned import Binned
 from icljax.distributions._diagnostics import Diagnostics
-from icljax.distributions._normal import normal_cdf, normal_excess
+from icljax.distributions._normal import log_normal_excess, normal_cdf, normal_excess
 from icljax.distributions._prediction import Prediction
 
 
@@ -78,6 +78,12 @@ class Gaussian(Prediction):
         """The mean of max(y − best, 0)."""
         z, sd = self._standardize(best)
         return sd * normal_excess(z)
+
+    @compiled
+    def log_expected_improvement(self, best: Numbers) -> Array:
+        """The log of `expected_improvement`. It keeps its digits and its slope far in the tail."""
+        z, sd = self._standardize(best)
+        return jnp.log(sd) + log_normal_excess(z)
 
     def kl(self, other: "Gaussian | Binned") -> Array:
         """The Kullback–Leibler divergence KL(self ‖ other), in nats."""

@@ -103,6 +103,12 @@ class GaussianMixture(Prediction):
         return self._average(self._parts().expected_improvement(self._labels(best)))
 
     @compiled
+    def log_expected_improvement(self, best: Numbers) -> Array:
+        """The log of `expected_improvement`. It keeps its digits and its slope far in the tail."""
+        logs = self._parts().log_expected_improvement(self._labels(best))
+        return jax.nn.logsumexp(logs + jax.nn.log_softmax(self.logits), axis=-1)
+
+    @compiled
     def crps(self, y: Numbers) -> Array:
         """The continuous ranked probability score, ∫(cdf(t) − 1{y ≤ t})² dt. Lower is better."""
 

@@ -3,18 +3,18 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from typing import Self, TypeAlias, cast, overload
+from typing import Self, TypeAlias
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted, check_X_y, validate_data
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from icljax._core import limits
-from icljax.distributions import Binned, Gaussian, GaussianMixture, Point, Prediction
+from icljax.distributions import Prediction
 from icljax.model import Transformer, predict
 from icljax.prompt import Prompt
 from icljax.sklearn import _columns, _encoding, _reading
@@ -47,22 +47,25 @@ class Estimator(BaseEstimator):
         try:
             table = _reading.columns(X, least=2)
             validate_data(self, X, y, skip_check_array=True)
-            y = self._labels(y, len(table[0].values))
-            self._encoding, columns = _encoding.fit(table, self._targets(y), self._room())
-            self.features_ = np.array(self._encoding.names, object)
-            self._rounding = np.array([*map(_columns.rounding, columns)])
-            self._set_scales(columns, y)
-            x = self._offsets(columns) / self.x_scale_
-            self._order = np.argsort(np.random.default_rng(0).normal(size=len(x)) @ x)
-            margin = _MARGIN * x.std(axis=0)
-            self._range = x.min(axis=0) - margin, x.max(axis=0) + margin
-            with in_float64():
-                self._fit(x, y)
-            self.model_ = jax.device_get(self.model_)  # as NumPy, float64 survives a pickle
+            self._fit_table(X, y, table)
         except BaseException:
             self._forget()
             raise
         return self
+
+    def _fit_table(self, X: ArrayLike, y: ArrayLike, table: list[_reading.Column]) -> None:
+        y = self._labels(y, len(table[0].values))
+        self._encoding, columns = _encoding.fit(table, self._targets(y), self._room())
+        self.features_ = np.array(self._encoding.names, object)
+        self._rounding = np.array([*map(_columns.rounding, columns)])
+        self._set_scales(columns, y)
+        x = self._offsets(columns) / self.x_scale_
+        self._order = np.argsort(np.random.default_rng(0).normal(size=len(x)) @ x)
+        margin = _MARGIN * x.std(axis=0)
+        self._range = x.min(axis=0) - margin, x.max(axis=0) + margin
+        with in_float64():
+            self._fit(x, y)
+        self.model_ = jax.device_get(self.model_)  # as NumPy, float64 survives a pickle
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -176,57 +179,6 @@ class Estimator(BaseEstimator):
         return np.hstack(values)[:, :count]
 
 
-class Regressor(RegressorMixin, Estimator):
-    """An estimator of numbers, which standardises y too."""
-
-    def predict(self, X: ArrayLike) -> np.ndarray:
-        """The mean for each row."""
-        (mean,), (shift, scale) = (
-            self._measure(self._queries(X), lambda out: [out.mean]),
-            self._to_labels(),
-        )
-        return shift + scale * mean
-
-    def _labels(self, y: ArrayLike, rows: int) -> np.ndarray:
-        column = _reading.numbers(y)
-        check_X_y(np.zeros((rows, 1)), np.asarray(y, float), estimator=self)
-        labels, self.y_shift_, self.y_scale_ = _columns.standardized(column)
-        return labels
-
-    def _to_labels(self) -> tuple[float, float]:
-        """The shift and the scale that take the model's output to raw units."""
-        return self.y_shift_, self.y_scale_
-
-
-class DistributionRegressor(Regressor):
-    @overload
-    def predict(self, X: ArrayLike) -> np.ndarray: ...
-    @overload
-    def predict(self, X: ArrayLike, return_std: bool) -> np.ndarray | tuple[np.ndarray, ...]: ...
-    def predict(
-        self, X: ArrayLike, return_std: bool = False
-    ) -> np.ndarray | tuple[np.ndarray, ...]:
-        """The mean for each row, and if asked, the standard deviation of y, noise included."""
-        if not return_std:
-            return super().predict(X)
-        mean, variance = self._measure(
-            self._queries(X), lambda out: [out.mean, _distribution(out).variance]
-        )
-        shift, scale = self._to_labels()
-        return shift + scale * mean, scale * np.sqrt(variance)
-
-    def predict_quantiles(
-        self, X: ArrayLike, quantiles: ArrayLike = (0.05, 0.5, 0.95)
-    ) -> np.ndarray:
-        """Quantiles of y, with a row for each row of X and a column for each quantile."""
-        levels = np.reshape(np.asarray(quantiles, float), (-1, 1))
-        if not ((levels > 0) & (levels < 1)).all():
-            raise ValueError(f"quantiles must lie between 0 and 1; got {quantiles!s}.")
-        found = self._measure(self._queries(X), lambda out: _distribution(out).quantile(levels))
-        shift, scale = self._to_labels()
-        return shift + scale * found.T
-
-
 @contextlib.contextmanager
 def in_float64() -> Iterator[None]:
     """Computes in float64. A TPU only emulates that, so its host's CPU is used instead."""
@@ -297,9 +249,3 @@ def check_passes(job: str, model: Transformer, rows: int, queries: int, passes: 
         x = np.zeros((rows, model.dim))
         program = jax.jit(run).trace(model, padded(x, x[:, 0], x, queries))
         limits.check_work(job, [program], "Fit a sample of the rows.", _PROMPTS)
-
-
-def _distribution(out: Prediction) -> Gaussian | Binned | GaussianMixture:
-    if isinstance(out, Point):
-        raise ValueError("This model predicts only a mean, so it has no deviation or quantiles.")
-    return cast(Gaussian, out)

@@ -22,21 +22,21 @@ class _Entry(NamedTuple):
     size: int
 
 
-_KEPT: weakref.WeakKeyDictionary[_base.Regressor, _Entry] = weakref.WeakKeyDictionary()
+_KEPT: weakref.WeakKeyDictionary[_base.Estimator, _Entry] = weakref.WeakKeyDictionary()
 _LOCK = threading.RLock()
 
 
-def has(owner: _base.Regressor) -> bool:
+def has(owner: _base.Estimator) -> bool:
     entry = _KEPT.get(owner)
     return entry is not None and entry.model is owner.model_ and entry.context is owner.context_
 
 
-def forget(owner: _base.Regressor) -> None:
+def forget(owner: _base.Estimator) -> None:
     with _LOCK:
         _KEPT.pop(owner, None)
 
 
-def encoded(owner: _base.Regressor, size: int, budget: int) -> Encoded:
+def encoded(owner: _base.Estimator, size: int, budget: int) -> Encoded:
     """The owner's context as its model reads it, which takes `size` bytes."""
     with _LOCK:
         if has(owner):

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Self
+from typing import Self, overload
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.exceptions import ConvergenceWarning
 
-from icljax import kernels
+from icljax import kernels, reference
 from icljax._core import checks
 from icljax.distributions import Prediction
 from icljax.kernels import Kernel
@@ -18,6 +19,7 @@ from icljax.sklearn import _base, _encoded, _gp_cost
 from icljax.sklearn._gp_climb import climb
 from icljax.sklearn._gp_search import blocks, search
 from icljax.sklearn._gp_solver import Chooser, bound
+from icljax.sklearn._regressor import DistributionRegressor
 from icljax.sklearn._warnings import warn
 
 _KERNELS: dict[str, Callable[..., kernels.RBF | kernels.Matern]] = {
@@ -28,7 +30,7 @@ _KERNELS: dict[str, Callable[..., kernels.RBF | kernels.Matern]] = {
 _Choice = tuple[Kernel, float, tuple[np.ndarray, np.ndarray]]
 
 
-class GPRegressor(_base.DistributionRegressor):
+class GPRegressor(DistributionRegressor):
     """GP regression by `construct.gp`.
 
     The hyperparameters maximise the marginal likelihood. It is exact up to 4,096 rows, and summed
@@ -89,6 +91,34 @@ class GPRegressor(_base.DistributionRegressor):
         kernel = _replaced("kernel", params.get("kernel", self.kernel), nested)
         return super().set_params(**params | {"kernel": kernel})
 
+    @overload
+    def predict(self, X: ArrayLike) -> np.ndarray: ...
+    @overload
+    def predict(
+        self, X: ArrayLike, return_std: bool = False, return_cov: bool = False
+    ) -> np.ndarray | tuple[np.ndarray, ...]: ...
+    def predict(
+        self, X: ArrayLike, return_std: bool = False, return_cov: bool = False
+    ) -> np.ndarray | tuple[np.ndarray, ...]:
+        """The mean for each row, and if asked, y's standard deviation or covariance between rows.
+
+        Both include the noise. The transformer answers each row alone, so the covariance comes from
+        `reference.gp_joint`.
+        """
+        if return_std and return_cov:
+            raise ValueError("Ask for at most one of return_std and return_cov.")
+        if return_cov:
+            return self._each_output(lambda fit, _: fit._joint(X))
+        return super().predict(X, return_std)
+
+    def _joint(self, X: ArrayLike) -> tuple[np.ndarray, ...]:
+        query = self._queries(X)
+        with _base.in_float64():
+            prompt = _base.padded(*self.context_, query, _base.padded_size(len(query)))
+            covariance = np.asarray(reference.gp_joint(*self._prior, prompt).covariance)
+        (mean,), rows = self._measure(query, lambda out: [out.mean]), slice(len(query))
+        return self.y_shift_ + self.y_scale_ * mean, self.y_scale_**2 * covariance[rows, rows]
+
     def _forget(self) -> None:
         super()._forget()
         _encoded.forget(self)
@@ -119,7 +149,7 @@ class GPRegressor(_base.DistributionRegressor):
         chooser = Chooser(kernel, noise, self.context_, self.tolerance, depth)
         self.model_, self._job, enough = chooser.choose()
         self.solver_, self.noise_ = self._job.solver, float(noise) * self.y_scale_
-        self._shallow = not enough
+        self._prior, self._shallow = jax.device_get((kernel, noise)), not enough
 
     def _search(self, name: str, x: np.ndarray, y: np.ndarray, rows: np.ndarray) -> _Choice:
         checks.one_of("kernel", name, _KERNELS)

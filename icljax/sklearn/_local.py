@@ -15,13 +15,14 @@ from icljax.prompt import Prompt
 from icljax.sklearn import _base
 from icljax.sklearn._local_search import Search, check_size, promising
 from icljax.sklearn._local_windows import windows
+from icljax.sklearn._regressor import Regressor
 from icljax.sklearn._warnings import RangeWarning
 
 _BOUND = 5  # on a prediction, in the labels' greatest distance from their mean
 _SHAKY = 0.5  # the standard error, in standard deviations of y, at which a fit is given up
 
 
-class LocalPolynomialRegressor(_base.Regressor):
+class LocalPolynomialRegressor(Regressor):
     """Local polynomial regression by `construct.local_polynomial`, with gated products.
 
     The degree and the bandwidth, unless given, minimise the leave-one-out error. Each column gets

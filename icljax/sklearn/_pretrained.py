@@ -13,6 +13,7 @@ from icljax import heads, storage
 from icljax.distributions import Point, Prediction
 from icljax.model import Transformer, predict
 from icljax.sklearn import _base, _ensemble, _loading
+from icljax.sklearn._regressor import DistributionRegressor
 from icljax.sklearn._warnings import RangeWarning
 
 _GAINS, _FOLDS = (1, 0.5, 0.25, 2), 4
@@ -24,7 +25,7 @@ _WILD = 12.0  # a label is out of range beyond this many standard deviations of 
 _Setting = tuple[int, float, float]  # the number of columns in a subset, the zoom and the gain
 
 
-class PretrainedRegressor(_base.DistributionRegressor):
+class PretrainedRegressor(DistributionRegressor):
     """Reads the training data as a pretrained model's context. No weight changes.
 
     It chooses a scale for x and one for y, by the model's error on held-out rows. For a standard

@@ -105,17 +105,20 @@ def categories(column: Column) -> list[Hashable]:
     return list(map(category, column.values))
 
 
-def numbers(y: ArrayLike) -> np.ndarray:
-    """A regressor's labels in their own dtype."""
-    labels = _array(y).ravel()
-    for row, cell in enumerate(() if labels.dtype.kind in "biuf" else labels):
+def numbers(y: ArrayLike) -> list[np.ndarray]:
+    """A regressor's labels in their own dtype, with an array for each output."""
+    labels = _array(y)
+    if labels.ndim not in (1, 2) or not labels.size:
+        raise ValueError(f"y must have the shape (rows,) or (rows, outputs); got {labels.shape}.")
+    labels = labels.reshape(len(labels), -1)
+    for (row, _), cell in np.ndenumerate(() if labels.dtype.kind in "biuf" else labels):
         _check("y", row, cell)
         if _is_missing(cell):
             raise ValueError(f"y contains NaN or a missing value, first in row {row}. Drop it.")
         if _tried(_number, cell) is None:
             kind = "text" if isinstance(cell, str) else f"{type(cell).__name__} objects"
             _refuse("y", row, cell, kind, "Convert it to numbers, or use PretrainedClassifier.")
-    return labels
+    return list(labels.T)
 
 
 def classes(y: ArrayLike) -> np.ndarray:

@@ -3,7 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import icljax as icl
 
@@ -51,6 +51,26 @@ def test_every_method_follows_from_the_density(kind):
         found = out.cdf(y), out.expected_improvement(y), out.crps(y)
         terms = density * (y > GRID), density * np.maximum(GRID - y, 0), (cdf - (y < GRID)) ** 2
         helpers.close(found, [integral(term) for term in terms], 1e-6)
+        helpers.close(np.exp(out.log_expected_improvement(y)), found[1], 1e-12)
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "mixture", "tails"])
+def test_the_log_of_the_improvement_and_its_slope_far_in_the_tail(kind):
+    out, best = KINDS[kind](), np.array([[2.2], [2.5], [9], [100], [3000]]) + np.zeros(2)
+    logs = np.arange(-30, 4, 0.05)[:, None, None]  # of the distance beyond `best`
+    terms = np.asarray(out.log_prob(best + np.exp(logs))) + logs + np.log(0.05)
+    improvement, chance = special.logsumexp([terms + logs, terms], axis=1)
+    np.testing.assert_allclose(out.log_expected_improvement(best), improvement, 1e-12, 1e-7)
+    slope = jax.jit(jax.grad(lambda best: out.log_expected_improvement(best).sum()))(best)
+    np.testing.assert_allclose(slope, -np.exp(chance - improvement), 1e-6)
+
+
+def test_the_log_of_the_improvement_in_float32_and_at_the_ends():
+    z = np.array([-1e4, 0, 2.9, 3.1, 20, 1e6, np.inf, np.nan])
+    exact, single = (icl.Gaussian(t(0), t(1)) for t in (np.float64, np.float32))
+    found = single.log_expected_improvement(z)
+    np.testing.assert_allclose(found, exact.log_expected_improvement(z), 3e-6)
+    assert (found.dtype, found[-2], np.isnan(found[-1])) == (np.float32, -np.inf, True)
 
 
 @each_kind

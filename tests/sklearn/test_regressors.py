@@ -6,8 +6,10 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.stats import sem
+from scipy.stats import norm, sem
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import RBF, WhiteKernel
 from sklearn.utils.estimator_checks import check_estimator
 from sklearn.utils.validation import check_is_fitted
 
@@ -184,3 +186,45 @@ def test_a_scale_that_the_held_out_rows_chose_is_not_out_of_range(recwarn):
     y = (x[:, 0] > 0.5) + 0.05 * np.random.default_rng(0).normal(size=140)
     assert PretrainedRegressor("besov-d1").fit(x[:100], y[:100]).score(x[100:], y[100:]) > 0.9
     assert not [w for w in recwarn if "outside the range" in str(w.message)]
+
+
+@each_regressor
+def test_each_of_several_outputs_is_fitted_alone(kind):
+    x, y, _ = table()
+    both = pd.DataFrame({"price": y, "other": -y / 7})
+    fitted, alone = kind().fit(x, both), kind().fit(x, both.other)
+    assert fitted.score(x, both) > 0.9
+    np.testing.assert_allclose(fitted.predict(x)[:, 1], alone.predict(x))
+    if kind is not LocalPolynomialRegressor:
+        assert np.shape(fitted.predict(x, return_std=True)) == (2, 64, 2)
+        np.testing.assert_allclose(fitted.predict_quantiles(x)[..., 1], alone.predict_quantiles(x))
+        found = fitted.log_expected_improvement(x, [5000, -700])[:, 1]
+        np.testing.assert_allclose(found, alone.log_expected_improvement(x, -700))
+    assert fitted.fit(x, both[["other"]]).predict(x).shape == (64,)
+
+
+@pytest.mark.parametrize("kind", [GPRegressor, PretrainedRegressor])
+def test_the_log_of_the_improvement_is_in_the_units_of_y(kind):
+    x, y, _ = table()
+    fitted = kind().fit(x, y)
+    mean, deviation = fitted.predict(x, return_std=True)
+    z = (5010 - mean) / deviation
+    expected = np.log(deviation * (norm.pdf(z) - z * norm.sf(z)))
+    np.testing.assert_allclose(fitted.log_expected_improvement(x, 5010), expected, 1e-8)
+    far = -(((1e6 - mean) / deviation) ** 2) / 2
+    np.testing.assert_allclose(fitted.log_expected_improvement(x, 1e6), far, 1e-8)
+    assert fitted.fit(x, 0 * y).log_expected_improvement(x, -1).tolist() == [0] * 64
+    with pytest.raises(ValueError, match="best must be a finite number, or one for each output"):
+        fitted.log_expected_improvement(x, y)
+
+
+def test_the_covariance_is_that_of_scikit_learns_gp():
+    (x, y, _), (new, _, _) = table(), table(5, seed=1)
+    fitted = GPRegressor().fit(x, y)
+    kernel = fitted.amplitude_**2 * RBF(fitted.lengthscale_[0]) + WhiteKernel(fitted.noise_**2)
+    theirs = GaussianProcessRegressor(kernel, optimizer=None).fit(x[["year"]], y - y.mean())
+    mean, covariance = fitted.predict(new, return_cov=True)
+    np.testing.assert_allclose(covariance, theirs.predict(new[["year"]], return_cov=True)[1], 1e-6)
+    assert (mean == fitted.predict(new)).all()
+    with pytest.raises(ValueError, match="at most one of return_std and return_cov"):
+        fitted.predict(new, return_std=True, return_cov=True)
