@@ -82,8 +82,9 @@ class _Quantities:
         gaps = np.isnan(floats)
         imputer = SimpleImputer(strategy="median", keep_empty_features=True)
         self.fill = imputer.fit(floats[:, None]).statistics_[0]
-        self.flagged = extras and bool(gaps.any())
-        self.plain = self.reader == "numbers" and not gaps.any()
+        self.complete = not gaps.any()
+        self.flagged = extras and not self.complete
+        self.plain = self.reader == "numbers" and self.complete
         dated = extras and self.reader.startswith("dates")
         self.cycles = _cycles(floats[~gaps], targets[~gaps]) if dated else []
         self.features = [Feature("")] + [Feature(" is missing", True)] * self.flagged
@@ -91,7 +92,7 @@ class _Quantities:
         return self._features(values)
 
     def apply(self, column: Column) -> list[np.ndarray]:
-        return self._features(_reading.quantities(column, self.reader))
+        return self._features(_reading.quantities(column, self.reader, strict=self.complete))
 
     def _features(self, values: np.ndarray) -> list[np.ndarray]:
         floats = values.astype(float)

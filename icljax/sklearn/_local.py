@@ -58,7 +58,7 @@ class LocalPolynomialRegressor(Regressor):
         if self.bandwidth is None:
             varying = varying[promising(x[:, varying], y)]
         check_size(n, len(varying), degree)
-        search = Search(x[:, varying], y, degree, _bound(y))
+        search = Search(x[:, varying], y, degree, _bound(y), len(self._varying()))
         if self.bandwidth is None:
             best = search.best()
             common = search.common(best.degree) if len(varying) > 1 else best.widths[0]

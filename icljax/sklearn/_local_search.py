@@ -42,9 +42,15 @@ class Setting(NamedTuple):
 
 
 class Search:
-    """The search on standardised data. `degree` may be None, and `bound` clips predictions."""
+    """The search on standardised data. `degree` may be None, and `bound` clips predictions.
 
-    def __init__(self, x: np.ndarray, y: np.ndarray, degree: int | None, bound: float):
+    The columns of x are the best of `among`, and the best of many gains more by chance.
+    """
+
+    def __init__(
+        self, x: np.ndarray, y: np.ndarray, degree: int | None, bound: float, among: int = 1
+    ):
+        self.charge = 4 + 4 * max(0, math.log(among / 16))
         # Shuffled, so that the first rows are a fair sample, of the table or of any window.
         rows = np.random.default_rng(0).permutation(_base.tuning_rows(x, y, _MOST_ROWS))
         self.x, self.y, self.degree, self.bound = x[rows], y[rows], degree, bound
@@ -69,7 +75,10 @@ class Search:
         degrees = self._degrees(int(np.isfinite(best.widths).sum()))
         self.allowed = _WORK / 2
         rivals = sorted((self.together(Setting(p, best.widths)) for p in degrees), key=self.score)
-        return self._least([*map(self._refine, rivals[:2]), best])
+        best = self._least([*map(self._refine, rivals[:2]), best])
+        if math.exp(self.score(best)[0]) < np.mean(self.held**2):
+            return best
+        return Setting(degrees[0], best.widths).times(1e30)  # the widest, which gives y's mean
 
     def with_widths(self, widths: np.ndarray) -> Setting:
         """The best degree for given bandwidths."""
@@ -117,7 +126,7 @@ class Search:
         dim = int(np.isfinite(setting.widths).sum())
         self.allowed -= len(errors) * _work(len(self.x), dim, setting.degree, sizes.mean())
         cost = np.mean(errors**2 + thin + np.median(errors**2) * np.clip(gains - 1, 0, 1000))
-        return math.log(max(cost, 1e-12)) + 4 * dim / len(errors), np.mean(sizes == 0)
+        return math.log(max(cost, 1e-12)) + self.charge * dim / len(errors), np.mean(sizes == 0)
 
     def _least(self, settings: Iterable[Setting]) -> Setting:
         return min(settings, key=self.score)

@@ -69,8 +69,11 @@ def reader(column: Column) -> str | None:
     return best if shares[best] > _MOST else None
 
 
-def quantities(column: Column, name: str) -> np.ndarray:
-    """The column as numbers, with NaN in its gaps. Dates and durations are in days."""
+def quantities(column: Column, name: str, strict: bool = False) -> np.ndarray:
+    """The column as numbers, with NaN in its gaps. Dates and durations are in days.
+
+    A value that cannot be read is a gap. If `strict`, a column of only such values is refused.
+    """
     values = column.values
     if values.dtype == object or name.startswith(("dates", "durations")):
         present = [row for row, cell in enumerate(values) if not _is_missing(cell)]
@@ -79,7 +82,7 @@ def quantities(column: Column, name: str) -> np.ndarray:
         if unread := [row for row in present if found[row] is None]:
             text = f"{column.title} should hold {name}, but row {unread[0]} is "
             text += f"{str(values[unread[0]])[:40]!r}."
-            if len(unread) == len(present):
+            if strict and len(unread) == len(present):
                 raise ValueError(text)
             warn(f"{text} {len(unread)} such value(s) count as missing.", DataConversionWarning)
         found[unread], values = np.nan, found
@@ -136,6 +139,8 @@ def classes(y: ArrayLike) -> np.ndarray:
 
 
 def _array(values: ArrayLike) -> np.ndarray:
+    if np.ma.is_masked(values):
+        return np.where(np.ma.getmaskarray(values), np.array(None), values)
     return np.asarray(values, object if isinstance(values, list | tuple) else None)
 
 

@@ -144,3 +144,9 @@ def test_the_search_stops_at_its_count_of_work_and_keeps_the_columns_that_matter
     assert search.score(search.best())[0] < np.log(0.3)
     assert len(search.held) == 128
     assert len(fits) < 350
+
+
+def test_the_luckiest_of_many_columns_of_noise_is_not_believed():
+    x, y, *_ = draw(60, 40, lambda a, *_: 0 * a)
+    best = Search((x - 0.5) * 12**0.5, (y - y.mean()) / y.std(), None, 99, among=40).best()
+    assert (best.degree, min(best.widths)) == (0, 25.6 * 40)

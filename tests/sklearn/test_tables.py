@@ -147,6 +147,11 @@ def test_other_ways_to_write_a_number(cells, expected):
     assert encoded(cells, Y[:2])[1].ravel().tolist() == expected
 
 
+def test_a_masked_value_is_a_gap():
+    (column,) = _reading.columns(np.ma.masked_equal([[1], [-999]], -999))
+    assert column.values.tolist() == [1, None]
+
+
 def test_large_integers_keep_their_digits_beside_a_gap():
     x = pd.DataFrame({"c": pd.array([None, 2**60 + 1, 2**60 + 2], "Int64")})
     assert _encoding.fit(_reading.columns(x), np.c_[Y[:3]], 0)[1][0][1] == 2**60 + 1
@@ -155,9 +160,10 @@ def test_large_integers_keep_their_digits_beside_a_gap():
 def test_a_stray_word_among_numbers_is_a_gap_and_says_so():
     with pytest.warns(DataConversionWarning, match="'c' of X should hold numbers.* 59 is '\\?'"):
         _, found, later = encoded([*STEPS[:-1], "?"])
-    assert found[-2:].tolist() == [[58, 0], [29, 1]]
+    with pytest.warns(DataConversionWarning):
+        assert found[-2:].tolist() == [[58, 0], *later(["?"]).tolist()] == [[58, 0], [29, 1]]
     with pytest.raises(ValueError, match="should hold numbers, but row 0 is 'Ayr'"):
-        later(["Ayr", "Bath"])
+        encoded(STEPS)[2](["Ayr", "Bath"])
     with pytest.raises(ValueError, match="should hold dates, but row 0 is '3'"):
         encoded(DAYS)[2]([3, 4])
     with pytest.raises(ValueError, match="'c' of X holds dict objects"):
