@@ -46,6 +46,7 @@ NAMES = (
     "sequences-dynamics",
     "sequences-markov",
     "sequences-layers",
+    "tables-raw",
 )
 # What an experiment writes besides result.json, its own figure and checkpoints.
 _MORE_FILES = {

@@ -18,6 +18,7 @@ from icljax.experiments._classes import _laplace, _real
 from icljax.experiments._ppd import _context, _cost, _outside, _spectrum
 from icljax.experiments._ppd import _shared as _ppd
 from icljax.experiments._report import Report, where
+from icljax.experiments._tables import _raw
 
 pytestmark = pytest.mark.slow
 
@@ -519,6 +520,17 @@ def test_real_tables():
     assert ours["gain"]["mean"] == pytest.approx(np.mean(gains), abs=1e-4)
     assert ours["accuracy"]["mean"] > 0.75
     assert not {s[:2] for s in _real.TEST.values()} & {s[:2] for s in _real.DEVELOPMENT.values()}
+
+
+def test_tables_as_they_come():
+    baseline, *_, linear, ours = smoke("tables-raw")["losses"]
+    seed = int(jax.random.randint(jax.random.key(_run.SEED), (), 0, 2**30))
+    _, y = _raw.load("carData/TitanicSurvival", 64, seed)
+    commonest = [max(("no", "yes"), key=list(half).count) for half in (y[32:], y[:32])]
+    assert agrees(baseline["loss"], y != np.repeat(commonest, 32))
+    gap = ours["loss"]["mean"] - linear["loss"]["mean"]
+    assert ours["less_linear"]["mean"] == pytest.approx(gap, abs=1e-5)
+    assert ours["less_baseline"]["mean"] + 2 * ours["less_baseline"]["stderr"] < 0
 
 
 def test_a_model_of_two_tasks_has_learnt_those_and_not_regression():

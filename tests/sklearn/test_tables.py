@@ -50,7 +50,7 @@ def encoded(values, y=Y, room=16):
     """The names and the values of one column's features, and a function that encodes new rows."""
 
     def columns(values):
-        library = pl if isinstance(values, pl.Series) else pd
+        library = pl if hasattr(values, "scatter") else pd
         return _reading.columns(library.DataFrame({"c": values}))
 
     encoding, features = _encoding.fit(columns(values), np.c_[y], room)
@@ -124,7 +124,7 @@ def test_a_new_category_is_an_average_one_and_a_new_gap_is_the_median():
 )
 def test_dates_are_days_and_numerals_are_numbers_with_or_without_gaps(values):
     np.testing.assert_array_equal(encoded(values)[1], STEPS[:, None])
-    if isinstance(values, pl.Series):
+    if hasattr(values, "scatter"):
         gappy = values.clone().scatter(0, None)
     else:
         gappy = pd.Series(values).where(STEPS > 0)
