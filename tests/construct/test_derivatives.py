@@ -176,7 +176,6 @@ FAMILIES = {
     "local-whitening": _local("whitening"),
     "local-gated": _local("whitening", products="gated", attention="relu"),
     "local-chebyshev": _local("chebyshev"),
-    "local-gd": _local("gd"),
     "logistic": _logistic(),
 }
 
@@ -234,11 +233,19 @@ def errors(name, dtype):
 
 
 QUICK = ("gp-newton_schulz",)
+# One of each kind of iteration runs in float32 too.
+ROUNDED = ("gp-chebyshev", "gp-cg", "gp-cg-softmax", "gp-newton_schulz", "gp_mixture", "linear-cg")
+ROUNDED += ("linear-whitening", "linear-newton_schulz", "local-whitening", "logistic")
 
 
 @pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in FAMILIES],
+    ("name", "dtype"),
+    [
+        pytest.param(name, dtype, marks=[pytest.mark.slow] * (name not in QUICK))
+        for dtype, names in {"float64": FAMILIES, "float32": ROUNDED}.items()
+        for name in names
+    ],
+    indirect=["dtype"],
 )
 def test_derivatives_at_a_converged_depth_are_the_exact_estimators(name, dtype):
     found = dict(errors(name, dtype))

@@ -69,7 +69,6 @@ QUICK = {
 each_model = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in MODELS]
 )
-each_construction = pytest.mark.parametrize("name", CONSTRUCTIONS)
 
 
 @functools.partial(jax.jit, static_argnames="fast")
@@ -132,8 +131,15 @@ def test_paths_padding_and_queries(name, x64):
 
 
 @pytest.mark.slow
-@each_construction
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, "float32") for name in CONSTRUCTIONS]
+    + [(name, "float64") for name in CONSTRUCTIONS if "causal" in name],
+    indirect=["dtype"],
+)
 def test_jit_vmap_and_grad_reach_the_arguments(name, dtype):
+    """`test_derivatives.py` has the float64 gradients of the models that are not causal."""
+
     def total(s, prompt):
         return moments(icl.predict(CONSTRUCTIONS[name](s, dtype), prompt)).sum()
 

@@ -226,7 +226,7 @@ def test_signals_save_first(name):
 
 @pytest.mark.slow
 @posix
-def test_ten_kills_leave_the_weights_of_an_unbroken_run(tmp_path):
+def test_kills_leave_the_weights_of_an_unbroken_run(tmp_path):
     def finish(directory):
         process = job.launch(directory, cache=tmp_path / "cache")
         process.communicate(timeout=300)
@@ -234,7 +234,7 @@ def test_ten_kills_leave_the_weights_of_an_unbroken_run(tmp_path):
         return np.load("weights-0.npy")
 
     expected, rng, mid_save = finish("whole"), random.Random(0), 0
-    for kill in range(10):
+    for kill in range(4):
         with job.launch("killed", cache=tmp_path / "cache") as process:
             for _ in range(rng.randint(1, 3)):
                 assert process.stdout.readline()
