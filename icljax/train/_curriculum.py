@@ -25,7 +25,11 @@ class _Schedule(Pytree):
     function: Callable[[Array], ArrayLike] = static()
 
     def __call__(self, step: Count) -> Array:
-        return jnp.asarray(self.function(jnp.asarray(step)), float)
+        try:  # with an integer step, 2 ** (step // 500) would overflow and wrap around to 0
+            value = self.function(jnp.asarray(step, float))
+        except (TypeError, IndexError, ValueError):  # it needs an integer, such as for an index
+            value = self.function(jnp.asarray(step))
+        return jnp.asarray(value, float)
 
 
 def _start_or_schedule(name: str, value: Numbers | Callable) -> Numbers | _Schedule:

@@ -72,6 +72,7 @@ def relative_adam(steps: int, learning_rate: Scalar = 3e-3) -> "optax.GradientTr
         return jax.tree.map_with_path(lambda p, w: (w == 0).all(axes(p, w)).astype(w.dtype), params)
 
     def scaled(path: tuple, update: Array, weight: Array, least: Array) -> Array:
+        weight = jnp.where(weight < -1e29, 0, weight)  # it stands for log 0, and has no size
         size = jnp.maximum(jnp.sqrt(jnp.mean(weight**2, axes(path, weight))), least)
         return update * jnp.expand_dims(size, axes(path, weight))
 

@@ -199,6 +199,21 @@ def test_a_curriculum_follows_any_function_of_the_step():
         assert (np.abs(prompt.y).max() > 1e3) == noisy
 
 
+def test_a_curriculum_may_double_for_ever_or_index_a_table():
+    doubling = Curriculum(context=lambda step: 4 * 2 ** (step // 500))
+    table = Curriculum(context=lambda step: jnp.array([4, 8, 64])[jnp.minimum(step // 500, 2)])
+    for curriculum in (doubling, table):
+        longest = jax.jit(jax.vmap(lambda step, c=curriculum: c._at(step, Linear(2), 64)[1]))
+        assert longest(np.array([499, 500, 14_500, 10**6])).tolist() == [4, 8, 64, 64]
+
+
+def test_a_kernel_of_weight_0_does_not_set_the_steps_of_the_others():
+    logs = icl.reference.log_shares(jnp.array([0.5, 0.5, 0]))
+    optimizer = icl.train.relative_adam(1, 0.01)
+    steps = jax.jit(optimizer.update)(jnp.array([1.0, -1, 0]), optimizer.init(logs), logs)[0]
+    helpers.close(steps, 0.01 * np.log(2) * (2 / 3) ** 0.5 * np.array([-1, 1, 0]), 1e-5)
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
