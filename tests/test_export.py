@@ -190,6 +190,7 @@ def test_what_pytorch_cannot_run_is_refused_by_name():
         (standard().replace(blocks=Block(parts.Latest(stream, stream))), "layer Latest"),
         (standard(head=parts.LaplaceHead()), "head LaplaceHead"),
         (helpers.LATENT["bernoulli"](), "head LatentClasses"),
+        (icl.construct.single_index(2, 4, heads=1, steps=1), "head IndexHead"),
         (parts.nested(), "activation shrink"),
         (CONSTRUCTIONS["gp-cg"](), "kernel Cauchy"),
         (icl.construct.from_prior(icl.priors.Besov(1, 0.5, levels=2), 4), "kernel Covariance"),

@@ -15,8 +15,8 @@ ADVICE = {
     "the result. Standardise x, build with looser bounds (max_context, spectrum, largest or "
     "condition) or more steps, add noise or a ridge, or use float64.",
     "out_of_range": "are out of range: the prompt passes a limit that the model was built with, is "
-    "far from what it was trained on, or has a label that is not a class. Rescale the data, or "
-    "build with larger limits.",
+    "far from what it was trained on, or has a label that is not a class or a count. Rescale the "
+    "data, or build with larger limits.",
     "empty": "have no context: there are no points, or none in the window. Check the mask, or "
     "widen the bandwidth.",
     "thin": "have too few points for what is fitted to them. For a local polynomial, widen the "
@@ -38,7 +38,8 @@ class Diagnostics(Pytree):
             exact estimator's.
         variance_bound: The same for the variance.
         diverged: The iteration amplifies its error, or the system is singular to rounding.
-        out_of_range: The prompt is beyond a hard limit of the model, or a label is not a class.
+        out_of_range: The prompt is beyond a hard limit of the model, or a label is not a class
+            or a count where it must be one.
         empty: There is no context to predict from, or none in a local estimator's window.
         thin: The window's points do not determine the local polynomial, to the solver's accuracy.
             Or the context is too short to determine the directions of an index.

@@ -134,7 +134,7 @@ class Counts(_OfLatent, Prediction):
 
         ends = jnp.full_like(p, -1), jnp.ceil(2 * jnp.exp(_capped(top)) + 100) + 0 * p
         _, y = jax.lax.fori_loop(0, jnp.finfo(p.dtype).nmant + 14, halve, ends)
-        return jnp.where(p == 1, y + jnp.inf, y)
+        return jnp.where(p == 1, y + jnp.inf, jnp.abs(y))  # the search can end at −0
 
     def sample(self, key: PRNGKeyArray, shape: tuple[int, ...] = ()) -> Array:
         """Counts of shape `(*shape, m)`, as floats. They are independent across queries."""

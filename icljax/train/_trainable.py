@@ -34,7 +34,7 @@ def partition(
     `ridge`, and the scales of its data. Flatten, perturb or optimise these weights, not the model.
 
     Args:
-        model: A `Transformer`, or any pytree.
+        model: A `Transformer`, or any pytree of arrays.
         trainable: Chooses among the weights, as in `pretrain`.
 
     Returns:

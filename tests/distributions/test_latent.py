@@ -62,6 +62,7 @@ def test_the_methods_of_a_mixture_of_counts_agree(x64, strict):
     p = np.array([0, 1e-6, 0.3, 0.5, 0.999, 1])[:, None]
     least = np.maximum((below[:, None] < p).sum(0) - 1, 0)
     close(out.quantile(p), np.where(p < 1, least, np.inf), 0)
+    assert not np.signbit(out.quantile(p)).any()
     draws = np.asarray(jax.jit(lambda key: out.sample(key, (4000,)))(KEY))
     assert np.abs((draws <= y[:, None]).mean(1) - below).max() < 0.03
 

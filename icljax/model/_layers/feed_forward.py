@@ -89,9 +89,9 @@ class FeedForward(Layer, tag="feed_forward"):
         output: Where each unit writes.
         activation: "relu", "gelu", "silu", "sigmoid", "softplus", "exp"; "softmax", over the units;
             "log", which is constant below the least number whose square is not 0; "reciprocal",
-            which is 0 where the unit's square underflows; "stop_gradient", the identity with no
-            derivative; or your own function of one token's vector of units, which must be finite on
-            every row, the queries' too.
+            which is 0 where the unit's square underflows; "rsqrt", which is 1/√unit, or 0 there and
+            below 0; "stop_gradient", the identity with no derivative; or your own function of one
+            token's vector of units, which must be finite on every row, the queries' too.
         gate: If given, multiplies each unit after its activation.
         bias: One number per unit.
     """
