@@ -9,7 +9,7 @@ from icljax import analysis
 from icljax._core import checks
 from icljax._core.types import Numbers
 from icljax.analysis import Estimate, Predictive
-from icljax.distributions import Categorical
+from icljax.distributions import Categorical, Counts
 from icljax.model import Trace
 
 if TYPE_CHECKING:
@@ -54,9 +54,13 @@ def calibration(
     ranks, levels = np.asarray(out.cdf(y)).ravel(), np.linspace(0, 1, 101)
     if not np.isfinite(ranks).all():
         raise ValueError("Some predictions or labels are not finite. Check out.ok.")
+    shares = ranks <= levels[:, None]
+    if isinstance(out, Counts):  # a count is spread evenly over the quantiles that equal it
+        below = np.asarray(out.cdf(np.asarray(y, float) - 1)).ravel()
+        shares = np.clip((levels[:, None] - below) / np.maximum(ranks - below, 1e-12), 0, 1)
     ax = _current(ax)
     ax.plot([0, 1], [0, 1], color="0.7", linewidth=0.8)
-    ax.plot(levels, (ranks <= levels[:, None]).mean(axis=1), label=label)
+    ax.plot(levels, shares.mean(axis=1), label=label)
     ax.set(xlabel="quantile", ylabel="share of labels below it", aspect="equal")
     return ax
 

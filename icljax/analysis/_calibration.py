@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from icljax._core import checks
 from icljax._core.types import Numbers
-from icljax.distributions import Categorical
+from icljax.distributions import Categorical, Counts
 
 BINS = 10
 
@@ -29,7 +29,8 @@ def coverage(out: Predictive, y: Numbers, level: float = 0.9) -> Array:
     [1. 0.]
     """
     rank = out.cdf(y)
-    inside = jnp.abs(rank - 0.5) <= _level(level) / 2
+    below = out.cdf(checks.real("y", y) - 1) if isinstance(out, Counts) else rank
+    inside = (0.5 - rank <= _level(level) / 2) & (below - 0.5 <= level / 2)
     return jnp.where(jnp.isnan(rank), rank, inside.astype(rank.dtype))
 
 
