@@ -23,6 +23,7 @@ from icljax.reference._shapes import check_pairs
 LENGTHSCALES, NOISES = (2.0, 3.3, 5.5, 8.0, 3.0, 3.0), (0.015, 0.015, 0.012, 0.02, 0.1, 0.4)
 SECANT = 0.05  # a slope is taken between points this many lengthscales to either side
 LEAST_VARIANCE = float(np.finfo(np.float32).tiny)  # that of labels that are all equal
+SPARE = 3  # further points that the search uses up, as found by the coverage of the intervals
 _FIRST_NOISE = 0.1
 
 
@@ -47,9 +48,10 @@ def single_index(
     as a central difference. J starts at 0, and the damping λ is the mean of |Jᵢ|² + yᵢ².
 
     Then each head predicts by its GP on its own index, with the amplitude that fits best, and the
-    heads are weighed by their evidence. This is no exact posterior: the search can miss the
-    direction, and the variance leaves out most of the doubt about it. A context is flagged `thin`
-    if it has fewer than two points for each coefficient of the directions.
+    heads are weighed by their evidence. The p coefficients of u were fitted to the same n points,
+    which makes the residuals too small and the errors larger. So each variance is multiplied by
+    (n/(n − p − 3))². This is no exact posterior, and the search can miss the direction. A context
+    is flagged `thin` if it has fewer than 2p points.
 
     Args:
         prompt: The data.
@@ -200,6 +202,7 @@ def _head(
     amplitude, left = jnp.sum(white[:, 0] ** 2) / n, jnp.sum(white[:, 1:] ** 2, axis=0)
     log_amplitude = jnp.log(jnp.maximum(amplitude, LEAST_VARIANCE))
     evidence = -n * (log_amplitude + math.log(2 * math.pi * math.e)) / 2
-    variances = amplitude * (kernel.variances(at) + noises[-1] ** 2 - left)
+    widening = (n / jnp.maximum(n - start.size - SPARE, 1)) ** 2
+    variances = widening * amplitude * (kernel.variances(at) + noises[-1] ** 2 - left)
     means = matmul(white[:, 0], white[:, 1:])
     return frame, evidence - jnp.log(jnp.diag(lower)).sum(), means, variances

@@ -44,6 +44,7 @@ def oracle(x, y, query, rank, heads, steps, lengthscales, noises):
         amplitude, w = y @ np.linalg.solve(matrix, y) / n, np.linalg.solve(matrix, k.T).T
         evidence = scipy.stats.multivariate_normal(cov=amplitude * matrix).logpdf(y)
         variance = amplitude * (1 + last_noise**2 - (w * k).sum(1))
+        variance *= (n / max(1, n - rank * d - 3)) ** 2
         found.append((evidence, mean + w @ y, variance, u.T / spread))
     return [np.array(each) for each in zip(*found, strict=True)]
 
@@ -120,12 +121,14 @@ def test_the_defaults_find_the_direction_in_any_units(model):
 
 
 @pytest.mark.slow
-def test_noisy_labels_widen_the_intervals(model):
-    errors, rng = [], np.random.default_rng(1)
-    for seed in range(10):
-        data, truth, _ = task(noise=0.25, seed=seed)
-        errors.append(icl.predict(model, icl.Prompt(*data)).cdf(truth + 0.25 * rng.normal(size=8)))
-    assert 0.75 < np.mean(abs(np.array(errors) - 0.5) < 0.45) < 0.99
+@pytest.mark.parametrize("n", [10, 30])
+def test_the_intervals_cover_noisy_labels(n):
+    levels, rng = [], np.random.default_rng(1)
+    for seed in range(40):
+        (x, y, query), truth, _ = task(noise=0.25, seed=seed)
+        out = icl.reference.single_index(icl.Prompt(x, y, query, np.arange(30) < n))
+        levels.append(out.cdf(truth + 0.25 * rng.normal(size=8)))
+    assert 0.75 < np.mean(abs(np.array(levels) - 0.5) < 0.45) < 0.97
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ from icljax.reference import index
 
 Weights = dict[str, PyTree]
 # Each head's registers. `share` is a query's variance as a share of the link's `amplitude`.
-_NUMBERS = ("a_y", "damping", "trace", "amplitude", "share", "mean", "variance", "logit")
+_NUMBERS = ("a_y", "damping", "trace", "amplitude", "share", "widened", "mean", "variance", "logit")
 _INDICES = ("index", "slope", "length")  # a column for each direction
 _FRAMES = ("frame", "moved", "jacobian", "damped", "coefficients")  # for each of its inputs
 _ROWS = ("row", "z", "past")  # for each point
@@ -49,7 +49,8 @@ class Layers:
         widths = dict.fromkeys(_NUMBERS, 1) | {"rest": dim} | dict.fromkeys(_INDICES, rank)
         widths |= dict.fromkeys(_FRAMES, rank * dim) | dict.fromkeys(_ROWS, size)
         each = {name: heads * columns for name, columns in widths.items()}
-        self.r = r = Registers(x=dim, y=1, one=1, position=size, spread=dim, scaled=dim, **each)
+        each |= {"spread": dim, "scaled": dim, "n": 1, "spare": 1, "widening": 1}
+        self.r = r = Registers(x=dim, y=1, one=1, position=size, **each)
         e, y = r.position.tile(heads), r.y.tile(heads)
         self.system = System(e, r.row, r.z, y, r.a_y, r.mean, r.share)
 
@@ -66,7 +67,10 @@ class Layers:
         r, both = self.r, concat(self.r.x, self.r.y)
         unit = FeedForward(r.spread, r.scaled, "rsqrt", gate=r.x)
         return [
-            Block(Attention(1, 1, both, -both, mean=True)),
+            Block(
+                [Attention(1, 1, both, -both, mean=True), Attention(1, 1, 1, r.n)],
+                feed_forward=FeedForward(r.n - (self.rank * self.dim + index.SPARE + 1), r.spare),
+            ),
             Block(_means(r.x, r.x, r.spread), Skip(Tied("starts"), r.frame), unit),
             Block(feed_forward=self._indices()),
         ]
@@ -156,10 +160,14 @@ class Layers:
             Block([rows, own], Skip(scale * s.labels, r.a_y), dot_products(traces.first())),
             Loop(step, count),
             Block(heads, skips, dot_products(products)),
-            Block(feed_forward=FeedForward(r.amplitude, r.trace, "log")),
+            Block(feed_forward=FeedForward(r.spare + 1, r.widening, "reciprocal", gate=r.n)),
+            Block(
+                Attention(r.widening, r.widening, r.share, r.widened, keys="self"),
+                feed_forward=FeedForward(r.amplitude, r.trace, "log"),
+            ),
             Block(
                 Attention(1, 1, r.trace + Tied("constant") * one, r.logit.times(-0.5)),
-                feed_forward=dot_products([(r.amplitude, r.share, r.variance)]),
+                feed_forward=dot_products([(r.amplitude, r.widened, r.variance)]),
             ),
             Block(feed_forward=FeedForward(units, r.coefficients, "rsqrt", gate=r.frame)),
         ]
