@@ -4,15 +4,24 @@ import re
 import sys
 from pathlib import Path
 
-from _tables import adapt, classes, dynamics, general, layers, local, markov, ppd, speed, symbols
+from _tables import (
+    adapt,
+    classes,
+    dynamics,
+    general,
+    layers,
+    local,
+    markov,
+    ppd,
+    raw,
+    speed,
+    symbols,
+)
 
 DOCS = Path(__file__).parents[1] / "docs"
 BLOCK = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-TABLES = {
-    k: v
-    for page in (adapt, classes, dynamics, general, layers, local, markov, ppd, speed, symbols)
-    for k, v in vars(page).items()
-}
+PAGES = adapt, classes, dynamics, general, layers, local, markov, ppd, raw, speed, symbols
+TABLES = {k: v for page in PAGES for k, v in vars(page).items()}
 
 
 def main() -> None:

@@ -18,7 +18,9 @@ def _losses(classes: bool) -> str:
         return [table + " †" * baseline["held_out"], *theirs, *ours]
 
     header = ["", "Commonest class" if classes else "Mean", "Boosting", "Linear"]
-    return markdown([*header, *(f"`{m}`" for m in methods[3:])], map(line, distinct(found, "table")))
+    return markdown(
+        [*header, *(f"`{m}`" for m in methods[3:])], map(line, distinct(found, "table"))
+    )
 
 
 def raw_numbers() -> str:

@@ -127,7 +127,7 @@ class _Categories:
                 self.features = [Feature(suffix, count > 2) for suffix in suffixes]
             else:  # means that differ only by chance would leak the labels, and ranks do not
                 differ = evidence(table[codes], targets) > math.log(100)
-                table = _means(codes, targets, count) if differ else each
+                table = _means(codes, targets, count) if differ else each.astype(float)
                 self.features = _numbered(table)
         self.table = np.vstack([table, np.average(table, 0, np.bincount(codes))])
         return list((self.table[codes] if rows is None else rows).T)

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
-from scipy.special import log_softmax, logsumexp
+from jax import Array
+from jax.nn import log_softmax, logsumexp
 
 from icljax.distributions import Binned, Gaussian, GaussianMixture, Point, Prediction, gathered
 from icljax.sklearn import _base, _columns
@@ -50,8 +52,8 @@ def mixed(outs: Sequence[Prediction]) -> Prediction:
         return outs[0]
     first, flags = outs[0], gathered(*(out.diagnostics for out in outs), shape=outs[0].mean.shape)
 
-    def stacked(name: str) -> np.ndarray:
-        return np.stack([getattr(out, name) for out in outs], axis=-1)
+    def stacked(name: str) -> Array:
+        return jnp.stack([getattr(out, name) for out in outs], axis=-1)
 
     if isinstance(first, Gaussian):
         return GaussianMixture(0 * stacked("mean"), stacked("mean"), stacked("variance"), flags)
@@ -60,6 +62,6 @@ def mixed(outs: Sequence[Prediction]) -> Prediction:
         logits, means, variances = (part.reshape(len(part), -1) for part in parts)
         return GaussianMixture(logits, means, variances, flags)
     if isinstance(first, Binned):
-        logits = cast(np.ndarray, logsumexp(log_softmax(stacked("logits"), axis=1), axis=-1))
-        return Binned(np.atleast_2d(first.edges)[0], logits, first.tails, flags)
+        logits = logsumexp(log_softmax(stacked("logits"), axis=1), axis=-1)
+        return Binned(jnp.atleast_2d(first.edges)[0], logits, first.tails, flags)
     return Point(stacked("mean").mean(axis=-1), flags)

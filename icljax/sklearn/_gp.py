@@ -113,9 +113,10 @@ class GPRegressor(DistributionRegressor):
 
     def _joint(self, X: ArrayLike) -> tuple[np.ndarray, ...]:
         query = self._queries(X)
+        kernel, noise = self._prior
         with _base.in_float64():
             prompt = _base.padded(*self.context_, query, _base.padded_size(len(query)))
-            covariance = np.asarray(reference.gp_joint(*self._prior, prompt).covariance)
+            covariance = np.asarray(reference.gp_joint(kernel, noise, prompt).covariance)
         (mean,), rows = self._measure(query, lambda out: [out.mean]), slice(len(query))
         return self.y_shift_ + self.y_scale_ * mean, self.y_scale_**2 * covariance[rows, rows]
 

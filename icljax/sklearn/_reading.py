@@ -140,7 +140,7 @@ def classes(y: ArrayLike) -> np.ndarray:
 
 def _array(values: ArrayLike) -> np.ndarray:
     if np.ma.is_masked(values):
-        return np.where(np.ma.getmaskarray(values), np.array(None), values)
+        return np.where(np.ma.asarray(values).mask, np.array(None), values)
     return np.asarray(values, object if isinstance(values, list | tuple) else None)
 
 
