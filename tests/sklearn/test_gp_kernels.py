@@ -1,6 +1,7 @@
 """`GPRegressor` with a kernel object, in raw units."""
 
 import pickle
+import re
 import warnings
 
 import jax
@@ -11,7 +12,7 @@ from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as theirs
-from sklearn.utils.estimator_checks import check_estimator
+from sklearn.utils.estimator_checks import estimator_checks_generator
 
 import icljax as icl
 from icljax.kernels import RBF, Kernel, Linear, Periodic
@@ -144,7 +145,11 @@ def test_bad_kernels(options, message):
 
 
 @pytest.mark.slow
-def test_scikit_learns_checks():
+def test_scikit_learns_checks_of_parameters():
+    """The other checks concern the data, and run with a named kernel."""
+    checks = estimator_checks_generator(GPRegressor(Cauchy(3.0) + Linear()))
+    chosen = [(e, check) for e, check in checks if re.search("param|clon|repr", str(check.func))]
+    assert len(chosen) > 5
     with warnings.catch_warnings(action="ignore"):
-        results = check_estimator(GPRegressor(Cauchy(3.0) + Linear()))
-    assert sum(result["status"] == "passed" for result in results) > 40
+        for estimator, check in chosen:
+            check(estimator)
