@@ -96,16 +96,22 @@ class Pytree:
         children = [f.name for f in fields if not is_static(f)]
         structure = [f.name for f in fields if is_static(f)]
 
+        keys, names = [jax.tree_util.GetAttrKey(name) for name in children], structure + children
+
         def flatten(node: Pytree) -> tuple[list, tuple]:
-            keyed = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in children]
-            return keyed, tuple(getattr(node, name) for name in structure)
+            statics = tuple([getattr(node, name) for name in structure])
+            return [getattr(node, name) for name in children], statics
+
+        def with_keys(node: Pytree) -> tuple[list, tuple]:
+            values, statics = flatten(node)
+            return list(zip(keys, values, strict=True)), statics
 
         def unflatten(statics: tuple, values: Iterable[PyTree]) -> Pytree:
             node = object.__new__(cls)
-            node._set(**dict(zip(structure + children, (*statics, *values), strict=True)))
+            node.__dict__.update(zip(names, (*statics, *values), strict=True))
             return node
 
-        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, with_keys, unflatten, flatten)
 
     def __post_init__(self) -> None:
         """Checks the fields against each other. Their converters have run."""
