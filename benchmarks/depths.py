@@ -1,4 +1,4 @@
-"""The cost of predicting at 64 depths, beside that of the deepest alone, with diagnostics."""
+"""The cost of predicting at 64 depths, beside that of the deepest alone."""
 
 import functools
 import json
@@ -10,7 +10,7 @@ import jax
 
 import icljax as icl
 
-POINTS, DIM, NOISE, DEPTHS = 256, 2, 0.2, 64
+POINTS, QUERIES, DIM, NOISE, DEPTHS = 256, 16, 2, 0.2, 64
 KERNEL = icl.kernels.RBF(0.8)
 GP_DEPTHS = {"richardson": 65, "chebyshev": 67, "cg": 195, "newton_schulz": 66}  # for 64 steps
 SWEEP = range(4, 29)
@@ -20,12 +20,20 @@ def gp(depth: int, solver: str = "chebyshev") -> icl.Transformer:
     return icl.construct.gp(KERNEL, NOISE, DIM, depth, POINTS, solver=solver)
 
 
-def case(name: str, model: icl.Transformer, queries: int) -> dict:
-    functions = {"deepest": icl.predict, "every": icl.predict_depths}
-    calls = {way: functools.partial(f, model, task(queries)) for way, f in functions.items()}
-    times = _measure.race(calls)
+def case(name: str, model: icl.Transformer) -> dict:
+    def moments(out: icl.Prediction) -> tuple:
+        return out.mean, getattr(out, "variance", None)
+
+    functions = {
+        "deepest": icl.predict,
+        "every": icl.predict_depths,
+        "deepest_moments": jax.jit(lambda *given: moments(icl.predict(*given))),
+        "every_moments": jax.jit(lambda *given: moments(icl.predict_depths(*given)[1])),
+    }
+    calls = {way: functools.partial(f, model, task()) for way, f in functions.items()}
+    times = _measure.race(calls, rounds=7)
     assert len(calls["every"]()[0]) == DEPTHS
-    return {"model": name, "depth": model.depth, "queries": queries, "times": times}
+    return {"model": name, "depth": model.depth, "times": times}
 
 
 def sweep(way: str) -> dict:
@@ -38,16 +46,15 @@ def sweep(way: str) -> dict:
     return {"depths": len(SWEEP), "seconds": round(time.perf_counter() - start, 1)}
 
 
-def task(queries: int = 16) -> icl.Prompt:
-    return icl.priors.GP(KERNEL, NOISE, DIM).sample(jax.random.key(0), POINTS, queries).prompt
+def task() -> icl.Prompt:
+    return icl.priors.GP(KERNEL, NOISE, DIM).sample(jax.random.key(0), POINTS, QUERIES).prompt
 
 
 def main() -> None:
     models = {solver: gp(depth, solver) for solver, depth in GP_DEPTHS.items()}
     models["least_squares"] = icl.construct.least_squares(DIM, DEPTHS)
     models["init"] = icl.init(jax.random.key(0), DIM, width=64, depth=DEPTHS, loop=True)
-    cases = [case(name, model, 16) for name, model in models.items()]
-    cases += [case(name, models[name], 1) for name in ("richardson", "chebyshev", "cg")]
+    cases = [case(name, model) for name, model in models.items()]
     sweeps = {way: _measure.in_fresh_process(__file__, way) for way in ("together", "apart")}
     _measure.report("depths", {"cases": cases, "sweeps": sweeps})
 

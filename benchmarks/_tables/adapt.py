@@ -2,7 +2,7 @@
 
 from icljax.experiments._report import distinct, where
 
-from .common import among, cell, listing, markdown, pivot, rows
+from .common import among, cell, flops, listing, markdown, pivot, rows
 
 LEVEL, CASE = {"smoothness": "β"}, {"smoothness": "β", "r": "r"}
 COMPARED = ("transformer", "mixture oracle", "known level", "local polynomial")
@@ -91,13 +91,21 @@ def adapt_prompts() -> str:
 
 def adapt_single_index() -> str:
     found = rows("adapt-single-index", "risk")
-    falls = [
-        row | {"method": "its fall from the last α", "risk": row.get("fall")}
-        for row in where(found, method="transformer")
-    ]
     ranges = distinct(found, "coefficients")
-    ordered = sorted(
-        where(found, method="transformer") + falls + where(found, method="local polynomial"),
-        key=lambda row: ranges.index(row["coefficients"]),
-    )
+    ordered = sorted(found, key=lambda row: ranges.index(row["coefficients"]))
     return pivot(ordered, {"coefficients": "Coefficients", "method": ""}, "smoothness", "risk")
+
+
+def adapt_single_index_models() -> str:
+    def line(row: dict) -> list:
+        sizes = (f"{row[name]:,}" for name in ("depth", "width", "parameters"))
+        return [row["method"], *sizes, flops(row["operations"])]
+
+    theirs = ["the authors'", 24, "1,024", "302 million", flops(2 * 302e6 * 31)]
+    body = [*map(line, rows("adapt-single-index", "model")), theirs]
+    return markdown(["Model", "Layers", "Width", "Parameters", "FLOPs"], body)
+
+
+def adapt_single_index_intervals() -> str:
+    found = rows("adapt-single-index", "intervals")
+    return listing(found, smoothness="α", covered="Labels in the 90% interval", ok="`ok`")

@@ -228,13 +228,13 @@ def vector_labels() -> str:
 
 def depths() -> str:
     def line(case: dict) -> list:
-        one, every = case["times"]["deepest"], case["times"]["every"]
-        ratio, seconds = every["ms"] / one["ms"], f"{one['compile_s']}, {every['compile_s']}"
-        name = f"`{case['model']}`, {case['depth']}"
-        return [name, case["queries"], one["ms"], every["ms"], f"{ratio:.2f}", seconds]
+        ms = {way: found["ms"] for way, found in case["times"].items()}
+        ratios = (f"{ms[f'every{part}'] / ms[f'deepest{part}']:.2f}" for part in ("", "_moments"))
+        seconds = ", ".join(str(case["times"][way]["compile_s"]) for way in ("deepest", "every"))
+        return [f"`{case['model']}`, {case['depth']}", ms["deepest"], ms["every"], *ratios, seconds]
 
-    header = ["Model, depth", "Queries", "Deepest, ms", "64 depths, ms", "Ratio", "Compile each, s"]
-    return markdown(header, map(line, benchmark("depths")["cases"]))
+    header = ["Model, depth", "Deepest, ms", "64 depths, ms", "Ratio", "With no diagnostics"]
+    return markdown([*header, "Compile each, s"], map(line, benchmark("depths")["cases"]))
 
 
 def depth_sweep() -> str:
