@@ -47,6 +47,7 @@ class Estimator(BaseEstimator):
         try:
             table = _reading.columns(X, least=2)
             validate_data(self, X, y, skip_check_array=True)
+            self._header = _reading.names(X)
             self._fit_table(X, y, table)
         except BaseException:
             self._forget()
@@ -147,7 +148,9 @@ class Estimator(BaseEstimator):
         """X as the model's inputs. Warns of rows that are unlike those of the training data."""
         check_is_fitted(self, "model_")
         table = _reading.columns(X)
-        validate_data(self, X, reset=False, skip_check_array=True)
+        validate_data(self, X, reset=False, skip_check_array=True)  # which checks only text names
+        if (names := _reading.names(X)) != self._header and set(names) == set(self._header):
+            raise ValueError(f"X's columns must be in the same order as in fit: {self._header}.")
         columns = self._encoding.transform(table)
         offsets, rounding = self._offsets(columns), [*map(_columns.rounding, columns)]
         blur = 8 * np.maximum(self._rounding, rounding) * np.abs(self.x_shift_)

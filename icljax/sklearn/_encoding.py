@@ -55,7 +55,7 @@ def fit(columns: list[Column], targets: np.ndarray, room: int) -> tuple[Encoding
     Categories are one-hot if the table then has at most `room` features that vary. If `room` is 0,
     every column gives exactly one feature.
     """
-    parts = [_Quantities() if _is_quantity(column) else _Categories() for column in columns]
+    parts = [_part(column) for column in columns]
     found = [p.fit(column, targets, room > 0) for p, column in zip(parts, columns, strict=True)]
     if sum((values != values[0]).any() for features in found for values in features) > room:
         for j, part in enumerate(parts):
@@ -75,8 +75,10 @@ def indicators(labels: Iterable[Hashable]) -> np.ndarray:
 class _Quantities:
     """Numbers or times. Gaps take the median, and a date also gives its place in a cycle."""
 
+    def __init__(self, reader: str):
+        self.reader = reader
+
     def fit(self, column: Column, targets: np.ndarray, extras: bool) -> list[np.ndarray]:
-        self.reader = _reading.reader(column) or "numbers"
         values = _reading.quantities(column, self.reader)
         floats = values.astype(float)
         gaps = np.isnan(floats)
@@ -115,6 +117,8 @@ class _Categories:
         each, rows = np.arange(count)[:, None], None
         if count == 1 or (count > 2 and _identifies(codes)):
             table, self.features = np.zeros((count, 1)), [Feature("")]
+            if count > 1:
+                _reading.warn_if_unread(column)
         elif count > max(2, min(_FEW, len(codes) / 3)):
             table, rows = _means_of_many(codes, targets)
             self.features = _numbered(table)
@@ -141,14 +145,15 @@ class _Categories:
         return np.array([self.levels.get(cell, -1) for cell in cells])
 
 
-def _is_quantity(column: Column) -> bool:
+def _part(column: Column) -> _Quantities | _Categories:
     """An empty column is taken for one category, so that any later values are ignored."""
-    if _reading.reader(column) is None:
-        return False
-    if column.categorical:  # numbers that seldom repeat say nothing as categories
-        cells = _reading.categories(column)
-        return 2 * len(set(cells)) > len(cells)
-    return any(cell is not None and cell == cell for cell in column.values)
+    reader = _reading.reader(column)
+    if reader is None or not any(cell is not None and cell == cell for cell in column.values):
+        return _Categories()
+    # Numbers that seldom repeat say nothing as categories.
+    if column.categorical and 2 * len(set(_reading.categories(column))) <= len(column.values):
+        return _Categories()
+    return _Quantities(reader)
 
 
 def _levels(cells: list[Hashable]) -> dict[Hashable, int]:

@@ -18,8 +18,9 @@ from icljax.sklearn._warnings import RangeWarning
 
 _GAINS, _FOLDS = (1, 0.5, 0.25, 2), 4
 _REACH = math.sqrt(3)  # the half-width of a uniform distribution, in standard deviations
-_TRIALS = 19  # the settings that a fit tries, at the most
+_TRIALS = 26  # the settings that a fit tries, at the most
 _CLEAR = 2  # a lead that chance gives some column in about one table of twenty
+_NOISY = 0.25  # labels are noisy if held-out rows leave this share of their variance
 _MEMBERS = 8  # of an ensemble, at the most
 _WILD = 12.0  # a label is out of range beyond this many standard deviations of the prior's
 _Setting = tuple[int, float, float]  # the number of columns in a subset, the zoom and the gain
@@ -97,11 +98,22 @@ class PretrainedRegressor(DistributionRegressor):
                 return (2.0 ** np.arange(-3, 3) / math.sqrt(width)).tolist()
             return (_REACH / (np.abs(x).max() or 1) * np.array([1, 0.7, 0.5, 0.25])).tolist()
 
-        width, zoom, _ = least((width, zoom, 1) for width in plans for zoom in zooms(width))
-        *_, gain = least((width, zoom, gain) for gain in _GAINS)
-        # For a model trained at one noise level, the gain sets the deviation, so it is refined.
-        for step in () if isinstance(model.head, heads.Point) else (2**0.5, 2**0.25):
-            *_, gain = least((width, zoom, near) for near in (gain, gain * step, gain / step))
+        def with_gain(start: _Setting) -> _Setting:
+            best = least((*start[:2], gain) for gain in _GAINS)
+            # For a model trained at one noise level, the gain sets the deviation, so it is refined.
+            for step in () if isinstance(model.head, heads.Point) else (2**0.5, 2**0.25):
+                best = least((*start[:2], best[2] * factor) for factor in (1, step, 1 / step))
+            return best
+
+        def unexplained(setting: _Setting) -> float:
+            return np.nan_to_num(np.mean(trial(setting)[1][1] ** 2), nan=np.inf)
+
+        scan = [(width, zoom, 1.0) for width in plans for zoom in zooms(width)]
+        starts = [least(scan)]
+        # At a gain of 1, the smooth fit that noisy labels need loses only by being too confident.
+        if unexplained(starts[0]) > _NOISY:
+            starts.append(min(scan, key=unexplained))
+        width, zoom, gain = least(map(with_gain, starts))
         _base.warn_if_no_better(*trial((width, zoom, gain))[1])
         self._members = members(width, zoom, gain)
         self.context_, limit = self._members[0][:2], np.abs(x).max() + 3

@@ -9,6 +9,7 @@ import datetime
 import functools
 import itertools
 import re
+import unicodedata
 from collections.abc import Callable, Hashable
 from numbers import Number
 from typing import Any, NamedTuple, TypeAlias
@@ -22,9 +23,13 @@ from sklearn.utils import _safe_indexing, check_array
 from icljax.sklearn._warnings import warn
 
 Cell: TypeAlias = Any
-# The text that `pandas.read_csv` takes for a missing value, in lower case.
-_MISSING = {"", "na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null", "none"}
-_DAY_FORMATS = "%Y-%m-%d", "%Y/%m/%d", "%m/%d/%Y", "%d/%m/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m/%d/%y"
+# The text that pandas writes or reads as a missing value, in lower case.
+_MISSING = {"", "na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "nat", "null", "none"}
+_DAY_FORMATS = [
+    *("%Y/%m/%d", "%Y.%m.%d", "%Y-%m", "%m/%Y", "%d.%m.%Y", "%d.%m.%y"),
+    *("%m/%d/%Y", "%d/%m/%Y", "%m/%d/%y", "%d/%m/%y", "%d-%m-%Y", "%m-%d-%Y"),
+    *("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%d-%b-%Y", "%d-%b-%y", "%b %Y", "%B %Y"),
+]
 _SAMPLE = 256  # distinct values that decide how a column is read
 _MOST = 0.8  # of those must be readable, and then the rest count as missing
 
@@ -41,11 +46,17 @@ class Column(NamedTuple):
         return f"Column {self.name!r} of X"
 
 
+def names(X: ArrayLike) -> list[Hashable]:
+    """Of a data frame's columns. An array has none."""
+    frame = hasattr(X, "shape") and hasattr(X, "columns")
+    return list(getattr(X, "column_names", X.columns)) if frame else []  # type: ignore[union-attr]
+
+
 def columns(X: ArrayLike, least: int = 1) -> list[Column]:
     """The columns of an array or a data frame, which must have at least so many rows."""
-    if hasattr(X, "columns") and hasattr(X, "shape"):
-        names, table = list(getattr(X, "column_names", X.columns)), np.empty(X.shape, bool)
-        found = [_column(name, _safe_indexing(X, j, axis=1)) for j, name in enumerate(names)]
+    if labels := names(X):
+        table = np.empty(np.shape(X), bool)
+        found = [_column(name, _safe_indexing(X, j, axis=1)) for j, name in enumerate(labels)]
     else:
         table = X if issparse(X) else _array(X)  # type: ignore[assignment]
         plain = isinstance(table, np.ndarray) and table.ndim == 2
@@ -59,14 +70,31 @@ def reader(column: Column) -> str | None:
     if column.values.dtype != object:
         return "numbers"
     distinct = {c if isinstance(c, Hashable) else id(c): c for c in column.values if c is not None}
-    sample = list(distinct.values())[:_SAMPLE]
-    shares = {}
+    sample = list(distinct.values())[:: 1 + len(distinct) // _SAMPLE]
+    readings = {}
     for name, read in _READERS.items():
-        shares[name] = np.mean([_tried(read, cell) is not None for cell in sample] or 1)
-        if shares[name] == 1:
-            break
-    best = max(shares, key=shares.__getitem__)
-    return best if shares[best] > _MOST else None
+        readings[name] = [found for cell in sample if (found := _tried(read, cell)) is not None]
+        if len(readings[name]) == len(sample) and not name.startswith("dates like"):
+            return name
+    most = max(map(len, readings.values()))
+    if most <= _MOST * len(sample):
+        return None
+    best = {name: found for name, found in readings.items() if len(found) == most}
+    return _likeliest(column, best)
+
+
+def _likeliest(column: Column, readings: dict[str, list[float]]) -> str:
+    """The first of these readers. If they give different dates, the one that spreads them evenly.
+
+    So 01/02/2024 in a monthly series is the first of February, and not the second of January.
+    """
+    first, *others = readings
+    if not first.startswith("dates") or all(readings[o] == readings[first] for o in others):
+        return first
+    name = min(readings, key=lambda name: np.diff(np.sort(readings[name])).max(initial=0))
+    text = f"{column.title} holds dates that can be read day first or month first, and is taken to"
+    warn(f"{text} hold {name}. To be sure, convert it to dates.", DataConversionWarning)
+    return name
 
 
 def quantities(column: Column, name: str, strict: bool = False) -> np.ndarray:
@@ -108,13 +136,25 @@ def categories(column: Column) -> list[Hashable]:
     return list(map(category, column.values))
 
 
+def warn_if_unread(column: Column) -> None:
+    """Warns of a column that is ignored as names, if it looks like numbers with a unit."""
+    texts = [cell for cell in column.values if isinstance(cell, str)]
+    numerals = [text for text in texts if re.match(r"\W*\d", text)]
+    units = {re.sub(r"[\d\W]", "", text) for text in numerals}
+    if len(numerals) > _MOST * len(texts) and len(units) <= 3:
+        odd = next((text for text in numerals if _tried(_number, text) is None), numerals[0])
+        text = f"{column.title} is taken for names, and ignored. If values such as {odd[:40]!r}"
+        warn(f"{text} are numbers or times, convert it.", DataConversionWarning)
+
+
 def numbers(y: ArrayLike) -> list[np.ndarray]:
     """A regressor's labels in their own dtype, with an array for each output."""
     labels = _array(y)
     if labels.ndim not in (1, 2) or not labels.size:
         raise ValueError(f"y must have the shape (rows,) or (rows, outputs); got {labels.shape}.")
     labels = labels.reshape(len(labels), -1)
-    for (row, _), cell in np.ndenumerate(() if labels.dtype.kind in "biuf" else labels):
+    plain = labels.dtype.kind in "biuf" and not np.isnan(labels).any()
+    for (row, _), cell in np.ndenumerate(() if plain else labels):
         _check("y", row, cell)
         if _is_missing(cell):
             raise ValueError(f"y contains NaN or a missing value, first in row {row}. Drop it.")
@@ -145,18 +185,20 @@ def _array(values: ArrayLike) -> np.ndarray:
 
 
 def _column(name: Hashable, series: ArrayLike) -> Column:
-    values, dtype = np.asarray(series), str(getattr(series, "dtype", "")).lower()
-    column = Column(name, values, dtype.startswith(("categor", "enum")))
-    if values.dtype.kind == "f" and dtype.startswith(("int", "uint")):  # integers with gaps
+    dtype = str(getattr(series, "dtype", "")).lower()
+    values = np.empty(0) if dtype.endswith("int128") else np.asarray(series)  # NumPy has no int128
+    if values.dtype.kind == "f" and dtype.startswith(("int", "uint")):  # floats would round them
         values = np.array(series.to_list(), object)  # type: ignore[union-attr]
+    column = Column(name, values, dtype.startswith(("categor", "enum")))
     if values.dtype.kind in "biuf" and values.ndim == 1:
         return column
     cells = np.full(len(values), None)
     for row, cell in enumerate(values):
         _check(column.title, row, cell)
         cell = cell.decode(errors="replace") if isinstance(cell, bytes) else cell
+        cell = unicodedata.normalize("NFKC", cell).strip() if isinstance(cell, str) else cell
         if not _is_missing(cell):
-            cells[row] = cell.strip() if isinstance(cell, str) else cell
+            cells[row] = cell
     return column._replace(values=cells)
 
 
@@ -186,24 +228,32 @@ def _tried(read: Callable[[Cell], Cell], cell: Cell) -> Cell:
         return None
 
 
-def _number(cell: Cell, marks: dict[int, str] | None = None, pattern: str = r"[^_]*") -> Cell:
-    """Text must match the pattern, and then has its marks replaced."""
+def _number(cell: Cell) -> Cell:
+    """A number, or text that Python reads as one or as a boolean."""
     if isinstance(cell, Number | np.bool_) and not isinstance(cell, np.timedelta64):
         return cell
-    if not re.fullmatch(pattern, cell):
-        raise ValueError(cell)
-    text = cell.translate(marks or {}).lower()
+    text = _groups(r"([^_]*)", cell)[0].lower()
     with contextlib.suppress(ValueError):
         return int({"false": "0", "true": "1"}.get(text, text))
     return float(text)
 
 
-def _date(cell: Cell, form: str | None = None) -> float:
-    """Days since 1970 in UTC, which a time with no zone is taken to be in."""
+def _amount(cell: Cell, comma: str, point: str) -> Cell:
+    """A number as a spreadsheet shows it, such as "$1,200.50", "−3 %" or "(45)" for −45."""
+    if not isinstance(cell, str):
+        return _number(cell)
+    digits = rf"(\d*|[1-9]\d{{0,2}}(?:[{comma} ]\d{{3}})+)(?:[{point}](\d+))?"
+    before, whole, fraction, after = _groups(rf"([-−+($€£¥₹ ]*){digits}([-)%€ ]*)", cell)
+    sign = "-" if re.search("[-−(]", before + after) else ""
+    return _number(sign + re.sub(r"\D", "", whole) + (fraction and f".{fraction}"))
+
+
+def _date(cell: Cell, form: str = "%Y-%m-%d") -> float:
+    """Days since 1970 in UTC, which a time with no zone is taken to be in. ISO text will do too."""
     if isinstance(cell, np.datetime64):
         return _duration(cell.astype("datetime64[us]") - np.datetime64(0, "us"))
     if isinstance(cell, str):
-        cell = _parsed(cell, form) if form else datetime.datetime.fromisoformat(cell)
+        cell = _tried(datetime.datetime.fromisoformat, cell) or _parsed(cell, form)
     cell = getattr(cell, "start_time", cell)  # of a pandas Period
     if not isinstance(cell, datetime.datetime):
         cell = datetime.datetime.combine(cell, datetime.time())
@@ -214,36 +264,42 @@ def _date(cell: Cell, form: str | None = None) -> float:
 def _duration(cell: Cell) -> float:
     """In days. A time of day is the duration since midnight."""
     if isinstance(cell, str):
-        cell = _parsed(cell).time()
+        days, clock = _groups(r"(?:(-?\d+) days?[, +]*)?(.*)", cell)
+        return int(days or 0) + _duration(_clock(clock or "0:00"))
     if isinstance(cell, datetime.time):
         cell = datetime.datetime.combine(datetime.date.min, cell, None) - datetime.datetime.min
     if not isinstance(cell, datetime.timedelta | np.timedelta64):
         raise TypeError(cell)
-    return float(np.timedelta64(cell, "us") / np.timedelta64(1, "D"))
+    return float(np.timedelta64(cell) / np.timedelta64(1, "D"))
 
 
-def _parsed(text: str, day: str = "") -> datetime.datetime:
+def _parsed(text: str, form: str) -> datetime.datetime:
     """Reads a day in this format, and any time of day that follows it."""
-    clock = ("", " %H:%M", " %H:%M:%S")[min(text.count(":"), 2)]
-    clock += ".%f" if clock and "." in text.rpartition(":")[2] else ""
-    return datetime.datetime.strptime(text, (day + clock).strip())
+    day, clock = _groups(r"(.*?)(?:,? +(\d+:.*))?", text)
+    return datetime.datetime.combine(datetime.datetime.strptime(day, form), _clock(clock or "0:00"))
 
 
-# Each raises for a cell that it cannot read. Of those that read a column equally well, the first is
-# used.
+def _clock(text: str) -> datetime.time:
+    hour, rest, half = _groups(r"(\d\d?)(:.*?) ?([AP]M)?(?: UTC)?", text.upper())
+    hour = int(hour) % 12 + 12 * (half == "PM") if half else int(hour)
+    return datetime.time.fromisoformat(f"{hour:02}{rest}")
+
+
+def _groups(pattern: str, text: str) -> tuple[Any, ...]:
+    if not (match := re.fullmatch(pattern, text)):
+        raise ValueError(text)
+    return match.groups("")
+
+
+# Each raises for a cell that it cannot read.
 _READERS: dict[str, Callable[[Cell], Cell]] = {
     "numbers": _number,
-    "numbers like 1,234.5": functools.partial(
-        _number,
-        marks=str.maketrans(dict.fromkeys(",$€£% ", "")),
-        pattern=r"[-+$€£ ]*(\d+|\d{1,3}(,\d{3})+)(\.\d+)?[%€ ]*",
-    ),
-    "numbers like 1.234,5": functools.partial(
-        _number,
-        marks=str.maketrans(dict.fromkeys(".$€£% ", "") | {",": "."}),
-        pattern=r"[-+$€£ ]*(\d+|\d{1,3}(\.\d{3})+)(,\d+)?[%€ ]*",
-    ),
+    "numbers like 1,234.5": functools.partial(_amount, comma=",", point="."),
+    "numbers like 1.234,5": functools.partial(_amount, comma=".", point=","),
     "dates": _date,
-    **{f"dates like {f}": functools.partial(_date, form=f) for f in (*_DAY_FORMATS, "%Y-%m")},
     "durations": _duration,
+    **{
+        f"dates like {datetime.date(2024, 3, 31):{form}}": functools.partial(_date, form=form)
+        for form in _DAY_FORMATS
+    },
 }

@@ -146,7 +146,7 @@ def test_a_refusal_names_the_column_and_the_cure(cells, text):
         (pd.Series([1.0, pd.NA] * 32, dtype=object), "y contains NaN or a missing value.* row 1"),
         ([datetime.date(2020, 1, 1)] * N, "y holds date objects"),
         (pd.to_timedelta(range(N), "D"), "y holds timedelta64 objects"),
-        (np.r_[Y[1:], np.nan], "y contains NaN"),
+        (np.c_[Y, np.r_[Y[1:], np.nan]], "y contains NaN.* row 63"),
     ],
 )
 def test_labels_must_be_numbers(labels, text):

@@ -113,13 +113,19 @@ def test_a_new_category_is_an_average_one_and_a_new_gap_is_the_median():
         DAYS.strftime("%m/%d/%Y"),
         DAYS.strftime("%d/%m/%Y %H:%M"),
         DAYS.strftime("%Y-%m-%dT05:30:00+05:30"),
+        DAYS.strftime("%d/%m/%y"),
+        DAYS.strftime("%d-%b-%Y"),
+        DAYS.strftime("%B %d, %Y, %I:%M %p"),
+        DAYS.strftime("%Y-%m-%d %H:%M:%S UTC"),
         DAYS - DAYS[0],
+        (DAYS - DAYS[0]).astype(str),
         pl.Series(DAYS.to_numpy()).dt.date(),
         pl.Series(DAYS.to_numpy()).dt.convert_time_zone("Asia/Tokyo"),
         pl.Series((DAYS - DAYS[0]).to_numpy()),
         [f" {i} " for i in STEPS],
         [f"{i}%" for i in STEPS],
         pd.array(STEPS, "Int8"),
+        pl.Series(STEPS, dtype=pl.Int128),
     ],
 )
 def test_dates_are_days_and_numerals_are_numbers_with_or_without_gaps(values):
@@ -138,13 +144,53 @@ def test_dates_are_days_and_numerals_are_numbers_with_or_without_gaps(values):
     [
         (["$1,200.50", "-$3"], [1200.5, -3]),
         (["1.200,5", "0,25"], [1200.5, 0.25]),
+        (["1\N{NO-BREAK SPACE}200,5", "7"], [1200.5, 7]),
+        (["0,125", "1,500"], [0.125, 1.5]),
+        (["\N{MINUS SIGN}3.5", "($1,200)"], [-3.5, -1200]),
+        (["3.5-", "\N{FULLWIDTH DIGIT SEVEN}"], [-3.5, 7]),
         (["TRUE", "false"], [1, 0]),
+        (["12:00 PM", "6:00 pm"], [0.5, 0.75]),
+        (["-1 days +06:00:00", "2 days 12:00:00"], [-0.75, 2.5]),
+        (np.array([0, 864], "timedelta64[ns]"), [0, 1e-11]),
         (["6:00", "18:00:00.0"], [0.25, 0.75]),
         ([datetime.time(6), datetime.time(18)], [0.25, 0.75]),
     ],
 )
 def test_other_ways_to_write_a_number(cells, expected):
     assert encoded(cells, Y[:2])[1].ravel().tolist() == expected
+
+
+def test_a_column_is_not_judged_by_its_first_rows():
+    hours = pd.date_range("1970-01-01", periods=600, freq="h")  # 288 of them read month first too
+    found = encoded(hours.strftime("%d/%m/%Y %H:%M"), np.zeros(600))[1]
+    np.testing.assert_allclose(found[:, 0], np.arange(600) / 24)
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%Y", "%m/%d/%Y"])
+def test_dates_that_read_both_ways_take_the_even_spacing_and_say_so(form):
+    months = pd.date_range("1970-01-01", periods=N, freq="MS")
+    with pytest.warns(DataConversionWarning, match="'c' of X .* day first or month first"):
+        _, found, later = encoded(months.strftime(form))
+    assert found[:3, 0].tolist() == [0, 31, 59]
+    assert later(["1970-01-25"]).tolist() == [[24]]
+
+
+def test_numbers_with_a_unit_are_not_ignored_in_silence_as_names_are():
+    with pytest.warns(DataConversionWarning, match="'c' of X is taken for names.*'0 kg'"):
+        encoded([f"{i} kg" for i in STEPS])
+    assert not encoded([f"{i}{i * 7919:x}" for i in STEPS])[1].any()
+
+
+def test_an_accent_is_the_same_however_it_is_stored():
+    assert encoded(["Malm\xf6", "Malmo\u0308", "Ayr"] * 20)[0] == ["c=Ayr"]
+
+
+@pytest.mark.parametrize("names", [[2019, 2020], pd.MultiIndex.from_product([["a"], ["b", "c"]])])
+def test_columns_in_another_order_are_refused_whatever_their_names(names):
+    x = pd.DataFrame(np.c_[STEPS, Y], columns=names)
+    fitted = LocalPolynomialRegressor(1, [0.5, np.inf]).fit(x, np.sin(STEPS / 9))
+    with pytest.raises(ValueError, match="must be in the same order"):
+        fitted.predict(x.iloc[:, ::-1])
 
 
 def test_a_masked_value_is_a_gap():
