@@ -188,7 +188,7 @@ def _column(name: Hashable, series: ArrayLike) -> Column:
     dtype = str(getattr(series, "dtype", "")).lower()
     values = np.empty(0) if dtype.endswith("int128") else np.asarray(series)  # NumPy has no int128
     if values.dtype.kind == "f" and dtype.startswith(("int", "uint")):  # floats would round them
-        values = np.array(series.to_list(), object)  # type: ignore[union-attr]
+        values = np.array(series.to_list(), "O")  # type: ignore[union-attr]
     column = Column(name, values, dtype.startswith(("categor", "enum")))
     if values.dtype.kind in "biuf" and values.ndim == 1:
         return column
