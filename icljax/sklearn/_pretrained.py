@@ -111,7 +111,8 @@ class PretrainedRegressor(DistributionRegressor):
         scan = [(width, zoom, 1.0) for width in plans for zoom in zooms(width)]
         starts = [least(scan)]
         # At a gain of 1, the smooth fit that noisy labels need loses only by being too confident.
-        if unexplained(starts[0]) > _NOISY:
+        # Tables of plain numbers do not try it, so that their fits stay as they were released.
+        if not self._encoding.plain and unexplained(starts[0]) > _NOISY:
             starts.append(min(scan, key=unexplained))
         width, zoom, gain = least(map(with_gain, starts))
         _base.warn_if_no_better(*trial((width, zoom, gain))[1])

@@ -108,13 +108,15 @@ def methods(config: Config, classifies: bool) -> dict[str, "BaseEstimator"]:
 
 def run(key: Array, config: Config, report: Report) -> None:
     from sklearn.model_selection import KFold, cross_val_predict
+    from threadpoolctl import threadpool_limits
 
     seed, folds = int(jax.random.randint(key, (), 0, 2**30)), KFold(config.folds)
     for name in config.tables:
         x, y = load(name, config.rows, seed)
         classifies, losses = y.dtype.kind not in "if", {}
         for method, estimator in methods(config, classifies).items():
-            with warnings.catch_warnings(action="ignore"):  # of outlying rows, and weak fits
+            # Warnings are of outlying rows and weak fits. OpenMP's threads stall on a busy machine.
+            with warnings.catch_warnings(action="ignore"), threadpool_limits(1, "openmp"):
                 found = cross_val_predict(estimator, x, y, cv=folds)
             losses[method] = 1.0 * (found != y) if classifies else (found - y) ** 2 / y.var()
         labels = {"table": name, "held_out": name in HELD_OUT, "classes": classifies}
