@@ -17,7 +17,7 @@ from collections.abc import Sequence
 
 from icljax._core import schedules
 from icljax.construct._gp import _logarithm
-from icljax.construct._gp._newton_schulz import System, dot_products
+from icljax.construct._gp._newton_schulz import System, cleared, dot_products
 from icljax.model import (
     Attention,
     Block,
@@ -86,7 +86,7 @@ class Layers:
         logs, values = concat(log_rate, log_w, log_w.times(0.5)), concat(r.rate, r.w, r.root)
         top = Attention(self.one, r.w, r.k, r.top, heads=self.heads)
         return [
-            Block((), [_clear(concat(*(r[name] for name in _EXPANSION))), _clear(r.work)], link),
+            Block((), [cleared(concat(*(r[name] for name in _EXPANSION))), cleared(r.work)], link),
             Block(feed_forward=FeedForward(logs, values, "exp", self.is_point.tile(3))),
             Block(
                 [top, self._product(r.w, self.one, r.eta - r.f, r.residual)],
@@ -110,7 +110,7 @@ class Layers:
         else:
             units += [(move - _LOGIT_MOVE, -r.eta), (-move - _LOGIT_MOVE, r.eta)]
         return [
-            Block(scaled, _clear(concat(r.f, r.room)), room),
+            Block(scaled, cleared(concat(r.f, r.room)), room),
             Loop(Block(*self._system(r.work).step(PerLayer("gain"))), inner),
             Block(
                 Attention(gram, self.e, r.a + r.step, r.f, heads=self.heads),
@@ -139,7 +139,7 @@ class Layers:
                 Skip(r.partition.times(2) + constant, r.cost),
                 FeedForward(r.z, r.row, gate=concat(*self.grams)),
             ),
-            Block(penalty, _clear(r.z), FeedForward(r.top + 1, r.cost, "log")),
+            Block(penalty, cleared(r.z), FeedForward(r.top + 1, r.cost, "log")),
             Block(
                 self._product(r.scale, one.times(0.5), r.row, r.z),
                 feed_forward=dot_products(traces.first()),
@@ -159,7 +159,3 @@ class Layers:
     def _product(self, first: Map, second: Map, value: Map, output: Map) -> Attention:
         """Adds first·second·value, by linear heads in which a token sees only itself."""
         return Attention(first, second, value, output, keys="self", heads=self.heads)
-
-
-def _clear(register: Map) -> Skip:
-    return Skip(-register, register)

@@ -138,3 +138,8 @@ def dot_products(products: Products) -> FeedForward:
     sums = concat(*(c.repeat(width(a) // width(c)) for a, c in zip(hidden, output, strict=True)))
     a, b = concat(*hidden), concat(*gate)
     return FeedForward(concat(a, -a), concat(sums, sums), gate=concat(b, -b))
+
+
+def cleared(register: Map) -> Skip:
+    """Sets a register to exactly 0."""
+    return Skip(-register, register)

@@ -15,7 +15,7 @@ from icljax._core import checks, depths, schedules
 from icljax._core.numerics import epsilon
 from icljax._core.types import PyTree
 from icljax.construct._gp import _logarithm
-from icljax.construct._gp._newton_schulz import System, dot_products
+from icljax.construct._gp._newton_schulz import System, cleared, dot_products
 from icljax.model import (
     Attention,
     Block,
@@ -123,21 +123,21 @@ class Layers:
         """Writes the new indices, J and J/λ, and clears what the next step will write."""
         r, x = self.r, self.r.scaled.tile(self.heads)
         rest = [self._less_projection(x, k, r.rest) for k in range(self.rank)]
-        old = _cleared(r.z, r.a_y, r.moved, r.length, r.index, r.jacobian, r.damped, r.damping)
+        old = r.z, r.a_y, r.moved, r.length, r.index, r.jacobian, r.damped, r.damping
         products = [
             (self._along(r.slope, k).repeat(self.dim), r.rest, self._along(r.jacobian, k))
             for k in range(self.rank)
         ]
         damping = r.damping.repeat(self.rank * self.dim)
         return [
-            Block(rest, [Skip(x, r.rest), *old], self._indices()),
+            Block(rest, [Skip(x, r.rest), *map(cleared, old)], self._indices()),
             Block(feed_forward=dot_products(products)),
             Block(
                 [
                     _means(r.jacobian, r.jacobian, damping),
                     Attention(1, r.y, r.y, r.damping, mean=True),
                 ],
-                _cleared(r.slope, r.rest),
+                [cleared(r.slope), cleared(r.rest)],
                 FeedForward(damping, r.damped, "reciprocal", gate=r.jacobian),
             ),
         ]
@@ -205,10 +205,6 @@ class Layers:
 def _means(a: Map, b: Map, output: Map) -> Attention:
     """Writes the context's mean of a·b, column by column."""
     return Attention(concat(1).tile(width(a)), a, b, output, heads=width(a), mean=True)
-
-
-def _cleared(*registers: Map) -> list[Skip]:
-    return [Skip(-register, register) for register in registers]
 
 
 def _known(ratio: Array) -> float:
