@@ -87,6 +87,17 @@ def test_counts_equal_newtons_method(name, amplitude, x64):
         close(out.log_evidence, special.logsumexp(logits), 1e-8)
 
 
+@pytest.mark.slow
+def test_counts_through_the_plain_pass(x64):
+    x, y = X[:6], np.array([0.0, 3, 1, 40, 0, 10_000])
+    model = icl.construct.latent_gp(icl.kernels.RBF(0.7, 2.0), "poisson", 2, 8, mean=2.0)
+    out = icl.predict(model, icl.Prompt(x, y, QUERY), fast=False)
+    means, variances, evidence = oracles.poisson_laplace(oracles.rbf(0.7, 2.0), 2.0, x, y, QUERY)
+    close(
+        (out.latent.mean, out.latent.variance, out.log_evidence), (means, variances, evidence), 1e-7
+    )
+
+
 def test_a_spike_on_which_whole_newton_steps_overshoot(x64):
     x, y = X * [1, 0], COUNTS["spike"]
     means = oracles.poisson_laplace(oracles.rbf(0.7, 30), 2.0, x, y, x[:3])[0]

@@ -71,7 +71,7 @@ def test_the_model_and_the_reference_equal_the_oracle(rank, x64, strict):
     prompt = helpers.padded(icl.Prompt(x, 5e3 * y + 1e5, query))
     built = icl.construct.single_index(4, 20, directions=rank, **SMALL)
     exact = icl.reference.single_index(prompt, directions=rank, **SMALL)
-    for out in (icl.predict(built, prompt), exact):
+    for out in (icl.predict(built, prompt, fast=rank > 1), exact):  # one of each pass
         close((out.logits[1], out.means.T, out.variances.T), (logits, means, variances), 1e-8)
         np.testing.assert_allclose(out.coefficients[2], rows, rtol=1e-6)
         best = rows[logits.argmax()]
