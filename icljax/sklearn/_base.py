@@ -17,7 +17,7 @@ from icljax._core import limits
 from icljax.distributions import Prediction
 from icljax.model import Transformer, predict
 from icljax.prompt import Prompt
-from icljax.sklearn import _columns, _encoding, _reading
+from icljax.sklearn import _columns, _encoding, _progress, _reading
 from icljax.sklearn._warnings import warn
 
 QUERIES = 32  # in each call, so that one compiled program serves any number
@@ -43,12 +43,17 @@ class Estimator(BaseEstimator):
 
         If it raises, the estimator is left unfitted.
         """
+        return self._fit_or_forget(X, y)
+
+    def _fit_or_forget(self, X: ArrayLike, y: ArrayLike, **options: ArrayLike | None) -> Self:
+        """`options` are any further arguments of a subclass's `fit`."""
         self._forget()
         try:
             table = _reading.columns(X, least=2)
             validate_data(self, X, y, skip_check_array=True)
             self._header = _reading.names(X)
-            self._fit_table(X, y, table)
+            with _progress.shown(f"Fitting {type(self).__name__}"):
+                self._fit_table(X, y, table, **options)
         except BaseException:
             self._forget()
             raise
@@ -169,7 +174,7 @@ class Estimator(BaseEstimator):
         `measure` takes a prediction to an array with a column for each query, in the model's units.
         """
         values, trouble, count = [], [], len(query)
-        with in_float64():
+        with in_float64(), _progress.shown(f"Predicting {count:,} rows"):
             for out in self._predictions(query):
                 values.append(np.asarray(measure(out)))
                 trouble.append(list(self._check(out)))

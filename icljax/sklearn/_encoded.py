@@ -4,13 +4,17 @@ It is kept outside the estimators, so that their pickles stay small and `predict
 them. All estimators share one budget of memory, and the least recently used entry is dropped first.
 """
 
+import functools
 import threading
 import weakref
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from icljax._core import limits
+from icljax.distributions import Prediction, only_flags
 from icljax.model import Encoded, Transformer, encode
 from icljax.sklearn import _base
 
@@ -36,14 +40,33 @@ def forget(owner: _base.Estimator) -> None:
         _KEPT.pop(owner, None)
 
 
-def encoded(owner: _base.Estimator, size: int, budget: int) -> Encoded:
+def budget() -> int:
+    """The bytes that all encoded contexts may hold."""
+    return limits._memory() // 3
+
+
+def predictions(
+    owner: _base.Estimator, size: int, chunks: Iterable[np.ndarray], bounds: bool
+) -> Iterator[Prediction]:
+    """For each chunk of queries. The `bounds` on the errors can cost more than the rest."""
+    encoded = _encoded(owner, size)
+    return map(encoded.predict if bounds else functools.partial(_with_flags, encoded), chunks)
+
+
+@jax.jit
+def _with_flags(encoded: Encoded, query: jax.Array) -> Prediction:
+    out = encoded.predict(query)
+    return out.replace(diagnostics=only_flags(out.diagnostics))
+
+
+def _encoded(owner: _base.Estimator, size: int) -> Encoded:
     """The owner's context as its model reads it, which takes `size` bytes."""
     with _LOCK:
         if has(owner):
             entry = _KEPT.pop(owner)
         else:
             forget(owner)
-            while _KEPT and size + sum(entry.size for entry in _KEPT.values()) > budget:
+            while _KEPT and size + sum(entry.size for entry in _KEPT.values()) > budget():
                 forget(next(iter(_KEPT)))
             model, (x, y) = owner.model_, owner.context_
             found = jax.block_until_ready(encode(model, _base.padded(x, y, x)))

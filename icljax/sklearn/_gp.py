@@ -3,22 +3,24 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Self, overload
+from typing import NamedTuple, Self, overload
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_consistent_length
 
-from icljax import kernels, reference
-from icljax._core import checks
+from icljax import kernels
+from icljax._core import checks, limits
 from icljax.distributions import Prediction
 from icljax.kernels import Kernel
-from icljax.model import predict
-from icljax.sklearn import _base, _encoded, _gp_cost
+from icljax.sklearn import _base, _columns, _encoded, _gp_plans, _gp_solver, _reading, _weights
 from icljax.sklearn._gp_climb import climb
-from icljax.sklearn._gp_search import blocks, search
-from icljax.sklearn._gp_solver import Chooser, bound
+from icljax.sklearn._gp_plans import Plan
+from icljax.sklearn._gp_search import search
+from icljax.sklearn._gp_solver import Exact, Inducing, Patches, Solver
+from icljax.sklearn._likelihood import Rows
 from icljax.sklearn._regressor import DistributionRegressor
 from icljax.sklearn._warnings import warn
 
@@ -26,40 +28,50 @@ _KERNELS: dict[str, Callable[..., kernels.RBF | kernels.Matern]] = {
     "rbf": kernels.RBF,
     "matern": functools.partial(kernels.Matern, 2.5),
 }
-# A kernel and a noise for the standardised labels, then those labels and their held-out errors.
-_Choice = tuple[Kernel, float, tuple[np.ndarray, np.ndarray]]
+_SMALL = 3000  # the most rows that get the exact solver by default
+
+
+class _Choice(NamedTuple):
+    """Hyperparameters for the standardised labels, with weights whose mean is 1."""
+
+    kernel: Kernel
+    noise: float
+    data: Rows  # as the kernel takes them
+    unit: np.ndarray  # of each column, for finding a row's neighbours
+    left_out: tuple[np.ndarray, np.ndarray]  # some labels, and their held-out errors
+    attributes: dict[str, object]  # for the estimator
+    floored: bool = False  # the noise is the least allowed
 
 
 class GPRegressor(DistributionRegressor):
-    """GP regression by `construct.gp`.
+    """GP regression by a constructed transformer, with hyperparameters by marginal likelihood.
 
-    The hyperparameters maximise the marginal likelihood. It is exact up to 4,096 rows, and summed
-    over patches of neighbours beyond. Predictions come from the transformer.
+    Up to 3,000 rows it is the exact GP. A larger table is read through inducing points, at a cost
+    that is linear in its rows. If those would miss too much, as on a long and wiggly series, each
+    query gets the exact GP of a patch of rows around it instead.
 
     For a named kernel, the search covers lengthscales from below the closest points' distance to
     far beyond the data. A kernel object is written in the raw units of X, and the search climbs
     from its hyperparameters. The noise is kept above 0.01% of the prior's deviation.
-
-    The solver is the cheapest for 1,000 queries that meets `tolerance` and fits in memory. An
-    `EfficiencyWarning` comes ahead of a fit or a prediction that is likely to take minutes, and one
-    that is likely to take over half an hour is refused.
 
     Args:
         kernel: "rbf", "matern" with ν = 5/2, or any `icljax.kernels.Kernel`. A kernel object's
             fields are parameters too, such as `kernel__lengthscale`.
         ard: For a named kernel, give each column a lengthscale of its own. Otherwise there is one,
             in units of each column's standard deviation, or of that without its gaps and outliers
-            if this fits better.
-        depth: The number of layers. Any that `tolerance` does not need are empty. The default is
-            enough for it, up to 16,384.
-        tolerance: On the solver's error, in standard deviations of y.
+            if this fits better. By default it is on, except with the exact solver.
+        depth: The number of layers. The default is enough for `tolerance`.
+        tolerance: On the solver's error, in standard deviations of y. It does not cover what
+            inducing points or patches leave out.
+        solver: "newton_schulz" for the exact GP, "inducing", "patches", or "auto" to choose.
+        points: The most inducing points. The time grows as their square, or faster.
 
     Attributes:
         features_: The names of the numbers that X's columns are encoded as. With a kernel object,
             there is one for each column.
         model_: The transformer, which takes (features − `x_shift_`)/`x_scale_` and standardised
             labels. For a named kernel, columns of zeros follow, up to a multiple of four.
-        solver_: "newton_schulz", "chebyshev" or "cg".
+        solver_: "newton_schulz", "inducing" or "patches".
         kernel_, noise_: In raw units, for y − `y_shift_`. From a kernel object, `kernel_` is a
             product: its `first` is an overall factor, and its `second` is that object, fitted.
         lengthscale_, amplitude_: Of a named kernel, in raw units. There is a lengthscale for each
@@ -74,11 +86,23 @@ class GPRegressor(DistributionRegressor):
     def __init__(
         self,
         kernel: str | Kernel = "rbf",
-        ard: bool = False,
+        ard: bool | None = None,
         depth: int | None = None,
         tolerance: float = 1e-3,
+        solver: str = "auto",
+        points: int = 768,
     ):
         self.kernel, self.ard, self.depth, self.tolerance = kernel, ard, depth, tolerance
+        self.solver, self.points = solver, points
+
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Chooses the hyperparameters, builds the model, and keeps the data as its context.
+
+        A row's `sample_weight` divides the variance of its noise, and 0 drops the row. `noise_`,
+        and the noise in predictions, are those of a row whose weight is 1. If `fit` raises, the
+        estimator is left unfitted.
+        """
+        return self._fit_or_forget(X, y, sample_weight=sample_weight)
 
     def get_params(self, deep: bool = True) -> dict[str, object]:
         """With `deep`, a kernel object's fields too, such as `kernel__first__lengthscale`."""
@@ -103,7 +127,7 @@ class GPRegressor(DistributionRegressor):
         """The mean for each row, and if asked, y's standard deviation or covariance between rows.
 
         Both include the noise. The transformer answers each row alone, so the covariance comes from
-        `reference.gp_joint`.
+        a Cholesky factorisation. With patches, rows in different cells are taken to be independent.
         """
         if return_std and return_cov:
             raise ValueError("Ask for at most one of return_std and return_cov.")
@@ -113,103 +137,146 @@ class GPRegressor(DistributionRegressor):
 
     def _joint(self, X: ArrayLike) -> tuple[np.ndarray, ...]:
         query = self._queries(X)
-        kernel, noise = self._prior
+        job = f"A covariance between {len(query):,} rows"
+        limits.check_memory(job, 3 * 8 * len(query) ** 2, "Use fewer, or return_std.")
         with _base.in_float64():
-            prompt = _base.padded(*self.context_, query, _base.padded_size(len(query)))
-            covariance = np.asarray(reference.gp_joint(kernel, noise, prompt).covariance)
-        (mean,), rows = self._measure(query, lambda out: [out.mean]), slice(len(query))
-        return self.y_shift_ + self.y_scale_ * mean, self.y_scale_**2 * covariance[rows, rows]
+            covariance = self.y_scale_**2 * self._solver.covariance(query)
+        covariance = (covariance + covariance.T) / 2 + self.noise_**2 * np.eye(len(query))
+        (mean,) = self._measure(query, lambda out: [out.mean])
+        return self.y_shift_ + self.y_scale_ * mean, covariance
 
     def _forget(self) -> None:
         super()._forget()
         _encoded.forget(self)
 
+    def _fit_output(
+        self,
+        X: ArrayLike,
+        y: np.ndarray,
+        table: list[_reading.Column],
+        sample_weight: ArrayLike | None = None,
+    ) -> None:
+        checks.instance("kernel", self.kernel, str | Kernel, "a name or one of icljax.kernels")
+        checks.positive("tolerance", self.tolerance)
+        checks.one_of("solver", self.solver, ("auto", Exact.name, Inducing.name, Patches.name))
+        check_consistent_length(table[0].values, y)
+        weights = _weights.checked(sample_weight, len(y))
+        self._weights = weights[kept := weights > 0]
+        small = self.solver == "auto" and kept.sum() <= _SMALL
+        self._exact = small or self.solver == Exact.name
+        super()._fit_output(X, y[kept], [c._replace(values=c.values[kept]) for c in table])
+
+    def _labels(self, y: ArrayLike, rows: int) -> np.ndarray:
+        mean, scale = _weights.moments(labels := super()._labels(y, rows), self._weights)
+        self.y_shift_, self.y_scale_ = self.y_shift_ + mean * self.y_scale_, scale * self.y_scale_
+        return (labels - mean) / scale
+
     def _room(self) -> int:
-        """A kernel object is written for X's own columns, and `ard` scans each feature in turn."""
-        return 0 if isinstance(self.kernel, Kernel) else 16 if self.ard else 64
+        """A kernel object is written for X's own columns. The exact `ard` scans each in turn."""
+        return 0 if isinstance(self.kernel, Kernel) else 16 if self.ard and self._exact else 64
 
     def _set_scales(self, columns: list[np.ndarray], y: np.ndarray) -> None:
         super()._set_scales(columns, y)
+        spreads = [_weights.moments(_columns.standardized(c)[0], self._weights)[1] for c in columns]
+        self.x_scale_ *= np.where(self._encoding.units, 1, spreads)
         if isinstance(self.kernel, Kernel):  # which is written in the raw units of X
             self.x_scale_ = np.ones(len(columns))
             if not self.kernel.stationary:
                 self.x_shift_, self._remainder = np.zeros((2, len(columns)))
 
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
-        checks.instance("kernel", self.kernel, str | Kernel, "a name or one of icljax.kernels")
-        checks.positive("tolerance", self.tolerance)
-        depth = None if self.depth is None else checks.integer("depth", self.depth, 3)
-        _gp_cost.check_rows(*x.shape)
-        rows = _base.tuning_rows(x, y, len(x))
-        self._warn_if_slow(x[rows])
-        if isinstance(self.kernel, Kernel):
-            kernel, noise, left_out = self._climb(self.kernel, x, y, rows)
-        else:
-            kernel, noise, left_out = self._search(self.kernel, x, y, rows)
-        _base.warn_if_no_better(*left_out)
-        chooser = Chooser(kernel, noise, self.context_, self.tolerance, depth)
-        self.model_, self._job, enough = chooser.choose()
-        self.solver_, self.noise_ = self._job.solver, float(noise) * self.y_scale_
-        self._prior, self._shallow = jax.device_get((kernel, noise)), not enough
-
-    def _search(self, name: str, x: np.ndarray, y: np.ndarray, rows: np.ndarray) -> _Choice:
-        checks.one_of("kernel", name, _KERNELS)
-        kind, columns, varying = _KERNELS[name], x.shape[1], self._varying()
-        found = search(kind(), self.ard, x[np.ix_(rows, varying)], y[rows])
-        x, scales = _base.widened(x), found.lengthscales[:1]
-        if self.ard or np.ptp(found.lengthscales):
-            scales = np.ones(x.shape[1])
-            scales[varying] = found.lengthscales
-        self.context_, self.lengthscale_ = (x, y), scales[:columns] * self.x_scale_
-        self.amplitude_ = float(found.amplitude) * self.y_scale_
-        # A kernel takes neither a constant column's infinity nor a constant label's 0.
-        raw = (np.nan_to_num(a, posinf=1e30) for a in (self.lengthscale_, self.amplitude_ or 1e-30))
-        self.kernel_: Kernel = jax.device_get(kind(*raw))
-        return kind(scales, found.amplitude), found.noise, found.left_out
-
-    def _climb(self, start: Kernel, x: np.ndarray, y: np.ndarray, rows: np.ndarray) -> _Choice:
-        if self.ard:
-            raise ValueError("ard needs a named kernel. Give yours a lengthscale for each column.")
-        best, offset = climb(start, x[rows], y[rows]), 0.0
-        if not start.stationary and self.y_scale_:  # a line through 0 may fit y better uncentred
-            raw = climb(start, x[rows], y[rows] + self.y_shift_ / self.y_scale_)
-            if raw.loss < best.loss:
-                best, offset, self.y_shift_ = raw, self.y_shift_ / self.y_scale_, 0.0
-        if best.floored and best.noise > 0.01:
+        rows, weights = _weights.merged(x, y, self._weights)
+        candidates = self._candidates(Rows(x[rows], y[rows], weights))
+        solvers = [solver for solver, _ in candidates]
+        self._solver = _gp_solver.better(*solvers) if solvers[1:] else solvers[0]  # type: ignore[arg-type]
+        choice = next(choice for solver, choice in candidates if solver is self._solver)
+        if choice.floored and choice.noise > 0.01:
             warn(
                 "The kernel's prior deviation on X is so much larger than y's that the noise could "
                 "not be fitted, and is too large. Subtract an origin from X, if it is far from 0."
             )
-        factor, (labels, errors) = best.kernel.first.peak(x.shape[1]), best.left_out
-        self.kernel_ = jax.device_get(factor * self.y_scale_**2 * best.kernel.second)
-        self.context_ = (x, y + offset)
-        return best.kernel, best.noise, (labels - offset, errors)
+        _base.warn_if_no_better(*choice.left_out)
+        vars(self).update(choice.attributes)
+        self.solver_, self.noise_ = self._solver.name, self._solver.noise * self.y_scale_
+        self.model_, self.context_ = self._solver.model(), choice.data[:2]
 
-    def _warn_if_slow(self, x: np.ndarray) -> None:
-        dim = x.shape[1]
-        if isinstance(self.kernel, Kernel):
-            numbers = 2 + sum(np.size(leaf) for leaf in jax.tree.leaves(self.kernel))
-            numbers *= 2 if self.kernel.stationary else 4  # a careful climb, and maybe a second
-        else:
-            numbers = 2 + (2 * dim if self.ard else 1)  # each column is scanned, too
-        seconds = _gp_cost.climb_seconds([len(rows) for rows in blocks(x)], dim, numbers)
-        job = f"Fitting the kernel to {len(x):,} rows"
-        _gp_cost.warn_if_long(job, seconds, "Fit fewer rows, or fewer hyperparameters.")
+    def _candidates(self, data: Rows) -> list[tuple[Solver, _Choice]]:
+        """Each solver that may be used, with hyperparameters that were fitted for it."""
+        depth = None if self.depth is None else checks.integer("depth", self.depth, 3)
+        points, typical = checks.integer("points", self.points), data.weights.mean()
+        ard = not self._exact if self.ard is None else self.ard
+
+        def fitted(plan: Plan) -> tuple[tuple, _Choice]:
+            even = data._replace(weights=data.weights / typical)
+            if isinstance(self.kernel, Kernel):
+                choice = self._climb(self.kernel, even, plan)
+            else:
+                choice = self._search(self.kernel, ard, even, plan)
+            noise, rows = (
+                float(choice.noise * typical**0.5),
+                choice.data._replace(weights=data.weights),
+            )
+            return (jax.device_get(choice.kernel), noise, rows, self.tolerance, depth), choice
+
+        if self._exact:
+            _gp_solver.check_exact(len(data.y))
+            arguments, choice = fitted(_gp_plans.exact(ard))
+            return [(Exact(*arguments), choice)]
+        found: list[tuple[Solver, _Choice]] = []
+        if self.solver != Patches.name:
+            arguments, choice = fitted(_gp_plans.inducing(points))
+            found.append((Inducing(*arguments, points), choice))
+        if self.solver != Inducing.name:
+            arguments, choice = fitted(_gp_plans.patches())
+            found.append((Patches(*arguments, choice.unit), choice))
+        return found
+
+    def _search(self, name: str, ard: bool, data: Rows, plan: Plan) -> _Choice:
+        checks.one_of("kernel", name, _KERNELS)
+        kind, columns, varying = _KERNELS[name], data.x.shape[1], self._varying()
+        found = search(kind(), ard, data._replace(x=data.x[:, varying]), plan)
+        data, scales = data._replace(x=_base.widened(data.x)), found.lengthscales[:1]
+        if ard or np.ptp(found.lengthscales):
+            scales = np.ones(data.x.shape[1])
+            scales[varying] = found.lengthscales
+        lengthscale = scales[:columns] * self.x_scale_
+        amplitude = float(found.amplitude) * self.y_scale_
+        # A kernel takes neither a constant column's infinity nor a constant label's 0.
+        raw = kind(*(np.nan_to_num(a, posinf=1e30) for a in (lengthscale, amplitude or 1e-30)))
+        shown = {
+            "lengthscale_": lengthscale,
+            "amplitude_": amplitude,
+            "kernel_": jax.device_get(raw),
+        }
+        return _Choice(
+            kind(scales, found.amplitude), found.noise, data, scales, found.left_out, shown
+        )
+
+    def _climb(self, start: Kernel, data: Rows, plan: Plan) -> _Choice:
+        if self.ard:
+            raise ValueError("ard needs a named kernel. Give yours a lengthscale for each column.")
+        best, shift, unit = climb(start, data, plan), self.y_shift_, data.x.std(axis=0)
+        left_out = best.left_out
+        if not start.stationary and self.y_scale_:  # a line through 0 may fit y better uncentred
+            uncentred = data._replace(y=data.y + shift / self.y_scale_)
+            if (raw := climb(start, uncentred, plan)).loss < best.loss:
+                best, data, shift, left_out = raw, uncentred, 0.0, (left_out[0], raw.left_out[1])
+        factor = best.kernel.first.peak(len(unit)) * self.y_scale_**2
+        shown = {"kernel_": jax.device_get(factor * best.kernel.second), "y_shift_": shift}
+        unit = np.where(unit > 0, unit, 1)
+        return _Choice(best.kernel, best.noise, data, unit, left_out, shown, best.floored)
 
     def _predictions(self, query: np.ndarray) -> Iterator[Prediction]:
-        job, what = self._job, f"Predicting {len(query):,} rows from {len(self.context_[0]):,}"
-        seconds, size = job.seconds(len(query), _encoded.has(self)), job.chunk(len(query))
-        _gp_cost.warn_if_long(what, seconds, "Fit a sample of the rows.")
-        if not job.encodes:
-            return (predict(self.model_, prompt) for prompt in self._prompts(query, size))
-        encoded = _encoded.encoded(self, job.kept_bytes, _gp_cost.budget())
-        return map(encoded.predict, _base.chunks(query, size))
+        solver = self._solver
+        for out in solver.predictions(self, query):
+            yield out.replace(variance=out.variance + solver.noise**2) if solver.weighted else out
 
     def _check(self, out: Prediction) -> Iterator[_base.Trouble]:
         yield from super()._check(out)
-        if self._shallow:  # otherwise the depth is enough, and the bounds are too loose to say so
+        if not self._solver.sure:  # if it is, the bounds are too loose to say so
+            bound = np.maximum(out.diagnostics.error_bound, out.diagnostics.variance_bound)
             text = f"may not have converged in {self.model_.depth} layers. Raise depth or tolerance"
-            yield bound(out) > self.tolerance, text, ConvergenceWarning
+            yield bound > self.tolerance, text, ConvergenceWarning
 
 
 def _fields(name: str, part: object) -> dict[str, object]:

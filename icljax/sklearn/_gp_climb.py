@@ -18,8 +18,9 @@ from icljax._core.numerics import cast
 from icljax._core.pytree import leaf_name
 from icljax.kernels import Constant, Kernel, Linear, Product
 from icljax.sklearn import _base
-from icljax.sklearn._gp_search import RATIOS, SCANNED, blocks, scan
-from icljax.sklearn._likelihood import Likelihood
+from icljax.sklearn._gp_plans import Plan
+from icljax.sklearn._gp_search import RATIOS, scan
+from icljax.sklearn._likelihood import Likelihood, Peak, Rows
 
 _AMPLITUDES = (0.01, 1e5)
 _REACH = math.log(1e5)  # how far the log of a positive number may move
@@ -33,21 +34,20 @@ class Fitted(NamedTuple):
     left_out: tuple[np.ndarray, np.ndarray]
 
 
-def climb(kernel: Kernel, x: np.ndarray, y: np.ndarray) -> Fitted:
+def climb(kernel: Kernel, data: Rows, plan: Plan) -> Fitted:
     """Fits a multiple of the kernel to x in raw units, and y with a standard deviation of 1."""
-    kernel, sample = cast(kernel, float), x[np.resize(_base.spread_rows(len(x), 64), 64)]
+    kernel, sample = cast(kernel, float), data.x[np.resize(_base.spread_rows(len(data.y), 64), 64)]
     in_logs = _in_logs(kernel)
     build = Partial(_build, kernel, in_logs, sample)
-    part = Likelihood(build, x, y, [_base.spread_rows(len(x), SCANNED)])
-    start = _start(kernel, part, len(in_logs))
+    peak = Peak(math.inf, _start(kernel, plan.views(build, data)[-1], len(in_logs)))
     reach = np.where(in_logs, _REACH, np.inf)
     bounds = np.vstack([np.log(_AMPLITUDES), np.log(RATIOS[[0, -1]]), np.c_[-reach, reach]])
-    whole = Likelihood(build, x, y, blocks(x))
-    if not math.isfinite((peak := whole.climb(start, bounds, careful=True)).loss):
-        raise _indefinite(kernel)
+    for stage in plan.stages(build, data):
+        if not math.isfinite((peak := stage.climb(peak.logs, bounds, careful=True)).loss):
+            raise _indefinite(kernel)
     fitted, noise = build(peak.logs)
     floored = peak.logs[1] < bounds[1, 0] + 0.01
-    return Fitted(peak.loss, fitted, float(noise), floored, whole.left_out(peak.logs))
+    return Fitted(peak.loss, fitted, float(noise), floored, stage.left_out(peak.logs))
 
 
 def _in_logs(kernel: Kernel) -> np.ndarray:

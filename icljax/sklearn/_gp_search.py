@@ -4,7 +4,6 @@ The optimiser's vector holds the logs of the amplitude, of noise/amplitude, and 
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,11 +15,11 @@ from scipy.spatial import KDTree
 
 from icljax.kernels import Kernel
 from icljax.sklearn import _base, _columns
-from icljax.sklearn._likelihood import Likelihood, Peak, best_scale, near
+from icljax.sklearn._gp_plans import SCANNED, Plan
+from icljax.sklearn._likelihood import Likelihood, Peak, Rows, best_scale, near
 
 _AMPLITUDES, _LONGEST = (0.01, 100), 1e5
 RATIOS = np.geomspace(1e-4, 100, 37)  # noise/amplitude: below these, float64 runs out of digits
-SCANNED, _EXACT = 512, 4096  # the most rows that are scanned, and climbed, in one block
 
 
 class Found(NamedTuple):
@@ -31,21 +30,16 @@ class Found(NamedTuple):
     left_out: tuple[np.ndarray, np.ndarray]
 
 
-def search(kernel: Kernel, ard: bool, x: np.ndarray, y: np.ndarray) -> Found:
+def search(kernel: Kernel, ard: bool, data: Rows, plan: Plan) -> Found:
     """The best hyperparameters for a kernel of this kind, on standardised data."""
-    if ard and x.shape[1] > 1:
-        return _search(kernel, True, x, y)
+    if ard and data.x.shape[1] > 1:
+        return _search(kernel, True, data, plan)
     fits = []
-    for rank, unit in enumerate(_columns.units(x)):
-        fit = _search(kernel, False, x / unit, y)
+    for rank, unit in enumerate(_columns.units(data.x)):
+        fit = _search(kernel, False, data._replace(x=data.x / unit), plan)
         # Standard deviations stand unless other units are clearly better.
         fits.append(fit._replace(loss=fit.loss + 3 * rank, lengthscales=fit.lengthscales * unit))
     return min(fits, key=_loss)
-
-
-def blocks(x: np.ndarray) -> list[np.ndarray]:
-    """The rows to climb on: all of them together, or on a large table, patches of neighbours."""
-    return [np.arange(len(x))] if len(x) <= _EXACT else _patches(x, _EXACT // 2, 4)
 
 
 def _build(kernel: Kernel, logs: Array) -> tuple[Kernel, Array]:
@@ -53,32 +47,39 @@ def _build(kernel: Kernel, logs: Array) -> tuple[Kernel, Array]:
     return kernel.replace(amplitude=values[0], lengthscale=values[2:]), values[0] * values[1]
 
 
-def _search(kernel: Kernel, ard: bool, x: np.ndarray, y: np.ndarray) -> Found:
-    (n, columns), wide = x.shape, _base.widened(x)
-    if ard:
-        steps = [_columns.spacing(column).min() for column in wide.T]
-    else:
-        distinct = np.unique(x, axis=0)
-        steps = [np.clip(KDTree(distinct).query(distinct, [2])[0].min(), 1e-13, 1)]
+def _search(kernel: Kernel, ard: bool, data: Rows, plan: Plan) -> Found:
+    x, wide = data.x, _base.widened(data.x)
+    steps = [_columns.spacing(column).min() for column in wide.T] if ard else [_closest(x)]
     longest = _LONGEST * max(1, x.std(axis=0).max())
     bounds = np.log([_AMPLITUDES, (RATIOS[0], RATIOS[-1]), *((s / 8, longest) for s in steps)])
-
-    def likelihood(rows: Sequence[np.ndarray]) -> Likelihood:
-        return Likelihood(Partial(_build, kernel), wide, y, rows)
+    arguments = Partial(_build, kernel), data._replace(x=wide)
 
     def explore(view: Likelihood) -> list[Peak]:
+        if not plan.thorough:
+            return _glance(view, bounds, _units(x, len(steps)) if ard else np.zeros((1, 1)))
         return _each_column(view, bounds, x) if ard else _together(view, bounds)
 
-    whole = likelihood(blocks(x))
-    if n <= SCANNED:
-        best = min(explore(whole), key=_loss)
-    else:  # patches of neighbours show the short lengthscales, and a sample the long ones
-        views = _patches(x, 256, 4 if ard else 8), [_base.spread_rows(n, SCANNED)]
-        peaks = [peak for view in views for peak in explore(likelihood(view))]
-        best = _confirm(whole, bounds, _distinct(sorted(peaks, key=_loss)))
+    stages = plan.stages(*arguments)
+    peaks = sorted((peak for view in plan.views(*arguments) for peak in explore(view)), key=_loss)
+    whole = plan.thorough and len(x) <= SCANNED  # so the view was the table itself
+    best = peaks[0] if whole else _confirm(stages[0], bounds, _distinct(peaks))
+    for stage in stages[1:]:
+        best = stage.climb(best.logs, bounds)
     amplitude, ratio, *scales = np.exp(best.logs)
-    scales = np.resize(scales, columns)
-    return Found(best.loss, amplitude, amplitude * ratio, scales, whole.left_out(best.logs))
+    scales = np.resize(scales, x.shape[1])
+    return Found(best.loss, amplitude, amplitude * ratio, scales, stages[-1].left_out(best.logs))
+
+
+def _closest(x: np.ndarray) -> float:
+    """The distance between the closest two points. A large table is judged by a sample of them."""
+    distinct = np.unique(x, axis=0)
+    sample = distinct[_base.spread_rows(len(distinct), 2**24 // len(distinct) + 64)]
+    return np.clip(KDTree(distinct).query(sample, [2])[0].min(), 1e-13, 1)
+
+
+def _units(x: np.ndarray, count: int) -> np.ndarray:
+    """The logs of `_columns.units`, for the table with its columns of zeros."""
+    return np.log([np.pad(u, (0, count - len(u)), constant_values=1) for u in _columns.units(x)])
 
 
 def _together(view: Likelihood, bounds: np.ndarray) -> list[Peak]:
@@ -86,10 +87,18 @@ def _together(view: Likelihood, bounds: np.ndarray) -> list[Peak]:
     return _climb(view, bounds, starts, 3)
 
 
+def _glance(view: Likelihood, bounds: np.ndarray, units: np.ndarray) -> list[Peak]:
+    """The best few points of a coarse scan, in which the lengthscales move together."""
+    least = bounds[2:, 0]
+    line = _grid(np.array([least.min(), bounds[2, 1]]), 2.5)[:, None]
+    peaks = [peak for unit in units for peak in scan(view, np.maximum(line + unit, least))]
+    return _distinct(sorted(peaks, key=_loss))[:3]
+
+
 def _each_column(view: Likelihood, bounds: np.ndarray, x: np.ndarray) -> list[Peak]:
     """Scans the lengthscales together, each alone, and then each with the others at their best."""
     columns, count = x.shape[1], len(bounds) - 2
-    units = np.log([np.pad(u, (0, count - columns), constant_values=1) for u in _columns.units(x)])
+    units = _units(x, count)
 
     def along(j: int, scales: np.ndarray) -> list[Peak]:
         grid = _grid(bounds[2 + j], 3)[:, None]
@@ -145,15 +154,6 @@ def _confirm(whole: Likelihood, bounds: np.ndarray, peaks: list[Peak]) -> Peak:
         if start.loss < found[0].loss + 20 and not any(_same(start, peak) for peak in found):
             found.append(whole.climb(start.logs, bounds))
     return min(found, key=_loss)
-
-
-def _patches(x: np.ndarray, size: int, most: int) -> list[np.ndarray]:
-    """Up to `most` blocks of neighbouring rows, from halving the table along its widest column."""
-    parts = [np.arange(len(x))]
-    while max(map(len, parts)) > size:
-        ordered = (rows[np.argsort(x[rows, x[rows].std(axis=0).argmax()])] for rows in parts)
-        parts = [half for rows in ordered for half in np.array_split(rows, 2)]
-    return parts[:: -(-len(parts) // most)]
 
 
 def _distinct(peaks: list[Peak]) -> list[Peak]:

@@ -1,118 +1,262 @@
-"""Choosing the cheapest solver that meets a tolerance."""
+"""Three ways to turn a kernel, a noise and a table into a transformer and its predictions."""
 
+import dataclasses
 import functools
+from collections.abc import Iterator
+from typing import ClassVar
 
+import jax
 import numpy as np
+from scipy.spatial import KDTree
 
-from icljax import construct
-from icljax._core import schedules
+from icljax import construct, reference
+from icljax._core import limits, schedules
 from icljax.distributions import Prediction
 from icljax.kernels import Kernel
 from icljax.model import Block, Loop, Transformer, predict
-from icljax.sklearn import _base
-from icljax.sklearn._gp_cost import Job, check_seconds, warn_if_long
+from icljax.sklearn import _base, _encoded, _progress
+from icljax.sklearn._gp_bound import Projection, matrix
+from icljax.sklearn._gp_plans import PATCH, halved
+from icljax.sklearn._likelihood import Rows
 
 _DEEPEST, _EPS = 2**14, float(np.finfo(float).eps)
-_CG_STEPS = tuple(2**k for k in range(4, 13))
-_QUERIES = 1000  # that a solver is costed for
-_COMPILE = 2  # seconds, for each depth that conjugate gradients try
-_TRIALS = 0.25  # the share of the best known cost that those trials may take
-_depth_for_values = functools.partial(construct.gp_depth, derivatives=False)
+_CELL, _JUDGED = PATCH // 2, 24  # the most rows in a cell, and the cells that solvers are judged on
 
 
-class Chooser:
-    """Builds the model for standardised labels. Given a `depth`, it has that many layers."""
+@dataclasses.dataclass
+class Solver:
+    """Works on standardised labels. `noise` is that of a row whose weight is 1."""
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        noise: float,
-        context: tuple[np.ndarray, np.ndarray],
-        tolerance: float,
-        depth: int | None,
-    ):
-        self.kernel, self.noise, self.context = kernel, noise, context
-        self.tolerance, self.depth = tolerance, depth
-        (self.rows, self.dim), x = context[0].shape, context[0]
-        self.size, self.most = _base.padded_size(self.rows), depth or _DEEPEST
-        self.variances = np.asarray(kernel.diagonal(x))
-        self.spectrum = noise**2, noise**2 + self.variances.sum()
+    name: ClassVar[str]
+    kernel: Kernel
+    noise: float
+    data: Rows
+    tolerance: float
+    depth: int | None
 
-    def choose(self) -> tuple[Transformer, Job, bool]:
-        """The model, the job of its non-empty layers, and whether it surely meets the tolerance."""
-        jobs = [self._newton_schulz(), *([self._chebyshev()] if self.kernel.bounded else [])]
-        enough = (job for job in jobs if job.fits and job.depth <= self.most)
-        known = min(map(self._rounded, enough), key=_cost, default=None)
-        job = self._conjugate_gradients(known) or known or self._best_effort(jobs)
-        model = self._build(job, job is known)
-        if empty := (self.depth or job.depth) - job.depth:
-            model = model.replace(blocks=(*model.blocks, Loop(Block(), empty)))
-        lo, hi = self.spectrum
-        return model, job, job is known and self.tolerance > _EPS * hi / lo
+    def model(self) -> Transformer:
+        raise NotImplementedError
 
-    def _job(self, solver: str, depth: int) -> Job:
-        return Job(solver, depth, self.size, self.dim)
+    def predictions(self, owner: _base.Estimator, query: np.ndarray) -> Iterator[Prediction]:
+        """From the `model_` and `context_` of the estimator, in chunks."""
+        raise NotImplementedError
 
-    def _chebyshev(self) -> Job:
-        depth = _depth_for_values(self.kernel, self.noise, self.rows, self.tolerance, dim=self.dim)
-        return self._job("chebyshev", depth)
+    def covariance(self, query: np.ndarray) -> np.ndarray:
+        """Of the function at the queries, with no noise."""
+        raise NotImplementedError
 
-    def _newton_schulz(self) -> Job:
+    @property
+    def sure(self) -> bool:
+        """Whether the model is known to meet the tolerance."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def weighted(self) -> bool:
+        """If so, the model has a noise for each row, and predicts the function with no noise."""
+        return bool((self.data.weights != 1).any())
+
+    def _noises(self, data: Rows) -> float | np.ndarray:
+        extra = _base.padded_size(len(data.y)) - len(data.y)
+        return self.noise / np.pad(data.roots, (0, extra), "edge") if self.weighted else self.noise
+
+
+class Exact(Solver):
+    """Newton–Schulz iteration on the whole kernel matrix."""
+
+    name = "newton_schulz"
+
+    def model(self) -> Transformer:
+        return self._model(self.data)
+
+    def predictions(self, owner: _base.Estimator, query: np.ndarray) -> Iterator[Prediction]:
+        rows = _base.padded_size(self._rows)
+        size, kept = _chunk(len(query), rows), 8 * (self.layers + 3) * rows**2
+        if kept > _encoded.budget():
+            return (predict(owner.model_, prompt) for prompt in owner._prompts(query, size))
+        return _encoded.predictions(owner, kept, _base.chunks(query, size), not self.sure)
+
+    def covariance(self, query: np.ndarray) -> np.ndarray:
+        return self._covariance(self.data, query)
+
+    @property
+    def sure(self) -> bool:
+        lo, hi = self._spectrum
+        return self._needed <= self.layers and self.tolerance > _EPS * hi / lo
+
+    @property
+    def layers(self) -> int:
+        """Those that are not empty. It is rounded up, so that similar fits share one program."""
+        step = 16 if self._rows <= 256 else 4 if self._rows <= 2048 else 1
+        return min(self._needed + -self._needed % step, self.depth or _DEEPEST)
+
+    @property
+    def _rows(self) -> int:
+        """The most that the model reads at once."""
+        return len(self.data.y)
+
+    @functools.cached_property
+    def _variances(self) -> np.ndarray:
+        return np.sort(np.asarray(self.kernel.diagonal(self.data.x)))[-self._rows :]
+
+    @functools.cached_property
+    def _spectrum(self) -> tuple[float, float]:
+        weights, variance = self.data.weights, self.noise**2
+        return variance / weights.max(), variance / weights.min() + self._variances.sum()
+
+    @functools.cached_property
+    def _needed(self) -> int:
         # For a kernel that is not bounded, a tolerance is in units of the prior at the query.
-        unit = 1 if self.kernel.bounded else max(1, 100 * self.variances.max())
+        unit = 1 if self.kernel.bounded else max(1, 100 * self._variances.max())
         # One more layer squares the error, so it is cheap to keep a tiny deviation's digits too.
-        arguments = self.kernel, self.noise, self.rows, min(self.tolerance, self.noise / 10) / unit
-        options = {"solver": "newton_schulz", "spectrum": self.spectrum, "dim": self.dim}
-        return self._job("newton_schulz", _depth_for_values(*arguments, **options))
+        noise, dim = self._spectrum[0] ** 0.5, self.data.x.shape[1]
+        arguments = self.kernel, noise, self._rows, min(self.tolerance, noise / 10) / unit
+        options: dict = {"solver": Exact.name, "spectrum": self._spectrum, "dim": dim}
+        return construct.gp_depth(*arguments, **options, derivatives=False)
 
-    def _rounded(self, job: Job) -> Job:
-        """Rounds the depth up, so that similar fits share one compiled program."""
-        if job.solver == "chebyshev":
-            depth = max(16, 1 << (job.depth - 1).bit_length())
-        else:
-            step = 16 if job.size <= 256 else 4 if job.size <= 2048 else 1
-            depth = job.depth + -job.depth % step
-        return job._replace(depth=min(depth, self.most))
+    def _model(self, data: Rows) -> Transformer:
+        (lo, hi), layers = self._spectrum, self.layers
+        if layers < self._needed:  # aiming at the whole spectrum would leave even its top unsolved
+            lo = max(lo, hi * schedules.reachable(schedules.newton_step, layers - 2, _EPS))
+        sizes = data.x.shape[1], layers, _base.padded_size(len(data.y))
+        model = construct.gp(
+            self.kernel, self._noises(data), *sizes, solver=Exact.name, spectrum=(lo, hi)
+        )
+        if empty := (self.depth or layers) - layers:
+            return model.replace(blocks=(*model.blocks, Loop(Block(), empty)))
+        return model
 
-    def _conjugate_gradients(self, rival: Job | None) -> Job | None:
-        """Doubles the number of steps until trial queries converge, or `rival` is the cheaper.
-
-        Other queries may need more steps than the trial's, so the model gets half as many again.
-        """
-        (x, y), rng = self.context, np.random.default_rng(0)
-        shifts = x.std(axis=0) * rng.normal(size=(_base.QUERIES, self.dim)) / 2
-        prompt = _base.padded(x, y, x[rng.integers(self.rows, size=_base.QUERIES)] + shifts)
-        limit, spent, warned = _cost(rival) if rival else np.inf, 0.0, False
-        for job in (self._job("cg", 3 + 3 * steps) for steps in _CG_STEPS):
-            spent += _COMPILE + job.seconds(_base.QUERIES)
-            if job.depth > self.most or _cost(job) > limit or spent > _TRIALS * limit:
-                break
-            what, advice = f"Finding a depth for {self.rows:,} rows", "Fit a sample of the rows."
-            check_seconds(what, max(spent, _cost(job)), advice)
-            warned = warned or warn_if_long(what, spent, advice)
-            if (bound(predict(self._build(job), prompt)) < self.tolerance / 10).all():
-                return job._replace(depth=min(job.depth + (job.depth - 3) // 2, self.most))
-        return None
-
-    def _best_effort(self, jobs: list[Job]) -> Job:
-        """The job to run when none is known to meet the tolerance."""
-        if jobs[0].fits:
-            return jobs[0]._replace(depth=self.most)
-        return self._job("cg" if self.most >= 6 else "chebyshev", self.most)
-
-    def _build(self, job: Job, enough: bool = True) -> Transformer:
-        arguments, (lo, hi) = (self.kernel, self.noise, self.dim, job.depth), self.spectrum
-        if job.solver != "newton_schulz":
-            return construct.gp(*arguments, self.rows, solver=job.solver)
-        if not enough:  # aiming at the whole spectrum would leave even its top unsolved
-            lo = max(lo, hi * schedules.reachable(schedules.newton_step, job.depth - 2, _EPS))
-        return construct.gp(*arguments, self.size, solver=job.solver, spectrum=(lo, hi))
+    def _covariance(self, data: Rows, query: np.ndarray) -> np.ndarray:
+        prompt = _base.padded(data.x, data.y, query, _base.padded_size(len(query)))
+        joint = reference.gp_joint(self.kernel, self._noises(data), prompt, query_noise=0)
+        return np.asarray(joint.covariance)[: len(query), : len(query)]
 
 
-def bound(out: Prediction) -> np.ndarray:
-    """For each query, a bound on the errors of both its mean and its variance."""
-    return np.max(np.array([out.diagnostics.error_bound, out.diagnostics.variance_bound]), axis=0)
+@dataclasses.dataclass
+class Inducing(Solver):
+    """Every row is read, through its features at up to `count` inducing points."""
+
+    name = "inducing"
+    count: int
+
+    @functools.cached_property
+    def points(self) -> np.ndarray:
+        _progress.note("choosing the inducing points")
+        return reference.inducing_points(self.kernel, self.data.x, self.count)
+
+    def model(self) -> Transformer:
+        noise, rows = self._noises(self.data), _base.padded_size(len(self.data.y))
+        return construct.inducing_gp(self.kernel, noise, self.points, rows, depth=self.depth)
+
+    def predictions(self, owner: _base.Estimator, query: np.ndarray) -> Iterator[Prediction]:
+        m = len(self.points)
+        queries = _base.chunks(query, _chunk(len(query), m))
+        return _encoded.predictions(
+            owner, 8 * (8 * m**2 + self.data.x.size), queries, not self.sure
+        )
+
+    def covariance(self, query: np.ndarray) -> np.ndarray:
+        return self._projection().covariance(query)
+
+    @property
+    def sure(self) -> bool:
+        return self.depth is None and self.tolerance >= 1e-3
+
+    def left_out(self, rows: np.ndarray) -> np.ndarray:
+        """The error at each of these rows, when it is predicted from all the others."""
+        return self._projection().left_out(self.data.at(rows))
+
+    def _projection(self) -> Projection:
+        return Projection(self.kernel, self.noise, self.points, self.data)
 
 
-def _cost(job: Job) -> float:
-    return job.seconds(_QUERIES)
+@dataclasses.dataclass
+class Patches(Exact):
+    """The table is cut into cells. A query gets the exact GP of the rows in and around its cell.
+
+    Attributes:
+        unit: Of each column, for distances between rows.
+    """
+
+    name = "patches"
+    unit: np.ndarray
+
+    def __post_init__(self) -> None:
+        self._x = self.data.x / self.unit
+        self._cells, self._tree = halved(self._x, _CELL), KDTree(self._x)
+        self._cell_of = np.empty(len(self._x), int)
+        for cell, rows in enumerate(self._cells):
+            self._cell_of[rows] = cell
+
+    def model(self) -> Transformer:
+        return self._model(self._patch(0))
+
+    def predictions(self, owner: _base.Estimator, query: np.ndarray) -> Iterator[Prediction]:
+        found, order = [], []
+        for rows, patch in self._groups(query):
+            model = self._model(patch) if self.weighted else owner.model_
+            for start in range(0, len(rows), _CELL):
+                order.append(part := rows[start : start + _CELL])
+                out = predict(model, _base.padded(patch.x, patch.y, query[part], _CELL))
+                found.append(jax.tree.map(lambda a, n=len(part): np.asarray(a)[:n], out))
+        back = np.argsort(np.concatenate(order))
+        yield jax.tree.map(lambda *parts: np.concatenate(parts)[back], *found)
+
+    def covariance(self, query: np.ndarray) -> np.ndarray:
+        """Queries in different cells are taken to be independent."""
+        covariance = np.zeros((len(query), len(query)))
+        for rows, patch in self._groups(query):
+            covariance[np.ix_(rows, rows)] = self._covariance(patch, query[rows])
+        return covariance
+
+    def left_out(self) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of some cells, and the error at each when it is predicted from its patch."""
+        cells, errors = _base.spread_rows(len(self._cells), _JUDGED), []
+        for cell in cells:
+            x, y, _ = patch = self._patch(cell)
+            covariance = matrix(self.kernel, x, x) + np.diag(self.noise**2 / patch.weights)
+            inverse = np.linalg.inv(covariance)
+            errors.append(
+                (patch.roots * (inverse @ y) / np.diag(inverse))[: len(self._cells[cell])]
+            )
+        return np.concatenate([self._cells[cell] for cell in cells]), np.concatenate(errors)
+
+    @property
+    def _rows(self) -> int:
+        return min(PATCH, len(self.data.y))
+
+    def _patch(self, cell: int) -> Rows:
+        """A cell's rows, and then those that are nearest to the box around them."""
+        own = self._x[rows := self._cells[cell]]
+        outside = self._x - np.clip(self._x, own.min(axis=0), own.max(axis=0))
+        distance = np.einsum("ij,ij->i", outside, outside)
+        distance[rows] = np.arange(-len(rows), 0)
+        nearest = np.argpartition(distance, self._rows - 1)[: self._rows]
+        return self.data.at(nearest[np.argsort(distance[nearest])])
+
+    def _groups(self, query: np.ndarray) -> Iterator[tuple[np.ndarray, Rows]]:
+        """The queries whose nearest rows share a cell, and that cell's patch."""
+        cells = self._cell_of[self._tree.query(np.clip(query / self.unit, -1e100, 1e100))[1]]
+        for done, cell in enumerate(used := np.unique(cells)):
+            _progress.note(f"patch {done + 1:,} of {len(used):,}")
+            yield np.flatnonzero(cells == cell), self._patch(cell)
+
+
+def better(inducing: Inducing, patches: Patches) -> Solver:
+    """The inducing points, unless the patches clearly have less error on rows that are left out."""
+    _progress.note("comparing inducing points with patches")
+    rows, errors = patches.left_out()
+    gains = 0.9 * inducing.left_out(rows) ** 2 - errors**2
+    return patches if gains.mean() > gains.std() / len(rows) ** 0.5 else inducing
+
+
+def check_exact(rows: int) -> None:
+    job, advice = f"solver='newton_schulz' on {rows:,} rows", "Leave solver at its default."
+    limits.check_count(job, rows, "rows at once", 10_000, advice)
+    limits.check_memory(job, 8 * 8 * rows**2, advice)
+
+
+def _chunk(queries: int, width: int) -> int:
+    """How many queries go in each call. A brief job is not worth compiling another size for."""
+    if queries * width**2 < 2**26 or queries <= _base.QUERIES:
+        return 1 if queries == 1 and width > 256 else _base.QUERIES
+    return 128 if queries <= 512 else 512

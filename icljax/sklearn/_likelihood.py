@@ -9,7 +9,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,31 @@ from jax.typing import ArrayLike
 from scipy.linalg import blas, cho_solve, cholesky, lapack
 from scipy.optimize import minimize
 
+from icljax.kernels import Kernel
+from icljax.sklearn import _progress
 from icljax.sklearn._base import padded_size
 
-_NUDGE = 1e-4
+TILE, _NUDGE = 256, 1e-4
+Side: TypeAlias = tuple[Array, Array]  # the points of a tile's rows, and the roots of their weights
+
+
+class Rows(NamedTuple):
+    """Inputs and labels. A row's weight divides the variance of its noise.
+
+    Multiplying a row's label and its kernel by the root of its weight gives it the common noise. So
+    that is how the likelihoods see it.
+    """
+
+    x: np.ndarray
+    y: np.ndarray
+    weights: np.ndarray
+
+    def at(self, rows: np.ndarray | slice) -> "Rows":
+        return Rows(self.x[rows], self.y[rows], self.weights[rows])
+
+    @property
+    def roots(self) -> np.ndarray:
+        return np.sqrt(self.weights)
 
 
 class Peak(NamedTuple):
@@ -50,13 +72,14 @@ class Likelihood:
     Args:
         build: Takes a vector of log-hyperparameters to (kernel, noise). The first must scale
             both the kernel's deviation and the noise.
-        x, y: The table.
+        data: The table.
         blocks: The rows in each.
+        steps: About how many gradients a climb may take.
     """
 
-    def __init__(self, build: Partial, x: np.ndarray, y: np.ndarray, blocks: Sequence[np.ndarray]):
-        self.build, self.rows = build, sum(map(len, blocks))
-        self.blocks = [(_tiles(x[rows]), y[rows]) for rows in blocks]
+    def __init__(self, build: Partial, data: Rows, blocks: Sequence[np.ndarray], steps: int = 200):
+        self.build, self.rows, self.steps = build, sum(map(len, blocks)), steps
+        self.blocks = [(_tiles(part), part.roots * part.y) for part in map(data.at, blocks)]
         self.peaks: list[Peak] = []
 
     def covariances(self, logs: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -65,8 +88,8 @@ class Likelihood:
             matrix = np.zeros((len(y), len(y)), order="F")
             for where, a, b, diagonal in tiles:
                 rows, columns = matrix[where].shape
-                tile = np.asarray(_covariance(logs, self.build, b, a, diagonal)).T  # in F order
-                matrix[where] = tile[:rows, :columns]
+                part = np.asarray(_covariance(logs, self.build, b, a, diagonal)).T  # in F order
+                matrix[where] = part[:rows, :columns]
             yield matrix, y
 
     def scaled(self, logs: np.ndarray, limits: np.ndarray) -> Peak:
@@ -94,6 +117,7 @@ class Likelihood:
                 peak, slope = self.with_slope(np.r_[0, rest], bounds[0])
                 if np.isfinite(peak.loss) and np.isfinite(slope).all():
                     seen.append(peak)
+                    _progress.note(f"step {len(seen)} on {self.rows:,} rows")
                     return peak.loss / self.rows, slope[1:] / self.rows
             # A user's kernel may fail at some values, and the line search cannot take infinity.
             return (seen[0].loss / self.rows + 10 if seen else 0), np.zeros(len(rest))
@@ -107,13 +131,13 @@ class Likelihood:
                 raise StopIteration
 
         first, unit = start[1:], np.ones(len(start) - 1)
-        options = {"ftol": 1e-4 / self.rows, "gtol": 0.01 / self.rows, "maxfun": 200}
+        options = {"ftol": 1e-4 / self.rows, "gtol": 0.01 / self.rows, "maxfun": self.steps}
         if careful:
             nudged = [per_row(first + step)[1] for step in _NUDGE * np.eye(len(first))]
             curvature = (np.diag(nudged) - per_row(first)[1]) / _NUDGE
             unit = 1 / np.sqrt(np.maximum(np.abs(curvature), 1))
             options |= {"ftol": 1e-6 / self.rows, "gtol": 1e-3 / self.rows}
-            options |= {"maxfun": 400, "maxcor": 30}
+            options |= {"maxfun": 2 * self.steps, "maxcor": 30}
         settings = {"bounds": bounds[1:] / unit[:, None], "options": options, "callback": arrive}
         fit = minimize(objective, first / unit, method="L-BFGS-B", jac=True, **settings)
         best = min(seen, key=lambda peak: peak.loss, default=Peak(math.inf, start))
@@ -146,9 +170,7 @@ class Likelihood:
             )
             pull[np.diag_indices(len(y))] /= 2  # each other entry counts for both triangles
             for where, a, b, diagonal in tiles:
-                tile = np.zeros((len(b), len(a)))
-                tile[tuple(map(slice, pull[where].T.shape))] = pull[where].T
-                parts.append(np.asarray(_slope(logs, self.build, b, a, diagonal, tile)))
+                parts.append(tile_slope(logs, self.build, b, a, diagonal, filled(pull[where].T, a)))
         return peak, np.sum(parts, axis=0)
 
 
@@ -161,15 +183,27 @@ def best_scale(
     return loss, np.log(variance) / 2
 
 
-def _tiles(x: np.ndarray) -> list[tuple[tuple[slice, slice], Array, Array, bool]]:
-    """Cuts the kernel matrix's lower triangle into squares, so that one program serves any table.
-
-    Each has its slices, its rows' points, its columns' points, and whether it is on the diagonal.
-    """
-    size = min(256, padded_size(len(x)))
+def sides(x: np.ndarray, roots: np.ndarray, size: int) -> list[tuple[slice, Side]]:
+    """Cuts the rows into runs of one size, so that one program serves any table."""
     spans = [slice(start, start + size) for start in range(0, len(x), size)]
-    sides = [(span, jax.device_put(np.resize(x[span], (size, x.shape[1])))) for span in spans]
-    pairs = itertools.combinations_with_replacement(sides, 2)
+    padded = ((np.resize(x[s], (size, x.shape[1])), np.resize(roots[s], size)) for s in spans)
+    return list(zip(spans, map(jax.device_put, padded), strict=True))
+
+
+def filled(part: np.ndarray, side: Side) -> np.ndarray:
+    """A part of a matrix, with zeros up to the size of a tile."""
+    square = np.zeros((len(side[0]),) * 2)
+    square[tuple(map(slice, part.shape))] = part
+    return square
+
+
+def _tiles(data: Rows) -> list[tuple[tuple[slice, slice], Side, Side, bool]]:
+    """Cuts the kernel matrix's lower triangle into squares.
+
+    Each has its slices, its rows' side, its columns' side, and whether it is on the diagonal.
+    """
+    runs = sides(data.x, data.roots, min(TILE, padded_size(len(data.x))))
+    pairs = itertools.combinations_with_replacement(runs, 2)
     return [((i, j), a, b, i == j) for (j, b), (i, a) in pairs]
 
 
@@ -204,15 +238,20 @@ def _inverse(factor: np.ndarray) -> np.ndarray:
 
 
 @jax.jit
-def _covariance(logs: ArrayLike, build: Partial, a: Array, b: Array, diagonal: bool) -> Array:
+def _covariance(logs: ArrayLike, build: Partial, a: Side, b: Side, diagonal: bool) -> Array:
     kernel, noise = build(logs)
+    return tile(kernel, a, b) + diagonal * noise**2 * jnp.eye(len(a[0]))
+
+
+@jax.jit
+def tile(kernel: Kernel, a: Side, b: Side) -> Array:
     tiny = 1e-40  # keeps LAPACK off subnormal numbers, which are slow
-    return kernel(a, b) + diagonal * noise**2 * jnp.eye(len(a)) + tiny
+    return a[1][:, None] * kernel(a[0], b[0]) * b[1][None] + tiny
 
 
 @jax.jit
 @jax.grad
-def _slope(
-    logs: ArrayLike, build: Partial, a: Array, b: Array, diagonal: bool, pull: Array
+def tile_slope(
+    logs: ArrayLike, build: Partial, a: Side, b: Side, diagonal: bool, pull: Array
 ) -> Array:
     return jnp.sum(pull * _covariance(logs, build, a, b, diagonal))

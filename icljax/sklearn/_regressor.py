@@ -31,11 +31,16 @@ class Regressor(RegressorMixin, _base.Estimator):
         tags.target_tags.multi_output = True
         return tags
 
-    def _fit_table(self, X: ArrayLike, y: ArrayLike, table: list[_reading.Column]) -> None:
+    def _fit_table(
+        self, X: ArrayLike, y: ArrayLike, table: list[_reading.Column], **options: ArrayLike | None
+    ) -> None:
         if len(outputs := _reading.numbers(y)) > 1:
-            self.estimators_ = [clone(self).fit(X, output) for output in outputs]
+            self.estimators_ = [clone(self).fit(X, output, **options) for output in outputs]
         else:
-            super()._fit_table(X, outputs[0], table)
+            self._fit_output(X, outputs[0], table, **options)
+
+    def _fit_output(self, X: ArrayLike, y: np.ndarray, table: list[_reading.Column]) -> None:
+        super()._fit_table(X, y, table)
 
     def _labels(self, y: ArrayLike, rows: int) -> np.ndarray:
         check_X_y(np.zeros((rows, 1)), np.asarray(y, float), estimator=self)

@@ -1,0 +1,81 @@
+"""Which likelihoods to maximise for each solver, so that a search has a bounded cost."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from jax.tree_util import Partial
+
+from icljax.sklearn._base import spread_rows
+from icljax.sklearn._gp_bound import Bound
+from icljax.sklearn._likelihood import Likelihood, Rows
+
+SCANNED, _FACTORISED = 512, 4096  # the most rows that are scanned, and climbed, in one block
+PATCH = 256
+_POINTS, _ROWS_A_POINT = 512, 16
+
+
+class Plan(NamedTuple):
+    """Each of these takes the function that builds the kernel, and the table.
+
+    Attributes:
+        views: Small parts of the table, to scan for peaks.
+        stages: Likelihoods to climb in turn, each from the peak of the one before.
+        thorough: Whether the search may take its time over each column.
+    """
+
+    views: Callable[[Partial, Rows], list[Likelihood]]
+    stages: Callable[[Partial, Rows], list[Likelihood]]
+    thorough: bool = False
+
+
+def exact(ard: bool) -> Plan:
+    def views(build: Partial, data: Rows) -> list[Likelihood]:
+        """Patches of neighbours show the short lengthscales, and a sample the long ones."""
+        many = len(data.y) > SCANNED
+        close = [Likelihood(build, data, _some(data.x, PATCH, 4 if ard else 8))] if many else []
+        return close + _sample(build, data)
+
+    def stages(build: Partial, data: Rows) -> list[Likelihood]:
+        size = _FACTORISED if len(data.y) <= _FACTORISED else _FACTORISED // 2
+        return [Likelihood(build, data, _some(data.x, size, 4))]
+
+    return Plan(views, stages, thorough=True)
+
+
+def inducing(points: int) -> Plan:
+    """The bound on a sample, first with few rows and points, and then with more."""
+    count = min(points, max(_POINTS, points // 2))
+    rows = _ROWS_A_POINT * max(_POINTS, count)
+
+    def stages(build: Partial, data: Rows) -> list[Likelihood]:
+        sizes = (rows // 2, -(-count // 2), 25), (rows, count, 20)
+        return [Bound(build, data.at(spread_rows(len(data.y), n)), *rest) for n, *rest in sizes]
+
+    return Plan(_sample, stages)
+
+
+def patches() -> Plan:
+    def on(counts: tuple[int, ...], build: Partial, data: Rows) -> list[Likelihood]:
+        return [Likelihood(build, data, _some(data.x, PATCH, n), 80 // n + 10) for n in counts]
+
+    return Plan(functools.partial(on, (4,)), functools.partial(on, (4, 16)))
+
+
+def halved(x: np.ndarray, size: int) -> list[np.ndarray]:
+    """Blocks of up to `size` neighbouring rows, from halving the table along its widest column."""
+    parts = [np.arange(len(x))]
+    while max(map(len, parts)) > size:
+        ordered = (rows[np.argsort(x[rows, x[rows].std(axis=0).argmax()])] for rows in parts)
+        parts = [half for rows in ordered for half in np.array_split(rows, 2)]
+    return parts
+
+
+def _some(x: np.ndarray, size: int, most: int) -> list[np.ndarray]:
+    parts = halved(x, size)
+    return parts[:: -(-len(parts) // most)]
+
+
+def _sample(build: Partial, data: Rows) -> list[Likelihood]:
+    return [Likelihood(build, data, [spread_rows(len(data.y), SCANNED)])]
