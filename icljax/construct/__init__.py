@@ -4,6 +4,7 @@ from icljax.construct import relu, solvers
 from icljax.construct._autoregression import autoregression
 from icljax.construct._gp._binned import binned
 from icljax.construct._gp._build import gp, gp_depth
+from icljax.construct._gp._inducing import inducing_gp
 from icljax.construct._gp._latent import latent_gp
 from icljax.construct._gp._mixture import from_prior, gp_log_marginal_likelihood, gp_mixture
 from icljax.construct._index._build import single_index
@@ -24,6 +25,7 @@ __all__ = [
     "gp_depth",
     "gp_log_marginal_likelihood",
     "gp_mixture",
+    "inducing_gp",
     "latent_gp",
     "learnable",
     "least_squares",

@@ -37,6 +37,8 @@ class Diagnostics(Pytree):
         error_bound: A bound on the distance of the mean, or of each class's probability, from the
             exact estimator's.
         variance_bound: The same for the variance.
+        missed: The prior variance that a GP's inducing points miss, as a mean over the context.
+        query_missed: The same at the query.
         diverged: The iteration amplifies its error, or the system is singular to rounding.
         out_of_range: The prompt is beyond a hard limit of the model, or a label is not a class
             or a count where it must be one.
@@ -52,6 +54,8 @@ class Diagnostics(Pytree):
     query_residual: Float[Array, "*#m"] | None = None
     error_bound: Float[Array, "*#m"] | None = None
     variance_bound: Float[Array, "*#m"] | None = None
+    missed: Float[Array, "*#m"] | None = None
+    query_missed: Float[Array, "*#m"] | None = None
     diverged: Bool[Array, "*#m"] | None = None
     out_of_range: Bool[Array, "*#m"] | None = None
     empty: Bool[Array, "*#m"] | None = None

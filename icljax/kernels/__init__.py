@@ -8,6 +8,7 @@ Kernels add and multiply, with each other and with numbers. Subclass `Kernel` fo
 """
 
 from icljax.kernels._base import Constant, Kernel, Product, Sum
+from icljax.kernels._inducing import inducing_factor, inducing_features
 from icljax.kernels._linear import Linear
 from icljax.kernels._stationary import RBF, Matern, Periodic, RationalQuadratic
 

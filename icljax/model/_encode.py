@@ -14,10 +14,13 @@ from icljax.model import _arithmetic, _functions, _optimise, _past, _prefixes
 from icljax.model._conclude import (
     checked_prediction,
     diagnose_each,
+    read_by_read_out,
     read_out,
     target_reads_stream,
 )
+from icljax.model._layers import Sides
 from icljax.model._maps import State
+from icljax.model._optimise import gram, liveness
 from icljax.model._past import Past
 from icljax.model._predict import predict, rerunning
 from icljax.model._prepare import check_arguments, check_length, embed, prepare
@@ -82,7 +85,8 @@ class Encoded(Pytree):
         unchanged, so call `extend` next. A causal model reads only the new points, unless it has a
         target that judges a prediction by the whole context.
         """
-        return self._call(_each_point, self._checked(prompt))
+        judge = self.target if isinstance(self.memory, Past) else self.model.target
+        return self.replace(target=judge)._call(_each_point, self._checked(prompt))
 
     @property
     def _size(self) -> jax.Array:
@@ -130,7 +134,7 @@ def encode(model: Transformer, prompt: Prompt) -> Encoded:
 def _encode(given: Transformer, prompt: Prompt) -> Fields:
     prompt = _packed(sanitize(prompt.replace(query=prompt.query[:0]))[0])
     if not _past.is_causal(model := prepare(given, prompt, _past.paths())):
-        return given.target, prompt, *_all_at_once(given, prompt)
+        return given.target and given.target._fitted(prompt), prompt, *_all_at_once(given, prompt)
     past, context = _past.read(model, prompt, None, len(prompt.x))
     if (target := model.target and model.target._after(prompt)) or model.target is None:
         return target, prompt.replace(x=prompt.x[:0], y=prompt.y[:0], mask=None), past, {}
@@ -138,12 +142,31 @@ def _encode(given: Transformer, prompt: Prompt) -> Fields:
 
 
 def _all_at_once(model: Transformer, prompt: Prompt) -> tuple[tuple, State]:
-    """The memory and the context of a model that is not causal."""
-    model = prepare(model, prompt, fast := _past.paths(causal=False))
-    run, stream = Pass.of(model, prompt, fast), {"context": embed(model, prompt)["context"]}
-    with _arithmetic.scope(model, fast):
-        stream, memory = run.fold(model.blocks, stream, record=lambda _, __, memories: memories)
+    """The memory of each part that a query needs, and the context, if the model is not causal."""
+    model, run, stream, first = _started(model, prompt, "context")
+    with _arithmetic.scope(model, run.fast):
+        stream, memory = run.fold(model.blocks[first:], stream, record=lambda _, __, kept: kept)
+    memory = tuple(memory[i - first] for i in _answering(model, first))
     return memory, stream["context"] if target_reads_stream(model) else {}
+
+
+def _started(model: Transformer, prompt: Prompt, side: str) -> tuple[Transformer, Pass, Sides, int]:
+    """The bound model, the pass and one side's stream, and how many parts have been run already."""
+    model = prepare(model, prompt, fast := _past.paths(causal=False))
+    run, stream = Pass.of(model, prompt, fast), {side: embed(model, prompt)[side]}
+    if target_reads_stream(model) or not (plan := gram.plan(run, model)):
+        return model, run, stream, 0
+    with _arithmetic.scope(model, fast):
+        return model, *gram.shortened(run, model, plan, stream), plan.first
+
+
+def _answering(model: Transformer, first: int) -> list[int]:
+    """The places of the parts, from `first` on, that write something that a query needs."""
+    everything = frozenset(model.registers.names)
+    read = everything if target_reads_stream(model) else read_by_read_out(model)
+    plan = liveness.plan(model.blocks, {"context": frozenset(), "query": read}, everything)
+    changing = map(liveness.changing, model.blocks, plan)
+    return [i for i, sides in enumerate(changing) if i >= first and "query" in sides]
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -163,13 +186,14 @@ def _extend(encoded: Encoded, more: Prompt, room: int) -> Fields:
 @jax.jit
 def _answer(encoded: Encoded, prompt: Prompt) -> Prediction:
     (prompt, finite), past = sanitize(prompt), encoded.memory
-    model = prepare(encoded.model, prompt, fast := _past.paths(isinstance(past, Past)))
     if isinstance(past, Past):
+        model = prepare(encoded.model, prompt, _past.paths())
         queries, totals = _past.answer(model, past, prompt), past.totals
     else:
-        run, stream = Pass.of(model, prompt, fast), {"query": embed(model, prompt)["query"]}
-        with _arithmetic.scope(model, fast):
-            queries, totals = run.fold(model.blocks, stream, memories=past)[0]["query"], None
+        model, run, stream, first = _started(encoded.model, prompt, "query")
+        parts = [model.blocks[i] for i in _answering(model, first)]
+        with _arithmetic.scope(model, run.fast):
+            queries, totals = run.fold(parts, stream, memories=past)[0]["query"], None
     readouts, rerun = read_out(model, queries, prompt), rerunning(_optimise.chosen())
     found = diagnose_each(model, prompt, encoded.context, queries, readouts)
     return checked_prediction(model, prompt, readouts, finite, found, rerun, totals)

@@ -24,7 +24,7 @@ from icljax.model._edit import Edit, Stream
 from icljax.model._layers import ImplicitLoop, Part, Sides
 from icljax.model._loops import Stop
 from icljax.model._maps import State, touched
-from icljax.model._optimise import Fast, columns, liveness
+from icljax.model._optimise import Fast, columns, gram, liveness
 from icljax.model._prepare import check_arguments, embed, prepare
 from icljax.model._run import Pass
 from icljax.model._transformer import Transformer, distinct_blocks
@@ -51,7 +51,7 @@ def predict(
         fast: False runs the plain pass, which multiplies by dense matrices and forms the scores in
             every layer. The results agree up to rounding. A dict such as `{"scores": False}`
             switches single fast paths: "registers", "liveness", "scores", "positions", "loops",
-            "chunks", "fused", and "columns", which is off outside training.
+            "gram", "chunks", "fused", and "columns", which is off outside training.
         edit: `edit(layer, stream)` runs on the embedding, which is layer 0, and after each layer.
             `layer` is a Python integer, and `stream` is a dict of each register's array, of shape
             (sequences, tokens, width) as in `Trace`. It returns a dict of the registers to replace.
@@ -145,15 +145,17 @@ def last_layer(
     keep_context |= target_reads_stream(model)
     everything = frozenset(model.registers.names)
     run, stream = Pass.of(model, prompt, fast), embed(model, prompt)
-    fold = functools.partial(run.fold, stops={model.blocks[i]: stop for i, stop in stops.items()})
+    ends = {model.blocks[i]: stop for i, stop in stops.items()}
 
     def through(parts: Sequence[Part], stream: Sides) -> Sides:
-        return fold(parts, stream, dict.fromkeys(stream, everything))[0]
+        return run.fold(parts, stream, dict.fromkeys(stream, everything), stops=ends)[0]
 
     with _arithmetic.scope(model, fast):
         if "columns" in fast and not keep_context and columns.applies(model):
             return {}, model.registers._split(columns.run(run, model, stream))
         done = 0
+        if not keep_context and (plan := gram.plan(run, model)):
+            (run, stream), done = gram.shortened(run, model, plan, stream, ends), plan.first
         for index, part in enumerate(model.blocks):
             if isinstance(part, ImplicitLoop):
                 stream = through(model.blocks[done:index], stream)
@@ -161,7 +163,7 @@ def last_layer(
                 done = index + 1
         last = everything if keep_context and model.shared else read_by_read_out(model)
         wanted = {"context": everything if keep_context else frozenset(), "query": last}
-        stream = fold(model.blocks[done:], stream, wanted)[0]
+        stream = run.fold(model.blocks[done:], stream, wanted, stops=ends)[0]
     return unpacked(stream["context"], run.mask) if keep_context else {}, stream["query"]
 
 

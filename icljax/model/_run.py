@@ -10,8 +10,9 @@ from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from icljax._core.numerics import matmul
 from icljax._core.pytree import Pytree, static
 from icljax._core.scores import MAX_SCORES, map_blocks
 from icljax._core.types import PyTree
@@ -51,6 +52,7 @@ class Pass(Pytree):
             token alone then keeps its tokens in the place of its memory.
         start: How many real tokens the given memories hold, if the stream's context comes after
             those. `points` and `size` then count both the old tokens and the new.
+        metric: If the context's rows stand for a longer one's, this multiplies each head's keys.
     """
 
     registers: Registers = static()
@@ -64,6 +66,7 @@ class Pass(Pytree):
     decoder: bool = static(default=False)
     growing: bool = static(default=False)
     start: Int[Array, ""] | None = None
+    metric: Float[Array, "n n"] | None = None
 
     @classmethod
     def of(cls, model: Transformer, prompt: Prompt, fast: Fast, prefixes: bool = False) -> "Pass":
@@ -170,7 +173,8 @@ class Pass(Pytree):
         if layer.keys == "self":
             return None
         tokens = self.remembered(layer.keys, seen)
-        return tokens if self._keeps_tokens(layer) else layer.remember(tokens)
+        memory = tokens if self._keeps_tokens(layer) else layer.remember(tokens)
+        return memory if self.metric is None else memory._replace(k=matmul(self.metric, memory.k))
 
     def stored(self, layer: Layer, memory: PyTree, rows: int) -> PyTree:
         """What to keep of a layer's memory, with room for this many tokens if it needs any."""

@@ -70,6 +70,10 @@ class Target(Pytree):
         """
         return None
 
+    def _fitted(self, prompt: Prompt) -> "Target":
+        """A target that has done its work on this context ahead, and will be shown no other."""
+        return self
+
     def _after(self, prompt: Prompt) -> "Target | None":
         """A target that has seen this context, and judges prompts as following it.
 

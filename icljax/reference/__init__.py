@@ -16,6 +16,7 @@ from icljax.reference._gp import gp, gp_joint, gp_log_marginal_likelihood
 from icljax.reference._gp_fit import evidence_blur, irregular, rounding_floor
 from icljax.reference._gp_mixture import checked_components, gp_mixture
 from icljax.reference._hypotheses import Components, gaussian_process
+from icljax.reference._inducing import InducingFit, checked_points, inducing_gp
 from icljax.reference._kalman import System, kalman
 from icljax.reference._lasso import lasso
 from icljax.reference._latent_gp import checked_latent, latent_gp, log_shares, spoilt
@@ -44,6 +45,7 @@ __all__ = [
     "gp_joint",
     "gp_log_marginal_likelihood",
     "gp_mixture",
+    "inducing_gp",
     "kalman",
     "lasso",
     "latent_gp",

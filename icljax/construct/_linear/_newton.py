@@ -6,7 +6,7 @@ from jax import Array
 
 from icljax._core import checks, depths, schedules
 from icljax.construct._linear._solver import LinearProblem, LinearSolver
-from icljax.model import Attention, Block, Loop, PerLayer, Registers, Skip, Transformer
+from icljax.model import Attention, Block, Loop, Map, PerLayer, Registers, Skip, Transformer
 
 
 class _Newton(LinearSolver):
@@ -25,11 +25,9 @@ class _Newton(LinearSolver):
         return problem.spectrum or (self.limit(problem) * ratio, self.limit(problem))
 
     def _model(
-        self, problem: LinearProblem, r: Registers, blocks: tuple, needed: Array, **gains: Array
+        self, problem: LinearProblem, r: Registers, blocks: tuple, tied: dict
     ) -> Transformer:
-        """The layers whose steps are not `needed` get gains of 0, so they change nothing."""
         embedding = problem.embedding().replace(x_scale=jnp.sqrt(self.limit(problem)))
-        tied = {name: jnp.where(needed, gain, 0) for name, gain in gains.items()}
         return Transformer(r, embedding, blocks, r.fit, tied=tied)
 
 
@@ -59,8 +57,8 @@ class LinearWhitening(_Newton):
             Skip(r.x, PerLayer("linear_gain") * r.x),
         )
         blocks = Loop(whiten, steps), Block(Attention(r.x, r.x, r.y, r.fit, mean=True))
-        gains = {"linear_gain": 1.5 * a - 1, "cubic_gain": 0.5 * a**3}
-        return self._model(problem, r, blocks, needed, **gains)
+        gains = _where_needed(needed, linear_gain=1.5 * a - 1, cubic_gain=0.5 * a**3)
+        return self._model(problem, r, blocks, gains)
 
     def depth(self, lo: float, hi: float, tolerance: float) -> int:
         return 1 + depths.newton(schedules.whitening_step, 2, lo / hi, tolerance)
@@ -84,25 +82,38 @@ class LinearNewtonSchulz(_Newton):
     def build(self, problem: LinearProblem, depth: int) -> Transformer:
         rule, steps = schedules.newton_step, depth - 1
         lo, hi = self._spectrum(problem, schedules.reachable(rule, steps, least=1e-5))
-        a, needed = schedules.gains(rule, jnp.maximum(lo, problem.ridge) / hi, steps)
-
-        def advance(alpha: Array, a: Array) -> tuple[Array, Array]:
-            return a * alpha * (2 - a * alpha), alpha
-
-        _, alpha = jax.lax.scan(advance, problem.ridge / hi, a)
-        dim, outputs = problem.dim, problem.outputs
+        dim, outputs, floor = problem.dim, problem.outputs, jnp.maximum(lo, problem.ridge) / hi
         r = Registers(x=dim, y=outputs, z=dim, b=dim, fit=outputs)
-        z, b, quadratic = r.x + r.z, r.x + r.b, PerLayer("quadratic_gain")
-        step = Block(
-            attention=[
-                Attention(z, r.x, -b, quadratic * r.z, mean=True),
-                Attention(b, r.x, -b, quadratic * r.b, mean=True),
-            ],
-            skips=[Skip(z, PerLayer("z_gain") * r.z), Skip(b, PerLayer("b_gain") * r.b)],
-        )
-        blocks = Loop(step, steps), Block(Attention(z, r.x, r.y, r.fit, mean=True))
-        gains = {"z_gain": a * (2 - a * alpha) - 1, "b_gain": a * (2 - 2 * a * alpha) - 1}
-        return self._model(problem, r, blocks, needed, **gains, quadratic_gain=a**2)
+        loop, gains = inverting(r.x, r.z, r.b, problem.ridge / hi, floor, steps, mean=True)
+        last = Block(Attention(r.x + r.z, r.x, r.y, r.fit, mean=True))
+        return self._model(problem, r, (loop, last), gains)
 
     def depth(self, lo: float, hi: float, tolerance: float) -> int:
         return 1 + depths.newton(schedules.newton_step, 1, lo / hi, tolerance)
+
+
+def inverting(
+    x: Map, z: Map, b: Map, ridge: Array, floor: Array, steps: int, mean: bool
+) -> tuple[Loop, dict[str, Array]]:
+    """The loop of `LinearNewtonSchulz` and its weights, for eigenvalues of H in [floor, 1].
+
+    It leaves H⁻¹x − x in the register `z`. Without `mean`, H holds a sum over the context.
+    """
+    a, needed = schedules.gains(schedules.newton_step, floor, steps)
+
+    def advance(alpha: Array, a: Array) -> tuple[Array, Array]:
+        return a * alpha * (2 - a * alpha), alpha
+
+    _, alpha = jax.lax.scan(advance, ridge, a)
+    quadratic = PerLayer("quadratic_gain")
+    step = Block(
+        [Attention(x + each, x, -(x + b), quadratic * each, mean=mean) for each in (z, b)],
+        [Skip(x + z, PerLayer("z_gain") * z), Skip(x + b, PerLayer("b_gain") * b)],
+    )
+    gains = {"z_gain": a * (2 - a * alpha) - 1, "b_gain": a * (2 - 2 * a * alpha) - 1}
+    return Loop(step, steps), _where_needed(needed, **gains, quadratic_gain=a**2)
+
+
+def _where_needed(needed: Array, **gains: Array) -> dict[str, Array]:
+    """The layers whose steps are not `needed` get gains of 0, so they change nothing."""
+    return {name: jnp.where(needed, gain, 0) for name, gain in gains.items()}

@@ -25,6 +25,7 @@ from icljax.model._layers.base import (
     Named,
     check_widths,
     input_map,
+    kernel_or_name,
     output_map,
 )
 from icljax.model._maps import Map, Reference, Weight, join, regroup, width
@@ -37,12 +38,6 @@ _SUMS = dict(zip(KEYS, ("Σᵢ", "Σᵢ≤ⱼ", "Σᵢ<ⱼ", "Σᵢ₌ⱼ", "Σ�
 class Memory(NamedTuple):
     k: Array
     values: Columns
-
-
-def _kernel(name: str, kernel: PyTree) -> PyTree:
-    if not callable(kernel) and not isinstance(kernel, Reference):
-        raise ValueError(f"kernel must be an icljax kernel; got {type(kernel).__name__}.")
-    return kernel
 
 
 def _self_weight(name: str, weight: PyTree) -> PyTree:
@@ -85,7 +80,7 @@ class Attention(Layer, tag="attention"):
     keys: str = static(default="context")
     heads: int = field(converter=checks.integer, default=1, static=True)
     kernel: Converted[Kernel | Reference | None, Kernel | None] = field(
-        converter=_kernel, default=None
+        converter=kernel_or_name, default=None
     )
     self_value: Converted[MapLike | None, Map | None] = field(converter=input_map, default=None)
     self_weight: Converted[Weight | None, Array | None] = field(

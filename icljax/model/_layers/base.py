@@ -201,6 +201,18 @@ def output_map(name: str, value: PyTree) -> Map:
     return value
 
 
+def numbers_or_name(name: str, value: Numbers | Reference) -> Array | Reference:
+    if isinstance(value, Map):
+        raise ValueError(f"{name} holds numbers, or a Tied that names them, and not registers.")
+    return value if isinstance(value, Reference) else checks.floats(name, value)
+
+
+def kernel_or_name(name: str, kernel: PyTree) -> PyTree:
+    if not callable(kernel) and not isinstance(kernel, Reference):
+        raise ValueError(f"kernel must be an icljax kernel; got {type(kernel).__name__}.")
+    return kernel
+
+
 def check_widths(**maps: Map | None) -> None:
     widths = {name: width(map_) for name, map_ in maps.items() if map_ is not None}
     if len(set(widths.values())) > 1:

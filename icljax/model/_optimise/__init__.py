@@ -9,7 +9,17 @@ from typing import TypeAlias
 
 from icljax._core import checks, hardware
 
-NAMES = ("registers", "liveness", "scores", "positions", "loops", "chunks", "fused", "columns")
+NAMES = (
+    "registers",
+    "liveness",
+    "scores",
+    "positions",
+    "loops",
+    "gram",
+    "chunks",
+    "fused",
+    "columns",
+)
 Fast: TypeAlias = frozenset[str]  # the names of those that are on
 
 
