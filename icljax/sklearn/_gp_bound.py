@@ -55,7 +55,7 @@ class Projection:
         return blas.dtrmm(1, self.whitener, columns, lower=True, overwrite_b=True)
 
     def left_out(self, data: Rows) -> np.ndarray:
-        """The error at each of these rows of the table, when it is predicted from all the others."""
+        """The error at each of these rows of the table, when the others predict it."""
         v = self.features(data.x, data.roots)
         return (data.roots * data.y - self.solution @ v) / (1 - np.sum(v * (self.inverse @ v), 0))
 

@@ -194,11 +194,11 @@ class Patches(Exact):
         found, order = [], []
         for rows, patch in self._groups(query):
             model = self._model(patch) if self.weighted else owner.model_
-            for start in range(0, len(rows), _CELL):
-                order.append(part := rows[start : start + _CELL])
-                out = predict(model, _base.padded(patch.x, patch.y, query[part], _CELL))
-                found.append(jax.tree.map(lambda a, n=len(part): np.asarray(a)[:n], out))
-        back = np.argsort(np.concatenate(order))
+            for part in _base.chunks(rows, _CELL):
+                prompt = _base.padded(patch.x, patch.y, query[part], _CELL)
+                found.append(jax.device_get(predict(model, prompt)))
+                order.append(part)
+        back = np.unique(order, return_index=True)[1]
         yield jax.tree.map(lambda *parts: np.concatenate(parts)[back], *found)
 
     def covariance(self, query: np.ndarray) -> np.ndarray:
