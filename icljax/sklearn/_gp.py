@@ -90,7 +90,7 @@ class GPRegressor(DistributionRegressor):
         depth: int | None = None,
         tolerance: float = 1e-3,
         solver: str = "auto",
-        points: int = 768,
+        points: int = 512,
     ):
         self.kernel, self.ard, self.depth, self.tolerance = kernel, ard, depth, tolerance
         self.solver, self.points = solver, points

@@ -16,6 +16,7 @@ from scipy.spatial import KDTree
 from icljax.kernels import Kernel
 from icljax.sklearn import _base, _columns
 from icljax.sklearn._gp_plans import SCANNED, Plan
+from icljax.sklearn._gp_radial import Radial
 from icljax.sklearn._likelihood import Likelihood, Peak, Rows, best_scale, near
 
 _AMPLITUDES, _LONGEST = (0.01, 100), 1e5
@@ -52,7 +53,7 @@ def _search(kernel: Kernel, ard: bool, data: Rows, plan: Plan) -> Found:
     steps = [_columns.spacing(column).min() for column in wide.T] if ard else [_closest(x)]
     longest = _LONGEST * max(1, x.std(axis=0).max())
     bounds = np.log([_AMPLITUDES, (RATIOS[0], RATIOS[-1]), *((s / 8, longest) for s in steps)])
-    arguments = Partial(_build, kernel), data._replace(x=wide)
+    arguments = Partial(_build, kernel if plan.thorough else Radial(kernel)), data._replace(x=wide)
 
     def explore(view: Likelihood) -> list[Peak]:
         if not plan.thorough:

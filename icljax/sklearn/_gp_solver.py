@@ -155,18 +155,17 @@ class Inducing(Solver):
         )
 
     def covariance(self, query: np.ndarray) -> np.ndarray:
-        return self._projection().covariance(query)
+        return Projection(self.kernel, self.noise, self.points, self.data).covariance(query)
 
     @property
     def sure(self) -> bool:
         return self.depth is None and self.tolerance >= 1e-3
 
     def left_out(self, rows: np.ndarray) -> np.ndarray:
-        """The error at each of these rows, when it is predicted from all the others."""
-        return self._projection().left_out(self.data.at(rows))
-
-    def _projection(self) -> Projection:
-        return Projection(self.kernel, self.noise, self.points, self.data)
+        """The error at each of these rows, when the others and a large sample predict it."""
+        seen = np.union1d(rows, _base.spread_rows(len(self.data.y), 24 * len(self.points)))
+        fit = Projection(self.kernel, self.noise, self.points, self.data.at(seen))
+        return fit.left_out(self.data.at(rows))
 
 
 @dataclasses.dataclass

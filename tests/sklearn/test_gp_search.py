@@ -14,8 +14,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, scale
 
 from icljax.kernels import RBF
-from icljax.sklearn import GPRegressor, _gp_search
-from icljax.sklearn._likelihood import Likelihood
+from icljax.sklearn import GPRegressor, _gp_plans, _gp_search
+from icljax.sklearn._likelihood import Likelihood, Rows
 
 
 def rmse(a, b):
@@ -97,8 +97,8 @@ def test_a_large_table_keeps_its_short_lengthscale():
 
 @pytest.mark.slow
 def test_patches_stand_in_for_a_table_too_large_to_factorise(monkeypatch):
-    monkeypatch.setattr(_gp_search, "_EXACT", 512)
-    monkeypatch.setattr(_gp_search, "SCANNED", 128)
+    monkeypatch.setattr(_gp_plans, "_FACTORISED", 512)
+    monkeypatch.setattr(_gp_plans, "SCANNED", 128)
     x, y = draw(3000, 1, lambda t: np.sin(1000 * np.pi * t))
     fitted = GPRegressor().fit(x, y)
     assert fitted.noise_ == pytest.approx(0.1, rel=0.1)
@@ -146,7 +146,7 @@ def test_the_noise_falls_to_a_ten_thousandth_of_the_amplitude():
 def test_a_scan_of_the_noises_equals_a_factorisation_for_each():
     x, y = draw(370, 2, lambda a, b: np.sin(5 * a) + b)
     blocks, shifts = np.split(np.arange(370), [1, 70]), np.array([0, 1e-3, 50])
-    view = Likelihood(Partial(_gp_search._build, RBF()), x, y, blocks)
+    view = Likelihood(Partial(_gp_search._build, RBF()), Rows(x, y, np.ones(370)), blocks)
     expected = np.zeros((2, 3))
     for rows, (i, shift) in itertools.product(blocks, enumerate(shifts)):
         matrix = 4 * kernels.RBF(0.3)(x[rows]) + (0.02**2 + shift) * np.eye(len(rows))

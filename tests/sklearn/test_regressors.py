@@ -150,7 +150,7 @@ def test_a_model_that_flags_its_range_is_not_called_a_failed_solver():
 @pytest.mark.parametrize(
     ("regressor", "shape", "text"),
     [
-        (GPRegressor(), (100_000, 1), r"from 100,000 rows takes \d+ minutes"),
+        (GPRegressor(solver="newton_schulz"), (20_000, 1), "on 20,000 rows .* limit is 10,000"),
         (PretrainedRegressor(context=(2, 20_000)), (20_000, 1), "passes over 20,000 rows takes"),
         (LocalPolynomialRegressor(degree=6), (2000, 10), "8,008 terms on 2,000 rows"),
         (LocalPolynomialRegressor(degree=30), (2000, 10), "2,000 rows needs about .* GB"),
