@@ -238,3 +238,24 @@ def poisson_laplace(kernel, mean, x, y, query):
     explained = np.sum(k * np.linalg.solve(matrix, rate[:, None] * k), axis=0)
     evidence = objective(a) - np.linalg.slogdet(matrix)[1] / 2
     return mean + a @ k, np.diag(kernel(query, query)) - explained, evidence
+
+
+def noisy_gp(kernel, noises, x, y, query):
+    """The moments of the function itself, given a noise for each point."""
+    weights = np.linalg.solve(kernel(x, x) + np.diag(noises**2), kernel(x, query))
+    variance = np.diag(kernel(query, query)) - np.sum(weights * kernel(x, query), axis=0)
+    return np.stack([y @ weights, variance])
+
+
+def inducing_gp(kernel, noise, z, x, y, query, eps=2.0**-52):
+    """Titsias's prediction of the function, as a GP over the context with a kernel of low rank."""
+    on_points = kernel(z, z) * (1 + (len(z) + 8) * eps * np.eye(len(z)))
+
+    def low_rank(a, b):
+        return kernel(a, z) @ np.linalg.solve(on_points, kernel(z, b))
+
+    def missed(a):
+        return np.diag(kernel(a, a) - low_rank(a, a))
+
+    mean, variance = noisy_gp(low_rank, np.broadcast_to(noise, len(x)), x, y, query)
+    return np.stack([mean, variance + missed(query)]), missed(x).mean(), missed(query)

@@ -39,6 +39,7 @@ MODELS = {name: CONSTRUCTIONS[name] for name in CONSTRUCTIONS.keys() - {"gp-cg"}
         10,
         solver="cg",
     ),
+    "inducing": lambda: icl.construct.inducing_gp(Matern(1.5, [1, 2]), 0.5, np.eye(2), 16, depth=6),
     "evidence": lambda: icl.construct.gp_log_marginal_likelihood(RBF(), 0.5, 2, 16),
     "binned": lambda: binned(CONSTRUCTIONS["gp-momentum"](), np.linspace(-4, 4, 9)),
     "binned-network": lambda: binned(CONSTRUCTIONS["gp-momentum"](), np.linspace(-4, 4, 9), 12),

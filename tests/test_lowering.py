@@ -23,6 +23,11 @@ def wide(prompt):
     return prompt.replace(x=jnp.tile(prompt.x, (1, 33)), query=jnp.tile(prompt.query, (1, 33)))
 
 
+def long(prompt):
+    """Long enough to be read in blocks."""
+    return icl.Prompt(jnp.tile(prompt.x, (30, 1)), jnp.tile(prompt.y, 30), prompt.query)
+
+
 def built(build):
     return lambda s, prompt: icl.predict(build(s), prompt)
 
@@ -33,6 +38,7 @@ CONSTRUCTIONS = {name: built(build) for name, build in helpers.CONSTRUCTIONS.ite
         lambda s: construct.binned(helpers.CONSTRUCTIONS["gp-normalized"](s), jnp.arange(-3.0, 4))
     ),
     "marginal": built(lambda s: construct.gp_log_marginal_likelihood(RBF(s), s, 2, 16)),
+    "inducing": lambda s, p: icl.predict(construct.inducing_gp(RBF(s), s, p.x[:2]), long(p)),
     "two-classes": lambda s, p: icl.predict(construct.logistic(RBF(s), s, 2, 4), labelled(p, 2)),
     "classes": lambda s, p: icl.predict(construct.logistic(RBF(s), s, 2, 4, 3), labelled(p, 3)),
     "latent": lambda s, p: icl.predict(helpers.LATENT["poisson"](s), labelled(p, 2)),

@@ -33,7 +33,8 @@ def dense(model: Transformer) -> dict[str, np.ndarray]:
 
     - `W_E` (features, w) embeds. The features are x, y, 1, is_query, and then either the sines and
       cosines of `x @ frequencies`, or |x|² and the position. `x_shift`, `x_scale`, `y_shift` and
-      `y_scale` come first. `W_pos` (positions, w) holds learned positions.
+      `y_scale` come first, and then `shares`, as in `model.Embedding`.
+      `W_pos` (positions, w) holds learned positions.
     - `blocks.L.attention.A.` has `W_Q`, `W_K` and `W_V` (heads, w, k), and `W_O` (heads, k, w).
       `W_Q` holds any factor of 1/√k. It may have `W_self`, `self_weight`, `kernel.*`, and the
       `bias` of relative positions. A recurrent layer of ours may have `W_rate`, `W_decay`, `taps`
@@ -73,7 +74,7 @@ def ready(model: Transformer) -> Transformer:
 
 def named(model: Transformer, matrix: Matrix) -> Named:
     """Each array, given the way to make a map dense. A part that the model lacks is None."""
-    for name in ("x_shift", "x_scale", "y_shift", "y_scale", "frequencies"):
+    for name in ("x_shift", "x_scale", "y_shift", "y_scale", "shares", "frequencies"):
         yield name, getattr(model.embedding, name)
     yield "W_E", embedding_matrix(model)
     yield "W_pos", model.embedding.learned_positions

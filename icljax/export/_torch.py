@@ -11,6 +11,7 @@ from icljax.export import _torch_heads
 from icljax.export._dense import dense, ready
 from icljax.export._torch_attention import Attention
 from icljax.export._torch_embedding import Embedding
+from icljax.export._torch_kernels import Kernel
 from icljax.export._torch_layers import Arrays, linear, refuse, under
 from icljax.export._torch_recurrent import Recurrent
 
@@ -114,8 +115,11 @@ class Block(nn.Module):
         self.feed_forward_norm = _norm(
             block.feed_forward_norm, under(arrays, "feed_forward_norm"), width
         )
-        ff = _only(parts.FeedForward, block.feed_forward) if block.feed_forward else None
-        self.feed_forward = FeedForward(ff, under(arrays, "feed_forward")) if ff else None
+        last, own = block.feed_forward, under(arrays, "feed_forward")
+        if type(last) is parts.InducingFeatures:
+            self.feed_forward: nn.Module | None = InducingFeatures(last, own)
+        else:
+            self.feed_forward = FeedForward(_only(parts.FeedForward, last), own) if last else None
 
     def forward(self, z: Tensor, mask: Tensor) -> Tensor:
         seen = self.attention_norm(z)
@@ -140,6 +144,23 @@ class FeedForward(nn.Module):
     def forward(self, z: Tensor) -> Tensor:
         units = _ACTIVATIONS[self.activation](self.hidden(z))
         return self.output(units if self.gate is None else units * self.gate(z))
+
+
+class InducingFeatures(nn.Module):
+    def __init__(self, layer: parts.InducingFeatures, arrays: Arrays):
+        super().__init__()
+        self.source, self.output = linear(arrays["W_source"]), linear(arrays["W_output"])
+        self.points = nn.Parameter(torch.tensor(arrays["points"]))
+        self.kernel = Kernel(layer.kernel, stacked=False)
+
+    def forward(self, z: Tensor) -> Tensor:
+        points = self.points[None]  # as one head's
+        matrix = self.kernel(points, points)[0]
+        own, share = matrix.diagonal(), (len(matrix) + 8) * torch.finfo(z.dtype).eps
+        factor = torch.linalg.cholesky(matrix + torch.where(own > 0, share * own, 1).diag())
+        scores = self.kernel(self.source(z).flatten(0, -2)[None], points)[0]
+        features = torch.linalg.solve_triangular(factor, scores.T, upper=False).T
+        return self.output(features).reshape(z.shape)
 
 
 def _mixer(layer: parts.Layer) -> type[Attention | Recurrent]:

@@ -69,6 +69,8 @@ class Embedding(Pytree, tag="embedding"):
             (0, yₜ) are two tokens. In those two layouts a query is just the next token, so under
             `keys="causal"` it sees itself, and `is_query` marks every token that predicts a label.
         learned_positions: Row i is added to the stream of the token at position i.
+        shares: A number for each row of the context, which multiplies its label and joins x as a
+            last column. A query's is 1. It is how a GP gets a noise for each point.
     """
 
     dim: int = field(converter=functools.partial(checks.integer, minimum=0), static=True)
@@ -88,7 +90,8 @@ class Embedding(Pytree, tag="embedding"):
     max_context: int | None = field(converter=checks.integer, default=None, static=True)
     tokens: str = static(default="pairs")
     learned_positions: Array | None = None
-    _constants = ("x_shift", "x_scale", "y_shift", "y_scale", "calibrated", "ranges")
+    shares: Array | None = None
+    _constants = ("x_shift", "x_scale", "y_shift", "y_scale", "calibrated", "ranges", "shares")
 
     def __post_init__(self) -> None:
         checks.one_of("position", self.position, (None, "index", "one_hot"))
@@ -215,6 +218,9 @@ class Embedding(Pytree, tag="embedding"):
         origin, (n, m) = self._origin(prompt), (len(prompt.x), len(prompt.query))
         x, query = (self._scaled(points, origin) for points in (prompt.x, prompt.query))
         y, predicts = self._labels(head, prompt.y), jnp.full(n, self.tokens != "pairs")
+        if self.shares is not None:
+            x, y = jnp.column_stack([x, self.shares]), self.shares[:, None] * y
+            query = jnp.pad(query, ((0, 0), (0, 1)), constant_values=1)
         after = jnp.arange(n) if prefixes else jnp.full(m, prompt.size)
         query_y, before = (jnp.zeros_like(y, shape=(rows, y.shape[1])) for rows in (m, 1))
         start = 0 if earlier is None else self._tokens_per_point * earlier[0]

@@ -23,11 +23,11 @@ from icljax.model._maps import State
 from icljax.model._optimise import gram, liveness
 from icljax.model._past import Past
 from icljax.model._predict import predict, rerunning
-from icljax.model._prepare import check_arguments, check_length, embed, prepare
+from icljax.model._prepare import check_arguments, check_length, check_rows, embed, prepare
 from icljax.model._run import Pass
 from icljax.model._target import Target
 from icljax.model._transformer import Transformer
-from icljax.model._view import followed, packed, resized
+from icljax.model._view import followed, packed, resized, unpacked
 from icljax.prompt import Prompt, keep, sanitize
 
 # The fields of an `Encoded` after its model, so that no call has to copy the weights.
@@ -85,7 +85,7 @@ class Encoded(Pytree):
         unchanged, so call `extend` next. A causal model reads only the new points, unless it has a
         target that judges a prediction by the whole context.
         """
-        judge = self.target if isinstance(self.memory, Past) else self.model.target
+        judge = self.model.target if len(self.prompt.x) else self.target  # not one fitted to those
         return self.replace(target=judge)._call(_each_point, self._checked(prompt))
 
     @property
@@ -100,6 +100,7 @@ class Encoded(Pytree):
         return room if (needed := int(size) + more) <= room else 1 << (needed - 1).bit_length()
 
     def _checked(self, prompt: Prompt) -> Prompt:
+        check_rows(self.model, 0, grows=True)
         check_arguments(self.model, prompt)
         _check_single(self.prompt, prompt)
         if (size := checks.known(self._size)) is not None:
@@ -132,13 +133,18 @@ def encode(model: Transformer, prompt: Prompt) -> Encoded:
 
 @jax.jit
 def _encode(given: Transformer, prompt: Prompt) -> Fields:
-    prompt = _packed(sanitize(prompt.replace(query=prompt.query[:0]))[0])
+    prompt = sanitize(prompt.replace(query=prompt.query[:0]))[0]
+    moved = None if given.embedding.shares is None else prompt.mask  # such rows keep their places
+    prompt = _packed(prompt) if moved is None else prompt
+    memory: Past | tuple
     if not _past.is_causal(model := prepare(given, prompt, _past.paths())):
-        return given.target and given.target._fitted(prompt), prompt, *_all_at_once(given, prompt)
-    past, context = _past.read(model, prompt, None, len(prompt.x))
-    if (target := model.target and model.target._after(prompt)) or model.target is None:
-        return target, prompt.replace(x=prompt.x[:0], y=prompt.y[:0], mask=None), past, {}
-    return given.target, prompt, past, context if target_reads_stream(model) else {}
+        memory, context = _all_at_once(given, prompt)
+    else:
+        memory, context = _past.read(model, prompt, None, len(prompt.x))
+        if (target := model.target and model.target._after(prompt)) or model.target is None:
+            return target, prompt.replace(x=prompt.x[:0], y=prompt.y[:0], mask=None), memory, {}
+    context = unpacked(context, moved) if target_reads_stream(model) else {}
+    return given.target and given.target._fitted(prompt), prompt, memory, context
 
 
 def _all_at_once(model: Transformer, prompt: Prompt) -> tuple[tuple, State]:
@@ -146,8 +152,7 @@ def _all_at_once(model: Transformer, prompt: Prompt) -> tuple[tuple, State]:
     model, run, stream, first = _started(model, prompt, "context")
     with _arithmetic.scope(model, run.fast):
         stream, memory = run.fold(model.blocks[first:], stream, record=lambda _, __, kept: kept)
-    memory = tuple(memory[i - first] for i in _answering(model, first))
-    return memory, stream["context"] if target_reads_stream(model) else {}
+    return tuple(memory[i - first] for i in _answering(model, first)), stream["context"]
 
 
 def _started(model: Transformer, prompt: Prompt, side: str) -> tuple[Transformer, Pass, Sides, int]:
@@ -180,7 +185,8 @@ def _extend(encoded: Encoded, more: Prompt, room: int) -> Fields:
         return model.target and model.target._after(more), encoded.prompt, later, {}
     each, context = model.embedding._tokens_per_point, {n: context[n] for n in encoded.context}
     context = resized(followed(encoded.context, context, each * past.size), each * room)
-    return given.target, _joined(encoded.prompt, more, room), later, context
+    whole = _joined(encoded.prompt, more, room)
+    return given.target and given.target._fitted(whole), whole, later, context
 
 
 @jax.jit

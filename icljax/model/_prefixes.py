@@ -124,7 +124,8 @@ def _points_act_as_queries(model: Transformer, read: frozenset[str]) -> bool:
     if any(layer.keys == "causal" or layer._has_users_code for layer in layers):
         return False
     inputs = liveness.query_inputs(model.blocks, read, frozenset(model.registers.names))
-    return model.embedding.projection is None and not inputs & {"y", "is_query", "position"}
+    plain = model.embedding.projection is None and model.embedding.shares is None
+    return plain and not inputs & {"y", "is_query", "position"}
 
 
 def _check_function(function: Callable, prompt: Prompt) -> None:

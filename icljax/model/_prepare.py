@@ -44,12 +44,23 @@ def check_shapes(model: Transformer, prompt: Prompt, whose: str) -> None:
 
 def check_length(model: Transformer, prompt: Prompt, more: int = 0) -> None:
     """Refuses a context that is too long, with `more` points. A traced mask is flagged instead."""
+    check_rows(model, prompt.x.shape[-2], grows=more > 0)
     most = model.embedding._longest(model.registers)
     mask = checks.known(np.ones(prompt.x.shape[:-1]) if prompt.mask is None else prompt.mask)
     if most is not None and mask is not None and (n := int(mask.sum(axis=-1).max()) + more) > most:
         raise ValueError(
             f"The context has {n:,} points, and the model has room for {most:,}. Build it with a "
             "larger max_context."
+        )
+
+
+def check_rows(model: Transformer, rows: int, grows: bool) -> None:
+    """A model with a noise for each point takes a context of just that many rows."""
+    if (shares := model.embedding.shares) is not None and (grows or rows != shares.shape[-1]):
+        raise ValueError(
+            f"The model has a noise for each of {shares.shape[-1]:,} points, so "
+            + ("it cannot take more." if grows else f"it cannot take a context of {rows:,} rows.")
+            + " Build it again, with a noise for each row."
         )
 
 
@@ -72,9 +83,12 @@ def embed(
     earlier: tuple[Array, Array] | None = None,
 ) -> Sides:
     """The first stream, with the context's padding last. See `Embedding._tokens`."""
+    if (embedding := model.embedding).shares is not None:
+        shares = jnp.resize(embedding.shares, len(prompt.x))  # a lone query has a stand-in context
+        embedding = embedding.replace(shares=packed(shares, prompt.mask))
     if prompt.mask is not None:
         x, y, mask = packed((prompt.x, prompt.y, prompt.mask), prompt.mask)
         prompt = prompt.replace(x=x, y=y, query=x if prefixes else prompt.query, mask=mask)
-    context, query = model.embedding._tokens(model.registers, model.head, prompt, prefixes, earlier)
+    context, query = embedding._tokens(model.registers, model.head, prompt, prefixes, earlier)
     stream = {"context": context, "query": query}
     return cast(stream, jnp.bfloat16) if model.bfloat16 else stream

@@ -50,7 +50,7 @@ def inducing_gp(
     >>> prompt = icl.Prompt(x, jnp.sin(x), query=[1.0])
     >>> out = icl.reference.inducing_gp(icl.kernels.RBF(), 0.1, jnp.linspace(0, 6, 8), prompt)
     >>> print(f"{out.mean[0]:.2f} {out.diagnostics.missed[0]:.4f}")
-    0.84 0.0011
+    0.85 0.0011
     """
     noise, points = _noise(kernel, noise, prompt), checked_points(points)
     if points.shape[1] != prompt.dim:

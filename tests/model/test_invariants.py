@@ -42,6 +42,9 @@ MODELS = CONSTRUCTIONS | {
     "own": _standard(attention=_own),
     "own-head": _standard(head=parts.LaplaceHead(), activation="softmax"),
     "gp-vector": lambda: icl.construct.gp(icl.kernels.RBF(), 0.5, 2, 7, 16, outputs=2),
+    "gp-inducing": lambda: icl.construct.inducing_gp(
+        icl.kernels.RBF(), 0.5, np.eye(2), 16, depth=6
+    ),
     "momentum-vector": lambda: icl.construct.least_squares(
         2, 4, solver="momentum", ridge=0.1, preconditioner=[1, 0.7], outputs=3
     ),

@@ -49,7 +49,9 @@ def binned(
     """
     target = getattr(model, "target", None)
     if not isinstance(target, GPTarget) or not hasattr(model.head, "floor"):
-        raise ValueError("binned needs a model from construct.gp. For init, use heads.Bins.")
+        raise ValueError(
+            "binned needs a model from construct.gp, with one noise. For init, use heads.Bins."
+        )
     floor = target.noise**2
     head = heads.MomentBins(checks.floats("edges", edges).astype(floor.dtype), model.head.floor)
     if hidden is None:

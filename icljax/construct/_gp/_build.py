@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from icljax._core import checks, depths, registry, schedules
 from icljax._core.numerics import cast, float_type
 from icljax._core.types import Numbers
+from icljax.construct._gp._noises import checked_noise, with_noises
 from icljax.construct._gp._problem import GPProblem, choose_attention
 from icljax.construct._gp._solver import GPSolver
 from icljax.construct._gp._target import GPTarget
@@ -44,7 +45,9 @@ def gp(
 
     Args:
         kernel: The prior's covariance.
-        noise: The standard deviation of the label noise.
+        noise: The standard deviation of the label noise: one number, or one for each row of the
+            context. In the second case the model takes only contexts of that many rows, and as in
+            `reference.gp` it predicts the function itself. The least noise decides the depth.
         dim: The dimension of x.
         depth: The number of layers: at least 4 for Chebyshev, 6 for "cg" and
             "gram_schmidt", 3 for "newton_schulz" and 2 for the others.
@@ -79,8 +82,26 @@ def gp(
     """
     checks.instance("kernel", kernel, Kernel, "a kernel from icljax.kernels")
     dtype, dim = float_type(dtype), checks.integer("dim", dim)
-    kernel, noise = cast((kernel, checks.positive("noise", noise)), dtype)
+    kernel, noise = cast((kernel, checked_noise(noise)), dtype)
     jax.eval_shape(lambda: kernel(jnp.zeros((1, dim), dtype)))  # checks the number of lengthscales
+    if noise.ndim and attention in ("softmax", "linear"):
+        raise ValueError("With a noise for each point, leave attention at its default.")
+    if noise.ndim:
+        with_one_noise = functools.partial(
+            gp,
+            dim=dim + 1,
+            depth=depth,
+            max_context=len(noise) if max_context is None else max_context,
+            attention=attention,
+            solver=solver,
+            spectrum=spectrum,
+            step_size=step_size,
+            momentum=momentum,
+            self_weight=self_weight,
+            outputs=outputs,
+            dtype=dtype,
+        )
+        return with_noises(with_one_noise, kernel, noise)
     problem = GPProblem(
         kernel,
         noise,
@@ -133,7 +154,7 @@ def gp_depth(
     checks.instance("kernel", kernel, Kernel, "a kernel from icljax.kernels")
     problem = GPProblem(
         kernel,
-        checks.positive("noise", noise),
+        checked_noise(noise).min(),
         checks.integer("dim", dim),
         attention=choose_attention(kernel, attention),
         max_context=checks.integer("max_context", max_context),

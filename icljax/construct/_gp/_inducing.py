@@ -19,6 +19,7 @@ from icljax._core import checks, depths, schedules
 from icljax._core.numerics import cast, epsilon, float_type
 from icljax._core.types import Numbers
 from icljax.construct._gp._newton_schulz import dot_products
+from icljax.construct._gp._noises import checked_noise, with_noises, with_ones
 from icljax.construct._gp._problem import GPProblem
 from icljax.construct._linear._newton import inverting
 from icljax.distributions import Diagnostics, Prediction, gathered
@@ -68,22 +69,25 @@ def inducing_gp(
     >>> x = jnp.linspace(0, 6, 1000)
     >>> out = icl.predict(model, icl.Prompt(x, jnp.sin(x), query=[1.0]))
     >>> print(f"{out.mean[0]:.2f} {out.diagnostics.missed[0]:.4f}", model.depth)
-    0.84 0.0011 15
+    0.85 0.0011 14
     """
     checks.instance("kernel", kernel, Kernel, "a kernel from icljax.kernels")
-    given = kernel, checks.positive("noise", noise), checked_points(points)
+    given = kernel, checked_noise(noise), checked_points(points)
     kernel, noise, points = cast(given, float_type(dtype))
     jax.eval_shape(lambda: kernel(points))  # checks the number of lengthscales
-    problem = GPProblem(
-        kernel,
-        noise,
-        points.shape[1],
-        attention="kernel",
-        max_context=None if max_context is None else checks.integer("max_context", max_context),
-        outputs=checks.integer("outputs", outputs),
-    )
+    longest = None if max_context is None else checks.integer("max_context", max_context)
     steps = None if depth is None else checks.integer("depth", depth, 3) - 2
-    return _built(problem, points, steps).replace(target=InducingTarget(kernel, noise, points))
+    outputs = checks.integer("outputs", outputs)
+
+    def build(kernel: Kernel, least: Array) -> Transformer:
+        z = with_ones(points) if noise.ndim else points
+        most = len(noise) if noise.ndim else longest
+        return _built(
+            GPProblem(kernel, least, z.shape[1], "kernel", most, outputs=outputs), z, steps
+        )
+
+    model = with_noises(build, kernel, noise) if noise.ndim else build(kernel, noise)
+    return model.replace(target=InducingTarget(kernel, noise, points))
 
 
 def _built(problem: GPProblem, points: Array, steps: int | None) -> Transformer:
