@@ -66,6 +66,12 @@ def test_with_the_context_as_its_points_it_is_the_exact_gp(lengthscale, x64):
     assert out.diagnostics.missed.max() < 1e-10
 
 
+def test_a_short_last_block_counts_no_row_twice(small_blocks):
+    rows, kept = np.float32(data(23)[0]), np.arange(23) != 4
+    found = jax.jit(lambda *both: gram.in_blocks(jnp.sin, *both, width=2))(rows, kept)
+    close(found, np.sin(rows[kept]).T @ np.sin(rows[kept]), 1e-5)
+
+
 def test_the_blocks_equal_the_plain_pass_with_every_weight_changed(x64, small_blocks):
     x, y, query = data(LONG + 1)
     model = helpers.perturbed(build(RBF(0.8), 0.5, x[:5], LONG, depth=6), zeros=0)
