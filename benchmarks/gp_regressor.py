@@ -52,10 +52,9 @@ def compare(columns: int, noise: float, ard: bool) -> dict:
     )
     error = np.abs(np.subtract(fitted.predict(query, True), check.predict(query, True))).max()
     assert error < fitted.tolerance
-    row = _measure.race({"row": lambda: fitted.predict(query[:1], True)}, rounds=3)["row"]
     found = {"solver": fitted.solver_, "depth": fitted.model_.depth, "error": error}
     case = {"columns": columns, "noise": noise, "ard": ard, "restarts": restarts, "lead": lead}
-    return case | found | {"times": times, "row_ms": row["ms"]}
+    return case | found | {"times": times}
 
 
 def main() -> None:

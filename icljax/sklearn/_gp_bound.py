@@ -73,12 +73,10 @@ class Bound(Likelihood):
         self.data, self.rows, self.count = data, len(data.y), count
 
     def climb(self, start: np.ndarray, bounds: np.ndarray, careful: bool = False) -> Peak:
-        self._choose_points(start)
-        return super().climb(start, bounds, careful)
+        return super().climb(self._start(start), bounds, careful)
 
     def scaled(self, logs: np.ndarray, limits: np.ndarray) -> Peak:
-        self._choose_points(logs)
-        return self._peak(logs, limits)[0]
+        return self._peak(self._start(logs), limits)[0]
 
     def left_out(self, logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.data.roots * self.data.y, self._fitted(logs).left_out(self.data)
@@ -100,10 +98,15 @@ class Bound(Likelihood):
                 parts.append(_likelihood.tile_slope(logs, self.build, a, b, False, square))
         return peak, np.sum(parts, axis=0)
 
-    def _choose_points(self, logs: np.ndarray) -> None:
-        self.points = reference.inducing_points(
-            _built(logs, self.build)[0], self.data.x, self.count
-        )
+    def _start(self, logs: np.ndarray) -> np.ndarray:
+        """Chooses the points, and raises the noise to at least what they miss.
+
+        With less, the bound is so steep that a climb may leap to where all is noise, and stay.
+        """
+        (kernel, noise), sample = _built(logs, self.build), self.data.at(slice(None, None, 8))
+        self.points = reference.inducing_points(kernel, self.data.x, self.count)
+        missed = _missed(Projection(kernel, noise, self.points, sample), sample) / len(sample.y)
+        return logs + np.eye(len(logs))[1] * math.log(max(1, missed / float(noise) ** 2)) / 2
 
     def _fitted(self, logs: np.ndarray) -> Projection:
         return Projection(*_built(logs, self.build), self.points, self.data, self.rows)
@@ -114,11 +117,15 @@ class Bound(Likelihood):
         """With the fit, A⁻¹y and the variance that is missed, all at the scale of `logs`."""
         fit, data = self._fitted(logs), self.data
         s2, errors = fit.variance, data.roots * data.y - fit.solution @ fit.last
-        missed = data.weights @ np.asarray(fit.kernel.diagonal(data.x)) - np.trace(fit.gram)
+        missed = _missed(fit, data)
         misfit = errors @ errors / s2 + fit.solution @ fit.solution
         volume = fit.volume + (self.rows - len(self.points)) * math.log(s2) + missed / s2
         loss, move = _likelihood.best_scale(misfit, volume, self.rows, limits - logs[0])
         return Peak(float(loss), np.r_[logs[0] + move, logs[1:]]), fit, errors / s2, missed
+
+
+def _missed(fit: Projection, data: Rows) -> float:
+    return data.weights @ np.asarray(fit.kernel.diagonal(data.x)) - np.trace(fit.gram)
 
 
 def matrix(

@@ -45,13 +45,13 @@ def exact(ard: bool) -> Plan:
 
 
 def inducing(points: int) -> Plan:
-    """The bound on a sample, first with few rows and points, and then with more."""
+    """The bound on a sample, of more rows in the end. Each stage chooses its points anew."""
     count = min(points, max(_POINTS, points // 2))
     rows = _ROWS_A_POINT * max(_POINTS, count)
 
     def stages(build: Partial, data: Rows) -> list[Likelihood]:
-        sizes = (rows // 2, -(-count // 2), 25), (rows, count, 20)
-        return [Bound(build, data.at(spread_rows(len(data.y), n)), *rest) for n, *rest in sizes]
+        samples = (data.at(spread_rows(len(data.y), n)) for n in (rows // 2, rows // 2, rows))
+        return [Bound(build, sample, count, steps=12) for sample in samples]
 
     return Plan(_sample, stages)
 

@@ -62,10 +62,13 @@ def _search(kernel: Kernel, ard: bool, data: Rows, plan: Plan) -> Found:
 
     stages = plan.stages(*arguments)
     peaks = sorted((peak for view in plan.views(*arguments) for peak in explore(view)), key=_loss)
+    # Far up a lengthscale's range the gradient vanishes, so only the last stage may go there.
+    early = np.minimum(bounds, np.r_[np.inf, np.inf, np.full(len(steps), 3.5)][:, None])
+    limits = [early] * (len(stages) - 1) + [bounds]
     whole = plan.thorough and len(x) <= SCANNED  # so the view was the table itself
-    best = peaks[0] if whole else _confirm(stages[0], bounds, _distinct(peaks))
-    for stage in stages[1:]:
-        best = stage.climb(best.logs, bounds)
+    best = peaks[0] if whole else _confirm(stages[0], limits[0], _distinct(peaks))
+    for stage, within in zip(stages[1:], limits[1:], strict=True):
+        best = stage.climb(best.logs, within)
     amplitude, ratio, *scales = np.exp(best.logs)
     scales = np.resize(scales, x.shape[1])
     return Found(best.loss, amplitude, amplitude * ratio, scales, stages[-1].left_out(best.logs))

@@ -80,8 +80,7 @@ class Exact(Solver):
 
     @property
     def sure(self) -> bool:
-        lo, hi = self._spectrum
-        return self._needed <= self.layers and self.tolerance > _EPS * hi / lo
+        return self._needed <= self.layers and self.tolerance > _EPS * self._condition
 
     @property
     def layers(self) -> int:
@@ -96,25 +95,26 @@ class Exact(Solver):
 
     @functools.cached_property
     def _variances(self) -> np.ndarray:
-        return np.sort(np.asarray(self.kernel.diagonal(self.data.x)))[-self._rows :]
+        return np.asarray(self.kernel.diagonal(self.data.x))
 
     @functools.cached_property
-    def _spectrum(self) -> tuple[float, float]:
-        weights, variance = self.data.weights, self.noise**2
-        return variance / weights.max(), variance / weights.min() + self._variances.sum()
+    def _condition(self) -> float:
+        """A bound on the condition number of the matrix that is inverted."""
+        return 1 + np.sort(self._variances * self.data.weights)[-self._rows :].sum() / self.noise**2
 
     @functools.cached_property
     def _needed(self) -> int:
         # For a kernel that is not bounded, a tolerance is in units of the prior at the query.
         unit = 1 if self.kernel.bounded else max(1, 100 * self._variances.max())
         # One more layer squares the error, so it is cheap to keep a tiny deviation's digits too.
-        noise, dim = self._spectrum[0] ** 0.5, self.data.x.shape[1]
+        noise, dim = self.noise / self.data.roots.max(), self.data.x.shape[1]
         arguments = self.kernel, noise, self._rows, min(self.tolerance, noise / 10) / unit
-        options: dict = {"solver": Exact.name, "spectrum": self._spectrum, "dim": dim}
-        return construct.gp_depth(*arguments, **options, derivatives=False)
+        options: dict = {"solver": Exact.name, "spectrum": (noise**2, noise**2 * self._condition)}
+        return construct.gp_depth(*arguments, **options, dim=dim, derivatives=False)
 
     def _model(self, data: Rows) -> Transformer:
-        (lo, hi), layers = self._spectrum, self.layers
+        lo, layers = self.noise**2 / data.weights.max(), self.layers
+        hi = lo * self._condition
         if layers < self._needed:  # aiming at the whole spectrum would leave even its top unsolved
             lo = max(lo, hi * schedules.reachable(schedules.newton_step, layers - 2, _EPS))
         sizes = data.x.shape[1], layers, _base.padded_size(len(data.y))

@@ -68,7 +68,7 @@ def test_the_bound_and_its_gradient_are_those_of_the_dense_formula(kernel):
         low = np.asarray(fitted(x, z) @ np.linalg.solve(fitted(z), fitted(z, x)))
         missed = weights @ (fitted.diagonal(x) - np.diag(low)) / noise**2
         fit = multivariate_normal(cov=low + np.diag(noise**2 / weights)).logpdf(y)
-        return missed / 2 - fit + np.log(weights).sum() / 2
+        return float(missed) / 2 - fit + np.log(weights).sum() / 2
 
     assert peak.loss == pytest.approx(dense(peak.logs), abs=1e-6)
     changes = [dense(peak.logs + step) - dense(peak.logs - step) for step in 1e-5 * np.eye(6)[1:]]
@@ -145,7 +145,7 @@ def test_a_kernel_of_low_rank_needs_few_points_and_too_few_layers_warn():
     fitted = GPRegressor(Linear(), solver="inducing").fit(x, y)
     assert len(fitted.model_.tied["points"]) == 2
     np.testing.assert_allclose(fitted.predict(x), x @ np.linalg.lstsq(x, y)[0], atol=0.1)
-    with pytest.warns(ConvergenceWarning, match="in 3 layers"):
+    with pytest.warns(ConvergenceWarning, match="250 of 250 rows"):
         fitted.set_params(depth=3).fit(x, y).predict(x)
 
 
