@@ -24,7 +24,7 @@ TABLES = {
     "diamonds": ("ggplot2", "price", True, 50_000, []),
     "CPSSW8": ("AER", "earnings", True, 50_000, []),
     "weather": ("nycflights13", "temp", False, 22_000, ["dewp", "time_hour"]),
-    "calls": ("fpp2", "value", False, 24_000, []),
+    "bank_calls": ("fpp3", "Calls", False, 24_000, []),
 }
 POINTS, RATE, MOST_SECONDS = 512, 0.2, 120  # of the peer
 

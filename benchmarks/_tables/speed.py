@@ -1,6 +1,6 @@
 """The tables of the benchmarks."""
 
-from .common import benchmark, estimate, markdown, processor
+from .common import benchmark, cell, estimate, markdown, processor
 
 
 def timings(result: dict, names: dict[str, str], base: str) -> str:
@@ -199,21 +199,58 @@ def gp_regressor() -> str:
         lead = f"{round(case['lead'], 2) + 0:.2f}".replace("-", "−")
         table = f"{case['columns']}{', `ard`' * case['ard']}", case["noise"], _solver(case)
         times = f"{ours:.1f}", f"{peer:.1f} ({case['restarts']})", f"{ours / peer:.2f}"
-        return [*table, *times, lead, case["times"]["icljax"]["compile_s"], round(case["row_ms"])]
+        return [*table, *times, lead, case["times"]["icljax"]["compile_s"]]
 
     header = ["Columns", "σ", "Solver, depth", "s", "scikit-learn, s (restarts)", "Ratio"]
-    header += ["Lead, nats", "Compile, s", "One more row, ms"]
+    header += ["Lead, nats", "Compile, s"]
     return markdown(header, map(line, benchmark("gp_regressor")["cases"]))
 
 
-def gp_regressor_large() -> str:
-    def line(case: dict) -> list:
-        costs = case["fit_s"], case["predict_s"], f"{case['peak_mb'] / 1000:.1f}"
-        problem = case["noise"], f"{case['ratio']:.1e}", _solver(case)
-        return [*problem, *costs, f"{case['error']:.0e}"]
+def gp_regressor_row() -> str:
+    now, release = (benchmark("gp_regressor_row")["times"][name] for name in ("now", "release"))
+    line = [_ms(now), _ms(release), f"{release['ms'] / now['ms']:.1f}"]
+    return markdown(["One more row, ms", "The last release, ms", "Ratio"], [line])
 
-    header = ["σ", "Noise/amplitude", "Solver, depth", "Fit, s", "Predict, s", "Peak GB", "Error"]
-    return markdown(header, map(line, benchmark("gp_regressor_large")["cases"]))
+
+_LARGE = ["s", "Peak GB", "RMSE", "In the 90% interval"]
+
+
+def _large(fit: dict) -> list:
+    return [
+        f"{fit['s']:.0f}",
+        f"{fit['peak_mb'] / 1000:.1f}",
+        *map(cell, (fit["rmse"], fit["covered"])),
+    ]
+
+
+def inducing_diamonds() -> str:
+    ours, peers = (benchmark("inducing_diamonds")[name] for name in ("icljax", "gpytorch"))
+    body = [["`GPRegressor`", *_large(ours), ""]]
+    for peer in peers:
+        name = f"SGPR, {peer['steps']} steps on {peer['rows']:,} rows"
+        ratio = f"{'' if peer['met'] else 'over '}{peer['s'] / ours['s']:.1f}"
+        body.append([name, *_large(peer), ratio])
+    body.append(["Boosting", "", "", cell(ours["boosting"]), "", ""])
+    return markdown(["", *_LARGE, "Ratio of times"], body)
+
+
+def inducing_tables() -> str:
+    def line(name: str, fit: dict) -> list:
+        return [name, f"{fit['rows']:,}", fit["solver"], *_large(fit), cell(fit["boosting"])]
+
+    found = benchmark("inducing_tables")["tables"]
+    header = ["Table", "Rows", "`solver_`", *_LARGE, "Boosting's RMSE"]
+    return markdown(header, map(line, found, found.values()))
+
+
+def inducing_growth() -> str:
+    found = benchmark("inducing_growth")
+    seconds = {
+        "`GPRegressor`, with compiling": [fit["s"] for fit in found["estimator"]],
+        "`inducing_gp` with 256 points": [t["ms"] / 1000 for t in found["construction"].values()],
+    }
+    body = ([name, f"{a:.3g}", f"{b:.3g}", f"{b / a:.1f}"] for name, (a, b) in seconds.items())
+    return markdown(["", "10,000 rows, s", "100,000 rows, s", "Ratio"], body)
 
 
 def vector_labels() -> str:
