@@ -20,7 +20,9 @@ demo: $(VENV)/.core
 docs: $(VENV)/.docs
 	rm -rf build/manual && mkdir -p build/manual
 	tar -cf - README.md CHANGELOG.md docs notebooks benchmarks/results/*/*.png | tar -xf - -C build/manual
-	$(BIN)/mkdocs build --strict
+	$(BIN)/jupyter nbconvert --log-level WARN --to markdown build/manual/notebooks/*.ipynb
+	find build/manual -name '*.md' -exec perl -pi -e 's/\.ipynb\)/.md)/g' {} +
+	$(BIN)/zensical build --clean --strict
 
 test: $(VENV)/.test
 	$(MAKE) --no-print-directory -j2 lint quick-tests

@@ -1,4 +1,5 @@
 # `make docs` copies the pages to docs_dir as they lie in the repository, so links work in both.
+# It turns each notebook into a page, and Zensical then builds the site from this file.
 site_name: icljax
 docs_dir: build/manual
 site_dir: build/site
@@ -6,7 +7,6 @@ strict: true
 exclude_docs: "*.py"
 validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections, toc.follow]
 markdown_extensions:
@@ -19,7 +19,6 @@ extra_javascript:
   - https://cdn.jsdelivr.net/npm/mathjax@3/es5/tex-mml-chtml.js
 plugins:
   - search
-  - mkdocs-jupyter: {include: ["*.ipynb"], include_source: true, cache: false}
   - mkdocstrings:
       handlers:
         python:
@@ -58,16 +57,16 @@ nav:
       - docs/own-construction.md
       - docs/layers.md
   - Notebooks:
-      - notebooks/1-tour.ipynb
-      - notebooks/2-your-own-construction.ipynb
-      - notebooks/3-pretrain-and-probe.ipynb
-      - notebooks/4-posterior-predictive.ipynb
-      - notebooks/5-local-polynomials.ipynb
-      - notebooks/6-adaptivity.ipynb
-      - notebooks/7-fresh-symbols.ipynb
-      - notebooks/8-classification.ipynb
-      - notebooks/9-interventions.ipynb
-      - notebooks/10-sequences.ipynb
+      - notebooks/1-tour.md
+      - notebooks/2-your-own-construction.md
+      - notebooks/3-pretrain-and-probe.md
+      - notebooks/4-posterior-predictive.md
+      - notebooks/5-local-polynomials.md
+      - notebooks/6-adaptivity.md
+      - notebooks/7-fresh-symbols.md
+      - notebooks/8-classification.md
+      - notebooks/9-interventions.md
+      - notebooks/10-sequences.md
   - Reference:
       - docs/reference/api.md
       - docs/reference/troubleshooting.md
