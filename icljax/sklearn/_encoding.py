@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from sklearn.impute import SimpleImputer
 from sklearn.model_selection import KFold
 from sklearn.preprocessing import OneHotEncoder, TargetEncoder
@@ -75,26 +76,26 @@ def indicators(labels: Iterable[Hashable]) -> np.ndarray:
 class _Quantities:
     """Numbers or times. Gaps take the median, and a date also gives its place in a cycle."""
 
-    def __init__(self, reader: str):
-        self.reader = reader
+    def __init__(self, form: str):
+        self.form = form
 
     def fit(self, column: Column, targets: np.ndarray, extras: bool) -> list[np.ndarray]:
-        values = _reading.quantities(column, self.reader)
+        values = _reading.quantities(column, self.form)
         floats = values.astype(float)
         gaps = np.isnan(floats)
         imputer = SimpleImputer(strategy="median", keep_empty_features=True)
         self.fill = imputer.fit(floats[:, None]).statistics_[0]
         self.complete = not gaps.any()
         self.flagged = extras and not self.complete
-        self.plain = self.reader == "numbers" and self.complete
-        dated = extras and self.reader.startswith("dates")
+        self.plain = self.form == "numbers" and self.complete
+        dated = extras and self.form.startswith("dates")
         self.cycles = _cycles(floats[~gaps], targets[~gaps]) if dated else []
         self.features = [Feature("")] + [Feature(" is missing", True)] * self.flagged
         self.features += [Feature(f" {f}({c})", True) for c in self.cycles for f in ("cos", "sin")]
         return self._features(values)
 
     def apply(self, column: Column) -> list[np.ndarray]:
-        return self._features(_reading.quantities(column, self.reader, strict=self.complete))
+        return self._features(_reading.quantities(column, self.form, strict=self.complete))
 
     def _features(self, values: np.ndarray) -> list[np.ndarray]:
         floats = values.astype(float)
@@ -147,13 +148,10 @@ class _Categories:
 
 def _part(column: Column) -> _Quantities | _Categories:
     """An empty column is taken for one category, so that any later values are ignored."""
-    reader = _reading.reader(column)
-    if reader is None or not any(cell is not None and cell == cell for cell in column.values):
-        return _Categories()
     # Numbers that seldom repeat say nothing as categories.
-    if column.categorical and 2 * len(set(_reading.categories(column))) <= len(column.values):
-        return _Categories()
-    return _Quantities(reader)
+    declared = column.categorical and 2 * column.texts.nunique() <= len(column.values)
+    form = None if declared or pd.isna(column.values).all() else _reading.format_of(column)
+    return _Categories() if form is None else _Quantities(form)
 
 
 def _levels(cells: list[Hashable]) -> dict[Hashable, int]:

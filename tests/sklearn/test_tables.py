@@ -143,7 +143,9 @@ def test_dates_are_days_and_numerals_are_numbers_with_or_without_gaps(values):
     ("cells", "expected"),
     [
         (["$1,200.50", "-$3"], [1200.5, -3]),
-        (["1.200,5", "0,25"], [1200.5, 0.25]),
+        (["$1,200", "$3"], [1200, 3]),
+        (["1,200", "1,200,000"], [1200, 1.2e6]),
+        (["1.200,5 €", "0,25"], [1200.5, 0.25]),
         (["1\N{NO-BREAK SPACE}200,5", "7"], [1200.5, 7]),
         (["0,125", "1,500"], [0.125, 1.5]),
         (["\N{MINUS SIGN}3.5", "($1,200)"], [-3.5, -1200]),
@@ -166,13 +168,37 @@ def test_a_column_is_not_judged_by_its_first_rows():
     np.testing.assert_allclose(found[:, 0], np.arange(600) / 24)
 
 
-@pytest.mark.parametrize("form", ["%d/%m/%Y", "%m/%d/%Y"])
-def test_dates_that_read_both_ways_take_the_even_spacing_and_say_so(form):
-    months = pd.date_range("1970-01-01", periods=N, freq="MS")
-    with pytest.warns(DataConversionWarning, match="'c' of X .* day first or month first"):
-        _, found, later = encoded(months.strftime(form))
-    assert found[:3, 0].tolist() == [0, 31, 59]
-    assert later(["1970-01-25"]).tolist() == [[24]]
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["01/01/2021", "03/04/2021"], "31/03/2024, .* '03/04/2021' in row 1.*to_datetime"),
+        (["1/2/21 9:00", "?", *(f"3/{i}/21" for i in range(1, 9))], "'1/2/21 9:00' in row 0"),
+        (["950", None, "1,234"], "1,234.5 or numbers like 1.234,5, .* '1,234' in row 2.*decimal="),
+        (["€1.234", "€7"], "'€1.234' in row 0"),
+    ],
+)
+def test_text_that_reads_in_two_ways_is_refused(cells, message):
+    with pytest.raises(ValueError, match=f"'c' of X is ambiguous: .*{message}"):
+        encoded(cells, Y[: len(cells)])
+
+
+@pytest.mark.parametrize(("form", "day"), [("%d/%m/%Y", 31), ("%m/%d/%Y", 1)])
+def test_one_row_settles_the_order_of_day_and_month_for_new_rows_too(form, day):
+    days = pd.date_range("1970-01-01", periods=600, freq="MS").insert(301, "1995-01-13")
+    later = encoded(days.strftime(form), np.zeros(601))[2]
+    assert later(["01/02/1970", "1970-01-25"]).tolist() == [[day], [24]]
+
+
+def test_text_is_not_ambiguous_if_it_is_constant_or_declared_to_be_categories():
+    assert encoded(["03/04/2021"] * N)[0] == ["c"]
+    assert encoded(pd.Categorical(["1,234", "950"] * 30))[0] == ["c=950"]
+
+
+@pytest.mark.parametrize(
+    "cells", [["1-2", "3-5", "10-20"], ["T1", "P1", "5 m"], ["May", "now", "1st"]]
+)
+def test_codes_are_not_taken_for_times(cells):
+    assert encoded(cells * 20)[0] == [f"c={cell}" for cell in cells]
 
 
 def test_numbers_with_a_unit_are_not_ignored_in_silence_as_names_are():
