@@ -14,9 +14,9 @@ import pandas as pd
 
 _DAY = np.timedelta64(1, "D")
 _DATES = [
-    *("%m/%d/%Y", "%d/%m/%Y", "%m/%d/%y", "%d/%m/%y", "%m-%d-%Y", "%d-%m-%Y", "%m/%Y"),
+    *("%m/%d/%Y", "%d/%m/%Y", "%m/%d/%y", "%d/%m/%y", "%m-%d-%Y", "%d-%m-%Y", "%Y/%m/%d"),
     *("%d.%m.%Y", "%d.%m.%y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y"),
-    *("%b %d, %Y", "%B %d, %Y", "%b %Y", "%B %Y"),
+    *("%b %d, %Y", "%B %d, %Y", "%b %Y", "%B %Y", "%m/%Y"),
 ]
 
 
@@ -49,11 +49,12 @@ def _days(texts: pd.Series, form: str) -> pd.Series:
 
 
 def _dates(texts: pd.Series, form: str) -> pd.Series:
-    """A day in this format and any time that follows it, or else a moment in ISO's format."""
-    parts = texts.str.extract(r"(?s)^(?P<day>.*?)(?:,? +(?P<time>\d+:.*))?$")
-    days = _days(parts.day, form).dropna()
-    days += _times(parts.time[days.index].fillna("00:00"))
-    return _days(texts, "ISO8601").fillna(days)
+    """A moment in ISO's format, or else a day in this format and any time that follows it."""
+    moments = _days(texts, "ISO8601")
+    parts = texts[moments.isna()].str.extract(r"(?s)^(?P<day>.*?)(?:,? +(?P<time>\d+:.*))?$")
+    if (days := _days(parts.day, form).dropna()).empty:
+        return moments
+    return moments.fillna(days + _times(parts.time[days.index].fillna("00:00")))
 
 
 def _times(texts: pd.Series) -> pd.Series:

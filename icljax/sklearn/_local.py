@@ -53,7 +53,7 @@ class LocalPolynomialRegressor(Regressor):
         return 10
 
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
-        (n, columns), varying = x.shape, self._varying()
+        (n, columns), varying = x.shape, self._varying(0)
         degree = None if self.degree is None else checks.integer("degree", self.degree, 0)
         if self.bandwidth is None:
             varying = varying[promising(x[:, varying], y)]
@@ -70,11 +70,11 @@ class LocalPolynomialRegressor(Regressor):
         errors = search.held_out(best).errors
         _base.warn_if_no_better(search.held, errors)
         self._noise = np.mean(errors**2)
-        widths, used = np.array(best.widths), np.isfinite(best.widths)
+        used = [j for j in np.argsort(varying) if np.isfinite(best.widths[j])]
         self.degree_, self.columns_ = best.degree, varying[used]
         self.bandwidth_factors_ = np.full(columns, np.inf)
         self.bandwidth_factors_[varying] = factors
-        self.context_, self._widths = (self._inputs(x), y), widths[used]
+        self.context_, self._widths = (self._inputs(x), y), np.take(best.widths, used)
         self._range = np.array(-np.inf), np.array(np.inf)  # a far query has an empty window instead
         self.model_ = self._built(self.degree_)
 

@@ -173,13 +173,10 @@ class Search:
 
 
 def promising(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The columns to search: all of them if there is time, or else those that say most alone."""
+    """The columns to search, from the one that says most alone. All of them, if there is time."""
     n, dim = min(len(x), _MOST_ROWS), x.shape[1]
     affordable = sum(_held(n) * _planned(n, d) <= _WORK for d in range(1, dim + 1))
-    if dim <= (most := max(_SEARCHED, affordable)):
-        return np.arange(dim)
-    rows = _base.spread_rows(len(x), 1024)
-    return np.argsort(-_columns.relevance(x[rows], y[rows, None]), kind="stable")[:most]
+    return _columns.ranked(x, y)[: max(_SEARCHED, affordable)]
 
 
 def _held(n: int) -> int:

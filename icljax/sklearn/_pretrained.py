@@ -12,7 +12,7 @@ import numpy as np
 from icljax import heads, storage
 from icljax.distributions import Point, Prediction
 from icljax.model import Transformer, predict
-from icljax.sklearn import _base, _ensemble, _loading
+from icljax.sklearn import _base, _columns, _ensemble, _loading
 from icljax.sklearn._regressor import DistributionRegressor
 from icljax.sklearn._warnings import RangeWarning
 
@@ -33,6 +33,7 @@ class PretrainedRegressor(DistributionRegressor):
     model, x is scaled to lie in a box with the mean and variance of its pretraining inputs.
     Constant columns are left out. If the model takes more columns than X has, the rest are held at
     their pretraining mean. `return_std` and quantiles need a model that predicts a distribution.
+    The order of X's columns does not matter, except that your own model gets plain numbers in it.
 
     A table with more rows or columns than the model takes is read in up to eight subsets, and the
     prediction is the mixture of theirs.
@@ -64,6 +65,9 @@ class PretrainedRegressor(DistributionRegressor):
             # The labels' scale is tested on held-out rows below, so flag only wild labels.
             model = model.replace(embedding=model.embedding.replace(y_limit=_WILD))
         self.model_, self._kept = model, self._varying(model.dim)
+        if shipped := self.model in tuple(storage.SHIPPED):  # yours may give each column a role
+            varying = self._varying(0)
+            self._kept = varying[_columns.ranked(x[:, varying], y)]
         x = self._inputs(x)
         plans, order = _plans(x, y, model.dim, size), np.random.default_rng(0).permutation(size)
         folds = [fold[: _base.QUERIES] for fold in np.array_split(order, _FOLDS) if len(fold)]
@@ -111,15 +115,14 @@ class PretrainedRegressor(DistributionRegressor):
         scan = [(width, zoom, 1.0) for width in plans for zoom in zooms(width)]
         starts = [least(scan)]
         # At a gain of 1, the smooth fit that noisy labels need loses only by being too confident.
-        # Tables of plain numbers do not try it, so that their fits stay as they were released.
-        if not self._encoding.plain and unexplained(starts[0]) > _NOISY:
+        if unexplained(starts[0]) > _NOISY:
             starts.append(min(scan, key=unexplained))
         width, zoom, gain = least(map(with_gain, starts))
         _base.warn_if_no_better(*trial((width, zoom, gain))[1])
         self._members = members(width, zoom, gain)
         self.context_, limit = self._members[0][:2], np.abs(x).max() + 3
         if model.embedding.calibrated is not None:  # the shipped ones were trained on uniform x
-            limit = (1.05 * _REACH if self.model in tuple(storage.SHIPPED) else 4) / zoom
+            limit = (1.05 * _REACH if shipped else 4) / zoom
         self._range = -limit, limit
 
     def _inputs(self, x: np.ndarray) -> np.ndarray:

@@ -69,14 +69,17 @@ def format_of(column: Column) -> str | None:
     if column.values.dtype != object or all(number(c) is not None for c in column.values if c):
         return "numbers"
     texts = column.texts.drop_duplicates()
-    sample = texts.iloc[:: 1 + len(texts) // _SAMPLE]
-    tried = FORMATS if sample.str.contains(r"\d").any() else {}
-    readings = pd.DataFrame({f: FORMATS[f](texts) for f in tried if FORMATS[f](sample).count()})
+    sample, readings = texts.iloc[:: 1 + len(texts) // _SAMPLE], pd.DataFrame(index=texts.index)
+    for form, read in FORMATS.items() if sample.str.contains(r"\d").any() else ():
+        if read(sample).count():
+            readings[form] = read(texts).astype(float)
+            if " like " not in form and readings[form].notna().all():
+                return form
     if not (counts := readings.count()).max() > _MOST * len(texts):
         return None
     best, *rivals = counts.index[counts == counts.max()]
     for rival in rivals if " like " in best and len(texts) > 1 else ():
-        for row in readings[best].astype(float).compare(readings[rival].astype(float)).index[:1]:
+        for row in readings[best].compare(readings[rival]).index[:1]:
             fix = "Convert it with pandas.to_datetime(format=...), or write its dates year first."
             if best.startswith("numbers"):
                 fix = "Convert it to numbers, as pandas.read_csv(thousands=..., decimal=...) does."
@@ -186,6 +189,8 @@ def _cell(title: str, row: int, cell: object) -> object:
         cell = pd.Timedelta(cell)
     if isinstance(cell, Number | np.bool_):
         return cell if cell == cell else None
+    if isinstance(cell, datetime.datetime) and cell.tzinfo:
+        cell = cell.astimezone(datetime.UTC)  # pandas cannot read back an old zone's odd offset
     cell = cell.start_time if isinstance(cell, pd.Period) else cell
     text = cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
     text = unicodedata.normalize("NFKC", text).strip()

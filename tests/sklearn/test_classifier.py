@@ -26,8 +26,8 @@ def homes(n=60, seed=0):
 
 @pytest.mark.slow
 def test_scikit_learns_checks():
-    with warnings.catch_warnings(action="ignore"):  # its tables are too short for the model
-        results = check_estimator(PretrainedClassifier(orders=2))
+    with warnings.catch_warnings(action="ignore"):  # of outlying rows and skipped checks
+        results = check_estimator(PretrainedClassifier(context=(2, 64), orders=2))
     assert sum(result["status"] == "passed" for result in results) > 40
 
 
@@ -44,7 +44,7 @@ def test_it_nears_the_bayes_classifier_in_raw_units():
 def test_one_mistyped_value_does_not_flatten_its_column(typo):
     (x, y, _), (new, _, best) = homes(), homes(300, seed=1)
     x.loc[0, "year"] = typo
-    assert np.mean(PretrainedClassifier().fit(x, y).predict(new) == best) > 0.88
+    assert np.mean(PretrainedClassifier(orders=4).fit(x, y).predict(new) == best) > 0.88
 
 
 def test_constant_columns_leave_the_shares_of_the_classes():
@@ -80,7 +80,7 @@ def test_the_order_of_columns_and_rows_and_the_names_of_classes_do_not_matter():
 )
 def test_labels_of_any_type(convert):
     x, y, _ = homes()
-    fitted, given = PretrainedClassifier().fit(x, convert(y)), np.asarray(convert(y))
+    fitted, given = PretrainedClassifier(orders=1).fit(x, convert(y)), np.asarray(convert(y))
     found = fitted.predict(x)
     assert (found.dtype, set(found.tolist())) == (given.dtype, set(given.tolist()))
     assert fitted.score(x, convert(y)) == np.mean(found == given) > 0.8
@@ -95,7 +95,7 @@ def test_a_list_keeps_integers_that_no_one_dtype_holds():
 
 def test_a_score_takes_weights_and_refuses_labels_of_another_kind():
     x, y, _ = homes()
-    fitted = PretrainedClassifier().fit(x, y)
+    fitted = PretrainedClassifier(orders=1).fit(x, y)
     wrong = fitted.predict(x) != y
     assert fitted.score(x, y, 1 + wrong) == pytest.approx((~wrong).sum() / (60 + wrong.sum()))
     with pytest.raises(ValueError, match="y holds labels like"):
@@ -120,14 +120,14 @@ def test_many_queries_share_a_long_context():
 
 def test_one_class_is_certain():
     x, _, _ = homes()
-    assert (PretrainedClassifier().fit(x, ["a"] * 60).predict_proba(x) == 1).all()
+    assert (PretrainedClassifier(orders=2).fit(x, ["a"] * 60).predict_proba(x) == 1).all()
 
 
 def test_warnings_outside_its_range():
     x, y, _ = homes()
     with pytest.warns(RangeWarning, match="trained on 32 to 200 rows, and X has 12"):
         PretrainedClassifier().fit(x[:12], y[:12])
-    fitted, far = PretrainedClassifier().fit(x, y), x[:2].assign(year=[1990, 1e200])
+    fitted, far = PretrainedClassifier(orders=2).fit(x, y), x[:2].assign(year=[1990, 1e200])
     with pytest.warns(RangeWarning, match="1 of 2 rows lie outside") as caught:
         found, _ = fitted.predict_proba(far), fitted.predict(far)
     assert np.isfinite(found).all()

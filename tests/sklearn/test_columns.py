@@ -6,7 +6,10 @@ import decimal
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import is_classifier
+from sklearn.datasets import make_friedman1
 
+import icljax as icl
 from icljax.kernels import RBF
 from icljax.sklearn import (
     GPRegressor,
@@ -40,10 +43,30 @@ def test_columns_without_information_change_nothing(kind):
     np.testing.assert_allclose(fitted.predict(more), expected, atol=1e-12, rtol=0)
     with pytest.warns(RangeWarning, match="'jitter' was constant"):
         fitted.predict(more.assign(jitter=np.float32(1.001)))
+
+
+def test_rounding_is_known_by_the_type_of_an_array_or_of_a_lists_numbers():
     single = np.c_[JITTER, X.t].astype(np.float32)
-    expected = kind().fit(single[:, 1:], Y).predict(single[:, 1:])
     for table in (single, [list(row) for row in single]):
-        np.testing.assert_allclose(kind().fit(table, Y).predict(table), expected, atol=1e-12)
+        assert np.isinf(LocalPolynomialRegressor(1, 1).fit(table, Y).x_scale_).tolist() == [1, 0]
+
+
+@pytest.mark.filterwarnings("ignore::icljax.sklearn.RangeWarning")
+def test_the_order_of_plain_numeric_columns_changes_nothing():
+    x, y = make_friedman1(N, 6, noise=1, random_state=0)
+    order = [4, 2, 5, 0, 3, 1]
+    first, second = (LocalPolynomialRegressor().fit(table, y) for table in (x, x[:, order]))
+    assert first.bandwidth_factors_[order].tolist() == second.bandwidth_factors_.tolist()
+    assert (first.degree_, first.bandwidth_) == (second.degree_, second.bandwidth_)
+    assert second.columns_.tolist() == sorted(second.columns_)
+    first, second = (PretrainedRegressor().fit(t, y).predict(t) for t in (x, x[:, order]))
+    np.testing.assert_allclose(first, second, atol=1e-9, rtol=0)
+
+
+def test_your_own_model_gets_plain_columns_in_their_order():
+    x, model = np.c_[X.t, Y], icl.pretrained("gp-d16")
+    inputs = PretrainedRegressor(model).fit(x, Y).context_[0]
+    np.testing.assert_allclose(np.corrcoef(inputs[:, :2].T, x.T).diagonal(2), 1)
 
 
 def test_constant_columns_do_not_count_against_a_models_dim():
@@ -86,17 +109,16 @@ EXACT = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "kind", [GPRegressor, LocalPolynomialRegressor, PretrainedRegressor, PretrainedClassifier]
-)
-def test_values_that_differ_exactly_are_not_rounding(kind):
-    y = STEPS // 4 if kind is PretrainedClassifier else STEPS + Y / 10
+@pytest.mark.parametrize("estimator", [LocalPolynomialRegressor(), PretrainedClassifier(orders=1)])
+def test_values_that_differ_exactly_are_not_rounding(estimator):
+    """The regressors share the code that standardises a column, so one stands for all."""
+    y = STEPS // 4 if is_classifier(estimator) else STEPS + Y / 10
     plain = pd.DataFrame({"site": 0.5, "t": STEPS})
-    expected = kind().fit(plain, y).predict(plain)
+    expected = estimator.fit(plain, y).predict(plain)
     assert np.corrcoef(expected, y)[0, 1] > 0.99
     for name, column in EXACT.items():
         x = plain.assign(t=column)
-        found = kind().fit(x, y).predict(x[3:])
+        found = estimator.fit(x, y).predict(x[3:])
         np.testing.assert_allclose(found, expected[3:], atol=1e-4, err_msg=name)
 
 

@@ -106,13 +106,13 @@ def test_a_line_is_extrapolated_until_a_warning_says_that_it_is_clipped():
 
 @pytest.mark.slow
 def test_a_large_table_is_searched_at_its_own_spacing_in_little_memory():
-    x, y, *_ = draw(20_000, 1, lambda t: np.sin(3000 * np.pi * t))
+    x, y, *_ = draw(8000, 1, lambda t: np.sin(1200 * np.pi * t))
     tracemalloc.start()
     fitted = LocalPolynomialRegressor().fit(x, y)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert 0.1 < 1500 * fitted.bandwidth_ * x.std() < 1  # in periods
-    assert peak < 1e8
+    assert 0.1 < 600 * fitted.bandwidth_ * x.std() < 1  # in periods
+    assert peak < 2e7  # the distances from the held-out rows alone would take 3e7
 
 
 @pytest.mark.usefixtures("x64")

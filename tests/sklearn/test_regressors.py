@@ -38,7 +38,9 @@ def table(n=64, seed=0):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "regressor", [GPRegressor(), LocalPolynomialRegressor(), PretrainedRegressor()], ids=str
+    "regressor",
+    [GPRegressor(), LocalPolynomialRegressor(degree=1), PretrainedRegressor(context=(2, 64))],
+    ids=str,
 )
 @pytest.mark.filterwarnings("ignore")
 def test_scikit_learns_checks(regressor):
@@ -132,7 +134,7 @@ def test_a_fit_that_is_no_better_than_the_mean_says_so(kind):
 def test_noisy_labels_get_a_smooth_fit_from_a_model_that_was_trained_on_little_noise():
     rng, errors = np.random.default_rng(0), []
     for x in rng.normal(size=(4, 96, 4)):
-        truth, x[0, 0] = x.sum(axis=1) / 2, np.nan
+        truth = x.sum(axis=1) / 2
         fitted = PretrainedRegressor().fit(x[:64], truth[:64] + 1.5 * rng.normal(size=64))
         errors.append(np.mean((fitted.predict(x[64:]) - truth[64:]) ** 2))
     assert np.mean(errors) < 0.4  # least squares has 0.19 on average, and the mean has 1

@@ -154,6 +154,8 @@ def test_dates_are_days_and_numerals_are_numbers_with_or_without_gaps(values):
         (["12:00 PM", "6:00 pm"], [0.5, 0.75]),
         (["-1 days +06:00:00", "2 days 12:00:00"], [-0.75, 2.5]),
         (np.array([0, 864], "timedelta64[ns]"), [0, 1e-11]),
+        (["1970/01/02 6:00 PM", "1970-01-01"], [1.75, 0]),
+        (pd.date_range("1800", periods=2, tz="UTC").tz_convert("Asia/Tokyo"), [-62091, -62090]),
         (["6:00", "18:00:00.0"], [0.25, 0.75]),
         ([datetime.time(6), datetime.time(18)], [0.25, 0.75]),
     ],
