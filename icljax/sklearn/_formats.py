@@ -75,3 +75,4 @@ FORMATS: dict[str, Callable[[pd.Series], pd.Series]] = {
     "durations": _durations,
     **{f"dates like {datetime.date(2024, 3, 31):{f}}": partial(_dates, form=f) for f in _DATES},
 }
+STANDARD = "numbers", "dates", "durations"  # as programs write them, so these are never in doubt

@@ -19,7 +19,7 @@ from scipy.sparse import issparse
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils import _safe_indexing, check_array
 
-from icljax.sklearn._formats import FORMATS, number
+from icljax.sklearn._formats import FORMATS, STANDARD, number
 from icljax.sklearn._warnings import warn
 
 # The text that pandas writes or reads as a missing value, in lower case.
@@ -70,15 +70,19 @@ def format_of(column: Column) -> str | None:
         return "numbers"
     texts = column.texts.drop_duplicates()
     sample, readings = texts.iloc[:: 1 + len(texts) // _SAMPLE], pd.DataFrame(index=texts.index)
-    for form, read in FORMATS.items() if sample.str.contains(r"\d").any() else ():
+    if not sample.str.contains(r"\d").any():
+        return None
+    for form, read in FORMATS.items():
         if read(sample).count():
             readings[form] = read(texts).astype(float)
-            if " like " not in form and readings[form].notna().all():
+            if form in STANDARD and readings[form].notna().all():
                 return form
     if not (counts := readings.count()).max() > _MOST * len(texts):
         return None
     best, *rivals = counts.index[counts == counts.max()]
-    for rival in rivals if " like " in best and len(texts) > 1 else ():
+    if best in STANDARD or len(texts) == 1:
+        return best
+    for rival in rivals:
         for row in readings[best].compare(readings[rival]).index[:1]:
             fix = "Convert it with pandas.to_datetime(format=...), or write its dates year first."
             if best.startswith("numbers"):

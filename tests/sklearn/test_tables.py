@@ -131,7 +131,7 @@ def test_a_new_category_is_an_average_one_and_a_new_gap_is_the_median():
 def test_dates_are_days_and_numerals_are_numbers_with_or_without_gaps(values):
     np.testing.assert_array_equal(encoded(values)[1], STEPS[:, None])
     if hasattr(values, "scatter"):
-        gappy = values.clone().scatter(0, None)
+        gappy = values[1:].extend_constant(None, 1).gather(np.roll(STEPS, 1))
     else:
         gappy = pd.Series(values).where(STEPS > 0)
     names, found, _ = encoded(gappy)
