@@ -16,7 +16,7 @@ from icljax._core import checks
 from icljax.distributions import Categorical, Diagnostics, Prediction
 from icljax.model import Transformer, predict
 from icljax.priors import squashed
-from icljax.sklearn import _base, _encoding, _ensemble, _loading, _reading
+from icljax.sklearn import _base, _columns, _encoding, _ensemble, _loading, _reading
 
 _QUERIES = 128  # in each call
 _REACH = 3  # how many widths of a column's middle 90% a value may lie outside it, and count in full
@@ -37,8 +37,8 @@ class PretrainedClassifier(ClassifierMixin, _base.Estimator):
         context: The shortest and longest that your own model was trained on. The longest is the
             size of a subset, and is 1,024 by default.
         orders: The logits are averaged over this many random orders of the columns and classes.
-            Both are first sorted by their statistics, so unless two tie, the result depends neither
-            on the order of X's columns nor on the names of the classes.
+            Both are first sorted by their statistics, so the result does not depend on the order of
+            X's columns, nor on the names of the classes unless two of those tie.
 
     Attributes:
         model_: The transformer.
@@ -99,14 +99,16 @@ class PretrainedClassifier(ClassifierMixin, _base.Estimator):
         return _loading.found(self.model).dim
 
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
-        kept, count = self._varying(), len(self.classes_)
+        kept, count = self._varying(0), len(self.classes_)
+        kept = kept[_columns.ranked(x[:, kept], self._targets(y))]  # for columns that tie below
         orders = checks.integer("orders", self.orders)
         model, size = _loading.checked(self.model, self.context, len(x), True, orders)
         if count > (most := cast(heads.Categorical, model.head).classes):
             raise ValueError(f"y has {count} classes, but the model takes at most {most}.")
         tame = _tamed(x[:, kept])
         centre, scale = tame.mean(axis=0), np.where(tame.any(axis=0), tame.std(axis=0), 1)
-        order = np.argsort(np.mean(squashed((tame - centre) / scale + 1), axis=0).round(9))
+        shapes = np.mean(squashed((tame - centre) / scale + 1), axis=0).round(9)
+        order = np.argsort(shapes, kind="stable")
         self._kept, self._bulk = kept[order], (centre[order], scale[order])
         self.model_ = model
         x = self._inputs(x)

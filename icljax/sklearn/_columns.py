@@ -97,7 +97,7 @@ def relevance(x: np.ndarray, targets: np.ndarray) -> np.ndarray:
     return np.array([max(evidence(terms, targets) for terms in shapes(u)) for u in ranks.T])
 
 
-def ranked(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+def ranked(x: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """The columns from the most `relevance` to the least, judged on up to 1,024 of the rows."""
     rows = np.sort(np.random.default_rng(0).permutation(len(x))[:1024])
-    return np.argsort(-relevance(x[rows], y[rows, None]), kind="stable")
+    return np.argsort(-relevance(x[rows], targets[rows]), kind="stable")

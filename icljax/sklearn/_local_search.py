@@ -176,7 +176,7 @@ def promising(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """The columns to search, from the one that says most alone. All of them, if there is time."""
     n, dim = min(len(x), _MOST_ROWS), x.shape[1]
     affordable = sum(_held(n) * _planned(n, d) <= _WORK for d in range(1, dim + 1))
-    return _columns.ranked(x, y)[: max(_SEARCHED, affordable)]
+    return _columns.ranked(x, y[:, None])[: max(_SEARCHED, affordable)]
 
 
 def _held(n: int) -> int:

@@ -67,7 +67,7 @@ class PretrainedRegressor(DistributionRegressor):
         self.model_, self._kept = model, self._varying(model.dim)
         if shipped := self.model in tuple(storage.SHIPPED):  # yours may give each column a role
             varying = self._varying(0)
-            self._kept = varying[_columns.ranked(x[:, varying], y)]
+            self._kept = varying[_columns.ranked(x[:, varying], y[:, None])]
         x = self._inputs(x)
         plans, order = _plans(x, y, model.dim, size), np.random.default_rng(0).permutation(size)
         folds = [fold[: _base.QUERIES] for fold in np.array_split(order, _FOLDS) if len(fold)]

@@ -60,6 +60,15 @@ def test_the_order_of_columns_and_rows_and_the_names_of_classes_do_not_matter():
     np.testing.assert_allclose(other.predict_proba(new[order])[:, [2, 0, 1]], expected, atol=1e-9)
 
 
+def test_the_order_of_columns_that_hold_the_same_values_does_not_matter():
+    grid = np.indices((4, 4, 4)).reshape(3, -1).T
+    y = grid @ [3, 2, 1] > 8
+    first, second = (
+        PretrainedClassifier(orders=2).fit(x, y).predict_proba(x) for x in (grid, grid[:, ::-1])
+    )
+    np.testing.assert_allclose(first, second, atol=1e-9)
+
+
 @pytest.mark.parametrize(
     "convert",
     [
