@@ -7,16 +7,18 @@ them. All estimators share one budget of memory, and the least recently used ent
 import functools
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
 from icljax._core import limits
-from icljax.distributions import Prediction, only_flags
+from icljax.distributions import Diagnostics, Prediction
 from icljax.model import Encoded, Transformer, encode
 from icljax.sklearn import _base
+
+Keep: TypeAlias = Callable[[Diagnostics], Diagnostics]
 
 
 class _Entry(NamedTuple):
@@ -46,17 +48,17 @@ def budget() -> int:
 
 
 def predictions(
-    owner: _base.Estimator, size: int, chunks: Iterable[np.ndarray], bounds: bool
+    owner: _base.Estimator, size: int, chunks: Iterable[np.ndarray], keep: Keep | None
 ) -> Iterator[Prediction]:
-    """For each chunk of queries. The `bounds` on the errors can cost more than the rest."""
+    """For each chunk of queries. Diagnostics can cost more than the rest, so `keep` picks some."""
     encoded = _encoded(owner, size)
-    return map(encoded.predict if bounds else functools.partial(_with_flags, encoded), chunks)
+    return map(functools.partial(_answer, keep, encoded) if keep else encoded.predict, chunks)
 
 
-@jax.jit
-def _with_flags(encoded: Encoded, query: jax.Array) -> Prediction:
+@functools.partial(jax.jit, static_argnums=0)
+def _answer(keep: Keep, encoded: Encoded, query: jax.Array) -> Prediction:
     out = encoded.predict(query)
-    return out.replace(diagnostics=only_flags(out.diagnostics))
+    return out.replace(diagnostics=keep(out.diagnostics))
 
 
 def _encoded(owner: _base.Estimator, size: int) -> Encoded:

@@ -11,7 +11,7 @@ from scipy.spatial import KDTree
 
 from icljax import construct, reference
 from icljax._core import limits, schedules
-from icljax.distributions import Prediction
+from icljax.distributions import Diagnostics, Prediction, only_flags
 from icljax.kernels import Kernel
 from icljax.model import Block, Loop, Transformer, predict
 from icljax.sklearn import _base, _encoded, _progress
@@ -73,7 +73,10 @@ class Exact(Solver):
         size, kept = _chunk(len(query), rows), 8 * (self.layers + 3) * rows**2
         if kept > _encoded.budget():
             return (predict(owner.model_, prompt) for prompt in owner._prompts(query, size))
-        return _encoded.predictions(owner, kept, _base.chunks(query, size), not self.sure)
+        # With noise above a thousandth of the amplitude, rounding cannot raise a flag.
+        safe = self.kernel.bounded and self._condition < 1e6 * self._rows and not self.weighted
+        keep = (_no_diagnostics if safe else only_flags) if self.sure else None
+        return _encoded.predictions(owner, kept, _base.chunks(query, size), keep)
 
     def covariance(self, query: np.ndarray) -> np.ndarray:
         return self._covariance(self.data, query)
@@ -149,10 +152,8 @@ class Inducing(Solver):
 
     def predictions(self, owner: _base.Estimator, query: np.ndarray) -> Iterator[Prediction]:
         m = len(self.points)
-        queries = _base.chunks(query, _chunk(len(query), m))
-        return _encoded.predictions(
-            owner, 8 * (8 * m**2 + self.data.x.size), queries, not self.sure
-        )
+        queries, kept = _base.chunks(query, _chunk(len(query), m)), 64 * m**2 + self.data.x.nbytes
+        return _encoded.predictions(owner, kept, queries, only_flags if self.sure else None)
 
     def covariance(self, query: np.ndarray) -> np.ndarray:
         return Projection(self.kernel, self.noise, self.points, self.data).covariance(query)
@@ -252,6 +253,10 @@ def check_exact(rows: int) -> None:
     job, advice = f"solver='newton_schulz' on {rows:,} rows", "Leave solver at its default."
     limits.check_count(job, rows, "rows at once", 10_000, advice)
     limits.check_memory(job, 8 * 8 * rows**2, advice)
+
+
+def _no_diagnostics(_: Diagnostics) -> Diagnostics:
+    return Diagnostics()
 
 
 def _chunk(queries: int, width: int) -> int:
