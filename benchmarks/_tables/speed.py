@@ -236,10 +236,11 @@ def inducing_diamonds() -> str:
 
 def inducing_tables() -> str:
     def line(name: str, fit: dict) -> list:
-        return [name, f"{fit['rows']:,}", fit["solver"], *_large(fit), cell(fit["boosting"])]
+        scores = (cell(fit[score]) for score in ("rmse", "covered", "boosting"))
+        return [name, f"{fit['rows']:,}", fit["solver"], *scores]
 
     found = benchmark("inducing_tables")["tables"]
-    header = ["Table", "Rows", "`solver_`", *_LARGE, "Boosting's RMSE"]
+    header = ["Table", "Rows", "`solver_`", *_LARGE[2:], "Boosting's RMSE"]
     return markdown(header, map(line, found, found.values()))
 
 
