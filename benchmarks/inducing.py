@@ -72,7 +72,8 @@ def ours(name: str) -> dict:
 def peer(rows: str, goal: str) -> dict:
     """Trains SGPR on so many rows until, conditioned on all of them, its test RMSE meets the goal.
 
-    Only the last of those tests is timed. It trains in float32, which is too coarse to predict in.
+    Those tests are not timed, but one last prediction is.
+    It trains in float32, which is too coarse to predict in.
     """
     import gpytorch
     import torch
@@ -101,20 +102,21 @@ def peer(rows: str, goal: str) -> dict:
     inputs = torch.tensor(pd.get_dummies(both).to_numpy(float))
     labels = torch.tensor((y - y.mean()) / y.std())
     few, answers = inputs[: int(rows)].float(), labels[: int(rows)].float()
-    model, spent, steps = Model(few, answers), 0.0, 0
+    model, spent, steps, met = Model(few, answers), 0.0, 0, False
     optimiser = torch.optim.Adam(model.parameters(), RATE)
     bound = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
-    while True:
+    while not met and spent < MOST_SECONDS:
         start = time.perf_counter()
         for _ in range(10):
             optimiser.zero_grad()
             (-bound(model(few), answers)).backward()
             optimiser.step()
-        spent, steps, start = spent + time.perf_counter() - start, steps + 10, time.perf_counter()
-        found = scores(*predicted(model))
-        if (met := found["rmse"]["mean"] <= float(goal)) or spent > MOST_SECONDS:
-            costs = {"s": round(spent + time.perf_counter() - start, 1), "steps": steps, "met": met}
-            return {"rows": int(rows), "peak_mb": _measure.peak_megabytes()} | costs | found
+        spent, steps = spent + time.perf_counter() - start, steps + 10
+        with gpytorch.settings.skip_posterior_variances():
+            met = scores(predicted(model)[0])["rmse"]["mean"] <= float(goal)
+    start, found = time.perf_counter(), scores(*predicted(model))
+    costs = {"s": round(spent + time.perf_counter() - start, 1), "steps": steps, "met": met}
+    return {"rows": int(rows), "peak_mb": _measure.peak_megabytes()} | costs | found
 
 
 def smooth(rows: int) -> tuple[np.ndarray, ...]:
@@ -145,7 +147,9 @@ def construction() -> dict:
 
 
 def fresh(*arguments: object) -> dict:
-    return _measure.in_fresh_process(__file__, "run", *arguments)
+    found = _measure.in_fresh_process(__file__, "run", *arguments)
+    print(*arguments, found, flush=True)
+    return found
 
 
 def diamonds() -> dict:

@@ -83,6 +83,10 @@ class GPRegressor(DistributionRegressor):
     [50.]
     """
 
+    kernel_: Kernel
+    lengthscale_: np.ndarray
+    amplitude_: float
+
     def __init__(
         self,
         kernel: str | Kernel = "rbf",
@@ -212,10 +216,8 @@ class GPRegressor(DistributionRegressor):
                 choice = self._climb(self.kernel, even, plan)
             else:
                 choice = self._search(self.kernel, ard, even, plan)
-            noise, rows = (
-                float(choice.noise * typical**0.5),
-                choice.data._replace(weights=data.weights),
-            )
+            noise = float(choice.noise * typical**0.5)
+            rows = choice.data._replace(weights=data.weights)
             return (jax.device_get(choice.kernel), noise, rows, self.tolerance, depth), choice
 
         if self._exact:
@@ -243,14 +245,9 @@ class GPRegressor(DistributionRegressor):
         amplitude = float(found.amplitude) * self.y_scale_
         # A kernel takes neither a constant column's infinity nor a constant label's 0.
         raw = kind(*(np.nan_to_num(a, posinf=1e30) for a in (lengthscale, amplitude or 1e-30)))
-        shown = {
-            "lengthscale_": lengthscale,
-            "amplitude_": amplitude,
-            "kernel_": jax.device_get(raw),
-        }
-        return _Choice(
-            kind(scales, found.amplitude), found.noise, data, scales, found.left_out, shown
-        )
+        shown = {"lengthscale_": lengthscale, "amplitude_": amplitude}
+        shown["kernel_"], kernel = jax.device_get(raw), kind(scales, found.amplitude)
+        return _Choice(kernel, found.noise, data, scales, found.left_out, shown)
 
     def _climb(self, start: Kernel, data: Rows, plan: Plan) -> _Choice:
         if self.ard:
