@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Self, overload
+from typing import NamedTuple, Self, cast, overload
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from sklearn.utils import check_consistent_length
 
 from icljax import kernels
 from icljax._core import checks, limits
-from icljax.distributions import Prediction
+from icljax.distributions import Gaussian, Prediction
 from icljax.kernels import Kernel
 from icljax.sklearn import _base, _columns, _encoded, _gp_plans, _gp_solver, _reading, _weights
 from icljax.sklearn._gp_climb import climb
@@ -200,7 +200,8 @@ class GPRegressor(DistributionRegressor):
                 "not be fitted, and is too large. Subtract an origin from X, if it is far from 0."
             )
         _base.warn_if_no_better(*choice.left_out)
-        vars(self).update(choice.attributes)
+        for name, value in choice.attributes.items():
+            setattr(self, name, value)
         self.solver_, self.noise_ = self._solver.name, self._solver.noise * self.y_scale_
         self.model_, self.context_ = self._solver.model(), choice.data[:2]
 
@@ -210,7 +211,7 @@ class GPRegressor(DistributionRegressor):
         points, typical = checks.integer("points", self.points), data.weights.mean()
         ard = not self._exact if self.ard is None else self.ard
 
-        def fitted(plan: Plan) -> tuple[tuple, _Choice]:
+        def fitted(plan: Plan) -> tuple[tuple[Kernel, float, Rows, float, int | None], _Choice]:
             even = data._replace(weights=data.weights / typical)
             if isinstance(self.kernel, Kernel):
                 choice = self._climb(self.kernel, even, plan)
@@ -265,15 +266,15 @@ class GPRegressor(DistributionRegressor):
 
     def _predictions(self, query: np.ndarray) -> Iterator[Prediction]:
         solver = self._solver
-        for out in solver.predictions(self, query):
+        for out in cast(Iterator[Gaussian], solver.predictions(self, query)):
             yield out.replace(variance=out.variance + solver.noise**2) if solver.weighted else out
 
     def _check(self, out: Prediction) -> Iterator[_base.Trouble]:
         yield from super()._check(out)
         if not self._solver.sure:  # if it is, the bounds are too loose to say so
-            bound = np.maximum(out.diagnostics.error_bound, out.diagnostics.variance_bound)
+            bounds = np.array([out.diagnostics.error_bound, out.diagnostics.variance_bound])
             text = f"may not have converged in {self.model_.depth} layers. Raise depth or tolerance"
-            yield bound > self.tolerance, text, ConvergenceWarning
+            yield bounds.max(axis=0) > self.tolerance, text, ConvergenceWarning
 
 
 def _fields(name: str, part: object) -> dict[str, object]:

@@ -109,7 +109,8 @@ class Bound(Likelihood):
         return logs + np.eye(len(logs))[1] * math.log(max(1, missed / float(noise) ** 2)) / 2
 
     def _fitted(self, logs: np.ndarray) -> Projection:
-        return Projection(*_built(logs, self.build), self.points, self.data, self.rows)
+        kernel, noise = _built(logs, self.build)
+        return Projection(kernel, noise, self.points, self.data, self.rows)
 
     def _peak(
         self, logs: np.ndarray, limits: np.ndarray
