@@ -166,8 +166,6 @@ class GPRegressor(DistributionRegressor):
         check_consistent_length(table[0].values, y)
         weights = _weights.checked(sample_weight, len(y))
         self._weights = weights[kept := weights > 0]
-        small = self.solver == "auto" and kept.sum() <= _SMALL
-        self._exact = small or self.solver == Exact.name
         super()._fit_output(X, y[kept], [c._replace(values=c.values[kept]) for c in table])
 
     def _labels(self, y: ArrayLike, rows: int) -> np.ndarray:
@@ -177,7 +175,11 @@ class GPRegressor(DistributionRegressor):
 
     def _room(self) -> int:
         """A kernel object is written for X's own columns. The exact `ard` scans each in turn."""
-        return 0 if isinstance(self.kernel, Kernel) else 16 if self.ard and self._exact else 64
+        scanned = self.ard and self._is_exact(len(self._weights))
+        return 0 if isinstance(self.kernel, Kernel) else 16 if scanned else 64
+
+    def _is_exact(self, rows: int) -> bool:
+        return self.solver == Exact.name or (self.solver == "auto" and rows <= _SMALL)
 
     def _set_scales(self, columns: list[np.ndarray], y: np.ndarray) -> None:
         super()._set_scales(columns, y)
@@ -209,7 +211,8 @@ class GPRegressor(DistributionRegressor):
         """Each solver that may be used, with hyperparameters that were fitted for it."""
         depth = None if self.depth is None else checks.integer("depth", self.depth, 3)
         points, typical = checks.integer("points", self.points), data.weights.mean()
-        ard = not self._exact if self.ard is None else self.ard
+        exact = self._is_exact(len(data.y))
+        ard = not exact if self.ard is None else self.ard
 
         def fitted(plan: Plan) -> tuple[tuple[Kernel, float, Rows, float, int | None], _Choice]:
             even = data._replace(weights=data.weights / typical)
@@ -221,7 +224,7 @@ class GPRegressor(DistributionRegressor):
             rows = choice.data._replace(weights=data.weights)
             return (jax.device_get(choice.kernel), noise, rows, self.tolerance, depth), choice
 
-        if self._exact:
+        if exact:
             _gp_solver.check_exact(len(data.y))
             arguments, choice = fitted(_gp_plans.exact(ard))
             return [(Exact(*arguments), choice)]
