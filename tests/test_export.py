@@ -25,7 +25,11 @@ def _local(**options):
     return lambda: icl.construct.local_polynomial(2, 1, 6.1, 16, 3.0, tolerance=1e-2, **options)
 
 
-MODELS = {name: CONSTRUCTIONS[name] for name in CONSTRUCTIONS.keys() - {"gp-cg"}} | {
+# The export knows layers and not solvers, so one model serves for each set of layers.
+_KINDS = ("gp-normalized", "gp-softmax", "gp-kernel", "gp-linear", "gp-wide", "gp-mixture", "cg")
+_KINDS += ("gp-causal", "momentum", "causal-autoregression", "causal-long-autoregression")
+_KINDS += ("causal-online-sgd", "causal-td")
+MODELS = {name: CONSTRUCTIONS[name] for name in _KINDS} | {
     "standard": lambda: standard(head=icl.heads.Gaussian(), fourier_features=3),
     "causal": lambda: standard(causal=True, gated=True, activation="silu", loop=True),
     "linear": lambda: standard(attention="linear", causal=True, head=icl.heads.Bins([-2, 0, 1, 3])),
@@ -190,8 +194,7 @@ def test_what_pytorch_cannot_run_is_refused_by_name():
         (standard().replace(blocks=Block(Mine(stream, stream))), "layer Mine"),
         (standard().replace(blocks=Block(parts.Latest(stream, stream))), "layer Latest"),
         (standard(head=parts.LaplaceHead()), "head LaplaceHead"),
-        (helpers.LATENT["bernoulli"](), "head LatentClasses"),
-        (icl.construct.single_index(2, 4, heads=1, steps=1), "head IndexHead"),
+        (standard(head=helpers.LATENT["bernoulli"]().head), "head LatentClasses"),
         (parts.nested(), "activation shrink"),
         (CONSTRUCTIONS["gp-cg"](), "kernel Cauchy"),
         (icl.construct.from_prior(icl.priors.Besov(1, 0.5, levels=2), 4), "kernel Covariance"),

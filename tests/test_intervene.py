@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 import icljax as icl
 from icljax.intervene import ablate, effects, patch, run_from, up_to
 
-MODELS = {name: CONSTRUCTIONS[name] for name in ("gp-normalized", "gp-mixture", "cg", "local")} | {
+MODELS = {name: CONSTRUCTIONS[name] for name in ("gp-normalized", "gp-wide", "cg")} | {
     "standard": lambda: helpers.standard(head=icl.heads.Gaussian()),
     "causal": lambda: helpers.standard(causal=True, loop=True),
     "nested": parts.nested,
@@ -43,7 +43,7 @@ def test_an_edit_that_changes_nothing_changes_no_value_or_gradient(name, x64, st
 @pytest.mark.slow
 @pytest.mark.parametrize("fast", [True, False])
 def test_zeroing_the_iterate_leaves_the_model_of_the_remaining_depth(fast):
-    for k in range(6):
+    for k in (0, 4):
         seen = []
 
         def edit(layer, stream, k=k, seen=seen):

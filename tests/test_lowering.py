@@ -71,10 +71,8 @@ QUICK = ("gp-normalized", "exact-gp")
 
 def products(function, *arguments):
     """The matrix products of a function, lowered for a TPU and for CUDA."""
-    lines = []
-    for platform in ("tpu", "cuda"):
-        exported = jax.export.export(jax.jit(function), platforms=[platform])(*arguments)
-        lines += [line for line in exported.mlir_module().splitlines() if "dot_general %" in line]
+    exported = jax.export.export(jax.jit(function), platforms=["tpu", "cuda"])(*arguments)
+    lines = [line for line in exported.mlir_module().splitlines() if "dot_general %" in line]
     assert lines
     return lines
 

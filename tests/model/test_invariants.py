@@ -177,15 +177,16 @@ def test_forward_mode_and_second_derivatives(name, x64):
 @pytest.mark.parametrize(
     "name",
     [
-        *("gp-normalized", "gp-softmax", "momentum", "causal", "gp-cg", "one-hot", "gp-mixture"),
-        *("causal-autoregression", "causal-td"),
+        *("gp-normalized", "gp-softmax", "causal", "gp-cg", "one-hot", "gp-mixture"),
+        *("gp-inducing", "causal-autoregression"),
     ],
 )
 def test_untie(name, x64):
     model, prompt = MODELS[name](), helpers.prompt()
     dense = icl.untie(model)
     assert (len(dense.blocks), dense.tied) == (model.depth, {})
-    close(moments(icl.predict(dense, prompt)), moments(icl.predict(model, prompt)), 1e-10)
+    run = jax.jit(lambda model: moments(icl.predict(model, prompt)))
+    close(run(dense), run(model), 1e-10)
 
 
 @pytest.mark.slow
