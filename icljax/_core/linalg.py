@@ -122,6 +122,42 @@ def cholesky_solve(factor: Float[Array, "n n"], sides: Float[Array, "n k"]) -> F
     return solve_lower(factor, solve_lower(factor, sides), transpose=True)
 
 
+@jax.custom_jvp
+def up_to_rotation(white: PyTree, factor: Array, matrix: Array, sides: PyTree) -> PyTree:
+    """`white`, which is L⁻¹·`sides`, with a derivative that takes n² operations for each column.
+
+    L is the Cholesky `factor` of `matrix`, and its own derivative takes n³. Most of that only turns
+    the columns, all by the same rotation, and is left out here. So the result may be used only
+    through inner products, and only between columns that were passed to one call.
+
+    Higher derivatives come from those of `white` and `factor`, so those must not be stopped.
+    """
+    return white
+
+
+@up_to_rotation.defjvp
+def _up_to_rotation_jvp(primals: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
+    (white, factor, *_), (*_, d_matrix, d_sides) = primals, tangents
+
+    def change(white: Array, d_sides: Array) -> Array:
+        solved = solve_lower(factor, white, transpose=True)
+        return solve_lower(factor, d_sides - matmul(d_matrix, solved / 2))
+
+    return white, jax.tree.map(change, white, d_sides)
+
+
+@jax.custom_jvp
+def log_determinant(factor: Float[Array, "n n"], matrix: Float[Array, "n n"]) -> Float[Array, ""]:
+    """Of `matrix`, given its Cholesky factor. The derivative is the trace of A⁻¹·dA."""
+    return 2 * jnp.log(jnp.diag(factor)).sum()
+
+
+@log_determinant.defjvp
+def _log_determinant_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    inverse = cholesky_solve(primals[0], jnp.eye(len(primals[0]), dtype=primals[0].dtype))
+    return log_determinant(*primals), jnp.sum(inverse.T * tangents[1])
+
+
 def _substitute(transpose: bool, factor: Array, sides: Array) -> Array:
     return jax.scipy.linalg.solve_triangular(factor, sides, trans=int(transpose), lower=True)
 

@@ -12,7 +12,7 @@ from icljax.reference._bandwidth import (
     cross_validation_error,
     rate_bandwidth,
 )
-from icljax.reference._gp import gp, gp_joint, gp_log_marginal_likelihood
+from icljax.reference._gp import EncodedGP, gp, gp_encode, gp_joint, gp_log_marginal_likelihood
 from icljax.reference._gp_fit import evidence_blur, irregular, rounding_floor
 from icljax.reference._gp_mixture import checked_components, gp_mixture
 from icljax.reference._hypotheses import Components, gaussian_process
@@ -37,10 +37,12 @@ from icljax.reference._temporal_difference import (
 )
 
 __all__ = [
+    "EncodedGP",
     "autoregression",
     "cross_validated_bandwidth",
     "cross_validation_error",
     "gp",
+    "gp_encode",
     "gp_joint",
     "gp_log_marginal_likelihood",
     "gp_mixture",

@@ -10,11 +10,12 @@ from jaxtyping import Array, Bool, Float
 
 from icljax._core import checks, limits
 from icljax._core.numerics import epsilon
+from icljax._core.pytree import Pytree
 from icljax._core.types import Numbers
 from icljax.distributions import Diagnostics, Gaussian, JointGaussian
 from icljax.kernels import Kernel
 from icljax.prompt import Prompt, keep, sanitize, sanitize_prefixes
-from icljax.reference._gp_fit import Fit, fit, padded_noise
+from icljax.reference._gp_fit import Factor, Fit, factorise, fit, padded_noise
 from icljax.reference._gp_prefixes import fit_prefixes
 from icljax.reference._shapes import check_pairs, each_output
 
@@ -50,6 +51,36 @@ def gp(
     noise = _noise(kernel, noise, prompt)
     count = (prompt.x if prefixes else prompt.query).shape[-2]
     return _posterior(kernel, noise, prompt, _query_noise(query_noise, count), prefixes)
+
+
+class EncodedGP(Pytree):
+    """A GP and its context, with the kernel matrix factorised. `gp_encode` makes one."""
+
+    kernel: Kernel
+    noise: Array
+    prompt: Prompt  # it has no queries
+    factor: Factor | None
+
+    def predict(self, query: Numbers, *, query_noise: Numbers | None = None) -> Gaussian:
+        """What `gp` gives for these queries, in about n² operations for each."""
+        if self.prompt.x.ndim != 2:
+            raise ValueError("This holds a batch of contexts. Use jax.vmap to predict from each.")
+        prompt = self.prompt.replace(query=checks.real("query", query).astype(self.prompt.dtype))
+        query_noise = _query_noise(query_noise, len(prompt.query))
+        return _predict(self.kernel, self.noise, prompt, self.factor, query_noise)
+
+
+def gp_encode(kernel: Kernel, noise: Numbers, prompt: Prompt) -> EncodedGP:
+    """Factorises a prompt's context once, for many later queries. The prompt's own are ignored.
+
+    It is to `gp` what `icljax.encode` is to `icljax.predict`. The result holds n² numbers.
+
+    >>> encoded = icl.reference.gp_encode(icl.kernels.RBF(), 0.1, icl.Prompt([0, 0], [1, 3], []))
+    >>> print(f"{encoded.predict([0.0]).mean[0]:.3f}")
+    1.990
+    """
+    noise, prompt = _noise(kernel, noise, prompt), prompt.replace(query=prompt.query[..., :0, :])
+    return EncodedGP(kernel, noise, prompt, _factor(kernel, noise, prompt))
 
 
 def gp_joint(
@@ -112,12 +143,28 @@ def _one_or_each(name: str, value: Numbers, count: int, item: str) -> Array:
 def _posterior(
     kernel: Kernel, noise: Array, prompt: Prompt, query_noise: Array | None, prefixes: bool
 ) -> Gaussian:
-    def one(prompt: Prompt) -> Gaussian:
-        if prefixes:
-            return _prefixes(kernel, noise, prompt, query_noise)
-        return _marginals(kernel, noise, prompt, query_noise, joint=False)[0]
+    if prefixes:
+        return each_output(lambda one: _prefixes(kernel, noise, one, query_noise), prompt)
+    return _predict(kernel, noise, prompt, _factor(kernel, noise, prompt), query_noise)
 
-    return each_output(one, prompt)
+
+@jax.jit
+def _factor(kernel: Kernel, noise: Array, prompt: Prompt) -> Factor | None:
+    prompt = sanitize(prompt)[0]
+    return factorise(kernel, _noises(noise, None, prompt)[0], prompt)
+
+
+@jax.jit
+def _predict(
+    kernel: Kernel, noise: Array, prompt: Prompt, factor: Factor | None, query_noise: Array | None
+) -> Gaussian:
+    def one(j: Array) -> Gaussian:
+        output = prompt.replace(y=prompt.y[:, j])
+        return _marginals(kernel, noise, output, factor and factor.of_output(j), query_noise)[0]
+
+    if prompt.outputs == 1:
+        return _marginals(kernel, noise, prompt, factor, query_noise)[0]
+    return jax.vmap(one, out_axes=1)(jnp.arange(prompt.outputs))
 
 
 def _prefixes(kernel: Kernel, noise: Array, given: Prompt, query_noise: Array | None) -> Gaussian:
@@ -135,7 +182,7 @@ def posterior_and_evidence(
     kernel: Kernel, noise: Array, prompt: Prompt
 ) -> tuple[Gaussian, Array, Array]:
     """The prediction, the log evidence, and the latter's rounding error, which may be infinite."""
-    out, found, _ = _marginals(kernel, noise, prompt, None, joint=False)
+    out, found, _ = _marginals(kernel, noise, prompt, _factor(kernel, noise, prompt), None)
     constant = prompt.size.astype(prompt.dtype) * math.log(2 * math.pi) / 2
     return out, found.evidence - constant, jnp.where(found.vague, jnp.inf, found.blur)
 
@@ -155,7 +202,8 @@ def _joint(
     m = prompt.query.shape[-2]
     job, needed = f"A joint GP on {m:,} queries", 3 * m**2 * prompt.dtype.itemsize
     limits.check_memory(job, needed, "Use fewer, or reference.gp.")
-    out, found, finite = _marginals(kernel, noise, prompt, query_noise, joint=True)
+    factor = _factor(kernel, noise, prompt)
+    out, found, finite = _marginals(kernel, noise, prompt, factor, query_noise, joint=True)
     covariance = (found.covariance + found.covariance.T) / 2
     covariance = jnp.where(finite[:, None] & finite[None], covariance, jnp.nan)
     covariance = jnp.where(jnp.eye(m, dtype=bool), out.variance[None], covariance)
@@ -164,12 +212,17 @@ def _joint(
 
 
 def _marginals(
-    kernel: Kernel, noise: Array, prompt: Prompt, query_noise: Array | None, joint: bool
+    kernel: Kernel,
+    noise: Array,
+    prompt: Prompt,
+    factor: Factor | None,
+    query_noise: Array | None,
+    joint: bool = False,
 ) -> tuple[Gaussian, Fit, Bool[Array, " m"]]:
     """The prediction at each query, the fit behind it, and which queries were finite."""
     prompt, finite = sanitize(prompt)
     noise, added = _noises(noise, query_noise, prompt)
-    found = fit(kernel, noise, prompt, added, joint)
+    found = fit(kernel, noise, prompt, factor, added, joint)
     mean, variance = (jnp.where(finite, a, jnp.nan) for a in (found.mean, found.variance + added))
     return Gaussian(mean, variance, Diagnostics(diverged=found.singular)), found, finite
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from icljax._core import limits
-from icljax._core.linalg import cholesky, qr, solve_lower
-from icljax._core.numerics import cast, epsilon, gram_schmidt, matmul, norm
+from icljax._core.linalg import cholesky, log_determinant, qr, solve_lower, up_to_rotation
+from icljax._core.numerics import cast, epsilon, gram_schmidt, in_any_task, matmul, norm, where_rows
 from icljax.kernels import Kernel, Linear
 from icljax.prompt import Prompt, keep
 from icljax.reference._gp_terms import Terms, split
@@ -39,23 +39,57 @@ class Fit(NamedTuple):
     vague: Bool[Array, ""]
 
 
-def fit(kernel: Kernel, noise: Array, prompt: Prompt, added: Array, joint: bool) -> Fit:
-    """Fits a GP to a sanitized prompt. `added` is the variance of the queries' noise.
+class Factor(NamedTuple):
+    """The work on a kernel matrix A = L·Lᵀ that no query changes.
+
+    Attributes:
+        upper: Lᵀ. Its rows lie in memory as LAPACK wants L's columns, so a solve need not copy it.
+        floor, diagonal: The `rounding_floor` and the diagonal of the matrix, without the noise.
+        features: L⁻¹ times the features of the terms that are fitted by their weights.
+        irregular: A⁻¹·`irregular`.
+        labels, solved: L⁻¹·y and A⁻¹·y.
+    """
+
+    upper: Float[Array, "n n"]
+    floor: Float[Array, ""]
+    diagonal: Float[Array, " n"]
+    features: Float[Array, "n weights"]
+    irregular: Float[Array, "n 1"]
+    labels: Float[Array, "n outputs"]
+    solved: Float[Array, "n outputs"]
+
+    def of_output(self, j: Array) -> "Factor":
+        return self._replace(labels=self.labels[:, j, None], solved=self.solved[:, j, None])
+
+
+def factorise(kernel: Kernel, noise: Array, prompt: Prompt) -> Factor | None:
+    """For a sanitized prompt. A kernel that has only linear and constant terms needs no factor."""
+    if (terms := separated(kernel, prompt)) is None:
+        return _factorise(kernel, noise, prompt)
+    return None if terms.rest is None else _factorise(terms.rest, noise, prompt, terms)
+
+
+def fit(
+    kernel: Kernel, noise: Array, prompt: Prompt, factor: Factor | None, added: Array, joint: bool
+) -> Fit:
+    """Fits a GP to one output of a sanitized prompt. `added` is the variance of the queries' noise.
 
     In a kernel matrix, a large linear or constant term would round away the others. So those terms
     are fitted by their weights instead.
     """
-    if (terms := separated(kernel, prompt)) is None:
-        return _by_points(kernel, noise, prompt, added, joint)
-    if terms.rest is not None:
-        return _by_points(terms.rest, noise, prompt, added, joint, terms)
+    terms = separated(kernel, prompt)
+    if factor is not None:
+        rest = kernel if terms is None or terms.rest is None else terms.rest
+        return _by_points(rest, noise, prompt, factor, added, joint, terms)
+    assert terms is not None
     # Without noise, a fit by weights needs more points than dimensions, and a fit by points needs
     # no more. The number of points may be traced, so both are made and one is chosen.
     prior, prompt = terms.variances(), terms.features(prompt)
     rows = jnp.argsort(~keep(prompt))[: prompt.dim]
     few = Prompt(prompt.x[rows], prompt.y[rows], prompt.query, keep(prompt)[rows])
     weights = by_weights(prior, noise, prompt, joint)[0]
-    points = _by_points(Linear(prior), noise[rows] if noise.ndim else noise, few, added, joint)
+    problem = Linear(prior), noise[rows] if noise.ndim else noise, few
+    points = _by_points(*problem, _factorise(*problem), added, joint)
     many = prompt.size > prompt.dim
     each, whole = many | points.singular, many | points.vague
     chosen = Fit(each, each, each.any(), each, each, evidence=whole, blur=whole, vague=whole)
@@ -142,55 +176,111 @@ def evidence_blur(diagonal: Float[Array, " n"], solved: Float[Array, "n 2"]) -> 
     return epsilon(solved) * (misfit + determinant)
 
 
+def _factorise(kernel: Kernel, noise: Array, prompt: Prompt, terms: Terms | None = None) -> Factor:
+    _check_memory(prompt)
+    kept, gram = keep(prompt), _gram(kernel, prompt)
+    floor = rounding_floor(gram)
+    lower = cholesky(_with_noise(gram, noise, floor, kept))
+    y, features = _sides(prompt, terms)
+    # The labels are solved for apart, so that under `vmap` they share the other columns.
+    y = solve_lower(lower, y)
+    white = solve_lower(lower, jnp.column_stack([irregular(kept, gram), features]))
+    fixed, diagonal, *sides = jax.lax.stop_gradient((lower, jnp.diag(gram), white[:, :1], y))
+    probe, solved = (solve_lower(fixed, columns, transpose=True) for columns in sides)
+    return Factor(lower.T, floor, diagonal, white[:, 1:], probe, y, solved)
+
+
 def _by_points(
     kernel: Kernel,
     noise: Array,
     prompt: Prompt,
+    factor: Factor,
     added: Array,
     joint: bool,
     terms: Terms | None = None,
 ) -> Fit:
-    """Factorises the kernel matrix. Any linear and constant `terms` are then fitted by weights."""
-    kept, (n, m) = keep(prompt), (len(prompt.x), len(prompt.query))
-    needed = 3 * n * (n + m) * prompt.dtype.itemsize
-    limits.check_memory(f"An exact GP on {n:,} points and {m:,} queries", needed, "Use fewer.")
-    gram = jnp.where(kept[:, None] & kept[None], kernel(prompt.x), 0)
-    floor = rounding_floor(gram)
-    factor = cholesky(gram + jnp.diag(jnp.where(kept, jnp.maximum(noise**2, floor), 1)))
-    features = None if terms is None else terms.features(prompt)
-    columns = [irregular(kept, gram), kernel(prompt.x, prompt.query)]
-    columns += [features.x] if features else []
-    white = solve_lower(factor, jnp.where(kept[:, None], jnp.column_stack(columns), 0))
-    # The labels are solved for apart, so that several outputs share the other columns.
-    y = solve_lower(factor, jnp.where(kept, prompt.y, 0)[:, None])[:, 0]
-    v, x = white[:, 1 : 1 + m], white[:, 1 + m :]
+    """Fits by the kernel matrix. Any linear and constant `terms` are then fitted by weights."""
+    kept, m, lower = keep(prompt), len(prompt.query), factor.upper.T
+    _check_memory(prompt)
+    k = where_rows(kept, kernel(prompt.x, prompt.query), 0)
+    # Only a derivative reads the matrix. Without one, it is not formed again.
+    matrix = _with_noise(_gram(kernel, prompt), noise, factor.floor, kept)
+    white = factor.labels, factor.features, solve_lower(lower, k)
+    y, x, v = up_to_rotation(white, lower, matrix, (*_sides(prompt, terms), k))
+    y, for_labels = y[:, 0], factor.solved
 
-    prior, log_determinant = kernel.diagonal(prompt.query), jnp.log(jnp.diag(factor)).sum()
+    prior = kernel.diagonal(prompt.query)
     mean, variance = matmul(y, v), jnp.maximum(prior - jnp.sum(v**2, axis=0), 0)
     covariance = (kernel(prompt.query) if joint else 0) - _products(v, joint)
     evidence, flags, vague = -jnp.sum(y**2) / 2, jnp.zeros(m, bool), jnp.array(False)
     blur = jnp.zeros_like(evidence)
-    if terms is not None and features is not None:
-        left = Prompt(x, y, features.query - matmul(v.T, x), kept)
+    if terms is not None:
+        left = Prompt(x, y, terms.features(prompt).query - matmul(v.T, x), kept)
         more, weights = by_weights(terms.variances(), jnp.ones((), y.dtype), left, joint)
         mean, variance = mean + more.mean, variance + more.variance
         covariance, evidence, blur = covariance + more.covariance, more.evidence, more.blur
-        flags, vague, y = more.singular, more.vague, y - matmul(x, weights)
+        flags, vague = more.singular, more.vague
+        fixed, residual = jax.lax.stop_gradient((lower, y - matmul(x, weights)))
+        for_labels = solve_lower(fixed, residual[:, None], transpose=True)
 
-    fixed, diagonal, *sides = jax.lax.stop_gradient(
-        (factor, jnp.diag(gram), y[:, None], white[:, : 1 + m])
-    )
-    for_labels, solved = (solve_lower(fixed, columns, transpose=True) for columns in sides)
-    lengths = (
-        jnp.linalg.norm(jnp.sqrt(diagonal)[:, None] * a, axis=0)
-        for a in (for_labels, solved[:, 1:])
-    )
-    ends = noise.min(), prompt.y.max(), prompt.y.min()
-    sizes = Sizes(next(lengths), next(lengths), norm(solved[:, 0]), prompt.size, floor, *ends)
-    lost, singular = spoilt(kernel, sizes, prior, variance + added)
+    judged = noise, prompt, factor, for_labels, v, prior, variance + added
+    lost, singular = _judge(kernel, *jax.lax.stop_gradient(judged))
     flags, vague = flags | lost, vague | singular
-    blur += evidence_blur(diagonal, jnp.hstack([for_labels, solved[:, :1]]))
-    return Fit(mean, variance, covariance, prior, flags, evidence - log_determinant, blur, vague)
+    blur += evidence_blur(factor.diagonal, jnp.hstack([for_labels, factor.irregular]))
+    evidence -= log_determinant(lower, matrix) / 2
+    return Fit(mean, variance, covariance, prior, flags, evidence, blur, vague)
+
+
+def _judge(
+    kernel: Kernel,
+    noise: Array,
+    prompt: Prompt,
+    factor: Factor,
+    for_labels: Float[Array, "n 1"],
+    white: Float[Array, "n m"],
+    prior: Array,
+    total: Array,
+) -> tuple[Array, Array]:
+    """`spoilt`, given L⁻¹·k. Solving for A⁻¹·k doubles a query's cost, so a bound comes first."""
+
+    def lengths(solved: Array) -> Array:
+        return jnp.linalg.norm(jnp.sqrt(factor.diagonal)[:, None] * solved, axis=0)
+
+    def verdict(columns: Array) -> tuple[Array, Array]:
+        rest = prompt.size, factor.floor, noise.min(), prompt.y.max(), prompt.y.min()
+        sizes = Sizes(lengths(for_labels), columns, norm(factor.irregular[:, 0]), *rest)
+        return spoilt(kernel, sizes, prior, total)
+
+    least = jnp.maximum(noise.min() ** 2, factor.floor) / 2  # of A's eigenvalues, after rounding
+    bound = jnp.linalg.norm(white, axis=0) * jnp.sqrt(factor.diagonal.max() / least)
+    columns = jax.lax.cond(
+        in_any_task(verdict(bound)[0].any()),
+        lambda: lengths(solve_lower(factor.upper.T, white, transpose=True)),
+        lambda: bound,
+    )
+    return verdict(columns)
+
+
+def _check_memory(prompt: Prompt) -> None:
+    n, m = len(prompt.x), len(prompt.query)
+    needed = 3 * n * (n + m) * prompt.dtype.itemsize
+    limits.check_memory(f"An exact GP on {n:,} points and {m:,} queries", needed, "Use fewer.")
+
+
+def _gram(kernel: Kernel, prompt: Prompt) -> Float[Array, "n n"]:
+    kept = keep(prompt)
+    return jnp.where(kept[:, None] & kept[None], kernel(prompt.x), 0)
+
+
+def _with_noise(gram: Array, noise: Array, floor: Array, kept: Array) -> Float[Array, "n n"]:
+    return gram + jnp.diag(jnp.where(kept, jnp.maximum(noise**2, floor), 1))
+
+
+def _sides(prompt: Prompt, terms: Terms | None) -> tuple[Array, Array]:
+    """The labels as columns, and the features of the terms, with zeros for padding."""
+    y = prompt.y.reshape(len(prompt.y), prompt.outputs)
+    features = prompt.x[:, :0] if terms is None else terms.features(prompt).x
+    return where_rows(keep(prompt), y, 0), where_rows(keep(prompt), features, 0)
 
 
 def _weights(prior: Array, noise: Array, prompt: Prompt) -> tuple[Array, ...]:

@@ -46,7 +46,8 @@ def fit_prefixes(kernel: Kernel, noise: Array, prompt: Prompt, added: Array) -> 
         return _by_points(cast(rest, prompt.dtype), noise, prompt, added, terms)
 
     def one(prefix: Prompt, row: Array) -> Moments:
-        found = fit(kernel, padded_noise(noise, prefix), sanitize(prefix)[0], added[row], False)
+        noises, prefix = padded_noise(noise, prefix), sanitize(prefix)[0]
+        found = fit(kernel, noises, prefix, None, added[row], False)
         return found.mean[0], found.variance[0], found.singular[0]
 
     return _each_prefix(one, prompt)

@@ -52,8 +52,8 @@ def test_the_outputs_share_the_factorisation_and_the_queries_solves():
         calls = [line for line in program.as_text().splitlines() if "@lapack" in line]
         return [line.split("-> ")[-1].split("xf32")[0].split("<")[-1] for line in calls]
 
-    assert set(solves(1)) == {"11x11", "11x21", "11x1"}
-    assert set(solves(7)) == {"11x11", "11x21", "11x7"}
+    assert set(solves(1)) == {"11x11", "11x20", "11x1"}
+    assert set(solves(7)) == {"11x11", "11x20", "11x1", "11x7"}
 
 
 def test_the_outputs_evidence_is_summed(x64):
