@@ -138,11 +138,11 @@ def ridge(
     rounding.
 
     A first state may be the pair (H, G), of shapes (d, d) and (d, w). The state that it returns has
-    a third array, with what rounding has left out of those two. Pass all three to go on.
+    two more arrays, which keep track of rounding. Pass all four to go on.
 
-    Collinear keys with a small penalty lose digits. A row is NaN once rounding could decide about
-    1% of (H + penalty·I)⁻¹q, which is a few percent of the values' size in the result. The other
-    rows, and the state, are not affected.
+    Collinear keys with a small penalty lose digits. A row is NaN once rounding could move it by a
+    few percent of the values' size, or of the usual result's if the query is far longer than the
+    keys. The other rows, and the state, are not affected.
 
     >>> k, v = jnp.array([[1, 0], [0.6, 0.8], [0, 1]]), jnp.array([[1], [2], [-1]])
     >>> print(*(f"{each:.3f}" for each in icl.attention.ridge(jnp.ones((3, 2)), k, v, 0.1)[:, 0]))

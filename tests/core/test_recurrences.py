@@ -317,3 +317,17 @@ def test_ridge_gives_nan_before_rounding_takes_over(d):
     assert np.isfinite(errors[:100]).all()
     assert np.isnan(errors[-50:]).all()
     assert np.nanmax(errors) < 0.04
+
+
+@pytest.mark.parametrize("fast", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_ridge_is_within_a_few_percent_of_its_values_or_nan(fast):
+    rng, rate, ones = np.random.default_rng(3), np.full(256, 1e3), jnp.ones((256, 1))
+    for _ in range(8):
+        q, k = (unit(rng.normal(size=(rows, 64))).astype("float32") for rows in (256, 1))
+        out = attention.ridge(5 * q, k.repeat(256, 0), ones, rate=rate, fast=fast)[:, 0]
+        errors = np.abs(out - rate.cumsum() / (1 + rate.cumsum()) * (5 * q @ k[0]))
+        assert np.isfinite(errors[:12]).all()
+        assert np.nanmax(errors) < 0.02
+    # Keys that span the space answer a query of any length, in any units.
+    k = (rng.normal(size=(256, 64)) * np.logspace(0, 6, 64)).astype("float32")
+    assert np.isfinite(attention.ridge(1e8 * q, k, ones, rate=rate, fast=fast)[100:]).all()

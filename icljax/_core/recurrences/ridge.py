@@ -23,7 +23,8 @@ from icljax._core.recurrences.triangles import Fading
 from icljax._core.types import Numbers, PyTree
 
 _SINGULAR = 16  # a matrix with a unit diagonal, and a curvature below this many roundings
-_MOST_LOST = 0.01  # the share of a solution that rounding may decide
+_MOST_LOST = 0.01  # the share of a solution, or of a result, that rounding may decide
+_RUN = 8  # tokens that one product sums; if a key repeats, the error grows with their number
 
 
 def checked_penalty(penalty: Numbers) -> Array:
@@ -40,23 +41,26 @@ class Sums(NamedTuple):
     """H and G side by side, and what rounding has so far left out of them.
 
     That is added back with the next terms, as in Kahan's summation. Otherwise a long sum would lose
-    digits, and the solve would magnify the loss.
+    digits, and the solve would magnify the loss. `weight` is the same sum of the rates alone, which
+    says how much rounding the others hold.
     """
 
     total: Float[Array, "d d+w"]
     spare: Float[Array, "d d+w"]
+    weight: Float[Array, ""]
 
     @property
     def parts(self) -> tuple[Float[Array, "d d"], Float[Array, "d w"]]:
         return self.total[:, : len(self.total)], self.total[:, len(self.total) :]
 
-    def plus(self, terms: Array, decay: Array) -> "Sums":
+    def plus(self, terms: Array, rate: Array, decay: Array) -> "Sums":
         # A decay near 1 is a small change too. As a product, its rounding would build up.
         base = jnp.where(decay > 0.5, 1, decay)
         kept, terms = base * self.total, terms - (base - decay) * self.total
         terms += jax.lax.stop_gradient(decay * self.spare)
         total = kept + terms
-        return Sums(total, jax.lax.stop_gradient(terms - (total - kept)))
+        rest = terms - (total - kept), decay * self.weight + rate
+        return Sums(total, *jax.lax.stop_gradient(rest))
 
 
 class Ridge(Recurrence):
@@ -70,18 +74,20 @@ class Ridge(Recurrence):
                 f"penalty must be a number, or have shape ({d},) or ({d}, {d}); got "
                 f"{self.penalty.shape}."
             )
-        if state is not None and not (isinstance(state, tuple | list) and len(state) in (2, 3)):
+        if state is not None and not (isinstance(state, tuple | list) and len(state) in (2, 4)):
             raise ValueError(
                 f"state must be the pair (H, G), of shapes {d, d} and {d, w}, or what an earlier "
                 "call returned."
             )
-        given = (*(state or ()), None, None, None)
+        given = (*(state or ()), None, None, None, None)
         sized = zip(given, (d, w, d + w), strict=False)
         gram, cross, spare = (Recurrence.checked(self, part, d, size, like) for part, size in sized)
-        return Sums(jnp.hstack([(gram + gram.T) / 2, cross]), spare)
+        weight = jnp.zeros_like(like, shape=()) if given[3] is None else given[3]
+        weight = checks.real("state", weight).astype(like.dtype).reshape(())
+        return Sums(jnp.hstack([(gram + gram.T) / 2, cross]), spare, weight)
 
-    def shown(self, state: Sums) -> tuple[Array, Array, Array]:
-        return *state.parts, state.spare
+    def shown(self, state: Sums) -> tuple[Array, ...]:
+        return *state.parts, state.spare, state.weight
 
     def _matrix(self, d: int) -> Float[Array, "d d"]:
         if self.penalty.ndim == 2:
@@ -90,7 +96,8 @@ class Ridge(Recurrence):
 
     @hardware.exact
     def step(self, state: Sums, row: Rows) -> Sums:
-        return state.plus(jnp.outer(row.k, row.rate * jnp.hstack([row.k, row.v])), row.decay)
+        terms = jnp.outer(row.k, row.rate * jnp.hstack([row.k, row.v]))
+        return state.plus(terms, row.rate, row.decay)
 
     @hardware.exact
     def read(self, state: Sums, q: Array) -> Array:
@@ -101,7 +108,8 @@ class Ridge(Recurrence):
         factor = jnp.where(sound, factor, jnp.eye(len(matrix), dtype=q.dtype))
         times, solve = functools.partial(matmul, matrix), lambda _, b: cholesky_solve(factor, b)
         x = jax.lax.custom_linear_solve(times, q.T, solve, symmetric=True).T
-        return where_rows(sound & _has_digits(diagonal[None], q, x), matmul(x, cross), jnp.nan)
+        sound &= self._has_digits(jnp.diag(gram)[None], state.weight, q, x)
+        return where_rows(sound, matmul(x, cross), jnp.nan)
 
     @hardware.exact
     def chunk(self, state: Sums, q: Array, rows: Rows, found: PyTree) -> tuple[tuple, PyTree]:
@@ -113,13 +121,14 @@ class Ridge(Recurrence):
             held = matmul(x, penalty) if full else x * jnp.diag(penalty)[None]
             return collected(*keys, x) + held
 
+        weights = fading.of_state * state.weight + matmul(fading.between, rate)
         of_keys = fading.of_state[:, None] * jnp.diag(gram)[None]
         of_keys += matmul(fading.between, rate[:, None] * k**2)
         diagonals = jax.lax.stop_gradient((of_keys, of_keys + jnp.diag(penalty)[None]))
         if found is None:
             fixed, sides = jax.lax.stop_gradient(((keys, penalty), q))
             x, solved = _solve(*diagonals, functools.partial(times, *fixed), sides)
-            found = x, solved & _has_digits(diagonals[1], sides, x)
+            found = x, solved & self._has_digits(of_keys, weights[:, None], q, x)
         # The correction for a residual of 0 takes no steps, and has the solution's derivatives.
         (x, sound), system = found, functools.partial(times, keys, penalty)
         left = q - system(x)
@@ -128,19 +137,29 @@ class Ridge(Recurrence):
             system, left, lambda *given: _solve(*diagonals, *given)[0], symmetric=True
         )
         out = where_rows(sound, collected(*values, x), jnp.nan)
-        terms = matmul(k.T, (fading.between[-1] * rate)[:, None] * jnp.hstack([k, v]))
-        return (state.plus(terms, fading.of_state[-1]), out), found
+        rate = fading.between[-1] * rate
+        written, runs = rate[:, None] * jnp.hstack([k, v]), range(0, len(k), _RUN)
+        terms = sum(matmul(k[i : i + _RUN].T, written[i : i + _RUN]) for i in runs)
+        return (state.plus(terms, rate.sum(), fading.of_state[-1]), out), found
 
+    def _has_digits(self, of_keys: Array, weight: Array, q: Array, x: Array) -> Bool[Array, " m"]:
+        """Whether rounding each entry of H and G moves x, and the result, by only a small share.
 
-def _has_digits(diagonal: Array, q: Array, x: Array) -> Bool[Array, " m"]:
-    """Whether rounding each entry of the matrix moves xᵀ·matrix·x by only a small share.
-
-    The entries' errors are added up in size. They can agree in sign, as they do if a key repeats.
-    """
-    size = jnp.abs(q).max(axis=1, keepdims=True, initial=0)
-    q, x = divide(q, size), divide(x, size)
-    moved = epsilon(q) * _dot(jnp.sqrt(diagonal), jnp.abs(x)) ** 2
-    return (moved <= _MOST_LOST * _dot(q, x))[:, 0]
+        The entries' errors are added up in size. They can agree in sign, as they do if a key
+        repeats. `of_keys` is the diagonal of H, and `weight` is the sum of the rates.
+        """
+        penalty, eps = self._matrix(q.shape[1]), epsilon(q)
+        size = jnp.abs(q).max(axis=1, keepdims=True, initial=0)
+        q, x, trace = divide(q, size), divide(x, size), of_keys.sum(axis=1, keepdims=True)
+        moved = eps * _dot(jnp.sqrt(of_keys + jnp.diag(penalty)[None]), jnp.abs(x)) ** 2
+        # The result weighs each value by rate·k·x. The errors in those weights are held to a share
+        # of 1, or of the usual weight q·k/|k|² if the query is so long that this is larger.
+        error = eps * jnp.sqrt(weight) * _dot(jnp.sqrt(of_keys), jnp.abs(x))
+        usual = jnp.sqrt(divide(weight, trace) * _dot(divide(of_keys, trace), q**2))
+        small = error <= _MOST_LOST * jnp.maximum(1 / size, usual)
+        # If xᵀHx stands clear of its rounding, then so do the weights, whatever their size.
+        clear = _dot(q - matmul(x, penalty), x) > _SINGULAR * moved
+        return ((moved <= _MOST_LOST * _dot(q, x)) & (small | clear))[:, 0]
 
 
 def _dot(a: Array, b: Array) -> Float[Array, "m 1"]:
