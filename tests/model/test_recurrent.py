@@ -178,6 +178,13 @@ def mistaken(**methods):
         (lambda: DeltaAttention(R.x, R.x, R.y, R.fit, heads=2), "2 heads cannot share"),
         (lambda: DeltaAttention(R.x, R.x, R.y, R.fit, taps=np.ones((3, 2))), "5 columns"),
         (lambda: RidgeAttention(R.x, R.x, R.y, R.fit, penalty=np.ones(3)), "penalty must be"),
+        (lambda: RidgeAttention(R.x, R.x, R.y, R.fit, penalty=-0.1), "penalty must be positive"),
+        (lambda: RidgeAttention(R.x, R.x, R.y, R.fit, rate=-1), "rate must be finite and at least"),
+        (lambda: DeltaAttention(R.x, R.x, R.y, R.fit, decay=[1.5]), "decay must be from 0 to 1"),
+        (
+            lambda: DeltaAttention(R.x, R.x, R.y, R.fit, decay=Gate(R.y, most=2)),
+            "most that a decay",
+        ),
         (lambda: Gate(R.y, R.y), "bias holds numbers"),
         (lambda: Gate(R.y, most=0), "most must be a positive number"),
     ],

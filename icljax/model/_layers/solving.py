@@ -58,7 +58,18 @@ class Gate(Pytree, tag="gate"):
 
 def _gate(name: str, gate: MapLike | Gate) -> PyTree:
     """A gate is converted again, since weights may have taken the place of its references."""
-    return gate.replace() if isinstance(gate, Gate) else input_map(name, gate)
+    check = checks.share if name == "decay" else checks.nonnegative
+    if isinstance(gate, Gate):
+        check(f"The most that a {name} can be", gate.most)
+        return gate.replace()
+    if not isinstance(gate, Map | Reference):
+        check(name, gate, 2)
+    return input_map(name, gate)
+
+
+def _penalty(name: str, value: Numbers | Reference) -> Array | Reference:
+    array = _numbers(name, value)
+    return array if isinstance(array, Reference) else recurrences.checked_penalty(value)
 
 
 class Inputs(NamedTuple):
@@ -87,7 +98,8 @@ class GatedLinearAttention(Recurrent, tag="attention.gated_linear"):
     Attributes:
         query, key, value, output, heads: As in `Attention`.
         rate, decay: Each is a number, a map with one column or a column for each head, or a `Gate`.
-            The default is 1. As in other layers, a number is a multiple of the register `one`.
+            The default is 1. As in other layers, a number is a multiple of the register `one`. A
+            rate is at least 0, and a decay is from 0 to 1.
         keys: With "causal", a point of the context writes to the state and then reads it. With
             "earlier", it reads first.
         taps: The weights of a short convolution, with a column for each column of q, k and v, side
@@ -299,7 +311,7 @@ class RidgeAttention(GatedLinearAttention, tag="attention.ridge"):
     """
 
     penalty: Converted[Numbers | Reference | None, Array | None] = field(
-        converter=_numbers, default=None, kw_only=True
+        converter=_penalty, default=None, kw_only=True
     )
     _kind = "ridge"
 
