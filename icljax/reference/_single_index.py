@@ -24,6 +24,8 @@ LENGTHSCALES, NOISES = (2.0, 3.3, 5.5, 8.0, 3.0, 3.0), (0.015, 0.015, 0.012, 0.0
 SECANT = 0.05  # a slope is taken between points this many lengthscales to either side
 LEAST_VARIANCE = float(np.finfo(np.float32).tiny)  # that of labels that are all equal
 SPARE = 3  # further points that the search uses up, as found by the coverage of the intervals
+SURE = 3  # points for each coefficient, from which on the search seldom fits a false direction
+MORE, FEWER = 2, 1.6  # (n + 2)/(n − 1.6) allows for judging the labels' spread from n of them
 _FIRST_NOISE = 0.1
 
 
@@ -50,8 +52,12 @@ def single_index(
     Then each head predicts by its GP on its own index, with the amplitude that fits best, and the
     heads are weighed by their evidence. The p coefficients of u were fitted to the same n points,
     which makes the residuals too small and the errors larger. So each variance is multiplied by
-    (n/(n − p − 3))². This is no exact posterior, and the search can miss the direction. A context
-    is flagged `thin` if it has fewer than 2p points.
+    (n/(n − p − 3))². On fewer than 3p points a false direction often fits, so the labels' own
+    variance is added too, times ((1 − n/3p)·(n + 2)/(n − 1.6))². The last factor is about what
+    Student's t would give. One label or none shows no scale, and then the variance is 2 − n.
+
+    This is no exact posterior, and the search can miss the direction. A context is flagged `thin`
+    if it has fewer than 2p points.
 
     Args:
         prompt: The data.
@@ -141,12 +147,15 @@ def searched(prompt: Prompt, search: Search) -> IndexMixture:
     each, most = (search.starts, scales.T, noises.T), MAX_SCORES // (len(x) * (len(x) + len(query)))
     frames, evidence, means, variances = map_blocks(jax.vmap(one), each, max(1, most))
     spread, m = divide(jnp.ones((), y.dtype), y_unit[0, 0]), len(query)
-    logits = evidence - prompt.size.astype(y.dtype) * jnp.log(spread)
+    n = prompt.size.astype(y.dtype)
+    logits = evidence - n * jnp.log(spread)
+    doubt = jnp.maximum(1 - n / (SURE * search.starts[0].size), 0) * (n + MORE) / (n - FEWER)
+    variances = spread**2 * (variances + doubt**2 * divide(jnp.sum(y**2), n))
     flags = {"empty": prompt.size == 0, "thin": prompt.size < 2 * search.starts[0].size}
     out = IndexMixture(
         jnp.tile(logits[None], (m, 1)),
         y_mean + spread * means.T,
-        jnp.maximum(spread**2 * variances.T, LEAST_VARIANCE),
+        jnp.maximum(variances.T + jnp.maximum(2 - n, 0), LEAST_VARIANCE),
         Diagnostics(**{name: jnp.full(m, flag) for name, flag in flags.items()}),
         coefficients=jnp.tile((frames * x_unit[None])[None], (m, 1, 1, 1)),
     )

@@ -45,6 +45,7 @@ def oracle(x, y, query, rank, heads, steps, lengthscales, noises):
         evidence = scipy.stats.multivariate_normal(cov=amplitude * matrix).logpdf(y)
         variance = amplitude * (1 + last_noise**2 - (w * k).sum(1))
         variance *= (n / max(1, n - rank * d - 3)) ** 2
+        variance += y.var() * (max(0, 1 - n / (3 * rank * d)) * (n + 2) / (n - 1.6)) ** 2
         found.append((evidence, mean + w @ y, variance, u.T / spread))
     return [np.array(each) for each in zip(*found, strict=True)]
 
@@ -65,7 +66,7 @@ def model():
 
 @pytest.mark.parametrize("rank", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_the_model_and_the_reference_equal_the_oracle(rank, x64, strict):
-    x, y, query = task(14, 4, rank, m=3)[0]
+    x, y, query = task(11, 4, rank, m=3)[0]
     x, query = (points * [1, 30, 0.01, 1e4] + [0, 2000, 1, 1e6] for points in (x, query))
     logits, means, variances, rows = oracle(x, 5e3 * y + 1e5, query, rank, **SMALL)
     prompt = helpers.padded(icl.Prompt(x, 5e3 * y + 1e5, query))
@@ -121,14 +122,34 @@ def test_the_defaults_find_the_direction_in_any_units(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("n", [10, 30])
+@pytest.mark.parametrize("n", [4, 10, 30])
 def test_the_intervals_cover_noisy_labels(n):
     levels, rng = [], np.random.default_rng(1)
     for seed in range(40):
         (x, y, query), truth, _ = task(noise=0.25, seed=seed)
         out = icl.reference.single_index(icl.Prompt(x, y, query, np.arange(30) < n))
         levels.append(out.cdf(truth + 0.25 * rng.normal(size=8)))
-    assert 0.75 < np.mean(abs(np.array(levels) - 0.5) < 0.45) < 0.97
+    assert 0.86 < np.mean(abs(np.array(levels) - 0.5) < 0.45) < 0.97
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("built", [True, False])
+def test_one_label_or_none_gives_a_finite_loss_and_gradient(built):
+    def loss(data, n):
+        prompt = icl.Prompt(*data, np.arange(3) < n)
+        if built:
+            out = icl.predict(icl.construct.single_index(2, 3, **SMALL), prompt)
+        else:
+            out = icl.reference.single_index(prompt, **SMALL)
+        return -out.log_prob(0.5).sum()
+
+    data, both = task(3, 2, m=1)[0], jax.jit(jax.value_and_grad(loss))
+    for n, mean in enumerate((0, data[1][0])):
+        value, slopes = both(data, n)
+        close(value, -scipy.stats.norm(mean, np.sqrt(2 - n)).logpdf(0.5), 1e-5)
+        close(
+            slopes, (np.zeros((3, 2)), np.array([n * (mean - 0.5), 0, 0]), np.zeros((1, 2))), 1e-5
+        )
 
 
 @pytest.mark.slow

@@ -50,6 +50,7 @@ class Layers:
         widths |= dict.fromkeys(_FRAMES, rank * dim) | dict.fromkeys(_ROWS, size)
         each = {name: heads * columns for name, columns in widths.items()}
         each |= {"spread": dim, "scaled": dim, "n": 1, "spare": 1, "widening": 1}
+        each |= {"doubt": 1, "y_variance": 1}
         self.r = r = Registers(x=dim, y=1, one=1, position=size, **each)
         e, y = r.position.tile(heads), r.y.tile(heads)
         self.system = System(e, r.row, r.z, y, r.a_y, r.mean, r.share)
@@ -66,12 +67,18 @@ class Layers:
     def _standardise(self) -> list[Block]:
         r, both = self.r, concat(self.r.x, self.r.y)
         unit = FeedForward(r.spread, r.scaled, "rsqrt", gate=r.x)
+        p, unscaled = self.rank * self.dim, (2 - r.n).tile(self.heads)
+        counts = FeedForward(
+            concat(r.n - (p + index.SPARE + 1), index.SURE * p - r.n, unscaled),
+            concat(r.spare, r.doubt.times(1 / (index.SURE * p)), r.variance),
+        )
+        squares = _means(both, both, concat(r.spread, r.y_variance))
         return [
             Block(
                 [Attention(1, 1, both, -both, mean=True), Attention(1, 1, 1, r.n)],
-                feed_forward=FeedForward(r.n - (self.rank * self.dim + index.SPARE + 1), r.spare),
+                feed_forward=counts,
             ),
-            Block(_means(r.x, r.x, r.spread), Skip(Tied("starts"), r.frame), unit),
+            Block(squares, Skip(Tied("starts"), r.frame), unit),
             Block(feed_forward=self._indices()),
         ]
 
@@ -156,15 +163,22 @@ class Layers:
         heads, skips, products = s.read_out(noise * one)
         heads.append(_means(s.labels, r.a_y, r.amplitude))
         units = r.spread.tile(self.heads * self.rank)
+        ratios = FeedForward(  # adding to the doubt multiplies it by (n + MORE)/(n − FEWER)
+            concat(r.spare + 1, r.n - index.FEWER),
+            concat(r.widening, r.doubt),
+            "reciprocal",
+            gate=concat(r.n, r.doubt.times(index.MORE + index.FEWER)),
+        )
+        wider = [
+            Attention(r.widening, r.widening, r.share, r.widened, keys="self"),
+            Attention(r.doubt, r.doubt, r.y_variance.tile(self.heads), r.variance, keys="self"),
+        ]
         blocks: list[Part] = [
             Block([rows, own], Skip(scale * s.labels, r.a_y), dot_products(traces.first())),
             Loop(step, count),
             Block(heads, skips, dot_products(products)),
-            Block(feed_forward=FeedForward(r.spare + 1, r.widening, "reciprocal", gate=r.n)),
-            Block(
-                Attention(r.widening, r.widening, r.share, r.widened, keys="self"),
-                feed_forward=FeedForward(r.amplitude, r.trace, "log"),
-            ),
+            Block(feed_forward=ratios),
+            Block(wider, feed_forward=FeedForward(r.amplitude, r.trace, "log")),
             Block(
                 Attention(1, 1, r.trace + Tied("constant") * one, r.logit.times(-0.5)),
                 feed_forward=dot_products([(r.amplitude, r.widened, r.variance)]),
