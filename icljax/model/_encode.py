@@ -14,17 +14,20 @@ from icljax.model import _arithmetic, _functions, _optimise, _past, _prefixes
 from icljax.model._conclude import (
     checked_prediction,
     diagnose_each,
+    read_by_read_out,
     read_out,
     target_reads_stream,
 )
+from icljax.model._layers import Sides
 from icljax.model._maps import State
+from icljax.model._optimise import gram, liveness
 from icljax.model._past import Past
 from icljax.model._predict import predict, rerunning
-from icljax.model._prepare import check_arguments, check_length, embed, prepare
+from icljax.model._prepare import check_arguments, check_length, check_rows, embed, prepare
 from icljax.model._run import Pass
 from icljax.model._target import Target
 from icljax.model._transformer import Transformer
-from icljax.model._view import followed, packed, resized
+from icljax.model._view import followed, packed, resized, unpacked
 from icljax.prompt import Prompt, keep, sanitize
 
 # The fields of an `Encoded` after its model, so that no call has to copy the weights.
@@ -82,7 +85,8 @@ class Encoded(Pytree):
         unchanged, so call `extend` next. A causal model reads only the new points, unless it has a
         target that judges a prediction by the whole context.
         """
-        return self._call(_each_point, self._checked(prompt))
+        judge = self.model.target if len(self.prompt.x) else self.target  # not one fitted to those
+        return self.replace(target=judge)._call(_each_point, self._checked(prompt))
 
     @property
     def _size(self) -> jax.Array:
@@ -96,6 +100,7 @@ class Encoded(Pytree):
         return room if (needed := int(size) + more) <= room else 1 << (needed - 1).bit_length()
 
     def _checked(self, prompt: Prompt) -> Prompt:
+        check_rows(self.model, 0, grows=True)
         check_arguments(self.model, prompt)
         _check_single(self.prompt, prompt)
         if (size := checks.known(self._size)) is not None:
@@ -128,22 +133,45 @@ def encode(model: Transformer, prompt: Prompt) -> Encoded:
 
 @jax.jit
 def _encode(given: Transformer, prompt: Prompt) -> Fields:
-    prompt = _packed(sanitize(prompt.replace(query=prompt.query[:0]))[0])
+    prompt = sanitize(prompt.replace(query=prompt.query[:0]))[0]
+    moved = None if given.embedding.shares is None else prompt.mask  # such rows keep their places
+    prompt = _packed(prompt) if moved is None else prompt
+    memory: Past | tuple
     if not _past.is_causal(model := prepare(given, prompt, _past.paths())):
-        return given.target, prompt, *_all_at_once(given, prompt)
-    past, context = _past.read(model, prompt, None, len(prompt.x))
-    if (target := model.target and model.target._after(prompt)) or model.target is None:
-        return target, prompt.replace(x=prompt.x[:0], y=prompt.y[:0], mask=None), past, {}
-    return given.target, prompt, past, context if target_reads_stream(model) else {}
+        memory, context = _all_at_once(given, prompt)
+    else:
+        memory, context = _past.read(model, prompt, None, len(prompt.x))
+        if (target := model.target and model.target._after(prompt)) or model.target is None:
+            return target, prompt.replace(x=prompt.x[:0], y=prompt.y[:0], mask=None), memory, {}
+    context = unpacked(context, moved) if target_reads_stream(model) else {}
+    return given.target and given.target._fitted(prompt), prompt, memory, context
 
 
 def _all_at_once(model: Transformer, prompt: Prompt) -> tuple[tuple, State]:
-    """The memory and the context of a model that is not causal."""
+    """The memory of each part that a query needs, and the context, if the model is not causal."""
+    model, run, stream, first = _started(model, prompt, "context")
+    with _arithmetic.scope(model, run.fast):
+        stream, memory = run.fold(model.blocks[first:], stream, record=lambda _, __, kept: kept)
+    return tuple(memory[i - first] for i in _answering(model, first)), stream["context"]
+
+
+def _started(model: Transformer, prompt: Prompt, side: str) -> tuple[Transformer, Pass, Sides, int]:
+    """The bound model, the pass and one side's stream, and how many parts have been run already."""
     model = prepare(model, prompt, fast := _past.paths(causal=False))
-    run, stream = Pass.of(model, prompt, fast), {"context": embed(model, prompt)["context"]}
+    run, stream = Pass.of(model, prompt, fast), {side: embed(model, prompt)[side]}
+    if target_reads_stream(model) or not (plan := gram.plan(run, model)):
+        return model, run, stream, 0
     with _arithmetic.scope(model, fast):
-        stream, memory = run.fold(model.blocks, stream, record=lambda _, __, memories: memories)
-    return memory, stream["context"] if target_reads_stream(model) else {}
+        return model, *gram.shortened(run, model, plan, stream), plan.first
+
+
+def _answering(model: Transformer, first: int) -> list[int]:
+    """The places of the parts, from `first` on, that write something that a query needs."""
+    everything = frozenset(model.registers.names)
+    read = everything if target_reads_stream(model) else read_by_read_out(model)
+    plan = liveness.plan(model.blocks, {"context": frozenset(), "query": read}, everything)
+    changing = map(liveness.changing, model.blocks, plan)
+    return [i for i, sides in enumerate(changing) if i >= first and "query" in sides]
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -157,19 +185,21 @@ def _extend(encoded: Encoded, more: Prompt, room: int) -> Fields:
         return model.target and model.target._after(more), encoded.prompt, later, {}
     each, context = model.embedding._tokens_per_point, {n: context[n] for n in encoded.context}
     context = resized(followed(encoded.context, context, each * past.size), each * room)
-    return given.target, _joined(encoded.prompt, more, room), later, context
+    whole = _joined(encoded.prompt, more, room)
+    return given.target and given.target._fitted(whole), whole, later, context
 
 
 @jax.jit
 def _answer(encoded: Encoded, prompt: Prompt) -> Prediction:
     (prompt, finite), past = sanitize(prompt), encoded.memory
-    model = prepare(encoded.model, prompt, fast := _past.paths(isinstance(past, Past)))
     if isinstance(past, Past):
+        model = prepare(encoded.model, prompt, _past.paths())
         queries, totals = _past.answer(model, past, prompt), past.totals
     else:
-        run, stream = Pass.of(model, prompt, fast), {"query": embed(model, prompt)["query"]}
-        with _arithmetic.scope(model, fast):
-            queries, totals = run.fold(model.blocks, stream, memories=past)[0]["query"], None
+        model, run, stream, first = _started(encoded.model, prompt, "query")
+        parts = [model.blocks[i] for i in _answering(model, first)]
+        with _arithmetic.scope(model, run.fast):
+            queries, totals = run.fold(parts, stream, memories=past)[0]["query"], None
     readouts, rerun = read_out(model, queries, prompt), rerunning(_optimise.chosen())
     found = diagnose_each(model, prompt, encoded.context, queries, readouts)
     return checked_prediction(model, prompt, readouts, finite, found, rerun, totals)
