@@ -6,7 +6,7 @@ import _measure
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.linalg import cho_solve, cholesky, solve_triangular
+from scipy.linalg import cholesky, solve_triangular
 
 import icljax as icl
 
@@ -75,9 +75,9 @@ def iteration(model: icl.Transformer, x: np.ndarray, y: np.ndarray, q: np.ndarra
     return np.array([z[n:] @ y, 1 + NOISE**2 - (z[n:] * (2 * k - z[n:] @ matrix)).sum(1)])
 
 
-def race(contestants: dict[str, Callable], truth: np.ndarray) -> dict:
+def race(contestants: dict[str, Callable], truth: np.ndarray, rounds: int = 3) -> dict:
     """Each one's time, and its largest difference from the exact answer in float64."""
-    times = _measure.race(contestants, rounds=3)
+    times = _measure.race(contestants, rounds)
     return {k: times[k] | {"error": float(abs(f() - truth).max())} for k, f in contestants.items()}
 
 
@@ -92,69 +92,6 @@ def value(n: int, dtype: str) -> dict:
     }
     times = race(contestants, reference(draw(n, QUERIES, "float64")))
     return {"n": n, "dtype": dtype, "depth": model.depth, "times": times}
-
-
-def gradient(n: int = 512) -> dict:
-    """Of the means' sum, in the lengthscale."""
-    prompt, model = draw(n, QUERIES, "float64"), build(n, "float64", slopes=True)
-    x, y, query = arrays(prompt)
-
-    @jax.jit
-    @jax.grad
-    def ours(scale: float, prompt: icl.Prompt) -> jax.Array:
-        kernel = icl.kernels.RBF(scale)
-        built = icl.construct.gp(kernel, NOISE, DIM, model.depth, n, solver="newton_schulz")
-        return icl.predict(built, prompt).mean.sum()
-
-    direct = jax.jit(
-        jax.grad(lambda s, p: icl.reference.gp(icl.kernels.RBF(s), NOISE, p).mean.sum())
-    )
-
-    def by_hand() -> float:
-        inner, outer = exponents(x, x), exponents(query, x)
-        scores, k = np.exp(inner), np.exp(outer)
-        factor = cholesky(scores + NOISE**2 * np.eye(n), check_finite=False), False
-        a, w = cho_solve(factor, np.c_[y, k.sum(0)], check_finite=False).T
-        return 2 / LENGTHSCALE * (w @ (inner * scores) - (outer * k).sum(0)) @ a
-
-    contestants = {
-        "construction": lambda: ours(LENGTHSCALE, prompt),
-        "reference": lambda: direct(LENGTHSCALE, prompt),
-        "peer": by_hand,
-    }
-    return race(contestants, by_hand())
-
-
-def batch(tasks: int = 1024, n: int = 32) -> dict:
-    prior, keys = icl.priors.GP(KERNEL, NOISE, DIM), jax.random.split(jax.random.key(2026), tasks)
-    prompts, model = jax.vmap(lambda k: prior.sample(k, n, 1).prompt)(keys), build(n, "float64")
-    x, y, query = arrays(prompts)
-    ours, direct = jax.jit(jax.vmap(constructed, (None, 0))), jax.jit(jax.vmap(reference))
-
-    def stacked() -> np.ndarray:
-        k = np.exp(exponents(x, query))
-        w = np.linalg.solve(covariance(x), k)
-        return np.stack([(w * y[..., None]).sum(1), 1 + NOISE**2 - (w * k).sum(1)], axis=1)
-
-    contestants = {
-        "construction": lambda: ours(model, prompts),
-        "reference": lambda: direct(prompts),
-        "peer": stacked,
-    }
-    return race(contestants, stacked())
-
-
-def later(n: int = 1024) -> dict:
-    prompt = draw(n, QUERIES, "float64")
-    x, y, query = arrays(prompt)
-    encoded, answer = icl.encode(build(n, "float64"), prompt), factorised(x, y)
-    ours = jax.jit(lambda encoded, query: moments(encoded.predict(query)))
-    contestants = {
-        "construction": lambda: ours(encoded, prompt.query),
-        "reference": lambda: reference(prompt),
-        "peer": lambda: answer(query),
-    }
-    return race(contestants, answer(query))
 
 
 def solvers(noise: float, queries: int, n: int = 512) -> dict:
@@ -176,7 +113,6 @@ def main() -> None:
     jax.config.update("jax_enable_x64", True)
     result = {
         "values": [value(n, dtype) for dtype in DTYPES for n in SIZES],
-        "jobs": {job.__name__: job() for job in (gradient, batch, later)},
         "solvers": [solvers(noise, queries) for noise in (0.3, 0.05) for queries in (1, 128)],
     }
     _measure.report("newton_schulz", result)

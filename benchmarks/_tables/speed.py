@@ -145,15 +145,30 @@ def newton_schulz_values() -> str:
     return markdown([*header, "Compile, s"], map(line, benchmark("newton_schulz")["values"]))
 
 
-def newton_schulz_jobs() -> str:
-    jobs = benchmark("newton_schulz")["jobs"]
-    names = {"gradient": "A gradient", "batch": "Small prompts", "later": "Later queries"}
+def gp_jobs() -> str:
+    jobs = benchmark("gp_jobs")
+    names = {
+        "gradient": "A gradient",
+        "evidence": "The evidence's gradient",
+        "batch": "Small prompts",
+        "later": "Later queries",
+    }
 
     def line(name: str) -> list:
-        ours, times = jobs[name]["construction"], (_ms(jobs[name][k]) for k in _EXACT)
-        return [names[name], *times, f"{ours['error']:.0e}", ours["compile_s"]]
+        job = jobs[name]
+        times = (_ms(job[k]) if k in job else "" for k in _EXACT)
+        error = f"{job['construction']['error']:.0e}" if "construction" in job else ""
+        return [names[name], *times, f"{job['reference']['ms'] / job['peer']['ms']:.2f}", error]
 
-    return markdown(["", *_EXACT.values(), "Error", "Compile, s"], map(line, names))
+    header = [
+        "",
+        "Construction, ms",
+        "Exact, ms",
+        "Peer, ms",
+        "Exact ÷ peer",
+        "Construction's error",
+    ]
+    return markdown(header, map(line, names))
 
 
 def newton_schulz_solvers() -> str:
