@@ -139,8 +139,8 @@ class Ridge(Recurrence):
         out = where_rows(sound, collected(*values, x), jnp.nan)
         rate = fading.between[-1] * rate
         written, runs = rate[:, None] * jnp.hstack([k, v]), range(0, len(k), _RUN)
-        terms = sum(matmul(k[i : i + _RUN].T, written[i : i + _RUN]) for i in runs)
-        return (state.plus(terms, rate.sum(), fading.of_state[-1]), out), found
+        first, *rest = (matmul(k[i : i + _RUN].T, written[i : i + _RUN]) for i in runs)
+        return (state.plus(sum(rest, first), rate.sum(), fading.of_state[-1]), out), found
 
     def _has_digits(self, of_keys: Array, weight: Array, q: Array, x: Array) -> Bool[Array, " m"]:
         """Whether rounding each entry of H and G moves x, and the result, by only a small share.

@@ -68,8 +68,9 @@ def _gate(name: str, gate: MapLike | Gate) -> PyTree:
 
 
 def _penalty(name: str, value: Numbers | Reference) -> Array | Reference:
-    array = _numbers(name, value)
-    return array if isinstance(array, Reference) else recurrences.checked_penalty(value)
+    if isinstance(value, Map | Reference):
+        return _numbers(name, value)
+    return recurrences.checked_penalty(value)
 
 
 class Inputs(NamedTuple):
