@@ -34,8 +34,17 @@ def squared_distance(
 def _unrolled(a: Array, b: Array, scale: Array) -> Array:
     """Adds one matrix for each column, which vectorises better than a sum over a short axis."""
     differences = ((a[:, i, None] - b[None, :, i]) * scale[i] for i in range(len(scale)))
-    first, *rest = (jnp.clip(difference, -_FAR, _FAR) ** 2 for difference in differences)
+    first, *rest = map(_square, differences)
     return sum(rest, first)
+
+
+@jax.custom_jvp
+def _square(difference: Array) -> Array:
+    """It stops at `_FAR`. JAX's own derivative of the clipping would keep four more matrices."""
+    return jnp.clip(difference, -_FAR, _FAR) ** 2
+
+
+_square.defjvps(lambda change, _, at: jnp.where(jnp.abs(at) < _FAR, 2 * at, 0) * change)
 
 
 @jax.custom_jvp

@@ -19,6 +19,7 @@ class State(NamedTuple):
     gram: Tensor  # (heads, d, d): ridge's H
     owed_cross: Tensor  # what rounding has left out of those two
     owed_gram: Tensor
+    weight: Tensor  # (heads, 1, 1): the same sum of the rates alone
     recent: Tensor  # (taps - 1, columns): the last tokens' q, k and v, the latest first
 
 
@@ -50,7 +51,8 @@ class Recurrent(nn.Module):
     def forward(self, z: Tensor, mask: Tensor) -> Tensor:
         (_, d, w), n, batch = self.sizes, mask.shape[-1], (*z.shape[:-2], 1)
         lags = 0 if self.taps is None else len(self.taps) - 1
-        shapes = *[(self.heads, d, w), (self.heads, d, d)] * 2, (lags, self.inputs.out_features)
+        sums = [(self.heads, d, w), (self.heads, d, d)] * 2
+        shapes = *sums, (self.heads, 1, 1), (lags, self.inputs.out_features)
         state, results = State(*(z.new_zeros((*batch, *shape)) for shape in shapes)), []
         for i in range(n):
             after, q = self._step(state, z[..., i : i + 1, :])
@@ -76,7 +78,8 @@ class Recurrent(nn.Module):
         if self.kind == "ridge":
             gram, owed_gram = _plus(gram, owed_gram, decay, rate * k.mT * k)
         cross, owed_cross = _plus(state.cross, state.owed_cross, decay, rate * k.mT * v)
-        return State(cross, gram, owed_cross, owed_gram, lagged[..., :-1, :]), q
+        weight = (decay * state.weight + rate).detach()
+        return State(cross, gram, owed_cross, owed_gram, weight, lagged[..., :-1, :]), q
 
     def _read(self, state: State, q: Tensor) -> Tensor:
         if self.kind != "ridge":
@@ -91,6 +94,11 @@ class Recurrent(nn.Module):
         x = torch.cholesky_solve(q.mT, torch.linalg.cholesky(_where(sound, matrix, eye))).mT
         moved = eps * (diagonal[..., None, :].sqrt() * x.abs()).sum((-2, -1)) ** 2
         lost = moved > 0.01 * (q * x).sum((-2, -1))
+        keys, weight = state.gram.diagonal(0, -2, -1)[..., None, :], state.weight
+        error = eps * ((weight * keys).sqrt() * x.abs()).sum((-2, -1))
+        usual = (weight * keys * q**2).sum((-2, -1)).sqrt() / keys.sum((-2, -1))
+        clear = (x @ state.gram * x).sum((-2, -1)) > 16 * moved
+        lost |= (error > 0.01 * usual.clamp(min=1)) & ~clear
         return _where(sound & ~lost, x @ state.cross, torch.nan).flatten(-3)
 
 

@@ -42,7 +42,8 @@ class RBF(_Stationary, tag="kernel.rbf"):
     amplitude: Scalar = field(converter=checks.positive, default=1.0)
 
     def matrix(self, a: Array, b: Array) -> Array:
-        distance = squared_distance_by_products if a.shape[1] > 4 else squared_distance
+        large = a.shape[1] > 4 or len(a) * len(b) >= 2**16
+        distance = squared_distance_by_products if large else squared_distance
         return self.amplitude**2 * jnp.exp(-distance(a, b, _inverse(self.lengthscale, a)) / 2)
 
 
