@@ -84,8 +84,15 @@ def norm(vector: Array) -> Array:
 
 
 def power_of_two(size: Array) -> Array:
-    """The power of two at or below each size. Dividing by it rescales with no rounding."""
-    return jnp.ldexp(jnp.ones_like(size), jnp.frexp(jax.lax.stop_gradient(size))[1] - 1)
+    """The power of two at or below each size. Dividing by it rescales with no rounding.
+
+    It is the size with the bits of its mantissa cleared, or ½ if that is 0 or not finite.
+    """
+    whole = np.dtype(f"uint{8 * size.dtype.itemsize}")
+    exponent = np.array(np.inf, size.dtype).view(whole)
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(size), whole) & exponent
+    power = jax.lax.bitcast_convert_type(bits, size.dtype)
+    return jnp.where((bits == 0) | (bits == exponent), 0.5, power)
 
 
 def gram_schmidt(rows: Array) -> tuple[Array, Array]:

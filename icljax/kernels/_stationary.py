@@ -67,8 +67,9 @@ class Matern(_Stationary, tag="kernel.matern"):
     def matrix(self, a: Array, b: Array) -> Array:
         r2 = squared_distance(a, b, math.sqrt(2 * self.nu) * _inverse(self.lengthscale, a))
         # The square root has no derivative at 0, so there the Taylor series in r² is used.
+        # XLA may round r² differently in the two choices, so the stand-in must be near 0 too.
         touching = r2 < 1e-24
-        r = jnp.sqrt(jnp.where(touching, 1, jnp.minimum(r2, 1e8)))
+        r = jnp.sqrt(jnp.where(touching, 1e-16, jnp.minimum(r2, 1e8)))
         polynomial = {0.5: jnp.ones_like(r), 1.5: 1 + r, 2.5: 1 + r + r**2 / 3}[self.nu]
         curvature = {0.5: 0, 1.5: 1 / 2, 2.5: 1 / 6}[self.nu]
         return self.amplitude**2 * jnp.where(touching, 1 - curvature * r2, polynomial * jnp.exp(-r))

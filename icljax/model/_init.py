@@ -42,8 +42,8 @@ Kind: TypeAlias = str | Callable
 _RECURRENT = {
     layer._kind: layer for layer in (GatedLinearAttention, DeltaAttention, RidgeAttention)
 }
-# Ridge has a penalty of 1. With unit keys, these limits keep its systems well enough conditioned
-# for float32 on any sequence, however long.
+# Ridge has a penalty of 1. With unit keys, these limits bound the condition number of its
+# systems, however long the sequence.
 _RIDGE_RATE, _RIDGE_DECAY = 40.0, 0.9995
 _DISTANCES = 64  # points back that relative positions tell apart, with no max_context
 

@@ -83,8 +83,8 @@ def embed(
     earlier: tuple[Array, Array] | None = None,
 ) -> Sides:
     """The first stream, with the context's padding last. See `Embedding._tokens`."""
-    if (embedding := model.embedding).shares is not None:
-        shares = jnp.resize(embedding.shares, len(prompt.x))  # a lone query has a stand-in context
+    if (shares := (embedding := model.embedding).shares) is not None:
+        shares = jnp.resize(shares, (len(prompt.x),))  # a lone query has a stand-in context
         embedding = embedding.replace(shares=packed(shares, prompt.mask))
     if prompt.mask is not None:
         x, y, mask = packed((prompt.x, prompt.y, prompt.mask), prompt.mask)

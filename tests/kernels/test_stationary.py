@@ -6,8 +6,9 @@ import oracles
 import pytest
 from jax.test_util import check_grads
 
+from icljax import Prompt
 from icljax.kernels import RBF, Linear, Matern
-from icljax.reference import gp_log_marginal_likelihood
+from icljax.reference import gp_log_marginal_likelihood, single_index
 
 pytestmark = pytest.mark.usefixtures("strict")
 
@@ -88,3 +89,18 @@ def test_the_evidence_has_a_slope_in_many_dimensions(x64):
     found = jax.grad(lambda s: gp_log_marginal_likelihood(RBF(s), 0.2, prompt))(1.5)
     high, low = (oracles.gp_evidence(oracles.rbf(1.5 + h), 0.2, x, y) for h in (1e-6, -1e-6))
     helpers.close(found, (high - low) / 2e-6, 1e-6)
+
+
+@pytest.mark.slow
+def test_matern_is_right_where_a_gap_of_zero_is_rounded_in_two_ways():
+    """In this program XLA computes a·s − b·s twice, and rounds the product in only one of them."""
+    rng = np.random.default_rng(0)
+    x, y, query = (np.float32(rng.normal(size=shape)) for shape in ((4, 2), (4,), (2, 2)))
+
+    def logits(x, y, n):
+        return single_index(Prompt(x, y, query, jnp.arange(4) < n), heads=3, steps=3).logits[0]
+
+    program = jax.jit(lambda x, y, n: jax.jvp(lambda *a: logits(*a, n), (x, y), (x, y)))
+    found = program.lower(x, y, 4).compile({"xla_backend_optimization_level": 3})(x, y, 4)
+    # Scaling x changes nothing, and scaling the four labels lowers their log density.
+    helpers.close(found, (logits(x, y, 4), -4), 1e-3)
