@@ -48,7 +48,9 @@ class LookUp(Attention):
         v = v if view._real is None else jnp.where(view._real[:, None], v, 0)
         n = min(len(v), q.shape[2])
         q, v = q[..., :n], self._cut(v[:n])
-        if view.lag is None:
+        if view.lag is None and self.heads == 1:  # with an axis of heads, XLA would transpose v
+            sums = einsum("ji,iv->jv", q[:, 0], v[:, 0])[:, None]
+        elif view.lag is None:
             sums = einsum("jhi,ihv->jhv", q, v)
         else:
             mask = view.mask[:, :n]
