@@ -234,12 +234,16 @@ def tuning_rows(x: np.ndarray, y: np.ndarray, most: int) -> np.ndarray:
     return rows[spread_rows(len(rows), most)]
 
 
-def warn_if_no_better(y: np.ndarray, errors: np.ndarray) -> None:
-    """Warns if the errors on these held-out, standardised labels are nearly those of their mean.
+def is_no_better(y: np.ndarray, errors: np.ndarray) -> bool:
+    """Whether the errors on these held-out, standardised labels are nearly those of their mean.
 
     Tuning can lower the errors on a few rows by chance, so a small table must do better to pass.
     """
-    if y.any() and not errors @ errors < (1 - np.clip(8 / len(y), 0.1, 0.3)) * (y @ y):
+    return bool(y.any()) and not errors @ errors < (1 - np.clip(8 / len(y), 0.1, 0.3)) * (y @ y)
+
+
+def warn_if_no_better(y: np.ndarray, errors: np.ndarray) -> None:
+    if is_no_better(y, errors):
         warn(
             "On held-out rows, the model is hardly better than the mean of y: its squared error "
             f"is {errors @ errors / (y @ y):.0%} of the mean's. Look for outliers in y, or for "

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_consistent_length
+from threadpoolctl import threadpool_limits
 
 from icljax import kernels
 from icljax._core import checks, limits
@@ -192,10 +193,10 @@ class GPRegressor(DistributionRegressor):
 
     def _fit(self, x: np.ndarray, y: np.ndarray) -> None:
         rows, weights = _weights.merged(x, y, self._weights)
-        candidates = self._candidates(Rows(x[rows], y[rows], weights))
-        solvers = [solver for solver, _ in candidates]
-        self._solver = _gp_solver.better(*solvers) if solvers[1:] else solvers[0]  # type: ignore[arg-type]
-        choice = next(choice for solver, choice in candidates if solver is self._solver)
+        self._solver, choice = self._chosen(Rows(x[rows], y[rows], weights))
+        if len(rows) < len(x) and _weights.all_repeat(x) and _base.is_no_better(*choice.left_out):
+            # No row tells of another, so the only sign of the noise is that the copies agree.
+            self._solver, choice = self._chosen(Rows(x, y, self._weights))
         if choice.floored and choice.noise > 0.01:
             warn(
                 "The kernel's prior deviation on X is so much larger than y's that the noise could "
@@ -206,6 +207,15 @@ class GPRegressor(DistributionRegressor):
             setattr(self, name, value)
         self.solver_, self.noise_ = self._solver.name, self._solver.noise * self.y_scale_
         self.model_, self.context_ = self._solver.model(), choice.data[:2]
+
+    def _chosen(self, data: Rows) -> tuple[Solver, _Choice]:
+        # A large table's search takes small steps in BLAS and XLA in turn. BLAS's threads would
+        # spin while they wait, and cost XLA more than they save.
+        with threadpool_limits(None if self._is_exact(len(data.y)) else 1, "blas"):
+            candidates = self._candidates(data)
+            solvers = [solver for solver, _ in candidates]
+            best = _gp_solver.better(*solvers) if solvers[1:] else solvers[0]  # type: ignore[arg-type]
+            return next(each for each in candidates if each[0] is best)
 
     def _candidates(self, data: Rows) -> list[tuple[Solver, _Choice]]:
         """Each solver that may be used, with hyperparameters that were fitted for it."""
@@ -239,7 +249,7 @@ class GPRegressor(DistributionRegressor):
 
     def _search(self, name: str, ard: bool, data: Rows, plan: Plan) -> _Choice:
         checks.one_of("kernel", name, _KERNELS)
-        kind, columns, varying = _KERNELS[name], data.x.shape[1], self._varying()
+        kind, columns, varying = _KERNELS[name], data.x.shape[1], self._varying(0)
         found = search(kind(), ard, data._replace(x=data.x[:, varying]), plan)
         data, scales = data._replace(x=_base.widened(data.x)), found.lengthscales[:1]
         if ard or np.ptp(found.lengthscales):

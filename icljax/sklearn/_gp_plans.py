@@ -45,13 +45,15 @@ def exact(ard: bool) -> Plan:
 
 
 def inducing(points: int) -> Plan:
-    """The bound on a sample, of more rows in the end. Each stage chooses its points anew."""
+    """The bound on a sample, with more rows and points at each stage. Each chooses them anew."""
     count = min(points, max(_POINTS, points // 2))
-    rows = _ROWS_A_POINT * max(_POINTS, count)
+    sizes = {_POINTS // 4: 16, _POINTS // 2: 10, max(_POINTS, count): 4}  # and each one's steps
 
     def stages(build: Partial, data: Rows) -> list[Likelihood]:
-        samples = (data.at(spread_rows(len(data.y), n)) for n in (rows // 2, rows // 2, rows))
-        return [Bound(build, sample, count, steps=12) for sample in samples]
+        return [
+            Bound(build, data.at(spread_rows(len(data.y), _ROWS_A_POINT * m)), min(m, count), steps)
+            for m, steps in sizes.items()
+        ]
 
     return Plan(_sample, stages)
 

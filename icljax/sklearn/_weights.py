@@ -45,3 +45,8 @@ def merged(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarra
         return np.arange(len(x)), weights
     order = np.argsort(first)
     return first[order], np.bincount(group.ravel(), weights)[order] * len(first) / len(x)
+
+
+def all_repeat(x: np.ndarray) -> bool:
+    """Whether every input comes more than once."""
+    return bool(np.unique(x, return_counts=True, axis=0)[1].min() > 1)

@@ -43,6 +43,13 @@ def test_whole_weights_are_copies_and_zero_drops_a_row():
     np.testing.assert_allclose(weighted.predict(new), copied.predict(new)[:, None] * [1, -1], 1e-8)
 
 
+@pytest.mark.parametrize("labels", [[0, 1], [3, -2, 9, 0.5, 7]])
+def test_inputs_that_always_have_one_label_get_that_label(labels):
+    x = np.arange(len(labels))[:, None]
+    found = GPRegressor().fit(x.repeat(12, axis=0), np.repeat(labels, 12)).predict(x)
+    np.testing.assert_allclose(found, labels, atol=0.01)
+
+
 @pytest.mark.parametrize("factor", [1e-9, 1e9])
 def test_the_scale_of_the_weights_changes_only_the_noise(factor):
     plain, scaled = (GPRegressor().fit(X, Y, sample_weight=f * WEIGHTS) for f in (1, factor))
