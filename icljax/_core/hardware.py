@@ -11,6 +11,7 @@ from typing import NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
 
 from icljax._core.checks import is_traced
 from icljax._core.types import PyTree
@@ -106,9 +107,16 @@ def _may_be_split() -> bool:
     return mesh.size > 1 and not mesh.are_all_axes_manual
 
 
+def is_outermost() -> bool:
+    """Whether the caller is inside no `jit`, `vmap`, `grad` or other transformation."""
+    here = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return here == get_opaque_trace_state()
+
+
 def any_traced(*trees: PyTree) -> bool:
-    """Whether a transformation is under way, or is tracing any of these."""
-    return is_traced((jnp.zeros(()) + 1, trees))
+    """Whether a program is being traced, or a transformation is tracing any of these."""
+    return is_traced(trees) or (not is_outermost() and is_traced(jnp.zeros(()) + 1))
 
 
 def devices_of(*trees: PyTree) -> tuple[jax.Device, ...]:

@@ -1,7 +1,12 @@
 """Random keys whose numbers do not depend on what is drawn beside them."""
 
+import functools
+from collections.abc import Iterator
+
 import jax
 from jaxtyping import PRNGKeyArray
+
+from icljax._core import compiling
 
 
 def threefry(key: PRNGKeyArray) -> PRNGKeyArray:
@@ -15,3 +20,13 @@ def threefry(key: PRNGKeyArray) -> PRNGKeyArray:
     for word in words[2:]:
         key = jax.random.fold_in(key, word)
     return key
+
+
+def split(key: PRNGKeyArray, count: int) -> Iterator[PRNGKeyArray]:
+    """The keys of `jax.random.split`. To iterate over those would compile a kernel for each."""
+    return (_nth(key, index, count) for index in range(count))
+
+
+@functools.partial(compiling.small, static_argnums=2)
+def _nth(key: PRNGKeyArray, index: int, count: int) -> PRNGKeyArray:
+    return jax.random.split(key, count)[index]

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
@@ -11,38 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from icljax._core import checks, hardware
-from icljax._core.limits import check_count
+from icljax._core import hardware
 from icljax._core.types import PyTree
 
 AXIS = "data"
 LEAST_TO_SHARD = 1024  # numbers in an array
-_MOST_CORES = 4096
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-
-
-def use_all_cores(cores: int | None = None) -> None:
-    """Makes each CPU core a JAX device, so that training gives each its own tasks.
-
-    Call it before anything creates an array. It has no effect on GPUs and TPUs.
-
-    Args:
-        cores: How many to use. The default is all that this process may run on.
-    """
-    if cores is None:
-        affinity = getattr(os, "sched_getaffinity", None)
-        cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    cores = checks.integer("cores", cores)
-    check_count(f"cores={cores}", cores, "devices", _MOST_CORES, "Lower it.")
-    try:
-        jax.config.update("jax_num_cpu_devices", cores)
-    except RuntimeError:
-        if len(jax.local_devices(backend="cpu")) != cores:
-            raise RuntimeError(
-                "JAX has already chosen its devices. Call icljax.use_all_cores() straight after "
-                "the imports, before anything creates an array or a key."
-            ) from None
 
 
 def as_devices(devices: Sequence[jax.Device] | None) -> tuple[jax.Device, ...]:
@@ -74,9 +48,6 @@ def outside_any_mesh(function: Callable[_P, _T]) -> Callable[_P, _T]:
     def freed(leaf: PyTree) -> PyTree:
         if not isinstance(leaf, jax.Array) or not isinstance(leaf.sharding, NamedSharding):
             return leaf
-        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            data = to_host(jax.random.key_data(leaf))
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
         return to_host(leaf)
 
     def argument(tree: PyTree) -> PyTree:
@@ -148,19 +119,29 @@ def place(tree: PyTree, layout: PyTree) -> PyTree:
     """Fresh copies on the devices, which can be donated without harm to the caller's arrays."""
     if isinstance(layout, NamedSharding):
         layout = jax.tree.map(lambda _: layout, tree)
+    if jax.process_count() == 1:
+        return jax.device_put(tree, layout, may_alias=False)
     return jax.jit(_copy, out_shardings=layout)(send(tree, layout))
 
 
-def to_host(tree: PyTree) -> PyTree:
+def to_host(tree: PyTree, change: Callable[[PyTree], PyTree] = lambda tree: tree) -> PyTree:
     """Whole copies, tied to no device. Every process must call it.
 
-    If any array was split, they are in the host's memory until they are used.
+    If any array was split, they are in the host's memory until they are used. `change` rearranges
+    them on the way, as NumPy arrays, for which nothing has to be compiled.
     """
-    arrays = jax.tree.map(whole, tree)
+
+    def copy(array: jax.Array) -> jax.Array | np.ndarray:
+        if not isinstance(array, jax.Array) or not jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+            return whole(array)
+        data = whole(jax.random.key_data(array))
+        return jax.random.wrap_key_data(jnp.asarray(data), impl=jax.random.key_impl(array))
+
+    arrays = change(jax.tree.map(copy, tree))
     if is_split(tree) and "cpu" not in (jax.config.values["jax_platforms"] or "cpu"):
         return arrays  # JAX could put them only on one accelerator, where they may not fit
     with jax.default_device("cpu") if is_split(tree) else contextlib.nullcontext():
-        return jax.tree.map(jnp.asarray, arrays)
+        return jax.device_put(arrays)
 
 
 def snapshot(tree: PyTree) -> PyTree:

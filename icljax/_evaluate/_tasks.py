@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from icljax._core import checks, hardware, spread
+from icljax._core import checks, compiling, cores, hardware, spread
 from icljax._core.keys import threefry
 from icljax._core.types import Context, PyTree
 from icljax._evaluate import _table, losses, sizes
@@ -69,7 +69,7 @@ def evaluate(
             pass.
         baseline: The name of the model that the others are paired with. The default is the first.
         devices: Those that share the tasks, which are the same on any. With several processes, all
-            must make the call. The default is wherever the model is.
+            must make the call. The default is wherever the model is, and on a CPU all its cores.
         shard: Split the weights over those devices too. A model that is split already stays so.
 
     Returns:
@@ -143,23 +143,31 @@ def _checked_scores(
     """Places the model on its devices, checks that the job is sound and will fit, and runs it."""
     (prior, tasks, context, queries), named = drawn, metrics or {}
     direct = isinstance(model, Transformer) and not any(map(callable, named.values()))
-    scores = _cached_scores if direct and is_built_in(prior) else scorer()
-    model = as_pytree(model)
+    function = _scores if direct and is_built_in(prior) else None
+    model, spare = as_pytree(model), cores.Devices()
     if not (traced := hardware.any_traced(key, model, prior)):
+        if not devices and hardware.is_outermost():
+            spare = cores.for_tasks(tasks, sizes.nbytes(model))
         shard |= spread.is_split(model)
         devices = devices or spread.sharing(model) or hardware.devices_of(model, key, prior)[:1]
-        if len(devices) > 1 or devices != hardware.devices_of(model, key, prior):
-            model = spread.send(model, spread.layout(model, devices, shard))
-    plan = Plan(devices, shard, together(context[1] + queries), direct and not traced)
-    arguments = key, model, *drawn, tuple(named.items()), metrics is None, plan, by_position
-    program = scores.trace(*arguments)
-    if not (traced := traced or hardware.any_traced(program.jaxpr.consts)):
+
+    def prepared(devices: cores.Devices) -> Callable[[], dict[str, Estimate]]:
+        placed, scores = model, scorer(devices, function)
+        if not traced and (len(devices) > 1 or devices != hardware.devices_of(model, key, prior)):
+            placed = spread.send(model, spread.layout(model, devices, shard))
+        plan = Plan(devices, shard, together(context[1] + queries), direct and not traced)
+        arguments = key, placed, *drawn, tuple(named.items()), metrics is None, plan, by_position
+        program = scores.trace(*arguments)
+        if traced or hardware.any_traced(program.jaxpr.consts):
+            return lambda: scores(*arguments)
         job = f"Scoring tasks={tasks} with context={context[1]} and queries={queries}"
         sizes.check_program(job, program, devices, "Lower one of them.")
+        return lambda: (spread.to_host if len(devices) > 1 else dict)(scores(*arguments))
+
+    run = cores.or_else(prepared, spare, devices)
     asked = {f"The metric {name!r}": metric for name, metric in named.items()}
     check(lambda model: model, model, prior, context, queries, asked or {"": None}, (), by_position)
-    results = scores(*arguments)
-    return results if traced or len(devices) == 1 else spread.to_host(results)
+    return run()
 
 
 def _flagged_by_chance(model: PyTree, tasks: int) -> float:
@@ -168,9 +176,10 @@ def _flagged_by_chance(model: PyTree, tasks: int) -> float:
     return 0.01 + 1 / tasks if measured else 0.0
 
 
-def scorer() -> jax.stages.Wrapped:
-    """Jits `_scores` anew, since a user's function may read variables that have since changed."""
-    return jax.jit(functools.partial(_scores), static_argnums=(3, 4, 5, 6, 7, 8, 9))
+def scorer(devices: cores.Devices = (), function: Callable | None = None) -> jax.stages.Wrapped:
+    """Jits `_scores`, by default anew, since a user's function may read variables that change."""
+    function, quickly = function or functools.partial(_scores), compiling.options(devices)
+    return jax.jit(function, static_argnums=(3, 4, 5, 6, 7, 8, 9), compiler_options=quickly)
 
 
 def _scores(
@@ -211,6 +220,3 @@ def _scores(
 
     values = map_tasks(one, model, jnp.arange(tasks), (threefry(key), prior), plan)
     return {name: losses.estimate(dict(metrics).get(name, name), a) for name, a in values.items()}
-
-
-_cached_scores = scorer()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import jax
 
-from icljax._core import checks, hardware, limits
+from icljax._core import checks, cores, hardware, limits, memory
 from icljax._core.types import Context, PyTree
 from icljax.priors import context_range
 
@@ -35,7 +35,8 @@ def context(value: Context) -> tuple[int, int]:
 
 
 def nbytes(tree: PyTree) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
+    return sum(array.size * array.dtype.itemsize for array in arrays)
 
 
 def check_program(
@@ -53,6 +54,9 @@ def check_program(
         return
     with hardware.using(devices=tuple(devices)):
         limits.check_work(job, [traced], advice, _PROMPTS)
+    if cores.are_hidden(devices):
+        cores.check_no_callback(traced.jaxpr.jaxpr)
+        besides += memory.available() - cores.spare_bytes()
     # A host's CPU devices share its memory.
     sharing = sum(d.platform == "cpu" and d.process_index == jax.process_index() for d in devices)
     limits.check_buffers(job, traced, advice, max(sharing, 1), besides)

@@ -8,10 +8,12 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
-from icljax._core import checks, limits, spread
+from icljax._core import checks, compiling, limits, spread
+from icljax._core.keys import split
 from icljax._core.numerics import cast, float_type
 from icljax._core.scores import KINDS
 from icljax.heads import Categorical, Head, Point
@@ -118,8 +120,8 @@ def init(
             have inputs, and otherwise "rotary".
         max_context: The most points that the model will take.
         norm: False leaves out every normalisation.
-        loop: Store the blocks as one stack, in `model.tied["blocks"]`. An optimiser of your own
-            then has few arrays to update, so its compile time does not grow with depth.
+        loop: Store the blocks as one stack, in `model.tied["blocks"]`. The model then has few
+            arrays, so even a training loop of your own compiles as quickly at any depth.
         dtype: Of the weights.
         precision, fused: See `Transformer`.
         devices: Make the same weights split over these, as `pretrain(shard=True)` holds them, so
@@ -184,10 +186,13 @@ def init(
         limits.check_memory(job, weights * dtype.itemsize / count, "Make it smaller.")
 
     def normal(key: PRNGKeyArray, rows: int, columns: int, fan_in: float) -> Array:
-        return jax.random.normal(key, (rows, columns), dtype) / math.sqrt(fan_in)
+        return _normal(key, math.sqrt(fan_in), (rows, columns), dtype)
+
+    def full(shape: int | tuple[int, ...], value: float) -> Array:
+        return jax.device_put(np.full(shape, value, dtype))  # jnp.full would compile for each shape
 
     def normaliser() -> Norm | None:
-        return Norm(jnp.ones(width, dtype), jnp.zeros(width, dtype)) if norm else None
+        return Norm(full(width, 1), full(width, 0)) if norm else None
 
     def attending() -> Callable[..., Attention]:
         if positions == "relative":
@@ -195,7 +200,7 @@ def init(
         return RotaryAttention if positions == "rotary" else Attention
 
     def block(key: PRNGKeyArray, kind: Kind) -> Block:
-        keys, size = iter(jax.random.split(key, 7)), math.sqrt(width // heads)
+        keys, size = split(key, 7), math.sqrt(width // heads)
 
         def reads(columns: int) -> Map:
             return r.stream @ normal(next(keys), width, columns, width)
@@ -229,7 +234,7 @@ def init(
                 output=writes(hidden),
                 activation=activation,
                 gate=reads(hidden) if gated else None,
-                bias=jnp.zeros(hidden, dtype),
+                bias=full(hidden, 0),
             ),
             feed_forward_norm=normaliser(),
         )
@@ -244,34 +249,35 @@ def init(
         """A block of each kind."""
         return block(keys[0], kinds[0]) if len(kinds) == 1 else tuple(map(block, keys, kinds))
 
-    block_key, frequency_key, projection_key, readout_key = jax.random.split(key, 4)
-    labels = jax.eval_shape(lambda y: head.encode(y, 0.0, 1.0), jnp.zeros(1, dtype)).shape[-1]
+    block_key, frequency_key, projection_key, readout_key = split(key, 4)
+    labels = jax.eval_shape(lambda y: head.encode(y, 0.0, 1.0), full(1, 0)).shape[-1]
     labels, units = labels * outputs, (outputs,) if outputs > 1 else ()
-    block_keys = jax.random.split(block_key, depth)
     features = dim + labels + 2 + 2 * fourier_features
     # The Fourier features together weigh as much as x does.
-    gains = jnp.ones((features, 1), dtype)
-    gains = gains.at[dim + labels + 2 :].set(math.sqrt(dim / max(1, fourier_features)))
+    gains = np.ones((features, 1), dtype)
+    gains[dim + labels + 2 :] = math.sqrt(dim / max(1, fourier_features))
+    projection = normal(projection_key, features, width, dim + outputs + 1)
     table = normal(jax.random.fold_in(key, 4), places, width, 4) if positions == "learned" else None
     embedding = plain.replace(
-        x_shift=jnp.zeros(dim, dtype),
-        x_scale=jnp.ones(dim, dtype),
-        y_shift=None if isinstance(head, Categorical) else jnp.zeros(units, dtype),
-        y_scale=None if isinstance(head, Categorical) else jnp.ones(units, dtype),
-        calibrated=jnp.zeros((), dtype),
+        x_shift=full(dim, 0),
+        x_scale=full(dim, 1),
+        y_shift=None if isinstance(head, Categorical) else full(units, 0),
+        y_scale=None if isinstance(head, Categorical) else full(units, 1),
+        calibrated=full((), 0),
         ranges=_ranges.unmeasured(dtype),
         frequencies=normal(frequency_key, dim, fourier_features, dim) if fourier_features else None,
-        projection=gains * normal(projection_key, features, width, dim + outputs + 1),
+        projection=projection * gains if fourier_features else projection,
         learned_positions=table,
     )
     blocks: list[Block | Loop] = [Loop(PerLayer("blocks"), depth // len(kinds))]
     tied = {}
     if loop:
-        block_keys = block_keys.reshape(-1, len(kinds), *key.shape)
+        block_keys = jax.random.split(block_key, depth).reshape(-1, len(kinds), *key.shape)
         tied["blocks"] = placed(jax.vmap(turn), block_keys)(block_keys)
     else:
         makers = [placed(functools.partial(block, kind=kind), key) for kind in kinds]
-        blocks = [make(key) for make, key in zip(itertools.cycle(makers), block_keys, strict=False)]
+        pairs = zip(itertools.cycle(makers), split(block_key, depth), strict=False)
+        blocks = [make(key) for make, key in pairs]
     return Transformer(
         r,
         embedding,
@@ -284,6 +290,11 @@ def init(
         precision=precision,
         fused=fused,
     )
+
+
+@functools.partial(compiling.small, static_argnums=(2, 3))
+def _normal(key: PRNGKeyArray, divisor: float, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    return jax.random.normal(key, shape, dtype) / divisor
 
 
 def _kinds(attention: Kind | Sequence[Kind], depth: int, loop: bool) -> list[Kind]:

@@ -1,6 +1,6 @@
 """The pieces of `icljax.pretrain`, for a training loop of your own."""
 
-from icljax._core.spread import use_all_cores
+from icljax._core.cores import use_all_cores
 from icljax._evaluate import Table
 from icljax.train._batches import Stream
 from icljax.train._checkpoint._files import saved

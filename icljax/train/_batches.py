@@ -73,6 +73,12 @@ class Feed:
         self._items = itertools.chain([first], items)
         self._ready: collections.deque[Batch] = collections.deque()
 
+    def move_to(self, devices: Sequence[jax.Device]) -> None:
+        """Sends the batches to other devices. Call it before taking any."""
+        if devices != self._devices:
+            self._devices = devices
+            self.placed = self._placed(self.first)
+
     def take(self, count: int, left: int) -> Iterator[Batch]:
         """The next `count` batches, or those that remain. It reads no more than `left` in all."""
         for taken in range(count):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from icljax._core import checks
+from icljax._core import checks, compiling
 from icljax._core.limits import check_memory
 from icljax._core.types import PyTree
 from icljax._evaluate import sizes
@@ -20,37 +20,48 @@ _SCALE_TASKS = 256
 _RANGE_TASKS = 2048
 
 
-def calibrated(key: PRNGKeyArray, model: PyTree, recipe: Recipe) -> PyTree:
+def may_be_fresh(model: PyTree) -> bool:
+    """Whether it is from `init`, and is not known to have its scales."""
+    if not _is_standard(model):
+        return False
+    return (known := checks.known(model.embedding.calibrated)) is None or not known > 0
+
+
+def calibrated(key: PRNGKeyArray, model: PyTree, recipe: Recipe, fresh: bool) -> PyTree:
     """Stores the prior's scales, unless the model has some, and widens its range to the prior's."""
     if not _is_standard(model) or not isinstance(task := jax.eval_shape(recipe.task, key), Task):
         return model
     check_shapes(model, task.prompt, "the prior's")
-    embedding, head = model.embedding, model.head
-    if (known := checks.known(embedding.calibrated)) is None or not known > 0:
-        scales = jax.jit(lambda key: _measure(key, recipe, model.dim))(key)
-        chosen = {
-            name: jnp.where(embedding.calibrated > 0, old, new.astype(old.dtype).reshape(old.shape))
-            for name, new in scales.items()
-            if (old := getattr(embedding, name)) is not None
-        }
-        embedding = embedding.replace(calibrated=jnp.ones_like(embedding.calibrated), **chosen)
-    if isinstance(recipe.prior, Batch):
-        return having_seen(model.replace(embedding=embedding), recipe.prior.tasks)
+    head = model.head
 
-    @jax.jit
-    def widened(key: PRNGKeyArray, embedding: Embedding) -> Embedding:
+    @compiling.small
+    def measured(key: PRNGKeyArray, embedding: Embedding) -> Embedding:
+        if fresh:
+            embedding = _with_scales(embedding, _measure(key, recipe, model.dim))
+        if isinstance(recipe.prior, Batch):
+            return _holding(embedding, head, recipe.prior.tasks.prompt)
+
         def one(key: PRNGKeyArray) -> Array:
             task = population(recipe.prior).sample(key, recipe.context[1], recipe.queries)
             return embedding._range_of(head, task.prompt)
 
         return embedding._widened(jax.lax.map(one, jax.random.split(key, _RANGE_TASKS)))
 
-    return model.replace(embedding=widened(key, embedding))
+    return model.replace(embedding=measured(key, model.embedding))
+
+
+def _with_scales(embedding: Embedding, scales: dict[str, Array]) -> Embedding:
+    chosen = {
+        name: jnp.where(embedding.calibrated > 0, old, new.astype(old.dtype).reshape(old.shape))
+        for name, new in scales.items()
+        if (old := getattr(embedding, name)) is not None
+    }
+    return embedding.replace(calibrated=jnp.ones_like(embedding.calibrated), **chosen)
 
 
 def check_room_to_calibrate(model: PyTree, task: Drawn, recipe: Recipe) -> None:
     """A fresh model's scales are measured on many tasks, which are all in memory twice."""
-    if _is_standard(model) and not model.embedding.calibrated > 0:
+    if may_be_fresh(model):
         shapes = f"context={recipe.context[1]} and queries={recipe.queries}"
         needed = 2 * _SCALE_TASKS * sizes.nbytes(task)
         check_memory(f"Measuring the prior's scales with {shapes}", needed, "Lower one of them.")

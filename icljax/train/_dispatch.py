@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jaxtyping import Array, PRNGKeyArray
 
+from icljax._core import compiling
 from icljax._core.types import PyTree
 from icljax.train._recipe import Recipe
 from icljax.train._step import Info, State, step
@@ -28,4 +29,7 @@ def compiled_steps(most: int, layout: PyTree, everywhere: NamedSharding) -> jax.
         _, state, infos, _ = jax.lax.while_loop(lambda c: (c[0] < count) & c[3], advance, first)
         return state, infos
 
-    return jax.jit(run, donate_argnums=1, out_shardings=(layout, everywhere))
+    quickly = compiling.options(list(everywhere.device_set))
+    return jax.jit(
+        run, donate_argnums=1, out_shardings=(layout, everywhere), compiler_options=quickly
+    )

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from icljax._core import checks, spread
+from icljax._core import checks, cores, spread
 from icljax._core.pytree import Pytree
 from icljax._core.types import PyTree
 from icljax._evaluate import Plan, scorer, sizes, together
@@ -22,6 +21,7 @@ from icljax.train._batches import IF_FRESH, Batch, Feed
 from icljax.train._checkpoint import _checksum
 from icljax.train._checkpoint._folder import Checkpoints, History, different_run
 from icljax.train._recipe import Recipe
+from icljax.train._stacks import Stacks
 from icljax.train._step import Info, State
 from icljax.train._trainable import select
 
@@ -75,10 +75,13 @@ class Driver:
         self.history, self._began, self._norm = History(), time.monotonic(), 0.0
         self._checkpoints: Checkpoints | None = None
         self._most, self._feed, self._runs = most, feed, runs
+        self.devices = recipe.devices
         self._layout = spread.layout(like, recipe.devices, recipe.shard)
-        everywhere = spread.layout(jnp.zeros(()), recipe.devices, False)
+        everywhere = spread.layout(0, recipe.devices, False)
         self._run = _dispatch.compiled_steps(most, self._layout, everywhere)
         self._key, self._recipe, self._one = spread.place((key, recipe, np.int32(1)), everywhere)
+        if feed:
+            feed.move_to(recipe.devices)
         like = jax.tree.map(lambda a, where: a.update(sharding=where), like, self._layout)
         placed = self._recipe.replace(prior=feed.placed) if feed else self._recipe
         weights = sum(leaf.size for leaf in jax.tree.leaves(like.params))
@@ -96,22 +99,21 @@ class Driver:
     def done(self) -> int:
         return len(self.history.losses)
 
-    def begin(self, start: Callable[[PyTree], State], params: PyTree) -> None:
-        params = rolling.roll(params, self._runs)
-        if self._recipe.shard:  # so that no device ever holds the optimiser's whole state
-            self._state = jax.jit(start, out_shardings=self._layout)(params)
-        else:
-            self._state = spread.place(start(params), self._layout)
+    def begin(self, state: State) -> None:
+        self._state = state if self._recipe.shard else spread.place(state, self._layout)
 
     def unrolled(self) -> State:
-        return _changed(self._state, rolling.unroll, self._runs)
+        return self._given_out(self._state, lambda state: _unrolled(state, self._runs))
+
+    def _given_out(self, tree: PyTree, unroll: Callable[[PyTree], PyTree]) -> PyTree:
+        return spread.to_host(tree, unroll) if cores.are_hidden(self.devices) else unroll(tree)
 
     def resume(self, checkpoints: Checkpoints, steps: int) -> None:
         """Continues from the latest checkpoint if there is one, and saves there from now on."""
         self._checkpoints = checkpoints
         if found := checkpoints.resume(self.unrolled(), steps):
             state, self.history = found
-            self._state = jax.device_put(_changed(state, rolling.roll, self._runs), self._layout)
+            self._state = jax.device_put(_rolled(state, self._state, self._runs), self._layout)
             if self._feed and (reason := self._skip_batches(self._feed)):
                 raise different_run(checkpoints.latest, f"{reason} ({IF_FRESH})")
         checkpoints.begin()
@@ -138,8 +140,11 @@ class Driver:
         if self._feed is not None:
             return self._advance_on(self._feed.take(count, left))
         count = min(count, self._most)
-        self._state, infos = self._run(self._key, self._state, self._recipe, self._one * count)
+        self._state, infos = self._run(self._key, self._state, self._recipe, self._count(count))
         self._note(*(np.asarray(array)[:count] for array in infos))
+
+    def _count(self, count: int) -> Array:
+        return jax.make_array_from_callback((), self._one.sharding, lambda _: np.int32(count))
 
     def _advance_on(self, batches: Iterator[Batch]) -> None:
         infos, sums = list[Info](), list[Array]()
@@ -179,8 +184,11 @@ class Driver:
 
     def call(self, callback: Callback, record: dict) -> None:
         with self._saving_on_error():
-            params = spread.snapshot(self._state.params)
-            callback(record, module_of(self._build(rolling.unroll(params, self._runs))))
+            params = self._given_out(spread.snapshot(self._state.params), self._unroll)
+            callback(record, module_of(self._build(params)))
+
+    def _unroll(self, params: PyTree) -> PyTree:
+        return rolling.unroll(params, self._runs)
 
     @contextlib.contextmanager
     def _saving_on_error(self) -> Iterator[None]:
@@ -200,8 +208,8 @@ class Driver:
             self._checkpoints.end()
 
     def result(self) -> Run:
-        params = spread.to_host(rolling.unroll(self._state.params, self._runs))
-        losses = jnp.asarray(np.array(self.history.losses))
+        params = spread.to_host(self._state.params, self._unroll)
+        losses = jax.device_put(np.array(self.history.losses))
         return Run(module_of(self._build(params)), params, losses, tuple(self.history.evaluations))
 
     def _failure(self, loss: float, norm: float) -> NonFiniteLoss:
@@ -226,7 +234,11 @@ def builder(recipe: Recipe) -> Callable[[PyTree], PyTree]:
 
 def held_out(key: PRNGKeyArray, recipe: Recipe, tasks: int) -> Callable[[PyTree], dict]:
     """A function from the weights to the mean and standard error of each held-out score."""
-    recipe, build, score = recipe.replace(prior=population(recipe.prior)), builder(recipe), scorer()
+    recipe, build, score = (
+        recipe.replace(prior=population(recipe.prior)),
+        builder(recipe),
+        scorer(recipe.devices),
+    )
     metrics, shapes = (("loss", recipe._loss),), (tasks, recipe.context, recipe.queries)
 
     def scores(params: PyTree) -> dict:
@@ -242,6 +254,23 @@ def held_out(key: PRNGKeyArray, recipe: Recipe, tasks: int) -> Callable[[PyTree]
         return {name: {"mean": each.mean, "stderr": each.stderr} for name, each in found.items()}
 
     return scores
+
+
+def _unrolled(state: State, runs: tuple[rolling.Repeat, ...]) -> State:
+    if isinstance(state.optimizer, Stacks):
+        params = rolling.unroll(state.params, runs)
+        return State(params, state.optimizer.apart(), state.step, select(params, None))
+    return _changed(state, rolling.unroll, runs)
+
+
+def _rolled(state: State, like: State, runs: tuple[rolling.Repeat, ...]) -> State:
+    if isinstance(like.optimizer, Stacks):
+        params, optimizer = (
+            rolling.roll(state.params, runs),
+            like.optimizer.holding(state.optimizer),
+        )
+        return State(params, optimizer, state.step, like.trainable)
+    return _changed(state, rolling.roll, runs)
 
 
 def _changed(state: State, change: Callable, runs: tuple[rolling.Repeat, ...]) -> State:

@@ -1,7 +1,6 @@
 """`pretrain`: its arguments, and when a run logs, evaluates and saves."""
 
 import contextlib
-import functools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -11,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from icljax._core import checks, hardware, spread
+from icljax._core import checks, compiling, cores, hardware, keys, spread
 from icljax._core.types import Context, PyTree
 from icljax._evaluate import sizes
 from icljax._evaluate.losses import Loss
@@ -19,12 +18,13 @@ from icljax.model import Network, as_network, is_plain, rolling
 from icljax.priors import Drawn, PriorLike
 from icljax.train import _mapped, _optimizer, _report, _signals
 from icljax.train._batches import Feed, Stream, are_batches
-from icljax.train._calibration import check_room_to_calibrate
+from icljax.train._calibration import check_room_to_calibrate, may_be_fresh
 from icljax.train._checkpoint._fingerprint import fingerprint
 from icljax.train._checkpoint._folder import checkpoints
 from icljax.train._curriculum import Curriculum
 from icljax.train._driver import Callback, Driver, Run, held_out
 from icljax.train._recipe import Hardware, Recipe
+from icljax.train._stacks import on_stacks
 from icljax.train._step import State, floats, unchecked_start
 from icljax.train._trainable import Trainable, select
 
@@ -142,15 +142,19 @@ def pretrain(
         curriculum=curriculum,
         **options,
     )
-    start_key, train_key = jax.random.split(key)
+    start_key, train_key = keys.split(key, 2)
     model, recipe = _taken_apart(start_key, model, recipe)
-    start = functools.partial(unchecked_start, start_key, recipe=recipe, trainable=trainable)
-    runs = _runs(model, recipe, trainable)
+    runs, fresh = _runs(model, recipe, trainable), may_be_fresh(model)
+    if runs and not _optimizer.is_layerwise(recipe.optimizer):
+        recipe = recipe.replace(optimizer=on_stacks(recipe.optimizer, runs))
     if recipe.shard and not hardware.any_traced(key, model, recipe):
         model = _sharded(model, recipe)
-    like, task, constants = _shapes(train_key, lambda: start(rolling.roll(model, runs)), recipe)
 
-    scores = held_out(key, recipe, evaluate_tasks)
+    def start(key: PRNGKeyArray, model: PyTree) -> State:
+        return unchecked_start(key, rolling.roll(model, runs), recipe, trainable, fresh)
+
+    select(model, trainable)  # refuses what is not a tree of numbers, before jit would
+    like, task, constants = _shapes(train_key, lambda: jax.jit(start)(start_key, model), recipe)
 
     if hardware.any_traced(key, model, recipe, constants):
         whole = {"checkpoint_dir": checkpoint_dir, "shard": recipe.shard}
@@ -159,7 +163,7 @@ def pretrain(
             watching = {"log": log, "evaluate_every": evaluate_every, "callback": callback}
             _refuse(watching, "works under vmap, but not under jit. pretrain compiles itself.")
         recipe._check(model, select(model, trainable))
-        state = start(rolling.roll(model, runs))
+        state = start(start_key, model)
         with _report.json_lines(log, None, 0) as write:
 
             def report(record: dict, model: PyTree) -> None:
@@ -167,6 +171,7 @@ def pretrain(
                 if callback is not None:
                     callback(record, model)
 
+            scores = held_out(key, recipe, evaluate_tasks)
             watch = log_every, evaluate_every, scores, report if log or callback else None
             return _mapped.mapped_run(train_key, state, recipe, runs, steps, *watch)
 
@@ -176,17 +181,26 @@ def pretrain(
         distributed = jax.distributed.is_initialized()
         should_stop = stack.enter_context(_signals.deferred()) if distributed else lambda: False
         show = stack.enter_context(_report.progress_bar(progress, steps))
-        driver = Driver(train_key, like, recipe, most, feed, runs)
+        first_state = _starting(start, start_key, model, like, recipe)
+        # A core holds the state, and a gradient, its sum and its transposes.
+        copied = sizes.nbytes(like) + 3 * sizes.nbytes(like.params)
+        is_free = options.get("devices") is None and hardware.is_outermost()
+        driver = cores.or_else(
+            lambda on: Driver(train_key, like, recipe.replace(devices=on), most, feed, runs),
+            cores.for_tasks(recipe.batch_size, copied) if is_free else (),
+            recipe.devices,
+        )
+        scores = held_out(key, recipe.replace(devices=driver.devices), evaluate_tasks)
         recipe._check(model, select(model, trainable))  # now the tasks are known to fit in memory
-        driver.begin(start, model)
+        driver.begin(first_state())
         name = None
         if checkpoint_dir is not None:
             state = driver.unrolled()
             if feed:  # a fresh model's scales come from the first batch, which may differ next time
                 params = jax.tree.map(jnp.asarray, model)
                 state = state.replace(params=params, trainable=select(params, trainable))
-            scheduled, fresh = steps if optimizer is None else None, bool(feed and feed.fresh)
-            identity = fingerprint(key, state, recipe, scheduled, runs, fresh)
+            scheduled = steps if optimizer is None else None
+            identity = fingerprint(key, state, recipe, scheduled, runs, bool(feed and feed.fresh))
             del state
             should_stop = should_stop if distributed else stack.enter_context(_signals.deferred())
             folder = stack.enter_context(checkpoints(checkpoint_dir, identity))
@@ -268,10 +282,19 @@ def _sharded(model: PyTree, recipe: Recipe) -> PyTree:
 def _runs(model: PyTree, recipe: Recipe, trainable: Trainable) -> tuple[rolling.Repeat, ...]:
     """The runs of like layers to roll into loops.
 
-    There are none if the user's loss, optimiser or `trainable` might treat those layers unequally.
+    There are none if the user's loss or `trainable` might treat those layers unequally.
     """
-    alike = recipe._is_direct(model) and trainable is None
-    return rolling.runs(model) if alike and _optimizer.is_layerwise(recipe.optimizer) else ()
+    return rolling.runs(model) if recipe._is_direct(model) and trainable is None else ()
+
+
+def _starting(
+    start: Callable, key: PRNGKeyArray, model: PyTree, like: State, recipe: Recipe
+) -> Callable[[], State]:
+    """Compiles `start` while the step is being traced. The result runs it."""
+    # Split from the start, so that no device ever holds the optimiser's whole state.
+    layout = {"out_shardings": spread.layout(like, recipe.devices, True)} if recipe.shard else {}
+    quickly = compiling.options(recipe.devices, small=True)
+    return compiling.meanwhile(jax.jit(start, compiler_options=quickly, **layout), key, model)
 
 
 def _shapes(key: PRNGKeyArray, first_state: Callable, recipe: Recipe) -> tuple[State, Drawn, list]:
@@ -279,12 +302,14 @@ def _shapes(key: PRNGKeyArray, first_state: Callable, recipe: Recipe) -> tuple[S
 
     Those arrays show whether the call is under `vmap`, as when only a learning rate is mapped.
     """
+    is_outermost = hardware.is_outermost()
 
     def closures() -> tuple:
         state = first_state()
-        weights = floats(state.params)
+        task, weights = recipe.task(key, state.step), floats(state.params)
+        if is_outermost:  # there is no vmap to find
+            return state, task
         updates = recipe._update(weights, state.optimizer, weights, jnp.float32(1))
-        task = recipe.task(key, state.step)
         return state, task, recipe._objective(state.params, task, key), updates
 
     program, (like, task, *_) = jax.make_jaxpr(closures, return_shape=True)()

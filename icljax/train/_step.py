@@ -1,5 +1,6 @@
 """One step of training, as a pure function."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from icljax._evaluate import losses
 from icljax.model import gather, transposes, with_transposes
 from icljax.train import _trainable
 from icljax.train._batches import Batch
-from icljax.train._calibration import calibrated, having_seen, without_ranges
+from icljax.train._calibration import calibrated, having_seen, may_be_fresh, without_ranges
 from icljax.train._gradient import of_slices
 from icljax.train._recipe import Recipe
 from icljax.train._trainable import Trainable
@@ -60,13 +61,13 @@ def start(key: PRNGKeyArray, params: PyTree, recipe: Recipe, trainable: Trainabl
         ValueError: If padding changes the answer of a network or a loss of yours, or if the context
             varies and the prior's points come in an order.
     """
-    state = unchecked_start(key, params, recipe, trainable)
+    state = unchecked_start(key, params, recipe, trainable, may_be_fresh(params))
     recipe._check(params, _trainable.select(params, trainable))
     return state
 
 
 def unchecked_start(
-    key: PRNGKeyArray, params: PyTree, recipe: Recipe, trainable: Trainable = None
+    key: PRNGKeyArray, params: PyTree, recipe: Recipe, trainable: Trainable, fresh: bool
 ) -> State:
     """`start` without its trial on a few tasks, which must wait until they are known to fit."""
     checks.key(key)
@@ -74,7 +75,7 @@ def unchecked_start(
     params = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), params)
     if not all(hasattr(leaf, "shape") or np.isscalar(leaf) for leaf in _built(params, recipe)):
         raise ValueError("build must return a pytree of arrays. Make anything else inside loss.")
-    params = calibrated(key, params, recipe)  # a model from an old file gains a leaf here
+    params = calibrated(key, params, recipe, fresh)  # a model from an old file gains a leaf here
     flags = tuple(chosen.get(path, False) for path in _paths(params))
     return State(params, recipe.optimizer.init(floats(params)), jnp.zeros((), jnp.int32), flags)
 
@@ -129,7 +130,8 @@ def step(key: PRNGKeyArray, state: State, recipe: Recipe) -> tuple[State, Info]:
         devices,
         ({i: specs[i] for i in free}, (specs, whole, whole, whole)),
     )
-    norm = optax.tree.norm(jax.tree.map(lambda g: g.astype(value.dtype), gradient))
+    joined = _joined if on_cpu and not split else list
+    norm = optax.tree.norm(joined([g.astype(value.dtype) for g in gradient.values()]))
     unit = _loss_unit(state.params, recipe)
     gradient = merged(
         {i: (g / unit).astype(g.dtype) for i, g in gradient.items()},
@@ -143,7 +145,7 @@ def step(key: PRNGKeyArray, state: State, recipe: Recipe) -> tuple[State, Info]:
     stepped = dict(jax.tree.leaves_with_path(optax.apply_updates(weights, updates)))
     moved = {i: stepped[path] for i, path in enumerate(_paths(state.params)) if i in free}
     ok = jnp.isfinite(value) & jnp.isfinite(norm)
-    ok &= jnp.stack([jnp.isfinite(leaf).all() for leaf in moved.values()]).all()
+    ok &= jnp.stack([jnp.isfinite(leaf).all() for leaf in joined(moved.values())]).all()
     params = having_seen(merged(moved, leaves), tasks)
     after = State(params, optimizer, state.step + 1, state.trainable)
     after = jax.tree.map(lambda new, old: jnp.where(ok, new, old).astype(old.dtype), after, state)
@@ -154,6 +156,11 @@ def floats(tree: PyTree) -> PyTree:
     """The leaves that the optimiser sees, with None in the place of integers and ranges."""
     tree = without_ranges(tree)
     return jax.tree.map(lambda a: a if jnp.issubdtype(a.dtype, jnp.floating) else None, tree)
+
+
+def _joined(arrays: Iterable[Array]) -> list[Array]:
+    """One vector in the place of many arrays. A CPU would compile kernels to reduce each shape."""
+    return [jax.lax.optimization_barrier(jnp.concatenate([array.ravel() for array in arrays]))]
 
 
 def _paths(tree: PyTree) -> list[tuple]:

@@ -6,7 +6,7 @@ one token to a column, only the weights must be, and the trainer does that once 
 Elsewhere it costs more than it saves, so it is used only where the trainer asks for it.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import jax
 import jax.numpy as jnp
@@ -81,24 +81,41 @@ class _ColumnPass(Pass):
     def run_block(
         self, block: Block, stream: Sides, active: Collection[str], given: list | None
     ) -> tuple[Sides, list]:
-        ((name, z),), n = stream["tokens"].items(), self.points
-        counts = {"context": n, "query": z.shape[1] - n}
-        for norm, layers in block._stages():
-            seen = z if norm is None else norm(z, axis=0)
-            if self.queries_only and "context" in counts:
-                z, counts = z[:, n:], {"query": counts["query"]}
-            own = seen[:, seen.shape[1] - z.shape[1] :]
-            for layer in layers:
-                if isinstance(layer, Attention):
-                    views = [self.view(layer.keys, *each) for each in counts.items()]
-                    k, v = _read(layer.key, seen[:, :n]), _read(layer.value, seen[:, :n])
-                    update = _attend(layer, _read(layer.query, own), k, v, views)
-                else:
-                    assert isinstance(layer, FeedForward)
-                    update = layer._activate(_read(layer.hidden, own), axis=0)
-                    update = update if layer.gate is None else update * _read(layer.gate, own)
-                z = z + _write(layer.output, update)
-        return {"tokens": {name: z}}, []
+        ((name, z),) = stream["tokens"].items()
+        ours = all(
+            isinstance(_function(layer), str) for _, each in block._stages() for layer in each
+        )
+        return {"tokens": {name: (_run_once if ours else _run)(self, block, z)}}, []
+
+
+def _function(layer: Layer) -> str | Callable:
+    return layer.kind if isinstance(layer, Attention) else layer.activation  # type: ignore[attr-defined]
+
+
+def _run(run: _ColumnPass, block: Block, z: Array) -> Array:
+    n = run.points
+    counts = {"context": n, "query": z.shape[1] - n}
+    for norm, layers in block._stages():
+        seen = z if norm is None else norm(z, axis=0)
+        if run.queries_only and "context" in counts:
+            z, counts = z[:, n:], {"query": counts["query"]}
+        own = seen[:, seen.shape[1] - z.shape[1] :]
+        for layer in layers:
+            if isinstance(layer, Attention):
+                views = [run.view(layer.keys, *each) for each in counts.items()]
+                k, v = _read(layer.key, seen[:, :n]), _read(layer.value, seen[:, :n])
+                update = _attend(layer, _read(layer.query, own), k, v, views)
+            else:
+                assert isinstance(layer, FeedForward)
+                update = layer._activate(_read(layer.hidden, own), axis=0)
+                update = update if layer.gate is None else update * _read(layer.gate, own)
+            z = z + _write(layer.output, update)
+    return z
+
+
+# Like blocks are traced, differentiated and lowered only once. A user's function is traced afresh,
+# since it may read variables that have changed.
+_run_once = jax.jit(_run)
 
 
 def _attend(head: Attention, q: Array, k: Array, v: Array, views: list[View]) -> Array:

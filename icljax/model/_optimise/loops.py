@@ -80,7 +80,7 @@ def unroll(tree: PyTree, runs: tuple[Repeat, ...]) -> PyTree:
         blocks, tied = list(model.blocks), dict(model.tied)
         for start, period, turns in runs:
             flat = [jax.tree.flatten(tied.pop(name)) for name in _names(start, period)]
-            body = [([jnp.unstack(a) for a in leaves], structure) for leaves, structure in flat]
+            body = [([list(a) for a in leaves], structure) for leaves, structure in flat]
             blocks[start : start + 1] = [
                 jax.tree.unflatten(structure, [layers[turn] for layers in leaves])
                 for turn in range(turns)

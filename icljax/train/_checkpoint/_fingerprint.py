@@ -7,6 +7,7 @@ and probes, and those inputs, are part of the file format.
 """
 
 import dataclasses
+import functools
 import textwrap
 from collections.abc import Callable, Iterator
 
@@ -16,7 +17,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from icljax import priors
-from icljax._core import registry, spread
+from icljax._core import compiling, registry, spread
 from icljax._core.pytree import Pytree, leaf_name
 from icljax._core.types import Json, PyTree
 from icljax._evaluate import Plan, map_tasks
@@ -53,7 +54,7 @@ def fingerprint(
     with jax.default_matmul_precision("highest"):  # at a lower one, devices round differently
         probes = {"initial weights": _summaries(without_ranges(params))}
         if steps is None:
-            probes["optimizer"] = jax.jit(lambda: _updates(recipe, params, runs))()
+            probes["optimizer"] = compiling.small(lambda: _updates(recipe, params, runs))()
         if recipe.curriculum and (schedules := recipe.curriculum._schedules()):
             probes["curriculum"] = np.vstack([*map(_stretches, schedules.values())])
         of_tasks, half = _probe_tasks(rolled, recipe, fresh)
@@ -167,7 +168,7 @@ def _probe_tasks(params: PyTree, recipe: Recipe, fresh: bool) -> tuple[dict, boo
         model = model.replace(precision=None) if isinstance(model, Transformer) else model
         return recipe._loss(model, *item)
 
-    @jax.jit
+    @functools.partial(jax.jit, compiler_options=compiling.options(recipe.devices, small=True))
     def losses(params: PyTree, tasks: PyTree, dropout: Array | None, recipe: Recipe) -> Array:
         return _summary(map_tasks(loss, params, (tasks, dropout), recipe, plan))[None]
 
@@ -176,7 +177,7 @@ def _probe_tasks(params: PyTree, recipe: Recipe, fresh: bool) -> tuple[dict, boo
         tasks = jax.tree.map(lambda a: a[np.arange(_TASKS) % len(a)], batch.tasks)
         found = {} if fresh else {"batches": _summaries(batch.tasks)}
     else:
-        tasks = jax.jit(lambda recipe: jax.lax.map(recipe.task, keys))(recipe)
+        tasks = compiling.small(lambda recipe: jax.lax.map(recipe.task, keys))(recipe)
         found = {"tasks": _summaries(_answers(tasks))}
     if not fresh:
         found["loss"] = losses(params, tasks, None, recipe)
@@ -198,7 +199,7 @@ def _answers(tasks: PyTree) -> PyTree:
     return tasks.replace(context_truth=None) if isinstance(tasks, Task) else tasks
 
 
-@jax.jit
+@compiling.small
 def _moved(weights: Array) -> Array:
     if not jnp.issubdtype(weights.dtype, jnp.floating):
         return weights
@@ -206,7 +207,7 @@ def _moved(weights: Array) -> Array:
     return (weights + size * _wave(weights.shape)).astype(weights.dtype)
 
 
-@jax.jit
+@compiling.small
 def _made_up(like: Array) -> Array:
     """Fixed numbers from 0 to 1. Every other task has only 0 and 1, which are valid classes too."""
     values = _wave(like.shape) ** 2
@@ -218,29 +219,47 @@ def _made_up(like: Array) -> Array:
 def _updates(recipe: Recipe, params: PyTree, runs: tuple[rolling.Repeat, ...]) -> Array:
     """Summaries of three updates to a tiny copy of the weights, from each step in `_COUNTS`."""
 
-    def pattern(phase: int) -> PyTree:
-        def fill(leaf: Array) -> Array:
-            shape = tuple(min(size, 3) for size in leaf.shape)
-            index = jnp.arange(np.prod(shape, dtype=int), dtype=leaf.dtype).reshape(shape)
-            return jnp.cos(jnp.asarray(phase, leaf.dtype) + index**2)
+    @functools.cache
+    def fill(phase: int, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        index = jnp.arange(np.prod(shape, dtype=int), dtype=dtype).reshape(shape)
+        return jnp.cos(jnp.asarray(phase, dtype) + index**2)
 
-        return rolling.roll(jax.tree.map(fill, floats(params)), runs)
+    def pattern(phase: int) -> PyTree:
+        def tiny(leaf: Array) -> Array:
+            return fill(phase, tuple(min(size, 3) for size in leaf.shape), leaf.dtype)
+
+        return rolling.roll(jax.tree.map(tiny, floats(params)), runs)
+
+    weights, *gradients = map(pattern, range(4))
+    update = jax.jit(
+        lambda gradient, state: recipe._update(gradient, state, weights, jnp.float32(1))
+    )
+    order = _order_when_apart(weights, runs)
 
     def at(count: Array) -> Array:
         def set_counter(leaf: Array) -> Array:
             counter = jnp.shape(leaf) == () and jnp.issubdtype(jnp.result_type(leaf), jnp.integer)
             return count.astype(jnp.result_type(leaf)) if counter else leaf
 
-        state, seen = jax.tree.map(set_counter, recipe.optimizer.init(pattern(0))), []
-        for phase, size in enumerate((1e-3, 30.0, 0.1), start=1):
-            gradient = jax.tree.map(lambda g, size=size: size * g, pattern(phase))
-            updates, state = recipe._update(gradient, state, pattern(0), jnp.float32(1))
-            updates = rolling.unroll(updates, runs)
+        state, seen = jax.tree.map(set_counter, recipe.optimizer.init(weights)), []
+        for gradient, size in zip(gradients, (1e-3, 30.0, 0.1), strict=True):
+            updates, state = update(jax.tree.map(lambda g, size=size: size * g, gradient), state)
             flat = [leaf.astype(jnp.float32).ravel() for leaf in jax.tree.leaves(updates)]
-            seen.append(_summary(jnp.concatenate(flat)))
+            seen.append(_summary(jnp.concatenate(flat)[order]))
         return jnp.stack(seen)
 
     return jax.lax.map(at, _COUNTS).reshape(-1, 3)
+
+
+def _order_when_apart(rolled: PyTree, runs: tuple[rolling.Repeat, ...]) -> np.ndarray:
+    """Indices that put a rolled tree's numbers in the order of its separate layers."""
+    leaves, structure = jax.tree.flatten(rolled)
+    ends = np.cumsum([leaf.size for leaf in leaves])
+    indices = [
+        np.arange(end - a.size, end).reshape(a.shape) for a, end in zip(leaves, ends, strict=True)
+    ]
+    apart = rolling.unroll(structure.unflatten(indices), runs)
+    return np.concatenate([*map(np.ravel, jax.tree.leaves(apart))])
 
 
 def _stretches(schedule: Callable) -> np.ndarray:
@@ -263,7 +282,7 @@ def _wave(shape: tuple[int, ...]) -> Array:
     return jnp.cos((spread.flat_index(shape) % 1009).astype(jnp.float32))
 
 
-@jax.jit
+@compiling.small
 def _summary(array: Array) -> Array:
     """The root mean square, the mean, and a weighted mean that depends on the entries' order."""
     values = jnp.nan_to_num(array.astype(jnp.float32), posinf=0, neginf=0)
