@@ -1,9 +1,7 @@
 """Settings that the tests and the examples in the docs share."""
 
-import functools
 import gc
 import os
-import time
 from pathlib import Path
 
 import jax
@@ -54,22 +52,6 @@ def dtype(request):
     """Both types, with 64-bit mode on, so that a stray float64 in float32 code shows."""
     with jax.enable_x64(True):
         yield jnp.dtype(request.param)
-
-
-@functools.lru_cache(1)
-def _count_maps(period):
-    """Reading them is slow, so the count is kept while `period` stays the same."""
-    maps = Path("/proc/self/maps")
-    return maps.read_bytes().count(b"\n") if maps.exists() else 0
-
-
-@pytest.fixture(autouse=True)
-def _room_to_compile():
-    """Compiled programs each hold memory maps, of which Linux allows a process about 65,000."""
-    if _count_maps(time.monotonic() // 2) > 40_000:
-        _count_maps.cache_clear()
-        jax.clear_caches()
-        gc.collect()
 
 
 def pytest_sessionfinish():

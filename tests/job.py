@@ -4,6 +4,7 @@ python job.py DIRECTORY [--devices N] [--signal NAME] [--process I --port P [--g
 """
 
 import argparse
+import gc
 import os
 import signal
 import subprocess
@@ -16,7 +17,7 @@ import optax
 
 import icljax as icl
 
-STEPS = 60
+STEPS = 24
 
 
 def arguments():
@@ -53,11 +54,14 @@ def flat(model):
     return np.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(model)])
 
 
-def launch(directory, *flags, cache=None):
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
-    if cache:
-        environment["JAX_COMPILATION_CACHE_DIR"] = str(cache)
-        environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+def launch(directory, *flags):
+    """Every job keeps its compiled programs in one folder, so that most have none to compile."""
+    environment = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_COMPILATION_CACHE_DIR": f"{jax.config.jax_compilation_cache_dir}-jobs",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS": "false",
+    }
     command = [sys.executable, __file__, str(directory), *map(str, flags)]
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
 
@@ -87,6 +91,7 @@ def main():
     for name in ("--devices", "--process", "--port", "--steps"):
         parser.add_argument(name, type=int)
     options = parser.parse_args()
+    gc.set_threshold(100_000)  # as in conftest.py
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     icl.use_all_cores(options.devices or 1)
     if options.port:

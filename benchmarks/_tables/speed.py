@@ -48,16 +48,34 @@ def training_scaling() -> str:
     return markdown(["", "ms", "Compile, s", "Peak MB"], body)
 
 
+def _spread(time: dict, digits: int) -> str:
+    median, low, high = (f"{t:.{digits}f}" for t in (time["median"], *time["range"]))
+    return f"{median} ({low}–{high})"
+
+
 def first_step() -> str:
+    result = benchmark("first_step_waits")
+    times, rows = result["seconds"], []
+    for name, text, base in [
+        ("release", "The defaults, in the last release", "release"),
+        ("defaults", "The defaults", "release"),
+        ("adamw_6", "`optax.adamw`, depth 6", "adamw_6"),
+        ("adamw_60", "`optax.adamw`, depth 60", "adamw_6"),
+    ]:
+        ratio = times[name]["median"] / times[base]["median"]
+        rows.append([text, _spread(times[name], 1), f"{ratio:.2f}"])
+    return markdown(["", "s (range)", f"Ratio, on {processor(result['machine'])}"], rows)
+
+
+def cores() -> str:
     names = {
-        "defaults": "`init` and `pretrain` at their defaults",
-        "untied": "An untied construction",
-        "adamw": "`optax.adamw`",
-        "adamw_loop": "`optax.adamw`, with `loop=True`",
+        "defaults": "The defaults",
+        "use_all_cores": "After `use_all_cores()`",
+        "one": "On JAX's one device",
     }
-    times = benchmark("training_step")["first_step_s"].items()
-    body = ([names[k], t["6"], t["60"], f"{t['60'] / t['6']:.1f}"] for k, t in times)
-    return markdown(["", "Depth 6, s", "Depth 60, s", "Ratio"], body)
+    times = benchmark("first_step_cores")["ms"]
+    rows = ([text, *(_spread(t, 0) for t in times[n].values())] for n, text in names.items())
+    return markdown(["", "A step, ms (range)", "`evaluate` on 256 tasks, ms"], rows)
 
 
 def h100() -> str:

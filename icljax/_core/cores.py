@@ -84,7 +84,7 @@ def or_else(prepare: Callable[[Devices], _T], cores: Devices, usual: Devices) ->
 
 def are_hidden(devices: Sequence[jax.Device]) -> bool:
     """Whether these are our own devices. No array on them may reach the user."""
-    return len(devices) > jax.device_count() and jax.default_backend() == "cpu"
+    return jax.default_backend() == "cpu" and len(devices) > jax.device_count()
 
 
 def check_no_callback(program: Jaxpr) -> None:

@@ -6,16 +6,18 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from icljax._core import checks
+from icljax._core import checks, compiling
 from icljax._core.pytree import Pytree, field, static
 from icljax._core.types import Count, Numbers
 from icljax._evaluate import sizes
 from icljax.priors import FunctionPrior, Logistic, Mixture, Prior, Tabular
 
 _Prior = TypeVar("_Prior", bound=Prior)
+_MOST_TRIED = 2**17  # steps at which a function is checked
 _NARROWABLE = (FunctionPrior, Logistic, Tabular)
 
 
@@ -88,6 +90,23 @@ class Curriculum(Pytree):
 
     def _schedules(self) -> dict[str, Callable]:
         return {name: value for name, value in vars(self).items() if callable(value)}
+
+    def _check(self, steps: int) -> None:
+        """Refuses a function that gives no usable value at some step of a run."""
+        tried = np.unique(np.linspace(0, max(steps - 1, 0), _MOST_TRIED).astype(np.int32))
+        for name, schedule in self._schedules().items():
+            if (values := checks.known(compiling.small(jax.vmap(schedule))(tried))) is None:
+                continue
+            values = values.reshape(len(tried), -1)
+            wrong, wanted = np.isnan(values).any(axis=1), "a number"
+            if name == "weights":  # one that is negative counts as 0
+                wrong |= np.isposinf(values).any(axis=1) | ~(values > 0).any(axis=1)
+                wanted = "finite numbers, of which one is positive"
+            if wrong.any():
+                raise ValueError(
+                    f"The curriculum's {name} must be {wanted}; at step {tried[wrong.argmax()]:,} "
+                    f"it gives {values[wrong.argmax()].squeeze()}."
+                )
 
     def _at(self, step: Count, prior: Prior, longest: int) -> tuple[Prior, Array | None]:
         """The prior and the longest context at a step."""

@@ -144,6 +144,8 @@ def pretrain(
     )
     start_key, train_key = keys.split(key, 2)
     model, recipe = _taken_apart(start_key, model, recipe)
+    if curriculum is not None:
+        curriculum._check(steps)
     runs, fresh = _runs(model, recipe, trainable), may_be_fresh(model)
     if runs and not _optimizer.is_layerwise(recipe.optimizer):
         recipe = recipe.replace(optimizer=on_stacks(recipe.optimizer, runs))
@@ -184,7 +186,7 @@ def pretrain(
         first_state = _starting(start, start_key, model, like, recipe)
         # A core holds the state, and a gradient, its sum and its transposes.
         copied = sizes.nbytes(like) + 3 * sizes.nbytes(like.params)
-        is_free = options.get("devices") is None and hardware.is_outermost()
+        is_free = options.get("devices") is None and not recipe.shard and hardware.is_outermost()
         driver = cores.or_else(
             lambda on: Driver(train_key, like, recipe.replace(devices=on), most, feed, runs),
             cores.for_tasks(recipe.batch_size, copied) if is_free else (),

@@ -35,7 +35,8 @@ class Recipe(Pytree):
     """What `step` does. The fields are the arguments of `icljax.pretrain` with the same names.
 
     Attributes:
-        devices: Those that share each batch. The default is all of them.
+        devices: Those that share each batch. The default is all of JAX's. On a CPU that JAX sees
+            as one device, `pretrain` shares each batch between its cores.
         shard: Split the weights, their gradients and the optimiser's state over the devices too.
             `init(devices=)` makes a model that is split from the start.
         micro_batch: How many tasks a device takes at once.

@@ -234,7 +234,7 @@ print(len(jax.devices("cpu")))
 
 @pytest.mark.slow
 def test_the_command_keeps_its_compilations(tmp_path):
-    Path("job.toml").write_text(CONFIG)
+    Path("job.toml").write_text((ROOT / "tests/samples/run.toml").read_text())
     settings = {"XDG_CACHE_HOME": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     environment = os.environ | settings | {"JAX_LOG_COMPILES": "1", "PYTHONPATH": str(ROOT)}
     command = [sys.executable, "-m", "icljax", "train", "job.toml", "--traceback", "--out"]

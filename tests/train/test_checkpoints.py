@@ -226,16 +226,16 @@ def test_signals_save_first(name):
 
 @pytest.mark.slow
 @posix
-def test_kills_leave_the_weights_of_an_unbroken_run(tmp_path):
+def test_kills_leave_the_weights_of_an_unbroken_run():
     def finish(directory):
-        process = job.launch(directory, cache=tmp_path / "cache")
+        process = job.launch(directory)
         process.communicate(timeout=300)
         assert process.returncode == 0
         return np.load("weights-0.npy")
 
     expected, rng, mid_save = finish("whole"), random.Random(0), 0
     for kill in range(4):
-        with job.launch("killed", cache=tmp_path / "cache") as process:
+        with job.launch("killed") as process:
             for _ in range(rng.randint(1, 3)):
                 assert process.stdout.readline()
             while kill % 2 and process.poll() is None and not any(Path("killed").glob("step*tmp")):

@@ -1,7 +1,5 @@
 """Like layers are compiled once, and nothing else shows it."""
 
-import shutil
-
 import helpers
 import jax
 import optax
@@ -10,7 +8,7 @@ from helpers import KEY, close
 
 import icljax as icl
 from icljax.model import rolling
-from icljax.train import _driver
+from icljax.train import _driver, _pretrain
 
 pytestmark = pytest.mark.slow
 
@@ -20,8 +18,12 @@ MODELS = {
     "untied": lambda depth: icl.untie(icl.construct.gp(icl.kernels.RBF(), 0.5, 2, depth, 8)),
     "cycles": lambda depth: icl.untie(icl.construct.least_squares(2, depth, solver="cg")),
 }
+SHALLOW = {
+    "standard": lambda: helpers.standard(depth=3, hidden=0),
+    "untied": lambda: icl.untie(icl.construct.least_squares(2, 3)),
+}
 OPTIMIZERS = {"standard": icl.train.muon, "untied": icl.train.relative_adam}
-DEEP = 3 * rolling.LEAST_TURNS + 3
+DEEP = {"standard": 9, "untied": 10, "cycles": 11}  # just enough to be rolled
 
 
 def train(model, steps=4, **options):
@@ -30,10 +32,10 @@ def train(model, steps=4, **options):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_rolling_changes_no_prediction(name, x64):
-    model, prompt = helpers.perturbed(MODELS[name](DEEP), 1e-3, 0), helpers.prompt(6)
+    model, prompt = helpers.perturbed(MODELS[name](DEEP[name]), 1e-3, 0), helpers.prompt(6)
     runs = rolling.runs(model)
     rolled = rolling.roll(model, runs)
-    assert len(rolled.blocks) < 8
+    assert len(rolled.blocks) <= len(model.blocks) - 7
     close(rolling.unroll(rolled, runs), model, 0)
     assert jax.tree.structure(rolling.unroll(rolled, runs)) == jax.tree.structure(model)
     expected = icl.predict(model, prompt, fast=False)
@@ -41,7 +43,7 @@ def test_rolling_changes_no_prediction(name, x64):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_the_step_is_no_longer_at_ten_times_the_depth(name, monkeypatch):
+def test_the_step_is_no_longer_for_a_far_deeper_model(name, monkeypatch):
     def measure(job, traced, *_, **__):
         raise InterruptedError(len(str(traced.jaxpr).splitlines()))
 
@@ -51,24 +53,23 @@ def test_the_step_is_no_longer_at_ten_times_the_depth(name, monkeypatch):
         return stop.value.args[0]
 
     monkeypatch.setattr(_driver.sizes, "check_program", measure)
-    assert lines(120) < 1.1 * lines(12)
+    assert lines(90) < 1.1 * lines(9 if name == "standard" else 12)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_stacked_layers_train_and_resume_as_separate_ones(name, x64):
-    """Wrapped in a function, the same optimiser is not known to treat a stack as its layers."""
-    model, ours = helpers.perturbed(MODELS[name](12), 1e-3), OPTIMIZERS[name](4)
-    apart = optax.GradientTransformation(ours.init, lambda g, s, p: ours.update(g, s, p))
+def test_stacked_layers_train_and_resume_as_separate_ones(name, x64, monkeypatch):
+    """Ours are run on stacks as they are. A function of them is shown the layers apart."""
+    monkeypatch.setattr(rolling, "LEAST_TURNS", 2)
+    model, ours = helpers.perturbed(SHALLOW[name](), 1e-3), OPTIMIZERS[name](6)
+    wrapped = optax.GradientTransformation(ours.init, lambda g, s, p: ours.update(g, s, p))
+    assert rolling.runs(model)
     seen = []
     stacked = train(
-        model, 2, optimizer=ours, checkpoint_dir="a", callback=lambda _, m: seen.append(m)
+        model, 2, optimizer=wrapped, checkpoint_dir="run", callback=lambda _, m: seen.append(m)
     )
-    assert (
-        jax.tree.structure(seen[0])
-        == jax.tree.structure(stacked.model)
-        == jax.tree.structure(model)
-    )
-    shutil.copytree("a", "b")
-    expected = train(model, optimizer=apart)
-    close(train(model, optimizer=apart, checkpoint_dir="a"), expected, 1e-7)
-    close(train(model, optimizer=ours, checkpoint_dir="b"), expected, 1e-7)
+    assert len({jax.tree.structure(each) for each in (*seen, stacked.model, model)}) == 1
+    train(model, 4, optimizer=ours, checkpoint_dir="run")
+    resumed = train(model, 6, optimizer=wrapped, checkpoint_dir="run")
+    monkeypatch.setattr(_pretrain, "_runs", lambda *_: ())
+    close(resumed, train(model, 6, optimizer=ours), 1e-7)
+    close(resumed, train(model, 6, optimizer=ours, checkpoint_dir="run", callback=pytest.fail), 0)

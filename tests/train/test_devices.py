@@ -87,22 +87,18 @@ def test_sigterm_to_one_process_stops_both_whenever_it_comes(when, steps, tmp_pa
 
 
 @pytest.mark.slow
-def test_two_processes_resume_together_from_before_a_damaged_checkpoint(tmp_path):
-    two_processes(tmp_path / "run")
-    whole = np.load("weights-0.npy")
-    shutil.rmtree("run/step_10/state/ocdbt.process_1")
-    two_processes(tmp_path / "run")
-    assert (tmp_path / "run/damaged_1_step_10").is_dir()
-    helpers.close(np.load("weights-1.npy"), whole, 0)
-
-
-@pytest.mark.slow
-def test_two_processes_then_other_layouts(expected, tmp_path):
+def test_two_processes_train_resume_past_damage_and_hand_on_to_other_layouts(expected, tmp_path):
     two_processes(tmp_path / "run", "--gradients")
     for i in (0, 1):
         helpers.close(list(np.load(f"gradient-{i}.npy")), [expected] * 2, 1e-5)
     helpers.close([np.load(f"fed-{i}.npy") for i in (0, 1)], [job.fed()] * 2, 1e-5)
-    helpers.close(np.load("weights-0.npy"), np.load("weights-1.npy"), 0)
+    helpers.close(whole := np.load("weights-0.npy"), np.load("weights-1.npy"), 0)
+
+    shutil.rmtree("run/step_10/state/ocdbt.process_1")
+    os.remove("weights-1.npy")
+    two_processes(tmp_path / "run")
+    assert (tmp_path / "run/damaged_1_step_10").is_dir()
+    helpers.close(np.load("weights-1.npy"), whole, 0)
 
     seen, given = [], job.arguments()
     options = {"checkpoint_dir": "run", "callback": lambda record, _: seen.append(record["step"])}

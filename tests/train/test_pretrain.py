@@ -229,6 +229,14 @@ def test_a_bad_curriculum_is_refused(fields, message):
         Curriculum(**fields)
 
 
+def test_a_curriculum_whose_weights_run_out_during_the_run_is_refused():
+    fading = Curriculum(weights=lambda step: jnp.array([1 - step / 50, 1 - step / 70]))
+    model, prior = icl.construct.least_squares(2, 2), Mixture([Linear(2), Linear(2)])
+    fading._check(70)
+    with pytest.raises(ValueError, match="one is positive; at step 70 it gives"):
+        icl.pretrain(KEY, model, prior, 71, curriculum=fading)
+
+
 @pytest.mark.parametrize("options", [{}, {"bfloat16": True}])
 def test_a_step_keeps_the_states_shapes_and_types(options, x64):
     recipe = Recipe(Linear(2, dtype="float32"), optax.adam(0.1), 2, context=4, **options)

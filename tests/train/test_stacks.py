@@ -1,5 +1,7 @@
 """On stacked layers, any optimiser takes the steps that it takes on separate ones."""
 
+import functools
+
 import helpers
 import jax
 import numpy as np
@@ -41,6 +43,7 @@ OPTIMIZERS = {
 UNEVEN = {"flat": lambda: optax.flatten(optax.adam(0.1))}
 
 
+@functools.cache
 def shapes(depth):
     model = jax.eval_shape(lambda: icl.init(helpers.KEY, 1, 2, depth, 1, hidden=0, norm=False))
     vectors = jax.eval_shape(lambda: icl.init(helpers.KEY, 1, 2, 1, 1)).blocks[0].attention_norm

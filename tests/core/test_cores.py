@@ -1,0 +1,75 @@
+"""With one CPU device, as in a user's program, `pretrain` and `evaluate` still use every core.
+
+The other tests have four devices, so this file runs itself in a process of its own.
+"""
+
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import icljax as icl
+from icljax._core import cores, memory
+from icljax._evaluate import sizes
+
+
+def main():
+    cores.count, check, used = lambda: 3, sizes.check_program, []
+
+    def noting(job, traced, devices, *others, **named):
+        check(job, traced, devices, *others, **named)
+        used.append(len(devices))
+
+    def same(found, expected, count):
+        assert used.pop() == count
+        for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+            assert not isinstance(a, jax.Array) or a.devices() == set(jax.devices())
+            np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6)
+
+    sizes.check_program, settings = noting, dict(jax.config.values)
+    key, model, prior = jax.random.key(0), icl.construct.least_squares(2, 2), icl.priors.Linear(2)
+    one, seen = {"devices": jax.devices()}, []
+
+    def train(steps, source=prior, **options):
+        shapes = {"batch_size": 5, "context": 4, "queries": 1} if source is prior else {}
+        noisy = optax.chain(optax.add_noise(1e-4, 0.5, key=key), optax.sgd(0.01))
+        return icl.pretrain(key, model, source, steps, optimizer=noisy, **shapes, **options)
+
+    watched = {"evaluate_every": 2, "evaluate_tasks": 4}
+    expected = train(4, **one, **watched)
+    train(2, checkpoint_dir="run", **watched)
+    resumed = train(4, checkpoint_dir="run", callback=lambda _, m: seen.append(m), **watched)
+    same((resumed, seen[-1]), (expected, expected.model), 3)
+
+    x = np.random.default_rng(0).normal(size=(4, 5, 2))
+    batches = [(x[:, :4], x[:, :4].sum(2), x[:, 4:], x[:, 4:].sum(2))]
+    expected = train(3, batches, **one)
+    same(train(3, batches), expected, 2)  # a third core would not make the shares smaller
+
+    def zero(prompt):
+        return 0 * prompt.query[:, 0]
+
+    def in_numpy(prompt):
+        return jax.pure_callback(zero, zero(prompt), prompt)
+
+    expected = icl.evaluate(key, zero, prior, 7, 4, 1, **one)
+    same(icl.evaluate(key, zero, prior, 7, 4, 1), expected, 3)
+    same(icl.evaluate(key, in_numpy, prior, 7, 4, 1), expected, 1)
+    memory.available = lambda: 3 * 2**20  # which one core's task fits in, and three cores' do not
+    icl.evaluate(key, zero, prior, 7, 4, 60_000)
+    assert used.pop() == 1
+    assert (jax.config.values, jax.device_count()) == (settings, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about a CPU")
+def test_the_cores_give_the_results_of_one_device_and_leave_no_trace():
+    done = subprocess.run([sys.executable, __file__], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+if __name__ == "__main__":
+    main()
