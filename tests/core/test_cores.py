@@ -30,7 +30,8 @@ def main():
             np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6)
 
     sizes.check_program, settings = noting, dict(jax.config.values)
-    key, model, prior = jax.random.key(0), icl.construct.least_squares(2, 2), icl.priors.Linear(2)
+    key, prior = jax.random.key(0), icl.priors.Linear(2)
+    model = jax.tree_util.Partial(lambda weights, prompt: prompt.query @ weights, np.ones(2))
     one, seen = {"devices": jax.devices()}, []
 
     def train(steps, source=prior, **options):
@@ -58,7 +59,7 @@ def main():
     expected = icl.evaluate(key, zero, prior, 7, 4, 1, **one)
     same(icl.evaluate(key, zero, prior, 7, 4, 1), expected, 3)
     same(icl.evaluate(key, in_numpy, prior, 7, 4, 1), expected, 1)
-    memory.available = lambda: 3 * 2**20  # which one core's task fits in, and three cores' do not
+    memory.available = lambda: 16 * 10**6  # a task takes 5 MB, so three would take over half
     icl.evaluate(key, zero, prior, 7, 4, 60_000)
     assert used.pop() == 1
     assert (jax.config.values, jax.device_count()) == (settings, 1)
