@@ -98,4 +98,4 @@ def check_no_callback(program: Jaxpr) -> None:
 
 @functools.cache
 def _devices(cores: int) -> Devices:
-    return tuple(xla_client.make_cpu_client(num_devices=cores).devices())
+    return tuple(xla_client.make_cpu_client(num_devices=cores).devices())  # type: ignore[attr-defined]

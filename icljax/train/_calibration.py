@@ -51,6 +51,7 @@ def calibrated(key: PRNGKeyArray, model: PyTree, recipe: Recipe, fresh: bool) ->
 
 
 def _with_scales(embedding: Embedding, scales: dict[str, Array]) -> Embedding:
+    assert embedding.calibrated is not None
     chosen = {
         name: jnp.where(embedding.calibrated > 0, old, new.astype(old.dtype).reshape(old.shape))
         for name, new in scales.items()

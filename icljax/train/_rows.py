@@ -111,7 +111,7 @@ class _Node:
             return
         stacks = {i: s for i in range(len(first)) if (s := self._stack(i, layer.of)) is not None}
 
-        def one(rows: dict[int, Array]) -> Sequence[Array]:
+        def one(rows: dict) -> Sequence[Array]:
             return _bind(step, [rows[i] if i in rows else _leaf(a) for i, a in enumerate(first)])
 
         self.merged = jax.lax.map(one, stacks) if _is_delicate(step) else jax.vmap(one)(stacks)
@@ -126,9 +126,8 @@ class _Node:
             return stacked({row: _leaf(each) for row, each in operands.items()}, length)
         if len(set(map(_number, operands.values()))) == 1:
             return None
-        return np.array(
-            [_leaf(operands.get(row, first)) for row in range(length)], first.aval.dtype
-        )
+        numbers = [_leaf(operands.get(row, first)) for row in range(length)]
+        return np.array(numbers, first.aval.dtype)  # type: ignore[attr-defined]
 
 
 _Operand = _Value | Literal

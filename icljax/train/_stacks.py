@@ -54,7 +54,7 @@ class Stacks(Pytree):
     def holding(self, tree: PyTree) -> "Stacks":
         """Another tree of the same form, kept in the same way."""
         groups: dict[tuple[int, int], dict] = collections.defaultdict(dict)
-        for place, leaf in zip(self.places, self.structure.flatten_up_to(tree), strict=True):
+        for place, leaf in zip(self.places, jax.tree.leaves(tree), strict=True):
             groups[place.array, place.length][place.row] = leaf
         arrays = [
             _rows.stacked(rows, length) if length else _rows.as_array(rows[0])
@@ -100,7 +100,9 @@ def _of_model(rolled: PyTree, runs: tuple[rolling.Repeat, ...]) -> Stacks:
         np.array([(i, row, len(a)) for row in range(len(a))] if rolling.is_rolled(p) else (i, 0, 0))
         for i, (p, a) in enumerate(paths)
     ]
-    places, structure = jax.tree.flatten(rolling.unroll(structure.unflatten(places), runs))
+    places, structure = jax.tree.flatten(
+        rolling.unroll(jax.tree.unflatten(structure, places), runs)
+    )
     return Stacks([a for _, a in paths], structure, tuple(_Place(*p.tolist()) for p in places))
 
 

@@ -6,7 +6,7 @@ one token to a column, only the weights must be, and the trainer does that once 
 Elsewhere it costs more than it saves, so it is used only where the trainer asks for it.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
@@ -82,16 +82,10 @@ class _ColumnPass(Pass):
         self, block: Block, stream: Sides, active: Collection[str], given: list | None
     ) -> tuple[Sides, list]:
         ((name, z),) = stream["tokens"].items()
-        ours = all(
-            isinstance(_function(layer), str) for _, each in block._stages() for layer in each
-        )
-        return {"tokens": {name: (_run_once if ours else _run)(self, block, z)}}, []
+        return {"tokens": {name: _run(self, block, z)}}, []
 
 
-def _function(layer: Layer) -> str | Callable:
-    return layer.kind if isinstance(layer, Attention) else layer.activation  # type: ignore[attr-defined]
-
-
+@jax.jit  # so that like blocks are traced, differentiated and lowered only once
 def _run(run: _ColumnPass, block: Block, z: Array) -> Array:
     n = run.points
     counts = {"context": n, "query": z.shape[1] - n}
@@ -111,11 +105,6 @@ def _run(run: _ColumnPass, block: Block, z: Array) -> Array:
                 update = update if layer.gate is None else update * _read(layer.gate, own)
             z = z + _write(layer.output, update)
     return z
-
-
-# Like blocks are traced, differentiated and lowered only once. A user's function is traced afresh,
-# since it may read variables that have changed.
-_run_once = jax.jit(_run)
 
 
 def _attend(head: Attention, q: Array, k: Array, v: Array, views: list[View]) -> Array:

@@ -258,7 +258,7 @@ def _order_when_apart(rolled: PyTree, runs: tuple[rolling.Repeat, ...]) -> np.nd
     indices = [
         np.arange(end - a.size, end).reshape(a.shape) for a, end in zip(leaves, ends, strict=True)
     ]
-    apart = rolling.unroll(structure.unflatten(indices), runs)
+    apart = rolling.unroll(jax.tree.unflatten(structure, indices), runs)
     return np.concatenate([*map(np.ravel, jax.tree.leaves(apart))])
 
 
