@@ -23,7 +23,7 @@ SHALLOW = {
     "untied": lambda: icl.untie(icl.construct.least_squares(2, 3)),
 }
 OPTIMIZERS = {"standard": icl.train.muon, "untied": icl.train.relative_adam}
-DEEP = {"standard": 9, "untied": 10, "cycles": 11}  # just enough to be rolled
+DEEP = {"standard": 9, "untied": 19, "cycles": 27}  # enough turns of each one's period to be rolled
 
 
 def train(model, steps=4, **options):
@@ -35,7 +35,7 @@ def test_rolling_changes_no_prediction(name, x64):
     model, prompt = helpers.perturbed(MODELS[name](DEEP[name]), 1e-3, 0), helpers.prompt(6)
     runs = rolling.runs(model)
     rolled = rolling.roll(model, runs)
-    assert len(rolled.blocks) <= len(model.blocks) - 7
+    assert len(rolled.blocks) < 8
     close(rolling.unroll(rolled, runs), model, 0)
     assert jax.tree.structure(rolling.unroll(rolled, runs)) == jax.tree.structure(model)
     expected = icl.predict(model, prompt, fast=False)
