@@ -12,11 +12,12 @@ from icljax.reference._bandwidth import (
     cross_validation_error,
     rate_bandwidth,
 )
-from icljax.reference._gp import gp, gp_joint, gp_log_marginal_likelihood
+from icljax.reference._gp import EncodedGP, gp, gp_encode, gp_joint, gp_log_marginal_likelihood
 from icljax.reference._gp_fit import evidence_blur, irregular, rounding_floor
 from icljax.reference._gp_mixture import checked_components, gp_mixture
 from icljax.reference._hypotheses import Components, gaussian_process
 from icljax.reference._inducing import InducingFit, checked_points, inducing_gp
+from icljax.reference._inducing_points import inducing_points
 from icljax.reference._kalman import System, kalman
 from icljax.reference._lasso import lasso
 from icljax.reference._latent_gp import checked_latent, latent_gp, log_shares, spoilt
@@ -38,14 +39,17 @@ from icljax.reference._temporal_difference import (
 )
 
 __all__ = [
+    "EncodedGP",
     "autoregression",
     "cross_validated_bandwidth",
     "cross_validation_error",
     "gp",
+    "gp_encode",
     "gp_joint",
     "gp_log_marginal_likelihood",
     "gp_mixture",
     "inducing_gp",
+    "inducing_points",
     "kalman",
     "lasso",
     "latent_gp",
