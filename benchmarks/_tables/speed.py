@@ -264,6 +264,9 @@ def inducing_diamonds() -> str:
         ratio = f"{'' if peer['met'] else 'over '}{peer['s'] / ours['s']:.1f}"
         body.append([name, *_large(peer), ratio])
     body.append(["Boosting", "", "", cell(ours["boosting"]), "", ""])
+    for fit in benchmark("inducing_diamonds")["other_splits"].values():
+        scores = cell(fit["rmse"]), cell(fit["covered"])
+        body.append(["`GPRegressor`, on another split", "", "", *scores, ""])
     return markdown(["", *_LARGE, "Ratio of times"], body)
 
 

@@ -13,7 +13,7 @@ from icljax.sklearn._likelihood import Likelihood, Rows
 
 SCANNED, _FACTORISED = 512, 4096  # the most rows that are scanned, and climbed, in one block
 PATCH = 256
-_POINTS, _ROWS_A_POINT = 512, 16
+_POINTS, _ROWS_A_POINT = 512, 8
 
 
 class Plan(NamedTuple):
@@ -45,15 +45,13 @@ def exact(ard: bool) -> Plan:
 
 
 def inducing(points: int) -> Plan:
-    """The bound on a sample, with more rows and points at each stage. Each chooses them anew."""
+    """The bound on a sample, with more rows and then more points. Each stage chooses them anew."""
     count = min(points, max(_POINTS, points // 2))
-    sizes = {_POINTS // 4: 16, _POINTS // 2: 10, max(_POINTS, count): 4}  # and each one's steps
+    rows, few = _ROWS_A_POINT * max(_POINTS, count), min(count, _POINTS // 2)
+    sizes = (rows // 2, few, 24), (rows, few, 12), (rows, count, 8)  # rows, points and steps
 
     def stages(build: Partial, data: Rows) -> list[Likelihood]:
-        return [
-            Bound(build, data.at(spread_rows(len(data.y), _ROWS_A_POINT * m)), min(m, count), steps)
-            for m, steps in sizes.items()
-        ]
+        return [Bound(build, data.at(spread_rows(len(data.y), n)), *rest) for n, *rest in sizes]
 
     return Plan(_sample, stages)
 
