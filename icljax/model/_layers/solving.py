@@ -21,6 +21,7 @@ from icljax.model._layers.base import (
     check_widths,
     input_map,
     is_map,
+    numbers_or_name,
     output_map,
 )
 from icljax.model._layers.recurrent import History, Recurrent
@@ -30,12 +31,6 @@ from icljax.model._view import View
 
 _SHORTEST = 1e-6  # added to a key's squared length before it is normalised
 _MOST_TAPS = 256  # each is a step of the compiled program
-
-
-def _numbers(name: str, value: Numbers | Reference) -> Array | Reference:
-    if isinstance(value, Map):
-        raise ValueError(f"{name} holds numbers, or a Tied that names them, and not registers.")
-    return value if isinstance(value, Reference) else checks.floats(name, value)
 
 
 class Gate(Pytree, tag="gate"):
@@ -48,7 +43,7 @@ class Gate(Pytree, tag="gate"):
     """
 
     logit: Converted[MapLike, Map] = field(converter=input_map)
-    bias: Converted[Numbers | Reference, Array] = field(converter=_numbers, default=0.0)
+    bias: Converted[Numbers | Reference, Array] = field(converter=numbers_or_name, default=0.0)
     most: float = static(default=1.0)
 
     def __post_init__(self) -> None:
@@ -69,7 +64,7 @@ def _gate(name: str, gate: MapLike | Gate) -> PyTree:
 
 def _penalty(name: str, value: Numbers | Reference) -> Array | Reference:
     if isinstance(value, Map | Reference):
-        return _numbers(name, value)
+        return numbers_or_name(name, value)
     return recurrences.checked_penalty(value)
 
 
@@ -120,7 +115,7 @@ class GatedLinearAttention(Recurrent, tag="attention.gated_linear"):
     keys: str = static(default="causal")
     heads: int = field(converter=checks.integer, default=1, static=True)
     taps: Converted[Numbers | Reference | None, Array | None] = field(
-        converter=_numbers, default=None
+        converter=numbers_or_name, default=None
     )
     unit_keys: bool = static(default=False)
     _kind, _broadcast_fields = "gated_linear", ("value",)
