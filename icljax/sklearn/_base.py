@@ -17,7 +17,7 @@ from icljax._core import limits
 from icljax.distributions import Prediction
 from icljax.model import Transformer, predict
 from icljax.prompt import Prompt
-from icljax.sklearn import _columns, _encoding, _progress, _reading
+from icljax.sklearn import _columns, _encoding, _progress, _reading, _weights
 from icljax.sklearn._warnings import warn
 
 QUERIES = 32  # in each call, so that one compiled program serves any number
@@ -225,12 +225,8 @@ def spread_rows(n: int, most: int) -> np.ndarray:
 
 
 def tuning_rows(x: np.ndarray, y: np.ndarray, most: int) -> np.ndarray:
-    """`spread_rows`, without copies of a row, which would look like labels without noise.
-
-    If any input has two different labels, its rows are repeated measurements, and all rows stay.
-    """
-    _, first, group = np.unique(x, True, True, axis=0)
-    rows = np.sort(first) if (y == y[first][group.ravel()]).all() else np.arange(len(x))
+    """`spread_rows`, without the copies of a row that `_weights.merged` drops."""
+    rows = _weights.merged(x, y, np.ones(len(y)))[0]
     return rows[spread_rows(len(rows), most)]
 
 

@@ -16,7 +16,16 @@ from icljax import kernels
 from icljax._core import checks, limits
 from icljax.distributions import Gaussian, Prediction
 from icljax.kernels import Kernel
-from icljax.sklearn import _base, _columns, _encoded, _gp_plans, _gp_solver, _reading, _weights
+from icljax.sklearn import (
+    _base,
+    _columns,
+    _encoded,
+    _gp_outliers,
+    _gp_plans,
+    _gp_solver,
+    _reading,
+    _weights,
+)
 from icljax.sklearn._gp_climb import climb
 from icljax.sklearn._gp_plans import Plan
 from icljax.sklearn._gp_search import search
@@ -42,6 +51,16 @@ class _Choice(NamedTuple):
     left_out: tuple[np.ndarray, np.ndarray]  # some labels, and their held-out errors
     attributes: dict[str, object]  # for the estimator
     floored: bool = False  # the noise is the least allowed
+
+    def with_outliers(self) -> "_Choice":
+        """With any wild labels that the search did not see, in the noise and in `left_out`."""
+        labels, errors = _gp_outliers.unseen(self.kernel, self.noise, self.data, self.unit)
+        if not len(errors):
+            return self
+        rows, (y, found) = len(self.data.y), self.left_out
+        noise, share = (self.noise**2 + errors @ errors / rows) ** 0.5, (len(y) / rows) ** 0.5
+        left_out = np.r_[y, share * labels], np.r_[found, share * errors]
+        return self._replace(noise=noise, left_out=left_out, floored=False)
 
 
 class GPRegressor(DistributionRegressor):
@@ -71,7 +90,9 @@ class GPRegressor(DistributionRegressor):
         features_: The names of the numbers that X's columns are encoded as. With a kernel object,
             there is one for each column.
         model_: The transformer, which takes (features − `x_shift_`)/`x_scale_` and standardised
-            labels. For a named kernel, columns of zeros follow, up to a multiple of four.
+            labels. For a named kernel, columns of zeros follow, up to a multiple of four. With
+            patches it takes one patch. With weights or copies of rows it has a noise for each
+            row, so for another context, build a model from `kernel_` and `noise_`.
         solver_: "newton_schulz", "inducing" or "patches".
         kernel_, noise_: In raw units, for y − `y_shift_`. From a kernel object, `kernel_` is a
             product: its `first` is an overall factor, and its `second` is that object, fitted.
@@ -230,6 +251,7 @@ class GPRegressor(DistributionRegressor):
                 choice = self._climb(self.kernel, even, plan)
             else:
                 choice = self._search(self.kernel, ard, even, plan)
+            choice = choice.with_outliers()
             noise = float(choice.noise * typical**0.5)
             rows = choice.data._replace(weights=data.weights)
             return (jax.device_get(choice.kernel), noise, rows, self.tolerance, depth), choice

@@ -11,7 +11,7 @@ from icljax.sklearn._base import spread_rows
 from icljax.sklearn._gp_bound import Bound
 from icljax.sklearn._likelihood import Likelihood, Rows
 
-SCANNED, _FACTORISED = 512, 4096  # the most rows that are scanned, and climbed, in one block
+SCANNED, FACTORISED = 512, 4096  # the most rows that are scanned, and climbed, in one block
 PATCH = 256
 _POINTS, _ROWS_A_POINT = 512, 16
 
@@ -38,7 +38,7 @@ def exact(ard: bool) -> Plan:
         return close + _sample(build, data)
 
     def stages(build: Partial, data: Rows) -> list[Likelihood]:
-        size = _FACTORISED if len(data.y) <= _FACTORISED else _FACTORISED // 2
+        size = FACTORISED if len(data.y) <= FACTORISED else FACTORISED // 2
         return [Likelihood(build, data, _some(data.x, size, 4))]
 
     return Plan(views, stages, thorough=True)

@@ -14,8 +14,8 @@ from icljax._core import limits, schedules
 from icljax.distributions import Diagnostics, Prediction, only_flags
 from icljax.kernels import Kernel
 from icljax.model import Block, Loop, Transformer, predict
-from icljax.sklearn import _base, _encoded, _progress
-from icljax.sklearn._gp_bound import Projection, matrix
+from icljax.sklearn import _base, _encoded, _gp_outliers, _progress
+from icljax.sklearn._gp_bound import Projection
 from icljax.sklearn._gp_plans import PATCH, halved
 from icljax.sklearn._likelihood import Rows
 
@@ -212,12 +212,8 @@ class Patches(Exact):
         """The rows of some cells, and the error at each when it is predicted from its patch."""
         cells, errors = _base.spread_rows(len(self._cells), _JUDGED), []
         for cell in cells:
-            x, y, _ = patch = self._patch(cell)
-            covariance = matrix(self.kernel, x, x) + np.diag(self.noise**2 / patch.weights)
-            inverse = np.linalg.inv(covariance)
-            errors.append(
-                (patch.roots * (inverse @ y) / np.diag(inverse))[: len(self._cells[cell])]
-            )
+            found, _ = _gp_outliers.left_out(self.kernel, self.noise, self._patch(cell))
+            errors.append(found[: len(self._cells[cell])])
         return np.concatenate([self._cells[cell] for cell in cells]), np.concatenate(errors)
 
     @property

@@ -1,5 +1,7 @@
 """A weight for each row, which divides the variance of its noise."""
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_array
@@ -35,16 +37,18 @@ def moments(values: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
 
 
 def merged(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """One of each set of copies of a row, and its share of the weight. The mean weight stays.
+    """One of each set of copies of a row, and the set's weight over the usual number of copies.
 
     Kept apart, copies would look like labels without noise. But if any input has two different
     labels, its rows are repeated measurements, and all rows stay.
     """
-    _, first, group = np.unique(x, True, True, axis=0)
+    _, first, group, counts = np.unique(x, True, True, True, axis=0)
     if len(first) == len(x) or (y != y[first][group.ravel()]).any():
         return np.arange(len(x)), weights
+    # The fit passes through the few commonest rows, so they tell nothing of the noise.
+    usual = np.minimum(counts, np.sort(counts)[-1 - math.isqrt(len(counts) - 1)]).mean()
     order = np.argsort(first)
-    return first[order], np.bincount(group.ravel(), weights)[order] * len(first) / len(x)
+    return first[order], np.bincount(group.ravel(), weights)[order] / usual
 
 
 def all_repeat(x: np.ndarray) -> bool:

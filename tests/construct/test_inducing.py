@@ -12,7 +12,7 @@ from helpers import close, moments
 import icljax as icl
 from icljax._core import gram
 from icljax.kernels import RBF, Linear, Matern
-from icljax.model import Attention, Block, Embedding, FeedForward, Skip
+from icljax.model import Attention, Block, Embedding, FeedForward, InducingFeatures, Skip
 
 build, reference = icl.construct.inducing_gp, icl.reference.inducing_gp
 LONG = 300  # enough for the fast path
@@ -186,16 +186,32 @@ def test_the_points_train():
     assert after < before / 2
 
 
-@pytest.mark.parametrize("activation", [None, "relu"])
-def test_the_fast_path_takes_only_what_is_linear(activation, x64):
+@pytest.mark.parametrize("change", [None, "bend", "key"])
+def test_the_fast_path_takes_only_what_is_linear_and_keyed_by_features(change, x64):
     """A feed-forward step between two heads makes the second depend on more than SᵀS."""
-    r = icl.Registers(x=2, y=1, one=1, fit=1)
-    head, bend = Attention(r.x, r.x, r.y - r.fit, 0.01 * r.fit), FeedForward(r.fit, r.fit)
-    blocks = Block(head, Skip(0.3, r.fit), activation and bend), Block(head, feed_forward=bend)
+    r = icl.Registers(x=2, y=1, one=1, features=2, fit=1)
+    first = Block(feed_forward=InducingFeatures(r.x, np.eye(2), RBF(), r.features))
+    key = r.features + r.x if change == "key" else r.features
+    head, bend = Attention(r.x, key, r.y - r.fit, 0.01 * r.fit), FeedForward(r.fit, r.fit)
+    second = Block(head, Skip(0.3, r.fit), bend if change == "bend" else None)
+    blocks, prompt = (first, second, Block(head, feed_forward=bend)), icl.Prompt(*data())
     model = icl.Transformer(r, Embedding(2), blocks, r.fit, shared=True)
-    prompt = icl.Prompt(*data())
-    assert ("cholesky" in str(jax.make_jaxpr(icl.predict)(model, prompt))) == (activation is None)
+    on, off = (
+        str(jax.make_jaxpr(functools.partial(icl.predict, fast={"gram": gram}))(model, prompt))
+        for gram in (True, False)
+    )
+    assert (on.count("cholesky") > off.count("cholesky")) == (change is None)
     close(icl.predict(model, prompt).mean, icl.predict(model, prompt, fast=False).mean, 1e-12)
+
+
+def test_heads_that_centre_timestamps_keep_their_digits():
+    """In float32, the timestamps' own products would round away their spread."""
+    r, u = icl.Registers(x=1, y=1, one=1, fit=1), data(dim=1)[0][:, 0]
+    centred = 1e-6 * r.x - 1700 * r.one
+    step = Block(Attention(centred, centred, r.y - r.fit, 0.5 / LONG * r.fit))
+    model = icl.Transformer(r, Embedding(1), [icl.model.Loop(step, 16)], r.fit, shared=True)
+    out = icl.predict(model, icl.Prompt(1.7e9 + 1e6 * u, u, [1.701e9]))
+    close(out.mean, np.ones(1), 1e-3)
 
 
 @pytest.mark.parametrize(

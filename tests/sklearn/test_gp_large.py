@@ -13,7 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import icljax as icl
 from icljax.kernels import RBF, Linear, Matern
-from icljax.sklearn import GPRegressor, _gp, _gp_search, _progress
+from icljax.sklearn import GPRegressor, _base, _gp, _gp_search, _progress
 from icljax.sklearn._gp_bound import Bound
 from icljax.sklearn._gp_radial import Radial
 from icljax.sklearn._likelihood import Rows
@@ -122,6 +122,16 @@ def test_a_series_that_the_points_would_miss_gets_patches(monkeypatch):
         forced = GPRegressor(solver="inducing", points=48).fit(x, y)
     error, covered = scores(forced, new, truth)
     assert (error > 0.6, covered > 0.87) == (True, True)
+
+
+@pytest.mark.slow
+def test_a_wild_label_that_the_search_does_not_see_still_counts():
+    (x, y), (new, truth) = houses(9000), houses(500, seed=1)
+    y[np.setdiff1d(np.arange(9000), _base.spread_rows(9000, 8192))[0]] = 99_999_999
+    with pytest.warns(icl.sklearn.RangeWarning, match="Look for outliers in y"):
+        fitted = GPRegressor(solver="inducing", points=16).fit(x, y)
+    assert fitted.noise_ == pytest.approx(y.std(), rel=0.05)
+    assert scores(fitted, new, truth)[0] < 2e4
 
 
 @pytest.mark.slow

@@ -43,6 +43,12 @@ def test_whole_weights_are_copies_and_zero_drops_a_row():
     np.testing.assert_allclose(weighted.predict(new), copied.predict(new)[:, None] * [1, -1], 1e-8)
 
 
+def test_many_copies_of_one_row_do_not_narrow_the_intervals():
+    y = 5000 + 40 * np.sin(X[:, 0]) + 4 * np.random.default_rng(1).normal(size=60)
+    rows = np.r_[np.arange(60), np.zeros(900, int)]
+    assert GPRegressor().fit(X[rows], y[rows]).noise_ == pytest.approx(4, rel=0.3)
+
+
 @pytest.mark.parametrize("labels", [[0, 1], [3, -2, 9, 0.5, 7]])
 def test_inputs_that_always_have_one_label_get_that_label(labels):
     x = np.arange(len(labels))[:, None]

@@ -7,11 +7,14 @@ head's sum of key ⊗ value depends on it only through SᵀS. That is summed a b
 The later layers then run on a square matrix B, and multiply their keys by B⁻ᵀ·SᵀS·B⁻¹, which gives
 the same sums. Any invertible B would do, so it needs no derivative. One with BᵀB near SᵀS keeps the
 rounding errors as small as the plain pass's.
+
+That holds only while the keys come from inducing features, which are whitened. A head that centres
+timestamps, say, subtracts before it multiplies, and so keeps digits that SᵀS has lost.
 """
 
 import functools
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,14 +25,24 @@ from icljax._core.gram import in_blocks
 from icljax._core.linalg import cholesky, solve_lower
 from icljax._core.numerics import epsilon
 from icljax.model import _loops
-from icljax.model._layers import Attention, Block, ImplicitLoop, Layer, Part, Sides, Skip
-from icljax.model._maps import State, width
+from icljax.model._layers import (
+    Attention,
+    Block,
+    ImplicitLoop,
+    InducingFeatures,
+    Layer,
+    Part,
+    Sides,
+    Skip,
+)
+from icljax.model._maps import State, touched, width
 from icljax.model._optimise import liveness
 from icljax.model._transformer import Transformer
 
 if TYPE_CHECKING:
     from icljax.model._run import Pass
 
+_L = TypeVar("_L", bound=Layer)
 _SHORTEST = 256  # a shorter context is not worth the time to compile this
 
 
@@ -55,12 +68,21 @@ def plan(run: "Pass", model: Transformer) -> Plan | None:
     if (
         any(norm or not all(map(_is_linear, layers)) for norm, layers in stages)
         or any(isinstance(part, ImplicitLoop) for part in parts)
-        or any(layer._has_users_code for b in _loops.blocks(parts) for layer in b._layers())
+        or any(layer._has_users_code for layer in _layers(parts, Layer))
     ):
         return None
-    wanted = {"context": frozenset[str](), "query": everything}
-    live = liveness.plan(parts, wanted, everything)[first]["context"]
-    live &= _embedded(model) | liveness.written(_loops.blocks(parts[:first]))
+    filled = _embedded(model) | liveness.written(_loops.blocks(parts[:first]))
+
+    def needed(context: frozenset[str], query: frozenset[str]) -> frozenset[str]:
+        """The columns of S on which these registers depend."""
+        wanted = {"context": context, "query": query}
+        return liveness.plan(parts, wanted, everything)[first]["context"] & filled
+
+    keys = touched(head.key for head in _layers(parts[first : last + 1], Attention))
+    features = touched(layer.output for layer in _layers(parts[:first], InducingFeatures))
+    if not needed(keys, frozenset()) <= features:
+        return None
+    live = needed(frozenset(), everything)
     columns = {name: width(model.registers[name]) for name in model.registers.names if name in live}
     return Plan(first, columns) if 0 < 2 * sum(columns.values()) <= run.points else None
 
@@ -113,8 +135,13 @@ def _embedded(model: Transformer) -> frozenset[str]:
     return frozenset(embedding._features() if by_name else model.registers.names)
 
 
+def _layers(parts: Sequence[Part], kind: type[_L]) -> list[_L]:
+    every = (layer for block in _loops.blocks(parts) for layer in block._layers())
+    return [layer for layer in every if isinstance(layer, kind)]
+
+
 def _mixes(part: Part) -> bool:
-    return any(layer.keys != "self" for block in _loops.blocks([part]) for layer in block._layers())
+    return any(layer.keys != "self" for layer in _layers([part], Layer))
 
 
 def _is_linear(layer: Layer) -> bool:
