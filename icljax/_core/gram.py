@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from icljax._core.numerics import matmul
+from icljax._core.linalg import cholesky
+from icljax._core.numerics import epsilon, matmul
 from icljax._core.types import PyTree
 
 _BLOCK_NUMBERS = 2**20
@@ -41,6 +42,20 @@ def in_blocks(
         return product(rows, real & (index < n))
 
     zeros = jnp.zeros((width, width), jnp.result_type(*jax.tree.leaves(arguments)))
-    return jax.lax.scan(lambda total, i: (total + block(i), None), zeros, size * jnp.arange(count))[
-        0
-    ]
+    starts = size * jnp.arange(count)
+    return jax.lax.scan(lambda total, start: (total + block(start), None), zeros, starts)[0]
+
+
+def rough_factor(gram: Float[Array, "w w"]) -> Float[Array, "w w"]:
+    """An invertible, lower triangular L with L·Lᵀ near SᵀS. It has no derivative."""
+    own = jnp.diag(fixed := jax.lax.stop_gradient(gram))
+    shift = jnp.where(own > jnp.finfo(own.dtype).tiny ** 0.75, epsilon(own) ** 0.5 * own, 1)
+    return cholesky(fixed + jnp.diag(shift))
+
+
+def is_coarse(gram: Array) -> bool:
+    """Whether rounding may have hidden its small eigenvalues, as float32 does on a long context.
+
+    A second sum, of the rows times the inverse of the `rough_factor`, brings them back.
+    """
+    return gram.dtype != jnp.float64

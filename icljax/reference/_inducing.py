@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from icljax._core import checks
-from icljax._core.gram import in_blocks
-from icljax._core.linalg import cholesky, cholesky_solve, solve_lower
+from icljax._core.gram import in_blocks, is_coarse, rough_factor
+from icljax._core.linalg import cholesky, solve_lower
 from icljax._core.numerics import cast, divide, epsilon, matmul, where_rows
 from icljax._core.pytree import Pytree
 from icljax._core.types import Numbers
@@ -118,16 +118,27 @@ class InducingFit(Pytree):
         noise = jnp.broadcast_to(jnp.where(kept.any(), noise, 1), len(kept))[:, None]
         whitening, y = inducing_factor(kernel, points), prompt.y.reshape(len(kept), -1)
 
-        def rows(block: tuple[Array, Array, Array]) -> Array:
+        def summed(basis: Array | None) -> Array:
             """The last two columns give the sum of what is missed."""
-            x, y, noise = block
-            features = inducing_features(kernel, points, whitening, x)
-            missed = jax.lax.stop_gradient(_missed(kernel, x, features))[:, None]
-            return jnp.hstack([features / noise, y / noise, missed, jnp.ones_like(missed)])
 
-        gram = in_blocks(rows, (prompt.x, y, noise), kept, m + prompt.outputs + 2)
-        factor = cholesky(gram[:m, :m] + jnp.eye(m, dtype=gram.dtype))
-        weights = cholesky_solve(factor, gram[:m, m:-2]).reshape(m, *label_shape(prompt))
+            def rows(block: tuple[Array, Array, Array]) -> Array:
+                x, y, noise = block
+                features = inducing_features(kernel, points, whitening, x)
+                missed = jax.lax.stop_gradient(_missed(kernel, x, features))[:, None]
+                features = features if basis is None else solve_lower(basis, features.T).T
+                return jnp.hstack([features / noise, y / noise, missed, jnp.ones_like(missed)])
+
+            return in_blocks(rows, (prompt.x, y, noise), kept, m + prompt.outputs + 2)
+
+        gram, prior, basis = summed(None), jnp.eye(m, dtype=prompt.dtype), None
+        if is_coarse(gram):
+            basis = rough_factor(gram[:m, :m] + prior)
+            gram, inverse = summed(basis), solve_lower(basis, prior)
+            prior = matmul(inverse, inverse.T)
+        inner = cholesky(gram[:m, :m] + prior)
+        factor = inner if basis is None else matmul(basis, inner)
+        weights = solve_lower(factor, solve_lower(inner, gram[:m, m:-2]), transpose=True)
+        weights = weights.reshape(m, *label_shape(prompt))
         size, spread = prompt.size.astype(prompt.dtype), jnp.ptp(prompt.y, axis=0)
         missed = divide(gram[-2, -1], size)
         return cls(kernel, points, whitening, factor, weights, added, missed, size, spread)

@@ -154,6 +154,16 @@ def test_in_float32_and_raw_units_the_bounds_hold(seed):
     assert (out.diagnostics.error_bound < 2e4).all()
 
 
+def test_in_float32_a_long_and_quiet_context_keeps_its_digits():
+    """n·amplitude²/noise² is 10⁸, so the rounding of a plain ΦᵀΦ would outweigh noise²."""
+    x, points, query = np.random.default_rng(0).normal(size=1000), np.linspace(-4, 4, 32), [1, 2]
+    prompt = icl.Prompt(x, np.sin(x), query)
+    model = build(RBF(), 3e-3, points, 1000)
+    for out in (icl.predict(model, prompt), reference(RBF(), 3e-3, points, prompt)):
+        close(out.mean, np.sin(query), 1e-3)
+        assert ((out.variance > 9e-6) & (out.variance < 2e-5)).all()
+
+
 def test_what_goes_wrong_is_flagged():
     x, y, query = data()
     prompt = icl.Prompt(x, y, query)

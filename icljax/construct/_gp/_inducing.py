@@ -53,7 +53,7 @@ def inducing_gp(
 
     With m points it has one `model.InducingFeatures` layer, then linear attention and skips in a
     stream of width 5m, and last a gated ReLU. `predict` and `encode` read a long context in blocks,
-    so they take about 3·n·m² operations and never hold n × m numbers.
+    so they never hold n × m numbers. They take about 3·n·m² operations, or twice that in float32.
 
     The points are the weights `tied["points"]`, and they train. The diagnostics' `missed` and
     `query_missed` say how much of the exact GP is lost. They are for the points that the model was

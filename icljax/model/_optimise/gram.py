@@ -16,14 +16,12 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from icljax._core.gram import in_blocks
-from icljax._core.linalg import cholesky, solve_lower
-from icljax._core.numerics import epsilon
+from icljax._core.gram import in_blocks, is_coarse, rough_factor
+from icljax._core.linalg import solve_lower
 from icljax.model import _loops
 from icljax.model._layers import (
     Attention,
@@ -113,19 +111,14 @@ def shortened(
 
     kept = jnp.arange(run.points) < (run.points if run.size is None else run.size)
     given = {name: context[name] for name in _embedded(model) & context.keys()}
-    basis, metric = _basis(in_blocks(rows, given, kept, size))
-    groups = jnp.split(basis, np.cumsum(list(plan.columns.values()))[:-1], axis=1)
+    factor = rough_factor(gram := in_blocks(rows, given, kept, size))  # it is Bᵀ
+    if is_coarse(gram):
+        metric = in_blocks(lambda block: solve_lower(factor, rows(block).T).T, given, kept, size)
+    else:
+        metric = solve_lower(factor, solve_lower(factor, gram).T)
+    groups = jnp.split(factor.T, np.cumsum(list(plan.columns.values()))[:-1], axis=1)
     after["context"] = filled(dict(zip(plan.columns, groups, strict=True)))
     return alone.replace(metric=metric), after
-
-
-def _basis(gram: Array) -> tuple[Array, Array]:
-    """B, and B⁻ᵀ·SᵀS·B⁻¹."""
-    fixed = jax.lax.stop_gradient(gram)
-    own = jnp.diag(fixed)
-    shift = jnp.where(own > jnp.finfo(own.dtype).tiny ** 0.75, epsilon(own) ** 0.5 * own, 1)
-    factor = cholesky(fixed + jnp.diag(shift))
-    return factor.T, solve_lower(factor, solve_lower(factor, gram).T)
 
 
 def _embedded(model: Transformer) -> frozenset[str]:
