@@ -84,7 +84,7 @@ class GPRegressor(DistributionRegressor):
         tolerance: On the solver's error, in standard deviations of y. It does not cover what
             inducing points or patches leave out.
         solver: "newton_schulz" for the exact GP, "inducing", "patches", or "auto" to choose.
-        points: The most inducing points. The time grows as their square, or faster.
+        n_points: The most inducing points. The time grows as their square, or faster.
 
     Attributes:
         features_: The names of the numbers that X's columns are encoded as. With a kernel object,
@@ -116,10 +116,10 @@ class GPRegressor(DistributionRegressor):
         depth: int | None = None,
         tolerance: float = 1e-3,
         solver: str = "auto",
-        points: int = 512,
+        n_points: int = 512,
     ):
         self.kernel, self.ard, self.depth, self.tolerance = kernel, ard, depth, tolerance
-        self.solver, self.points = solver, points
+        self.solver, self.n_points = solver, n_points
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Chooses the hyperparameters, builds the model, and keeps the data as its context.
@@ -241,7 +241,7 @@ class GPRegressor(DistributionRegressor):
     def _candidates(self, data: Rows) -> list[tuple[Solver, _Choice]]:
         """Each solver that may be used, with hyperparameters that were fitted for it."""
         depth = None if self.depth is None else checks.integer("depth", self.depth, 3)
-        points, typical = checks.integer("points", self.points), data.weights.mean()
+        points, typical = checks.integer("n_points", self.n_points), data.weights.mean()
         exact = self._is_exact(len(data.y))
         ard = not exact if self.ard is None else self.ard
 

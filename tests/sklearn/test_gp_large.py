@@ -79,7 +79,7 @@ def test_the_bound_and_its_gradient_are_those_of_the_dense_formula(kernel):
 def test_inducing_points_give_titsias_prediction_in_raw_units(weighted):
     (x, y), (new, _) = houses(250), houses(20, seed=1)
     weights = np.resize([1, 4, 0.5] if weighted else 1, 250)
-    fitted = GPRegressor(solver="inducing", points=10).fit(x, y, sample_weight=weights)
+    fitted = GPRegressor(solver="inducing", n_points=10).fit(x, y, sample_weight=weights)
     fitted = pickle.loads(pickle.dumps(fitted))
     points = fitted.model_.tied["points"][:, :3] * fitted.x_scale_ + fitted.x_shift_
     assert (fitted.solver_, len(points)) == ("inducing", 10)
@@ -95,7 +95,7 @@ def test_inducing_points_give_titsias_prediction_in_raw_units(weighted):
 def test_a_large_smooth_table_gets_inducing_points_and_a_lengthscale_for_each_column(monkeypatch):
     monkeypatch.setattr(_gp, "_SMALL", 1000)
     (x, y), (new, truth) = houses(1001), houses(2000, seed=1)
-    both = GPRegressor(points=48).fit(x, np.c_[y, -y])
+    both = GPRegressor(n_points=48).fit(x, np.c_[y, -y])
     fitted = both.estimators_[0]
     error, covered = scores(fitted, new, truth)
     assert (fitted.solver_, error < 1060, 0.87 < covered < 0.93) == ("inducing", True, True)
@@ -109,7 +109,7 @@ def test_a_large_smooth_table_gets_inducing_points_and_a_lengthscale_for_each_co
 def test_a_series_that_the_points_would_miss_gets_patches(monkeypatch):
     monkeypatch.setattr(_gp, "_SMALL", 1000)
     (x, y), (new, truth) = series(1500), series(2000, seed=1)
-    fitted = pickle.loads(pickle.dumps(GPRegressor(points=48).fit(x, y)))
+    fitted = pickle.loads(pickle.dumps(GPRegressor(n_points=48).fit(x, y)))
     error, covered = scores(fitted, new, truth)
     assert (fitted.solver_, error < 0.15, 0.87 < covered < 0.93) == ("patches", True, True)
     with jax.enable_x64(True):
@@ -119,7 +119,7 @@ def test_a_series_that_the_points_would_miss_gets_patches(monkeypatch):
     np.testing.assert_allclose(mean, exact.mean + fitted.y_shift_, atol=0.005)
     np.testing.assert_allclose(np.diag(covariance), exact.variance, 0.01)
     with pytest.warns(icl.sklearn.RangeWarning, match="hardly better than the mean"):
-        forced = GPRegressor(solver="inducing", points=48).fit(x, y)
+        forced = GPRegressor(solver="inducing", n_points=48).fit(x, y)
     error, covered = scores(forced, new, truth)
     assert (error > 0.6, covered > 0.87) == (True, True)
 
@@ -129,7 +129,7 @@ def test_a_wild_label_that_the_search_does_not_see_still_counts():
     (x, y), (new, truth) = houses(9000), houses(500, seed=1)
     y[np.setdiff1d(np.arange(9000), _base.spread_rows(9000, 8192))[0]] = 99_999_999
     with pytest.warns(icl.sklearn.RangeWarning, match="Look for outliers in y"):
-        fitted = GPRegressor(solver="inducing", points=16).fit(x, y)
+        fitted = GPRegressor(solver="inducing", n_points=16).fit(x, y)
     assert fitted.noise_ == pytest.approx(y.std(), rel=0.05)
     assert scores(fitted, new, truth)[0] < 2e4
 
@@ -160,7 +160,7 @@ def test_a_kernel_of_low_rank_needs_few_points_and_too_few_layers_warn():
 
 
 @pytest.mark.parametrize(
-    ("options", "text"), [({"solver": "cg"}, "'inducing'"), ({"points": 0}, "points must be")]
+    ("options", "text"), [({"solver": "cg"}, "'inducing'"), ({"n_points": 0}, "points must be")]
 )
 def test_bad_options(options, text):
     with pytest.raises(ValueError, match=text):
