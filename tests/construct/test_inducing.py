@@ -164,6 +164,18 @@ def test_in_float32_a_long_and_quiet_context_keeps_its_digits():
         assert ((out.variance > 9e-6) & (out.variance < 2e-5)).all()
 
 
+@pytest.mark.slow
+def test_a_variance_that_the_loops_rounding_inflates_is_flagged():
+    x, points = np.random.default_rng(0).uniform(-3, 3, 100_000), np.linspace(-3, 3, 16)
+    prompt, inflated = icl.Prompt(x, np.sin(2 * x), np.linspace(-3, 3, 9)), 0
+    for noise in (0.012, 0.013, 0.014, 0.015):
+        out = icl.predict(build(RBF(1.5), noise, points, len(x), depth=24), prompt)
+        ratio = out.variance / reference(RBF(1.5), noise, points, prompt).variance
+        assert not out.ok[ratio > 1.06].any()
+        inflated += np.sum(ratio > 1.06)
+    assert inflated
+
+
 def test_what_goes_wrong_is_flagged():
     x, y, query = data()
     prompt = icl.Prompt(x, y, query)

@@ -139,9 +139,14 @@ class InducingTarget(Target, tag="target.inducing_gp"):
     fit: InducingFit | None = None
 
     def compare(self, prompt: Prompt, prediction: Prediction) -> Diagnostics:
-        exact = (self.fit or self._fit(prompt)).predict(prompt.query)
+        exact = (fit := self.fit or self._fit(prompt)).predict(prompt.query)
         distance = between_numbers(prediction, exact, jnp.abs(prompt.y).max(0, keepdims=True))
-        return gathered(exact.diagnostics, distance, shape=exact.mean.shape)
+        # Rounding in the loop adds about this much to a variance, for each unit of the prior's.
+        added = epsilon(fit.factor) ** 2 * jnp.sum(fit.factor**2)
+        added *= jax.lax.broadcast_in_dim(self.kernel.diagonal(prompt.query), exact.mean.shape, [0])
+        gap = jnp.abs(getattr(prediction, "variance", exact.variance) - exact.variance)
+        rounded = Diagnostics(diverged=jnp.minimum(gap, 10 * added) > 0.05 * exact.variance)
+        return gathered(exact.diagnostics, distance, rounded, shape=exact.mean.shape)
 
     def _fitted(self, prompt: Prompt) -> "InducingTarget":
         return self.replace(fit=self._fit(prompt))
