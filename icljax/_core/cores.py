@@ -15,7 +15,7 @@ import jax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from jaxlib import xla_client
 
-from icljax._core import checks, memory
+from icljax._core import checks, linalg, memory
 from icljax._core.limits import check_count
 
 _T = TypeVar("_T")
@@ -87,13 +87,19 @@ def are_hidden(devices: Sequence[jax.Device]) -> bool:
     return jax.default_backend() == "cpu" and len(devices) > jax.device_count()
 
 
-def check_no_callback(program: Jaxpr) -> None:
-    """A user's Python may not be safe to run on several threads at once, as a shared fit is not."""
+def check_shareable(program: Jaxpr) -> None:
+    """Refuses a program that is not safe to run on every core at once.
+
+    A user's Python may share something between its calls, such as an estimator that it fits. A
+    batch of factorisations on every core would leave no thread to do them: see `linalg.py`.
+    """
     for step in program.eqns:
         if "callback" in step.primitive.name or step.primitive.name == "debug_print":
             raise ValueError("The program calls back to Python.")
+        if linalg.is_jaxs(step.primitive) and any(a.aval.ndim > 2 for a in step.invars):  # type: ignore[attr-defined]
+            raise ValueError("The program factorises a batch of matrices.")
         for inner in jaxprs_in_params(step.params):
-            check_no_callback(inner)
+            check_shareable(inner)
 
 
 @functools.cache

@@ -24,6 +24,11 @@ from icljax._core.types import PyTree
 _thin_svd = functools.partial(jnp.linalg.svd, full_matrices=False)
 
 
+def is_jaxs(primitive: Primitive) -> bool:
+    """Whether it is one of JAX's own factorisations or solves, which take a batch whole."""
+    return primitive is getattr(jax.lax.linalg, f"{primitive.name}_p", None)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def one_at_a_time(function: Callable, matrix: Array) -> PyTree:
     """`function(matrix)` with no derivative, for a factorisation such as `jnp.linalg.eigvalsh`."""

@@ -55,7 +55,7 @@ def check_program(
     with hardware.using(devices=tuple(devices)):
         limits.check_work(job, [traced], advice, _PROMPTS)
     if cores.are_hidden(devices):
-        cores.check_no_callback(traced.jaxpr.jaxpr)
+        cores.check_shareable(traced.jaxpr.jaxpr)
         besides += memory.available() - cores.spare_bytes()
     # A host's CPU devices share its memory.
     sharing = sum(d.platform == "cpu" and d.process_index == jax.process_index() for d in devices)

@@ -234,11 +234,8 @@ def builder(recipe: Recipe) -> Callable[[PyTree], PyTree]:
 
 def held_out(key: PRNGKeyArray, recipe: Recipe, tasks: int) -> Callable[[PyTree], dict]:
     """A function from the weights to the mean and standard error of each held-out score."""
-    recipe, build, score = (
-        recipe.replace(prior=population(recipe.prior)),
-        builder(recipe),
-        scorer(recipe.devices),
-    )
+    recipe = recipe.replace(prior=population(recipe.prior))
+    build, score = builder(recipe), scorer(recipe.devices)
     metrics, shapes = (("loss", recipe._loss),), (tasks, recipe.context, recipe.queries)
 
     def scores(params: PyTree) -> dict:
@@ -249,7 +246,10 @@ def held_out(key: PRNGKeyArray, recipe: Recipe, tasks: int) -> Callable[[PyTree]
             tokens, recipe.micro_batch or -(-recipe.batch_size // len(recipe.devices))
         )
         plan = Plan(recipe.devices, recipe.shard, at_once, recipe._is_direct(params))
-        found = score(key, model, recipe.prior, *shapes, metrics, usual, plan)
+        given = key, model, recipe.prior
+        if cores.are_hidden(recipe.devices):  # the user's arrays may be tied to JAX's own device
+            given = spread.send(given, spread.layout(0, recipe.devices, False))
+        found = score(*given, *shapes, metrics, usual, plan)
         found = found if checks.is_traced(found) else spread.to_host(found)
         return {name: {"mean": each.mean, "stderr": each.stderr} for name, each in found.items()}
 

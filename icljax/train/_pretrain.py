@@ -184,8 +184,8 @@ def pretrain(
         should_stop = stack.enter_context(_signals.deferred()) if distributed else lambda: False
         show = stack.enter_context(_report.progress_bar(progress, steps))
         first_state = _starting(start, start_key, model, like, recipe)
-        # A core holds the state, and a gradient, its sum and its transposes.
-        copied = sizes.nbytes(like) + 3 * sizes.nbytes(like.params)
+        # A core holds the state and the recipe, and a gradient, its sum and its transposes.
+        copied = sizes.nbytes((like, recipe)) + 3 * sizes.nbytes(like.params)
         is_free = options.get("devices") is None and not recipe.shard and hardware.is_outermost()
         driver = cores.or_else(
             lambda on: Driver(train_key, like, recipe.replace(devices=on), most, feed, runs),

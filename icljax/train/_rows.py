@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
+from icljax._core import linalg
 from icljax._core.types import PyTree
 
 _FEW = 4  # an operation in less than one layer in this many is not worth doing in all
@@ -254,5 +255,5 @@ def _loops(step: JaxprEqn) -> bool:
 
 def _is_delicate(step: JaxprEqn) -> bool:
     """Under `vmap`, a factorisation may deadlock, and some kinds of key draw other numbers."""
-    name = step.primitive.name
-    return _loops(step) or name.startswith("random_") or hasattr(jax.lax.linalg, f"{name}_p")
+    is_random = step.primitive.name.startswith("random_")
+    return _loops(step) or is_random or linalg.is_jaxs(step.primitive)

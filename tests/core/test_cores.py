@@ -7,12 +7,13 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import icljax as icl
-from icljax._core import cores, memory
+from icljax._core import cores, hardware, linalg, memory
 from icljax._evaluate import sizes
 
 
@@ -31,13 +32,15 @@ def main():
 
     sizes.check_program, settings = noting, dict(jax.config.values)
     key, prior = jax.random.key(0), icl.priors.Linear(2)
+    held = jax.device_put((key, prior), jax.devices()[0])  # as arrays that were restored may be
     model = jax.tree_util.Partial(lambda weights, prompt: prompt.query @ weights, np.ones(2))
     one, seen = {"devices": jax.devices()}, []
 
-    def train(steps, source=prior, **options):
-        shapes = {"batch_size": 5, "context": 4, "queries": 1} if source is prior else {}
+    def train(steps, batches=None, **options):
+        shapes = {} if batches else {"batch_size": 5, "context": 4, "queries": 1}
         noisy = optax.chain(optax.add_noise(1e-4, 0.5, key=key), optax.sgd(0.01))
-        return icl.pretrain(key, model, source, steps, optimizer=noisy, **shapes, **options)
+        source = batches or held[1]
+        return icl.pretrain(held[0], model, source, steps, optimizer=noisy, **shapes, **options)
 
     watched = {"evaluate_every": 2, "evaluate_tasks": 4}
     expected = train(4, **one, **watched)
@@ -62,7 +65,22 @@ def main():
     memory.available = lambda: 16 * 10**6  # a task takes 5 MB, so three would take over half
     icl.evaluate(key, zero, prior, 7, 4, 60_000)
     assert used.pop() == 1
+    cores._devices = None  # to copy a batch of 5 MB to each core would already be too much
+    train(0, [tuple(np.zeros((4, 50_000, 2)[:axes], "float32") for axes in (3, 2, 3, 2))])
     assert (jax.config.values, jax.device_count()) == (settings, 1)
+
+
+@pytest.mark.parametrize("solve", [jnp.linalg.solve, lambda a, b: jnp.linalg.cholesky(a) @ b])
+def test_a_batch_of_factorisations_is_kept_from_the_cores_where_it_would_deadlock(solve):
+    def check(solve, *batch):
+        a, b = np.ones((*batch, 3, 3)), np.ones((*batch, 3, 1))
+        cores.check_shareable(jax.make_jaxpr(jax.jit(solve))(a, b).jaxpr)
+
+    check(solve)
+    with hardware.using(devices=tuple(jax.devices("cpu"))):
+        check(jax.vmap(lambda a, b: linalg.cholesky_solve(linalg.cholesky(a), b)), 4)
+    with pytest.raises(ValueError, match="factorises a batch"):
+        check(jax.vmap(solve), 4)
 
 
 @pytest.mark.slow
