@@ -97,7 +97,7 @@ def test_a_large_table_keeps_its_short_lengthscale():
 
 @pytest.mark.slow
 def test_patches_stand_in_for_a_table_too_large_to_factorise(monkeypatch):
-    monkeypatch.setattr(_gp_plans, "_FACTORISED", 512)
+    monkeypatch.setattr(_gp_plans, "FACTORISED", 512)
     monkeypatch.setattr(_gp_plans, "SCANNED", 128)
     x, y = draw(3000, 1, lambda t: np.sin(1000 * np.pi * t))
     fitted = GPRegressor().fit(x, y)
