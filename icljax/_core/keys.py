@@ -7,6 +7,7 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from icljax._core import compiling
+from icljax._core.types import Count
 
 
 def threefry(key: PRNGKeyArray) -> PRNGKeyArray:
@@ -28,5 +29,5 @@ def split(key: PRNGKeyArray, count: int) -> Iterator[PRNGKeyArray]:
 
 
 @functools.partial(compiling.small, static_argnums=2)
-def _nth(key: PRNGKeyArray, index: int, count: int) -> PRNGKeyArray:
+def _nth(key: PRNGKeyArray, index: Count, count: int) -> PRNGKeyArray:
     return jax.random.split(key, count)[index]

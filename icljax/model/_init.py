@@ -16,6 +16,7 @@ from icljax._core import checks, compiling, limits, spread
 from icljax._core.keys import split
 from icljax._core.numerics import cast, float_type
 from icljax._core.scores import KINDS
+from icljax._core.types import Scalar
 from icljax.heads import Categorical, Head, Point
 from icljax.kernels import RBF
 from icljax.model import _ranges
@@ -293,7 +294,7 @@ def init(
 
 
 @functools.partial(compiling.small, static_argnums=(2, 3))
-def _normal(key: PRNGKeyArray, divisor: float, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+def _normal(key: PRNGKeyArray, divisor: Scalar, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return jax.random.normal(key, shape, dtype) / divisor
 
 

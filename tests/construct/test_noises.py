@@ -42,8 +42,12 @@ def test_every_solver_equals_the_oracle(solver, x64):
 def test_inducing_points_equal_the_oracle(x64):
     prompt, (noises, x, y, query) = case()
     wanted = oracles.inducing_gp(oracles.rbf(0.8), noises, x[:4], x, y, query)[0]
-    encoded = icl.encode(icl.construct.inducing_gp(RBF(0.8), NOISES, x[:4]), prompt)
-    for out in (encoded.predict(query), icl.reference.inducing_gp(RBF(0.8), NOISES, x[:4], prompt)):
+    model = icl.construct.inducing_gp(RBF(0.8), NOISES, x[:4])
+    for out in (
+        icl.predict(model, prompt, fast=False),
+        icl.encode(model, prompt).predict(query),
+        icl.reference.inducing_gp(RBF(0.8), NOISES, x[:4], prompt),
+    ):
         close(moments(out), wanted, 1e-9)
         assert (out.diagnostics.error_bound < 1e-9).all()
 
