@@ -5,6 +5,7 @@ apart here so that each device iterates on only its own share of the matrices.
 """
 
 import collections
+import itertools
 import math
 from typing import TYPE_CHECKING
 
@@ -46,10 +47,19 @@ def orthogonalised(updates: "optax.Updates", params: object = None) -> "optax.Up
         groups[leaf.shape[-2:], leaf.dtype].append(index)
     for (shape, _), members in groups.items():
         stacks = [leaves[index].reshape(-1, *shape) for index in members]
-        parts = jax.lax.split(_shared_out(jnp.concatenate(stacks)), [len(a) for a in stacks])
+        parts = _split(_shared_out(jnp.concatenate(stacks)), [len(a) for a in stacks])
         for index, part in zip(members, parts, strict=True):
             leaves[index] = part.reshape(leaves[index].shape)
     return jax.tree.unflatten(structure, leaves)
+
+
+def _split(stack: Array, sizes: list[int]) -> list[Array]:
+    """`lax.split`, but with the starts hidden from XLA, which would compile a kernel for each."""
+    starts = jax.lax.optimization_barrier([0, *itertools.accumulate(sizes[:-1])])
+    return [
+        jax.lax.dynamic_slice_in_dim(stack, start, size, allow_negative_indices=False)
+        for start, size in zip(starts, sizes, strict=True)
+    ]
 
 
 def _shared_out(stack: Array) -> Array:

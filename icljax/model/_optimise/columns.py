@@ -64,8 +64,7 @@ def run(usual: Pass, model: Transformer, stream: Sides) -> Array:
     """The queries' last stream, with one token to a row as usual."""
     (name,), columns = model.registers.names, _ColumnPass(**vars(usual)).replace(fast=frozenset())
     z = jnp.concatenate([stream["context"][name], stream["query"][name]])
-    # XLA would fuse a plain transpose with every layer's part of the gradient, and stride them all.
-    start = {"tokens": {name: einsum("ij,nj->in", jnp.eye(z.shape[1], dtype=z.dtype), z)}}
+    start = {"tokens": {name: _copy_transposed(z)}}
     apart = len(model.blocks) - (bool(model.blocks) and isinstance(model.blocks[-1], Block))
     last = columns.fold(model.blocks[:apart], start)[0]
     last = columns.replace(queries_only=True).fold(model.blocks[apart:], last)[0]
@@ -90,6 +89,7 @@ def _run(run: _ColumnPass, block: Block, z: Array) -> Array:
     n = run.points
     counts = {"context": n, "query": z.shape[1] - n}
     for norm, layers in block._stages():
+        z = _stored(z)
         seen = z if norm is None else norm(z, axis=0)
         if run.queries_only and "context" in counts:
             z, counts = z[:, n:], {"query": counts["query"]}
@@ -157,6 +157,14 @@ def _read(map_: Map, z: Array) -> Array:
 def _write(map_: Map, out: Array) -> Array:
     matrix, transposed, constant = _both_ways(map_)
     return constant * _times(matrix, transposed, out)
+
+
+def _stored(z: Array) -> Array:
+    """z over 1. XLA will not repeat a division, so it must keep the gradient that passes here.
+
+    Otherwise each layer's kernel would add up every later layer's part of the gradient again.
+    """
+    return z / jax.lax.optimization_barrier(jnp.ones((), z.dtype))
 
 
 def _copy_transposed(a: Array) -> Array:
