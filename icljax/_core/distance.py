@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from icljax._core.numerics import in_any_task, matmul
+from icljax._core.numerics import einsum, in_any_task
 
 _FAR = 1e15  # in lengthscales: every kernel is 0 there, and the square fits in float32
 _UNROLL_UP_TO, _GROUP = 32, 8
@@ -65,10 +65,11 @@ def _by_products_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         return [jnp.clip((points - center) * scale[None], -_FAR, _FAR) for points in (a, b)]
 
     def expanded(a: Array, b: Array, scale: Array) -> Array:
-        a, b = centered(a, b, scale)
-        a2, b2 = (jnp.sum(points**2, axis=1, keepdims=True) for points in (a, b))
-        left = jnp.hstack([-2 * a, a2, jnp.ones_like(a2)])
-        return matmul(left, jnp.hstack([b, jnp.ones_like(b2), b2]).T)
+        """With a point to a column, a CPU's backward pass need not transpose an m × n matrix."""
+        a, b = (points.T for points in centered(a, b, scale))
+        a2, b2 = (jnp.sum(points**2, axis=0, keepdims=True) for points in (a, b))
+        left = jnp.vstack([-2 * a, a2, jnp.ones_like(a2)])
+        return einsum("km,kn->mn", left, jnp.vstack([b, jnp.ones_like(b2), b2]))
 
     def change(function: Callable) -> Callable[[], Array]:
         return lambda: jax.jvp(jax.checkpoint(function), primals, tangents)[1]
