@@ -6,9 +6,10 @@ from pathlib import Path
 
 import jax
 import pytest
+from reports import check_near_the_oracle
 
 import icljax as icl
-from icljax.experiments._adapt import _dimension, _shared, _shift, _smoothness
+from icljax.experiments._adapt import _shared, _smoothness
 from icljax.experiments._report import Report, where
 
 pytestmark = pytest.mark.slow
@@ -31,15 +32,6 @@ def run(experiment, **changes):
     config, report = dataclasses.replace(experiment.PRESETS["smoke"], **changes), Report(Path())
     experiment.run(KEY, config, report)
     return report.tables
-
-
-def check_near_the_oracle(rows):
-    assert rows
-    for row in rows:
-        excess, ratio = row["excess"], row["risk"]["mean"] / row["oracle_risk"]["mean"]
-        assert abs(excess["mean"]) + 3 * excess["stderr"] < 1e-3
-        assert ratio == pytest.approx(1 + excess["mean"], abs=2e-5)
-        assert row["ok"]["mean"] == 1
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -94,19 +86,3 @@ def test_smoothness_scores_the_model_and_not_the_oracle():
     assert row["excess"]["mean"] == pytest.approx(ours / least - 1, abs=1e-5)
     (size,) = where(tables["size"], method="constructed")
     assert (size["depth"], size["width"]) == (model.depth, model.registers.width)
-
-
-def test_dimension_takes_fewer_tasks_past_the_trained_lengths():
-    tables = run(_dimension, training=BRIEF, sizes=(8, 16), long_tasks=3)
-    check_near_the_oracle(tables["constructed"])
-    assert [row["tasks"] for row in tables["constructed"]] == [6, 3] * 4
-    assert [row["tasks"] for row in tables["constructed_slope"]] == [3] * 8
-
-
-def test_shift_meets_the_tasks_of_the_decomposition():
-    tables = run(_shift)
-    check_near_the_oracle(tables["constructed"])
-    *shared, longer = tables["constructed"]
-    assert (longer["n"], longer["tasks"]) == (24, 4)
-    for ours, theirs in zip(shared, tables["risk"], strict=True):
-        assert ours["oracle_risk"] == pytest.approx(theirs["posterior_risk"], rel=2e-3)

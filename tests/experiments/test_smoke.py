@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import oracles
 import pytest
+from reports import agrees, check_near_the_oracle, ratio
 from scipy import special, stats
 from sklearn import linear_model, model_selection, pipeline, preprocessing
 
@@ -54,20 +55,6 @@ def drawn(prior, key, tasks, n):
 
 def means(model, prompts):
     return each(lambda prompt: icl.predict(model, prompt).mean, prompts)
-
-
-def agrees(cell, values, rel=1e-3):
-    """Whether a table's cell summarises these scores, of which each task has a row."""
-    values = np.asarray(values).reshape(len(values), -1).mean(axis=1, dtype=float)
-    mean, stderr = pytest.approx(values.mean(), rel), pytest.approx(stats.sem(values), 0.02)
-    return cell == {"mean": mean, "stderr": stderr}
-
-
-def ratio(above, below):
-    """Of two means over the same tasks, with its standard error."""
-    above, below = (np.asarray(a, float).mean(axis=1) for a in (above, below))
-    value = above.mean() / below.mean()
-    return value, stats.sem(above - value * below) / below.mean()
 
 
 def local_fits(degree, bandwidth, ridge, x, y, query):
@@ -365,8 +352,11 @@ def test_adaptivity_to_smoothness():
 
 
 def test_adaptivity_to_dimension():
-    found = where(smoke("adapt-dimension")["risk"], smoothness=2, r=1)
-    rows = {row["method"]: row for row in found}
+    tables = smoke("adapt-dimension")
+    check_near_the_oracle(tables["constructed"])
+    assert [row["tasks"] for row in tables["constructed"]] == [6, 3] * 4  # fewer past n = 8
+    assert [row["tasks"] for row in tables["constructed_slope"]] == [3] * 8
+    rows = {row["method"]: row for row in where(tables["risk"], smoothness=2, r=1, n=8)}
     part = icl.priors.MultiIndex(3, 1.0, icl.priors.Besov(1, 0, 2.0, 1), "coordinates")
     keys, axes = jax.random.split(jax.random.fold_in(last_key(2), 2), 6), np.arange(6) % 3
     prompts = _adapt_dimension._prompts(part, keys, axes, 8)
@@ -381,7 +371,12 @@ def test_adaptivity_to_dimension():
 
 
 def test_shift():
-    still, moved = smoke("adapt-shift")["risk"]
+    tables = smoke("adapt-shift")
+    (still, moved), (*shared, longer) = tables["risk"], tables["constructed"]
+    check_near_the_oracle(tables["constructed"])
+    assert (longer["n"], longer["tasks"]) == (24, 4)
+    for ours, theirs in zip(shared, tables["risk"], strict=True):
+        assert ours["oracle_risk"] == pytest.approx(theirs["posterior_risk"], rel=2e-3)
     # With so few wavelets, a rougher level is nearer than the shifted one's own, at 4κ + 3.
     assert still["chi_square_from_mixture"] == 3 < moved["chi_square_from_mixture"] <= 43
     assert moved["bayes_risk"]["mean"] < moved["risk"]["mean"] < moved["risk_bound"]["mean"]

@@ -31,7 +31,9 @@ class Config(_levels.Config):
 
 
 PRESETS = {
-    "smoke": Config(_shared.TINY, 6, (8,), 1, _scores.Grid((0.5,), (1,), (0,)), levels=(1, 1)),
+    "smoke": Config(
+        _shared.TINY, 6, (8, 16), 1, _scores.Grid((0.5,), (1,), (0,)), long_tasks=3, levels=(1, 1)
+    ),
     "cpu": Config(Training(5000, 4, BANDS, depth=5), 180),
     "paper": Config(
         Training(200_000, 288, BANDS, 1024, 24, 16, 4096, checkpoints=True), 4096, long_tasks=4096
