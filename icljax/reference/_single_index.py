@@ -25,7 +25,7 @@ SECANT = 0.05  # a slope is taken between points this many lengthscales to eithe
 LEAST_VARIANCE = float(np.finfo(np.float32).tiny)  # that of labels that are all equal
 SPARE = 3  # further points that the search uses up, as found by the coverage of the intervals
 SURE = 3  # points for each coefficient, from which on the search seldom fits a false direction
-MORE, FEWER = 2, 1.6  # (n + 2)/(n − 1.6) allows for judging the labels' spread from n of them
+MORE, FEWER = 3, 1.9  # of the factor (n + 3)/(n − 1.9), which stands in for Student's t
 _FIRST_NOISE = 0.1
 
 
@@ -52,9 +52,13 @@ def single_index(
     Then each head predicts by its GP on its own index, with the amplitude that fits best, and the
     heads are weighed by their evidence. The p coefficients of u were fitted to the same n points,
     which makes the residuals too small and the errors larger. So each variance is multiplied by
-    (n/(n − p − 3))². On fewer than 3p points a false direction often fits, so the labels' own
-    variance is added too, times ((1 − n/3p)·(n + 2)/(n − 1.6))². The last factor is about what
-    Student's t would give. One label or none shows no scale, and then the variance is 2 − n.
+    (n/(n − p − 3))².
+
+    On fewer than 3p points a false direction often fits. A head's mean is then unrelated to the
+    label, so its squared error is about the labels' variance plus the square of its own distance
+    from their mean. That sum is added to its variance, times (1 − n/3p)². The labels' variance is
+    judged from n of them, so it is first multiplied by (n + 3)/(n − 1.9), which gives about the 90%
+    interval of Student's t. One label or none shows no scale, and then the variance is 2 − n.
 
     This is no exact posterior, and the search can miss the direction. A context is flagged `thin`
     if it has fewer than 2p points.
@@ -149,8 +153,9 @@ def searched(prompt: Prompt, search: Search) -> IndexMixture:
     spread, m = divide(jnp.ones((), y.dtype), y_unit[0, 0]), len(query)
     n = prompt.size.astype(y.dtype)
     logits = evidence - n * jnp.log(spread)
-    doubt = jnp.maximum(1 - n / (SURE * search.starts[0].size), 0) * (n + MORE) / (n - FEWER)
-    variances = spread**2 * (variances + doubt**2 * divide(jnp.sum(y**2), n))
+    doubt = jnp.maximum(1 - n / (SURE * search.starts[0].size), 0) ** 2
+    y_variance = divide(jnp.sum(y**2), n) * (n + MORE) / (n - FEWER)
+    variances = spread**2 * (variances + doubt * (y_variance + means**2))
     flags = {"empty": prompt.size == 0, "thin": prompt.size < 2 * search.starts[0].size}
     out = IndexMixture(
         jnp.tile(logits[None], (m, 1)),

@@ -45,7 +45,8 @@ def oracle(x, y, query, rank, heads, steps, lengthscales, noises):
         evidence = scipy.stats.multivariate_normal(cov=amplitude * matrix).logpdf(y)
         variance = amplitude * (1 + last_noise**2 - (w * k).sum(1))
         variance *= (n / max(1, n - rank * d - 3)) ** 2
-        variance += y.var() * (max(0, 1 - n / (3 * rank * d)) * (n + 2) / (n - 1.6)) ** 2
+        astray = y.var() * (n + 3) / (n - 1.9) + (w @ y) ** 2
+        variance += max(0, 1 - n / (3 * rank * d)) ** 2 * astray
         found.append((evidence, mean + w @ y, variance, u.T / spread))
     return [np.array(each) for each in zip(*found, strict=True)]
 
@@ -122,11 +123,11 @@ def test_the_defaults_find_the_direction_in_any_units(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("n", [4, 10, 30])
-def test_the_intervals_cover_noisy_labels(n):
+@pytest.mark.parametrize(("dim", "n"), [(5, 4), (5, 30), (20, 20)])
+def test_the_intervals_cover_noisy_labels(dim, n):
     levels, rng = [], np.random.default_rng(1)
     for seed in range(40):
-        (x, y, query), truth, _ = task(noise=0.25, seed=seed)
+        (x, y, query), truth, _ = task(dim=dim, noise=0.25, seed=seed)
         out = icl.reference.single_index(icl.Prompt(x, y, query, np.arange(30) < n))
         levels.append(out.cdf(truth + 0.25 * rng.normal(size=8)))
     assert 0.86 < np.mean(abs(np.array(levels) - 0.5) < 0.45) < 0.97

@@ -163,21 +163,24 @@ class Layers:
         heads, skips, products = s.read_out(noise * one)
         heads.append(_means(s.labels, r.a_y, r.amplitude))
         units = r.spread.tile(self.heads * self.rank)
-        ratios = FeedForward(  # adding to the doubt multiplies it by (n + MORE)/(n − FEWER)
+        squared = Attention(r.doubt, r.doubt - 1, 1, r.doubt, keys="self")
+        ratios = FeedForward(  # adding to y_variance multiplies it by (n + MORE)/(n − FEWER)
             concat(r.spare + 1, r.n - index.FEWER),
-            concat(r.widening, r.doubt),
+            concat(r.widening, r.y_variance),
             "reciprocal",
-            gate=concat(r.n, r.doubt.times(index.MORE + index.FEWER)),
+            gate=concat(r.n, r.y_variance.times(index.MORE + index.FEWER)),
         )
+        doubt = r.doubt.tile(self.heads)
         wider = [
             Attention(r.widening, r.widening, r.share, r.widened, keys="self"),
-            Attention(r.doubt, r.doubt, r.y_variance.tile(self.heads), r.variance, keys="self"),
+            Attention(r.y_variance, 1, doubt, r.variance, keys="self"),
+            Attention(r.mean, r.mean, doubt, r.variance, keys="self", heads=self.heads),
         ]
         blocks: list[Part] = [
             Block([rows, own], Skip(scale * s.labels, r.a_y), dot_products(traces.first())),
             Loop(step, count),
             Block(heads, skips, dot_products(products)),
-            Block(feed_forward=ratios),
+            Block(squared, feed_forward=ratios),
             Block(wider, feed_forward=FeedForward(r.amplitude, r.trace, "log")),
             Block(
                 Attention(1, 1, r.trace + Tied("constant") * one, r.logit.times(-0.5)),
