@@ -154,6 +154,8 @@ class Cut(ClassPrior):
         checks.instance("What the prior draws", task, Task, "an icljax.Task")
         if task.prompt.outputs > 1 or (task.prompt.ordered and self.edges is None):
             raise ValueError("Cut needs one number for each label, and for a sequence its edges.")
+        if task.truth is not None and task.truth.shape != task.target.shape:
+            raise ValueError("Cut needs a prior of numbers, but this one draws classes or symbols.")
         edges, ranks, dtype = self.edges, jnp.arange(1, self.classes), task.target.dtype
         if edges is None:
             levels = jnp.minimum(ranks.astype(dtype) / self._count.astype(dtype), 1)

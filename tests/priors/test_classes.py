@@ -78,6 +78,8 @@ def test_cuts():
     close(shares, 0.25, 0.03)
     with pytest.raises(ValueError, match="2 increasing edges"):
         priors.Cut(source, 3, [1, 0])
+    with pytest.raises(ValueError, match="draws classes or symbols"):  # its truth is probabilities
+        priors.Cut(priors.Markov(3), 2, [0.5]).sample(KEY, 4)
 
 
 @pytest.mark.parametrize(
