@@ -28,6 +28,7 @@ from icljax.reference._gp_fit import (
     spoilt,
 )
 from icljax.reference._gp_terms import Terms
+from icljax.reference._steps import totals
 
 _AT_ONCE = 2**22  # numbers, in the fits by weights that are made together
 
@@ -90,7 +91,7 @@ def _by_points(
 
     def solved(white: Array) -> Array:
         """Row j is A⁻¹·t for the points before j, given L⁻¹·t."""
-        return _before(jnp.cumsum(white[:, None] * inverse, axis=0), 0)
+        return totals(white[:, None] * inverse)[:-1]
 
     for_labels, flags = solved(y), jnp.zeros(n, bool)
     if terms is not None:

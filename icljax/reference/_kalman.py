@@ -42,8 +42,8 @@ def kalman(
 
     A covariance is a matrix, its diagonal, or one variance for every coordinate. It may be
     singular. For vector labels, the result has each output's own variance. A prediction is flagged
-    `diverged` if rounding could move it by a few percent of its standard deviation. Padding takes
-    no time: the steps on either side of it are neighbours.
+    `diverged` if rounding could move it by a few percent of its standard deviation. Padding is
+    skipped, so the steps on either side of it are neighbours.
 
     Args:
         transition: A, a square matrix. A number means a state of one coordinate.

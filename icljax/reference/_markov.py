@@ -14,6 +14,7 @@ from icljax._core.types import Scalar
 from icljax.distributions import Categorical, Diagnostics, blanked, check_classes, is_class
 from icljax.prompt import Prompt, keep, sanitize
 from icljax.reference._limited import limited
+from icljax.reference._steps import seen, totals
 
 _HIGHEST_ORDER, _MOST_SYMBOLS = 64, 2**24  # float32 holds no larger label exactly
 
@@ -79,7 +80,7 @@ def _predict(
 ) -> Categorical:
     prompt = sanitize(given)[0]
     kept, known = keep(prompt), is_class(prompt.y, symbols)
-    before = jnp.cumsum(kept) - kept.astype(int)  # how many real steps come before each
+    before = seen(prompt)[:-1]
     # The real steps, and then at least one that is no symbol, for the prediction of the next.
     steps = jnp.full(len(kept) + 1, -1).at[jnp.where(kept, before, len(kept))]
     y = steps.set(jnp.where(kept & known, prompt.y, -1).astype(int))
@@ -90,7 +91,7 @@ def _predict(
     logits, rounding = _averaged(logs, y)
 
     rows = before[: len(given.x)] if prefixes else jnp.full(len(prompt.query), prompt.size)
-    spoiled = _earlier((y < 0).astype(int))[rows] > 0
+    spoiled = totals((y < 0).astype(int))[rows] > 0
     found = Diagnostics(error_bound=rounding[rows], out_of_range=spoiled)
     return blanked(Categorical(logits[rows], found), ~spoiled)
 
@@ -100,29 +101,24 @@ def _counts(y: Int[Array, " n"], symbols: int, order: int) -> Int[Array, "n symb
 
     A history that begins before the first step is filled with −1, and so equals no other.
     """
-    place, seen = jnp.arange(len(y)), jax.nn.one_hot(y, symbols, dtype=int)
+    place, hot = jnp.arange(len(y)), jax.nn.one_hot(y, symbols, dtype=int)
     if order == 0:
-        return _earlier(seen)
+        return totals(hot)[:-1]
     history = jnp.pad(y, (order, 0), constant_values=-1)[jnp.arange(order)[:, None] + place[None]]
     by_history = jnp.lexsort(history)  # stable, so equal histories stay in the order of time
-    history, totals = history[:, by_history], _earlier(seen[by_history])
+    history, sums = history[:, by_history], totals(hot[by_history])[:-1]
     is_new = (history != jnp.roll(history, 1, axis=1)).any(axis=0)
     first = jax.lax.cummax(jnp.where(is_new, place, 0))
-    return jnp.zeros_like(totals).at[by_history].set(totals - totals[first])
+    return jnp.zeros_like(sums).at[by_history].set(sums - sums[first])
 
 
 def _averaged(logs: Float[Array, "n orders symbols"], y: Array) -> tuple[Array, Array]:
     """The log of the orders' mean by evidence, and a first-order bound on its rounding."""
     own = jnp.take_along_axis(logs, jnp.maximum(y, 0)[:, None, None], axis=2)[..., 0]
     # The highest order is never far behind the best, so the sums that matter stay small.
-    weights = jax.nn.log_softmax(_earlier(own - own[:, -1:]))
+    weights = jax.nn.log_softmax(totals(own - own[:, -1:])[:-1])
     logits = jax.nn.logsumexp(weights[..., None] + logs, axis=1)
-    drift = (4 + math.log2(len(y))) * _earlier(1 - own - own[:, -1:])
+    drift = (4 + math.log2(len(y))) * totals(1 - own - own[:, -1:])[:-1]
     gaps = jnp.abs(jnp.exp(logs) - jnp.exp(logits)[:, None]).max(axis=2)
     rounding = epsilon(logs) * (4 + jnp.sum(jnp.exp(weights) * drift * gaps, axis=1))
     return logits, jax.lax.stop_gradient(rounding)
-
-
-def _earlier(rows: Array) -> Array:
-    """For each row, the sum of those before it."""
-    return jnp.cumsum(jnp.concatenate([jnp.zeros_like(rows[:1]), rows[:-1]]), axis=0)

@@ -24,8 +24,8 @@ def online_ridge(
 ) -> Point:
     """Ridge regression that may forget: w minimises Σ decay^age·(y − w·x)² + penalty·|w|².
 
-    The last point has age 0, and padding takes no time. The penalty does not decay. There is no
-    intercept: for one, add a constant input.
+    The last point has age 0, and padding does not count towards an age. The penalty does not decay.
+    There is no intercept: for one, add a constant input.
 
     With `prefixes`, it predicts each label from those before it. `diagnostics.error_bound` bounds
     the rounding error. Where that could pass 1% of the labels' spread, it is flagged `diverged`.

@@ -67,9 +67,8 @@ class OnlineSGD(Learner, tag="learner.sgd"):
     def along(self, state: _Descent, rows: Array, kept: Array) -> tuple[_Descent, Estimate]:
         def point(state: _Descent, each: tuple[Array, Array]) -> tuple[_Descent, Estimate]:
             x, y = jnp.split(each[0], [state.w.shape[1]])
-            return jax.vmap(self._moved, (0, None, 0, None))(state, x, y, each[1]), self.at(
-                state, x
-            )
+            moved = jax.vmap(self._moved, (0, None, 0, None))(state, x, y, each[1])
+            return moved, self.at(state, x)
 
         return jax.lax.scan(point, state, (rows, kept))
 

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.typing import DTypeLike
 
 from icljax._core import checks, depths, registry, schedules
@@ -86,42 +87,34 @@ def gp(
     jax.eval_shape(lambda: kernel(jnp.zeros((1, dim), dtype)))  # checks the number of lengthscales
     if noise.ndim and attention in ("softmax", "linear"):
         raise ValueError("With a noise for each point, leave attention at its default.")
-    if noise.ndim:
-        with_one_noise = functools.partial(
-            gp,
-            dim=dim + 1,
-            depth=depth,
-            max_context=len(noise) if max_context is None else max_context,
-            attention=attention,
-            solver=solver,
-            spectrum=spectrum,
+    if max_context is not None:
+        max_context = checks.integer("max_context", max_context)
+    elif noise.ndim:
+        max_context = len(noise)
+    options = {"spectrum": spectrum, "step_size": step_size, "momentum": momentum}
+    chosen = GPSolver._find(solver, **options, self_weight=None if self_weight else False)
+
+    def build(kernel: Kernel, least: Array) -> Transformer:
+        problem = GPProblem(
+            kernel,
+            least,
+            dim + noise.ndim,  # a noise for each point adds a column to x
+            attention=choose_attention(kernel, attention),
+            max_context=max_context,
+            spectrum=None if spectrum is None else schedules.interval(spectrum, dtype),
             step_size=step_size,
             momentum=momentum,
             self_weight=self_weight,
-            outputs=outputs,
-            dtype=dtype,
+            outputs=checks.integer("outputs", outputs),
         )
-        return with_noises(with_one_noise, kernel, noise)
-    problem = GPProblem(
-        kernel,
-        noise,
-        dim,
-        attention=choose_attention(kernel, attention),
-        max_context=None if max_context is None else checks.integer("max_context", max_context),
-        spectrum=None if spectrum is None else schedules.interval(spectrum, dtype),
-        step_size=step_size,
-        momentum=momentum,
-        self_weight=self_weight,
-        outputs=checks.integer("outputs", outputs),
-    )
-    options = {"spectrum": spectrum, "step_size": step_size, "momentum": momentum}
-    solver = GPSolver._find(solver, **options, self_weight=None if self_weight else False)
-    if not self_weight and not problem.normalized:
-        raise ValueError("self_weight=False needs attention 'normalized' or 'softmax'.")
-    own = None if registry.is_ours(type(solver)) else cast(solver, dtype)
-    target = GPTarget(kernel, noise, problem.attention, solver._label(), self_weight, own)
-    model = solver._built(problem, depth)
-    return model if model.target is not None else model.replace(target=target)
+        if not self_weight and not problem.normalized:
+            raise ValueError("self_weight=False needs attention 'normalized' or 'softmax'.")
+        own = None if registry.is_ours(type(chosen)) else cast(chosen, dtype)
+        target = GPTarget(kernel, least, problem.attention, chosen._label(), self_weight, own)
+        model = chosen._built(problem, depth)
+        return model if model.target is not None else model.replace(target=target)
+
+    return with_noises(build, kernel, noise)
 
 
 def gp_depth(

@@ -86,8 +86,7 @@ def inducing_gp(
             GPProblem(kernel, least, z.shape[1], "kernel", most, outputs=outputs), z, steps
         )
 
-    model = with_noises(build, kernel, noise) if noise.ndim else build(kernel, noise)
-    return model.replace(target=InducingTarget(kernel, noise, points))
+    return with_noises(build, kernel, noise).replace(target=InducingTarget(kernel, noise, points))
 
 
 def _built(problem: GPProblem, points: Array, steps: int | None) -> Transformer:

@@ -28,9 +28,14 @@ def checked_noise(noise: Numbers) -> Array:
 
 
 def with_noises(
-    build: Callable[[Kernel, Array], Transformer], kernel: Kernel, noise: Float[Array, " n"]
+    build: Callable[[Kernel, Array], Transformer], kernel: Kernel, noise: Array
 ) -> Transformer:
-    """`build(kernel, noise)` makes a model for one noise, whose inputs have one more column."""
+    """The model for one noise or for many, where `build(kernel, noise)` makes a model for one.
+
+    If there are many, the inputs of what `build` makes must have one more column.
+    """
+    if not noise.ndim:
+        return build(kernel, noise)
     least = jax.lax.stop_gradient(noise).min()  # the result does not depend on it
     model, shares = build(Scaled(kernel), least), least / noise
     one, outputs = model.registers.one, model.outputs
