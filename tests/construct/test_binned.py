@@ -36,7 +36,8 @@ def test_the_relu_weights_converge_to_the_natural_parameters(x64):
 
 
 @pytest.mark.slow
-def test_a_wide_head_runs_in_either_dtype(dtype, strict):
+def test_a_wide_head_stays_in_float32(x64, strict):
+    dtype = np.float32
     prompt, model = helpers.prompt(dtype=dtype), gp(RBF(), 0.2, 2, 16, 12, dtype=dtype)
     out, limit = (icl.predict(binned(model, EDGES, w), prompt) for w in (1024, None))
     assert out.logits.dtype == dtype

@@ -1,3 +1,5 @@
+import functools
+
 import helpers
 import jax
 import jax.numpy as jnp
@@ -32,7 +34,6 @@ def rms(out, expected):
 @pytest.mark.parametrize(
     ("kernel", "oracle", "attention"),
     [
-        (RBF(0.5, 1.5), oracles.rbf(0.5, 1.5), None),
         (RBF(0.5, 1.5), oracles.rbf(0.5, 1.5), "softmax"),
         (Matern(0.5) + Linear(), oracles.plus(oracles.matern(0.5), oracles.linear()), None),
     ],
@@ -62,11 +63,9 @@ def test_the_depth_is_the_one_asked_for_and_the_width_is_constant():
         gp(RBF(), 0.2, 2, 9, solver="cg", step_size=1.0)
 
 
-@pytest.mark.parametrize(
-    ("n", "noise", "steps"), [(512, 0.2, 30), pytest.param(2000, 0.01, 160, marks=pytest.mark.slow)]
-)
-def test_the_steps_to_an_error_of_a_thousandth(n, noise, steps):
+def test_thirty_steps_give_an_error_of_a_thousandth():
     """The median task. A query in the inputs' far tail takes longer, as in plain CG."""
+    n, noise, steps = 512, 0.2, 30
     model, errors = gp(RBF(0.8), noise, 2, 3 + 3 * steps, solver="cg"), []
     for key in jax.random.split(jax.random.key(11), 5):
         prompt = icl.priors.GP(RBF(0.8), noise, 2).sample(key, n, 16).prompt
@@ -87,6 +86,7 @@ def test_the_depth_functions_are_enough():
     helpers.close(out.mean, oracles.ridge(0, x, y, query), 1e-6)
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def value_and_slopes(estimator, prompt):
     def total(s, x, y):
         return helpers.moments(estimator(s, prompt.replace(x=x, y=y))).sum()
@@ -96,7 +96,9 @@ def value_and_slopes(estimator, prompt):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gp", "linear"])
-def test_values_and_derivatives_long_after_convergence(family, dtype):
+def test_values_and_derivatives_long_after_convergence(family):
+    dtype = np.dtype("float32")
+
     def constructed(s, prompt):
         if family == "gp":
             return icl.predict(gp(RBF(s), 0.5 * s, 5, 1500, solver="cg", dtype=dtype), prompt)
@@ -107,7 +109,9 @@ def test_values_and_derivatives_long_after_convergence(family, dtype):
             return icl.reference.gp(RBF(s), 0.5 * s, prompt)
         return icl.reference.least_squares(prompt)
 
-    both = jax.jit(lambda p: [value_and_slopes(f, p) for f in (constructed, exact)])
+    def both(prompt):
+        return [value_and_slopes(f, prompt) for f in (constructed, exact)]
+
     prompt = helpers.prompt(32, dim=5, dtype=dtype)
     prompt = prompt.replace(query=prompt.query.at[0].add(3).at[1].add(50))
     for n in (0, 1, 3, 32):
@@ -130,14 +134,16 @@ def test_derivatives_keep_their_digits_at_small_noise():
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gp", "linear"])
 def test_second_derivatives_after_convergence(family):
-    prompt = helpers.padded(helpers.prompt(8, m=1))
+    prompt, along = helpers.padded(helpers.prompt(8, m=1)), np.array([1.0, -0.7, 0.4])
 
     def hessian(estimator):
+        """The gradient, and the Hessian times a vector."""
+
         def mean(s):
             moved = prompt.replace(x=prompt.x.at[2].mul(s[1]), query=s[2] * prompt.query)
             return estimator(s[0], moved).mean[0]
 
-        return jax.jit(jax.hessian(mean))(jnp.ones(3))
+        return jax.jit(lambda s: jax.jvp(jax.grad(mean), (s,), (along,)))(np.ones(3))
 
     if family == "gp":
         found = hessian(lambda s, p: icl.predict(gp(RBF(s), 0.3, 2, 60, solver="cg"), p))

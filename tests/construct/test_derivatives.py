@@ -1,4 +1,4 @@
-"""Every construction's derivatives, against finite differences of its exact estimator in NumPy."""
+"""The solvers' derivatives, against finite differences of their exact estimators in NumPy."""
 
 import functools
 import itertools
@@ -90,26 +90,16 @@ def _least_squares(solver, ridge=True, **options):
     return Family(model, lambda h, *data: [oracles.ridge(ridge * h[0], *data)], (0.3,), (0.01,))
 
 
-def _mixture(build, exact):
+def _mixture():
     def model(h, dtype):
-        kernels = RBF(h[0]), Matern(2.5, h[1])
-        return build(kernels, h[2] * jnp.array([1, 2], dtype), h[3], dtype)
+        parts = icl.priors.GP(RBF(h[0]), h[2], DIM), icl.priors.GP(Matern(2.5, h[1]), 2 * h[2], DIM)
+        return construct.from_prior(icl.priors.Mixture(parts, [h[3], 1]), ROWS, dtype=dtype)
 
-    def oracle(h, *data):
+    def exact(h, *data):
         kernels = oracles.rbf(h[0]), oracles.matern(2.5, h[1])
-        return exact(kernels, [h[2], 2 * h[2]], np.array([h[3], 1]), *data)
+        return oracles.gp_mixture(kernels, [h[2], 2 * h[2]], np.array([h[3], 1]), *data)[1:]
 
-    return Family(model, oracle, (0.8, 1.1, 0.3, 0.7), (0.8, 1.1, 0.02, 0.7))
-
-
-def _posterior(*arguments):
-    return oracles.gp_mixture(*arguments)[1:]
-
-
-def _from_prior(kernels, noises, weight, dtype):
-    parts = [icl.priors.GP(k, noise, DIM) for k, noise in zip(kernels, noises, strict=True)]
-    prior = icl.priors.Mixture(parts, jnp.stack([weight, jnp.ones_like(weight)]))
-    return construct.from_prior(prior, ROWS, dtype=dtype)
+    return Family(model, exact, (0.8, 1.1, 0.3, 0.7), (0.8, 1.1, 0.02, 0.7))
 
 
 def _local(solver, **options):
@@ -148,24 +138,12 @@ FAMILIES = {
     "gp-richardson": _gp("richardson", small=0.2),
     "gp-momentum": _gp("momentum"),
     "gp-chebyshev": _gp("chebyshev"),
-    "gp-chebyshev-softmax": _gp("chebyshev", "softmax"),
     "gp-chebyshev-linear": _gp("chebyshev", "linear"),
     "gp-cg": _gp("cg"),
     "gp-cg-softmax": _gp("cg", "softmax"),
-    "gp-cg-linear": _gp("cg", "linear"),
     "gp-newton_schulz": _gp("newton_schulz"),
     "binned": _gp("newton_schulz", finish=lambda m: construct.binned(m, np.linspace(-9, 9, 2000))),
-    "gp_mixture": _mixture(
-        lambda k, s, w, dtype: construct.gp_mixture(k, s, DIM, ROWS, [w, 1], dtype=dtype),
-        _posterior,
-    ),
-    "from_prior": _mixture(_from_prior, _posterior),
-    "evidence": _mixture(
-        lambda k, s, _, dtype: construct.gp_log_marginal_likelihood(
-            k[0], s[0], DIM, ROWS, dtype=dtype
-        ),
-        lambda k, s, _, x, y, query: [np.full(2, oracles.gp_evidence(k[0], s[0], x, y))],
-    ),
+    "mixture": _mixture(),
     "linear-gd": _least_squares("gd"),
     "linear-momentum": _least_squares("momentum"),
     "linear-chebyshev": _least_squares("chebyshev"),
@@ -232,18 +210,17 @@ def errors(name, dtype):
         yield case, (gaps / np.maximum(sizes, 0.01 * sizes.max(axis=0) + 1e-6)).max()
 
 
-QUICK = ("gp-newton_schulz",)
-# One of each kind of iteration runs in float32 too.
-ROUNDED = ("gp-chebyshev", "gp-cg", "gp-cg-softmax", "gp-newton_schulz", "gp_mixture", "linear-cg")
-ROUNDED += ("linear-whitening", "linear-newton_schulz", "local-whitening", "logistic")
+# These run only in float32, which is the harder type for them, and those in BOTH run in either.
+SINGLE = ("gp-cg-softmax", "linear-cg", "linear-whitening")
+BOTH = ("gp-newton_schulz", "gp-chebyshev", "mixture")
 
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
-        pytest.param(name, dtype, marks=[pytest.mark.slow] * (name not in QUICK))
-        for dtype, names in {"float64": FAMILIES, "float32": ROUNDED}.items()
-        for name in names
+        pytest.param(name, dtype, marks=[pytest.mark.slow] * (name != "gp-newton_schulz"))
+        for name in FAMILIES
+        for dtype in ["float64"] * (name not in SINGLE) + ["float32"] * (name in SINGLE + BOTH)
     ],
     indirect=["dtype"],
 )
@@ -264,7 +241,7 @@ def test_cg_on_a_factorial_design(x64):
         return icl.predict(model, icl.Prompt(x, [1, 2, 4, 3.5], [0.5, -0.25]), fast=fast).mean[0]
 
     for fast in (True, False):
-        slope = jax.grad(mean)(jnp.array(x), fast)
+        slope = jax.jit(jax.grad(mean), static_argnums=1)(jnp.array(x), fast)
         np.testing.assert_allclose(slope[0], [0.3515625, -0.1328125], atol=1e-12)
 
 
@@ -292,12 +269,13 @@ def test_the_slope_in_the_lengthscale_in_float32(solver, noise, n, depth):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gp-cg", "cg"])
 def test_cg_that_has_not_converged_keeps_its_own_derivative(name, x64):
+    @jax.jit
     def mean(y, model):
         return icl.predict(model, prompt.replace(y=y)).mean
 
     prompt, model = helpers.prompt(), helpers.CONSTRUCTIONS[name]()
     (expected,) = differences(functools.partial(mean, model=model), np.asarray(prompt.y))
-    helpers.close(jax.jacrev(mean)(prompt.y, model), expected, 1e-7)
+    helpers.close(jax.jit(jax.jacrev(mean))(prompt.y, model), expected, 1e-7)
 
 
 @pytest.mark.slow

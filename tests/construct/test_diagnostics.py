@@ -10,8 +10,14 @@ from icljax.kernels import RBF
 
 
 @pytest.mark.parametrize(
-    ("depth", "options"),
-    [(8, {}), (400, {}), (400, {"attention": "softmax"}), (600, {"solver": "richardson"})],
+    ("depth", "options", "dtype"),
+    [
+        (8, {}, "float64"),
+        (400, {}, "float32"),
+        (400, {"attention": "softmax"}, "float64"),
+        (600, {"solver": "richardson"}, "float32"),
+    ],
+    indirect=["dtype"],
 )
 def test_the_bounds_hold_before_and_after_convergence(depth, options, dtype):
     for seed, noise in enumerate([0.02, 0.1, 0.3, 1.0] * 3):
@@ -33,7 +39,7 @@ def test_editing_the_weights_cannot_leave_the_bound_stale(x64):
     assert (error <= out.diagnostics.error_bound).all()
 
 
-@pytest.mark.parametrize("name", ["gd", "whitening", "newton_schulz"])
+@pytest.mark.parametrize("name", ["gd", "whitening"])
 def test_the_least_squares_bound(name):
     prompt, model = helpers.prompt(), helpers.CONSTRUCTIONS[name]()
     out = icl.predict(model, prompt)

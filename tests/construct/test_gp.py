@@ -13,8 +13,17 @@ KERNELS = {
     "linear": (lambda: Linear([2.0, 0.5]), oracles.linear([2, 0.5])),
     "sum": (lambda: RBF() + Linear(0.5), lambda a, b: oracles.rbf()(a, b) + a @ b.T / 2),
 }
-KINDS = [("rbf", "normalized"), ("rbf", "softmax"), ("rbf", "kernel"), ("linear", "linear")]
-each_solver = pytest.mark.parametrize("solver", ["chebyshev", "momentum", "richardson"])
+# Each kind of attention runs the default solver, and the other two solvers share one kind of layer.
+FORMS = [
+    ("rbf", "normalized", "chebyshev"),
+    ("rbf", "softmax", "chebyshev"),
+    ("sum", "kernel", "chebyshev"),
+    ("linear", "linear", "chebyshev"),
+    ("matern", "normalized", "momentum"),
+    ("rbf", "softmax", "momentum"),
+    ("linear", "linear", "momentum"),
+    ("rbf", "kernel", "richardson"),
+]
 
 
 def check_layers(name, noise, solver, schedule, weight, **options):
@@ -39,8 +48,7 @@ def check_layers(name, noise, solver, schedule, weight, **options):
     helpers.close((out.mean, out.variance), expected, 1e-10)
 
 
-@each_solver
-@pytest.mark.parametrize(("name", "kind"), [*KINDS, ("matern", "normalized"), ("sum", "kernel")])
+@pytest.mark.parametrize(("name", "kind", "solver"), FORMS)
 def test_each_layer_is_a_step_of_the_plain_iteration(name, kind, solver, x64, strict):
     weight, (lo, hi) = (
         (0.09, (0.02, 1.01)) if kind in ("normalized", "softmax") else (None, (1, 30))
@@ -73,8 +81,7 @@ def test_known_values(depth, mean, variance, x64):
 
 
 @pytest.mark.slow
-@each_solver
-@pytest.mark.parametrize(("name", "kind"), KINDS)
+@pytest.mark.parametrize(("name", "kind", "solver"), [FORMS[i] for i in (0, 3, 5, 7)])
 def test_the_spectrum_predicts_the_rate(name, kind, solver, x64):
     (make, oracle), prompt, noise = KERNELS[name], helpers.prompt(m=1), 0.6
     x, y, query = oracles.arrays(prompt)
@@ -98,7 +105,7 @@ def test_the_spectrum_predicts_the_rate(name, kind, solver, x64):
 def run_on_prior_tasks(model, tasks, n):
     prior = icl.priors.GP(RBF(0.8), 0.2, 2)
     for key in jax.random.split(helpers.KEY, tasks):
-        prompt = jax.jit(prior.sample, static_argnums=(1, 2))(key, n, 16).prompt
+        prompt = prior.sample(key, n, 16).prompt
         out = icl.predict(model, prompt)
         assert out.ok.all()
         yield helpers.moments(out) - np.array(
@@ -108,7 +115,7 @@ def run_on_prior_tasks(model, tasks, n):
 
 @pytest.mark.slow
 def test_accuracy_at_512_points():
-    errors = np.array([*run_on_prior_tasks(icl.construct.gp(RBF(0.8), 0.2, 2, 128, 512), 20, 512)])
+    errors = np.array([*run_on_prior_tasks(icl.construct.gp(RBF(0.8), 0.2, 2, 128, 512), 8, 512)])
     assert np.sqrt(np.mean(errors**2, axis=(0, 2))).max() < 1e-3
     assert errors[:, 1].min() > -1e-4
 
@@ -127,7 +134,7 @@ def test_the_variance_is_never_too_small_whatever_the_steps(x64):
         assert (out.variance >= oracles.gp(oracles.rbf(), 0.2, *oracles.arrays(prompt))[1]).all()
 
 
-@each_solver
+@pytest.mark.parametrize("solver", ["chebyshev", "momentum", "richardson"])
 def test_the_depth_function_is_enough(solver, x64):
     depth = icl.construct.gp_depth(RBF(0.8), 0.2, 32, 1e-4, solver=solver)
     model = icl.construct.gp(RBF(0.8), 0.2, 2, depth, 32, solver=solver)

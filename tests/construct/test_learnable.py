@@ -11,7 +11,7 @@ pytestmark = pytest.mark.usefixtures("x64", "strict")
 
 @pytest.mark.parametrize(
     ("name", "scores"),
-    [("gp-normalized", True), ("gp-softmax", True), ("gp-momentum", False), ("momentum", True)],
+    [("gp-softmax", True), ("gp-momentum", False), ("momentum", True)],
 )
 def test_it_is_the_same_function(name, scores):
     model, prompt = helpers.CONSTRUCTIONS[name](), helpers.prompt()

@@ -96,12 +96,13 @@ def test_the_depth_function_is_enough_and_small(solver, condition, most):
 @pytest.mark.parametrize(
     ("solver", "penalty"), [("whitening", 0), ("newton_schulz", 0), ("newton_schulz", 0.05)]
 )
-@pytest.mark.parametrize("n", [1, 12])
-def test_the_defaults_converge_even_when_underdetermined(solver, penalty, n, dtype):
-    prompt = helpers.prompt(n, dtype=dtype)
-    out = icl.predict(least_squares(2, 40, solver=solver, ridge=penalty), prompt)
-    expected = oracles.ridge(penalty, *oracles.arrays(prompt))
-    helpers.close(out.mean, expected, 1e-7 if dtype == np.float64 else 5e-3)
+def test_the_defaults_converge_even_when_underdetermined(solver, penalty, dtype):
+    model = least_squares(2, 40, solver=solver, ridge=penalty)
+    x, y, query = oracles.arrays(prompt := helpers.prompt(dtype=dtype))
+    for n in (1, 12):
+        out = icl.predict(model, prompt.replace(mask=np.arange(12) < n))
+        expected = oracles.ridge(penalty, x[:n], y[:n], query)
+        helpers.close(out.mean, expected, 1e-7 if dtype == np.float64 else 5e-3)
 
 
 @pytest.mark.parametrize(

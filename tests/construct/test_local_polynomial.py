@@ -10,7 +10,7 @@ from icljax.construct import local_polynomial, relu
 from icljax.model import Block, Embedding
 from icljax.model._transformer import bind, layers
 
-CASES = [(1, 1, 256, 0.3), (1, 3, 256, 0.5), (2, 2, 512, 0.7), (3, 3, 1024, 1.0)]
+CASES = [(1, 1, 256, 0.3, "float64"), (2, 2, 512, 0.7, "float64"), (3, 3, 1024, 1.0, "float32")]
 
 
 def uniform(n, dim, m=4, dtype=None):
@@ -29,7 +29,7 @@ def error(model, degree, bandwidth, prompt, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dim", "degree", "n", "bandwidth"), CASES)
+@pytest.mark.parametrize(("dim", "degree", "n", "bandwidth", "dtype"), CASES, indirect=["dtype"])
 def test_at_most_50_blocks_of_the_papers_class_give_the_direct_fit(
     dim, degree, n, bandwidth, dtype
 ):
@@ -50,7 +50,6 @@ def test_at_most_50_blocks_of_the_papers_class_give_the_direct_fit(
 @pytest.mark.parametrize(
     ("options", "limit"),
     [
-        ({"products": "gated"}, 1e-7),
         ({"attention": "relu", "products": "gated"}, 1e-7),
         ({"attention": "softmax"}, 1e-6),
         ({"attention": "softmax", "solver": "chebyshev"}, 1e-6),

@@ -16,20 +16,22 @@ KERNELS = {
     "linear": (Linear([1.0, 0.5]), oracles.linear([1.0, 0.5]), 1.5),
     "intercept": (Linear() + 1, lambda a, b: a @ b.T + 1, 3.0),
 }
-each_kernel = pytest.mark.parametrize(("kernel", "exact", "largest"), KERNELS.values(), ids=KERNELS)
 each_count = pytest.mark.parametrize("classes", [2, 3])
 
 
-@each_kernel
-@each_count
-def test_each_layer_is_a_step_of_nesterovs_method(kernel, exact, largest, classes, x64, strict):
-    prompt = helpers.classes(classes)
+@pytest.mark.parametrize(("name", "classes"), [("rbf", 3), ("linear", 2), ("intercept", 3)])
+def test_each_layer_is_a_step_of_nesterovs_method(name, classes, x64, strict):
+    (kernel, exact, largest), prompt = KERNELS[name], helpers.classes(classes)
     found = icl.trace(logistic(kernel, 0.05, 2, 6, classes), prompt)["f"][1:, 0]
     steps = oracles.logistic_steps(exact, 0.05, largest, classes, *oracles.arrays(prompt), 6)
     close(found, np.array(list(steps)), 1e-12)
 
 
-@pytest.mark.parametrize(("name", "classes"), [("rbf", 2), ("linear", 3), ("intercept", 2)])
+@pytest.mark.parametrize(
+    ("name", "classes", "dtype"),
+    [("rbf", 2, "float32"), ("linear", 3, "float32"), ("intercept", 2, "float64")],
+    indirect=["dtype"],
+)
 def test_it_and_the_reference_equal_scikit_learn(name, classes, dtype):
     kernel, exact, _ = KERNELS[name]
     prompt = helpers.classes(classes, n=128, m=16, dtype=dtype)
@@ -44,20 +46,17 @@ def test_it_and_the_reference_equal_scikit_learn(name, classes, dtype):
 
 
 @pytest.mark.slow
-@each_count
-def test_paths_padding_order_and_gradients(classes, x64, strict):
-    model = helpers.perturbed(logistic(RBF(), 0.05, 2, 5, classes))
-    bare = helpers.classes(classes)
+def test_paths_padding_order_and_gradients(x64, strict):
+    model, bare = helpers.perturbed(logistic(RBF(), 0.05, 2, 5, 3)), helpers.classes(3)
 
     def slopes(prompt, fast=True):
         def first(model, query):
             return icl.predict(model, prompt.replace(query=query), fast=fast).log_prob(1)[0]
 
-        return jax.value_and_grad(first, (0, 1))(model, prompt.query)
+        return jax.jit(jax.value_and_grad(first, (0, 1)))(model, prompt.query)
 
     expected = slopes(bare, fast=False)
-    close(slopes(helpers.padded(bare)), expected, 1e-10)
-    close(slopes(bare.replace(x=bare.x[::-1], y=bare.y[::-1])), expected, 1e-10)
+    close(slopes(helpers.padded(bare.replace(x=bare.x[::-1], y=bare.y[::-1]))), expected, 1e-10)
     assert expected[1][1][0].any()
     assert not expected[1][1][1:].any()
     close(
@@ -81,8 +80,7 @@ def test_jit_vmap_and_grad_reach_the_arguments_of_both(classes, x64):
     close(theirs[1][1], (theirs[0][2] - theirs[0][0]) / 2e-5, 1e-6)
 
 
-@each_count
-@pytest.mark.parametrize("depth", [1, 8, 40])
+@pytest.mark.parametrize(("classes", "depth"), [(2, 1), (3, 8), (2, 40)])
 def test_the_bound_holds_whatever_the_weights(classes, depth, x64):
     model = logistic(RBF(), 0.02, 2, depth, classes)
     spoilt = helpers.perturbed(model.replace(target=None), 0.01, 0).replace(target=model.target)

@@ -40,6 +40,8 @@ def test_every_prefix_is_the_bayes_predictor_within_its_bound(dtype):
         assert errors.max() < tolerance
         assert bound.max() < 200 * tolerance
         assert dtype == np.float64 or (errors <= bound).all()  # the oracle rounds too
+        own = icl.reference.markov(3, ORDERS, alpha, prompt, prefixes=True).diagnostics.error_bound
+        assert (bound > 0.99 * np.asarray(own)[prompt.mask]).all()
 
 
 @pytest.mark.parametrize(("order", "depth"), [(0, 1), (2, 2)])
@@ -113,10 +115,3 @@ def test_a_long_sequence_keeps_its_digits_in_float32():
     error = np.abs(out.probabilities[0] - chains.posterior(y, 2, (0, 2, 3), 1.0)).max()
     assert error < 1e-6
     assert error <= out.diagnostics.error_bound[0] < 1e-3
-
-
-def test_the_bound_counts_the_rounding_of_the_reference(dtype):
-    prompt = padded(dtype=dtype)
-    own = icl.reference.markov(3, ORDERS, ALPHA, prompt, prefixes=True).diagnostics.error_bound
-    out = icl.predict_prefixes(markov(3, ORDERS, ALPHA, dtype=dtype), prompt)
-    assert (out.diagnostics.error_bound > 0.99 * own)[prompt.mask].all()

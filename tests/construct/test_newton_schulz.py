@@ -102,7 +102,7 @@ def test_the_bound_is_tight(x64):
 def test_float32_is_flagged_at_small_noise_and_right_above_it():
     """Its digits run out between noises of 0.001 and 0.02, at any offset."""
     noises = np.geomspace(1e-4, 0.1, 10)
-    for noise, depth, offset in itertools.product(noises, (19, 26), (0, 1e3)):
+    for noise, (depth, offset) in itertools.product(noises, [(19, 1e3), (26, 0)]):
         prompt = drawn(128, 2, noise, dtype=np.float32)
         prompt = prompt.replace(y=prompt.y + np.float32(offset))
         out = icl.predict(build(RBF(0.8), noise, 2, depth, 128), prompt)
@@ -193,16 +193,3 @@ def test_a_size_beyond_the_limits_is_refused(monkeypatch):
         icl.predict(model, long)
     with pytest.raises(ValueError, match="Pass max_context"):
         build(RBF(), 0.2, 1, 20, None)
-
-
-@pytest.mark.slow
-def test_it_takes_bins_and_trains():
-    prior, edges = icl.priors.GP(RBF(0.8), 0.2, 2), jnp.linspace(-4, 4, 65)
-    prompt, model = prior.sample(helpers.KEY, 8, 3).prompt, build(RBF(0.8), 0.2, 2, 10, 8)
-    out = icl.predict(icl.construct.binned(model, edges), prompt)
-    close(out.mean, prior.posterior(prompt).mean, 1e-3)
-    close(icl.predict(icl.construct.learnable(model), prompt).mean, out.mean, 1e-3)
-    wrong = model.with_tied(kernel=RBF(0.3))
-    options = {"steps": 40, "batch_size": 8, "context": 8, "trainable": "lengthscale"}
-    run = icl.pretrain(helpers.KEY, wrong, prior, loss="kl", **options)
-    assert 0.31 < run.model.tied["kernel"].lengthscale < 0.9

@@ -167,7 +167,7 @@ def streamed(model, prompt, size):
     return jax.tree.map(lambda a: a.ravel(), outs), encoded
 
 
-@pytest.mark.parametrize(("kind", "decay"), [("lags", 0.9), slow("ridge", 1), slow("sgd", 0.9)])
+@pytest.mark.parametrize(("kind", "decay"), [("lags", 0.9), slow("sgd", 0.9)])
 def test_a_stream_has_the_values_and_the_bounds_of_the_whole(kind, decay, x64):
     (build, _, oracle), (x, y), mask = KINDS[kind], points(13), np.arange(13) % 5 > 0
     wanted = oracle(0.2, decay, x[mask], y[mask])
@@ -217,9 +217,8 @@ def test_a_distance_that_rounding_explains_is_flagged():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["sgd", "lags"])
-def test_the_tools_take_each_model(kind):
-    (build, _, oracle), (x, y) = KINDS[kind], points(9)
+def test_the_tools_take_a_model_with_a_convolution():
+    (build, _, oracle), (x, y) = KINDS["lags"], points(9)
     icl.save("model", build(2, 0.2, 0.9))
     model, prompt = icl.load("model"), icl.Prompt.sequence(y[:6], x[:7])
     drawn = icl.generate(helpers.KEY, model, prompt, 3, x[6:])

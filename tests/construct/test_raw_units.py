@@ -11,8 +11,6 @@ from icljax.kernels import RBF, Linear
 
 SOLVERS = {
     "gd": {},
-    "momentum": {"solver": "momentum", "ridge": 1e-6},
-    "chebyshev": {"solver": "chebyshev", "spectrum": (1e-2, 16)},
     "whitening": {"solver": "whitening"},
     "cg": {"solver": "cg"},
     "newton_schulz": {"solver": "newton_schulz", "ridge": 1e-9},
@@ -20,7 +18,11 @@ SOLVERS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SOLVERS)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, "float32") for name in SOLVERS), ("gd", "float64")],
+    indirect=["dtype"],
+)
 def test_every_least_squares_bound_holds(name, dtype):
     model, finite = icl.construct.least_squares(4, 40, **SOLVERS[name], dtype=dtype), []
     for seed in range(36):

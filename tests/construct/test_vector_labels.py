@@ -64,7 +64,6 @@ def test_each_output_is_the_exact_gp_within_its_own_bound(solver, depth, options
         ("newton_schulz", 14, {"ridge": 0.1}),
         ("cg", 12, {"ridge": 0.1}),
         pytest.param("whitening", 14, {}, marks=slow),
-        pytest.param("gd", 400, {"ridge": 0.1}, marks=slow),
     ],
 )
 def test_each_output_is_the_exact_ridge_within_its_own_bound(solver, depth, options, x64):

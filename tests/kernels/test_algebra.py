@@ -88,7 +88,7 @@ def test_derivatives_even_where_points_touch(name, x64):
     check_grads(jax.jit(lambda k, a: k(a, x)), (kernel, x), 1, ["rev"], 1e-6, 1e-6, 1e-6)
 
 
-@each_kernel
+@pytest.mark.parametrize("name", ["numbers", "signed", "declared"])
 def test_priors_references_and_attention_take_it(name, x64):
     (kernel, oracle, tame), prompt = cases()[name], helpers.prompt()
     x, y, query = oracles.arrays(prompt)

@@ -4,7 +4,6 @@ import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from jax.test_util import check_grads
 from scipy import stats
 
 import icljax as icl
@@ -76,23 +75,15 @@ def test_no_noise_is_fine_when_the_matrix_is_regular():
 def test_ridge(n, penalty, dtype):
     prompt = helpers.prompt(n, dtype=dtype)
     expected = oracles.ridge(penalty, *oracles.arrays(prompt))
-    out = icl.reference.ridge(penalty, helpers.padded(prompt))
+    out = icl.reference.ridge(penalty, helpers.padded(prompt, extra=15 - n))
     helpers.close(out.mean, expected, helpers.tolerance(dtype))
 
 
-def test_gradients(x64):
+def test_the_slope_in_the_ridge_even_at_zero(x64):
     prompt = helpers.padded(helpers.prompt())
-
-    @jax.jit
-    def function(s):
-        mean = icl.reference.gp(RBF(s), s, prompt).mean + icl.reference.ridge(s, prompt).mean
-        evidence = icl.reference.gp_log_marginal_likelihood
-        linear = evidence(icl.kernels.Linear(s), s, prompt)
-        return mean.sum() + evidence(RBF(s), s, prompt) + linear
-
-    check_grads(function, (0.7,), 1)
-    ridge = jax.jit(lambda s: icl.reference.ridge(s, prompt).mean.sum())
-    helpers.close(jax.grad(ridge)(0.0), (ridge(1e-8) - ridge(0.0)) / 1e-8, 1e-5)
+    ridge = jax.jit(jax.value_and_grad(lambda s: icl.reference.ridge(s, prompt).mean.sum()))
+    for s in (0.0, 0.7):
+        helpers.close(ridge(s)[1], (ridge(s + 1e-8)[0] - ridge(s)[0]) / 1e-8, 1e-5)
 
 
 def test_no_context_and_a_bad_query():
@@ -161,13 +152,18 @@ def test_a_linear_gp_on_collinear_columns_and_without_noise():
 
 @pytest.mark.slow
 def test_a_linear_gp_has_slopes_at_a_zero_variance_and_a_zero_column(x64):
-    prompt = helpers.prompt(dim=3)
+    x, y, query = oracles.arrays(helpers.prompt(dim=3))
+    variance, x, along = np.array([1.0, 0, 2]), x * [1, 1, 0], np.cos(x)
 
-    def evidence(kernel, variance, x):
-        given = kernel(icl.kernels.Linear(variance))
-        return icl.reference.gp_log_marginal_likelihood(given, 0.3, prompt.replace(x=x))
+    def ours(t):
+        kernel, prompt = (
+            icl.kernels.Linear(variance + t[:3]),
+            icl.Prompt(x + t[3] * along, y, query),
+        )
+        return icl.reference.gp_log_marginal_likelihood(kernel, 0.3, prompt)
 
-    slopes = jax.jit(jax.grad(evidence, (1, 2)), static_argnums=0)
-    point = jnp.array([1.0, 0, 2]), prompt.x.at[:, 2].set(0)
-    by_points = slopes(lambda k: k + icl.kernels.Linear(0.0), *point)
-    helpers.close(slopes(lambda k: k, *point), by_points, 1e-6)
+    def exact(t):
+        return oracles.gp_evidence(oracles.linear(variance + t[:3]), 0.3, x + t[3] * along, y)
+
+    expected = np.array([(exact(h) - exact(-h)) / 2e-7 for h in 1e-7 * np.eye(4)])
+    helpers.close(jax.jit(jax.grad(ours))(np.zeros(4)), expected, 1e-5)

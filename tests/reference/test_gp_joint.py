@@ -23,7 +23,14 @@ KERNELS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "n"), [("points", 12), ("weights", 12), ("weights", 2), ("both", 12)]
+    ("name", "n", "dtype"),
+    [
+        ("points", 12, "float32"),
+        ("weights", 12, "float64"),
+        ("weights", 2, "float32"),
+        ("both", 12, "float64"),
+    ],
+    indirect=["dtype"],
 )
 def test_a_noise_for_each_point(name, n, dtype):
     (kernel, oracle), prompt = KERNELS[name], helpers.prompt(n, dtype=dtype)
@@ -45,8 +52,7 @@ def test_a_noise_for_each_point(name, n, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["weights", "both"])
-def test_derivatives_in_the_noises(name, x64):
+def test_derivatives_in_the_noises_of_a_fit_by_weights(x64):
     prompt = helpers.padded(helpers.prompt(5))
 
     @jax.jit
@@ -55,7 +61,7 @@ def test_derivatives_in_the_noises(name, x64):
         draws = gp_joint(*arguments, query_noise=0.1).sample(helpers.KEY)
         return draws, gp_log_marginal_likelihood(*arguments)
 
-    check_grads(results, (KERNELS[name][0](), jnp.linspace(0.2, 1, 5)), 1, ["rev"], eps=1e-6)
+    check_grads(results, (KERNELS["weights"][0](), jnp.linspace(0.2, 1, 5)), 1, ["rev"], eps=1e-6)
 
 
 def test_one_noise_is_the_queries_too_and_no_context_gives_the_prior():

@@ -6,7 +6,6 @@ import numpy as np
 import oracles
 import pytest
 from designs import DESIGNS, design, trend, unpadded
-from jax.test_util import check_grads
 from scipy import linalg
 
 import icljax as icl
@@ -95,15 +94,21 @@ def test_columns_that_are_collinear_to_rounding_give_the_shortest_solution():
     assert out.ok.all()
 
 
-@pytest.mark.parametrize(("n", "penalty", "zeros"), [(9, 0.0, 0), (2, 0.0, 0), (9, 0.3, 1)])
-def test_ridge_has_derivatives_at_any_rank(n, penalty, zeros, x64):
-    prompt = helpers.prompt(n, dim=3)
+def test_ridge_has_derivatives_at_any_rank(x64):
+    x, y, query = oracles.arrays(helpers.prompt(9, dim=3))
 
-    @jax.jit
-    def mean(x, y):
-        return icl.reference.ridge(penalty, icl.Prompt(x, y, prompt.query)).mean
+    def mean(t, x, penalty, mask):
+        return icl.reference.ridge(penalty, icl.Prompt(x + t * dx, y + t * dy, query, mask)).mean
 
-    check_grads(mean, (prompt.x.at[:, :zeros].set(0), prompt.y), 1, eps=1e-6)
+    dx, dy, _ = oracles.arrays(helpers.prompt(9, dim=3, seed=1))
+    slope = jax.jit(jax.jacrev(mean))
+    for n, penalty, zeros in (9, 0.0, 0), (2, 0.0, 0), (9, 0.3, 1):
+        at = x * (np.arange(3) >= zeros)
+        low, high = (
+            oracles.ridge(penalty, (at + t * dx)[:n], (y + t * dy)[:n], query)
+            for t in (-1e-6, 1e-6)
+        )
+        helpers.close(slope(0.0, at, penalty, np.arange(9) < n), (high - low) / 2e-6, 1e-6)
 
 
 def test_the_lasso_flags_a_column_whose_offset_swamps_it():
