@@ -39,7 +39,6 @@ from icljax.reference._temporal_difference import (
 )
 
 __all__ = [
-    "EncodedGP",
     "autoregression",
     "cross_validated_bandwidth",
     "cross_validation_error",
