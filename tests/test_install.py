@@ -1,8 +1,12 @@
-"""No instruction or requirement may send an installer to an index for the name icljax."""
+"""What we tell users to install. Nothing may send an installer to an index for the name icljax."""
 
+import importlib
 import re
+import sys
 import tomllib
 from pathlib import Path
+
+import pytest
 
 import icljax
 
@@ -14,12 +18,9 @@ BY_NAME = re.compile(r"icljax\[[\w,]+\](?! @ git)|install +(-\S+ +)*['\"]?icljax
 def test_no_hint_installs_by_name():
     files = [
         *PACKAGE.rglob("*.py"),
-        *(ROOT / n for n in ("README.md", "Makefile", "pyproject.toml")),
+        *(ROOT / n for n in ("README.md", "CHANGELOG.md", "Makefile", "pyproject.toml")),
+        *(p for n in ("docs/**/*.md", "notebooks/*.ipynb", "examples/*.*") for p in ROOT.glob(n)),
     ]
-    files += [
-        p for folder in ("docs", "notebooks", "examples") for p in (ROOT / folder).glob("*.*")
-    ]
-    files = [path for path in files if path.suffix != ".png"]
     assert not [path.name for path in files if BY_NAME.search(path.read_text(encoding="utf-8"))]
 
 
@@ -31,3 +32,11 @@ def test_the_test_extra_holds_the_others_as_they_stand():
         for need in extras[name]
     }
     assert others == set(extras["test"])
+
+
+@pytest.mark.parametrize("missing", ["sklearn", "pandas"])
+def test_the_estimators_name_the_extra_that_they_need(missing, monkeypatch):
+    monkeypatch.delitem(sys.modules, "icljax.sklearn", raising=False)
+    monkeypatch.setitem(sys.modules, missing, None)
+    with pytest.raises(ModuleNotFoundError, match=rf"{missing}.*pip install '\.\[sklearn\]'"):
+        importlib.import_module("icljax.sklearn")

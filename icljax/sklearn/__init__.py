@@ -4,6 +4,13 @@ They take arrays, and pandas or Polars tables with gaps, text and dates, in raw 
 in float64 whatever JAX's mode.
 """
 
+try:
+    import pandas
+    import sklearn
+except ModuleNotFoundError as error:
+    advice = f"This needs {error.name}: pip install '.[sklearn]' in icljax's clone."
+    raise ModuleNotFoundError(advice, name=error.name) from None
+
 from icljax.sklearn._classifier import PretrainedClassifier
 from icljax.sklearn._gp import GPRegressor
 from icljax.sklearn._local import LocalPolynomialRegressor
