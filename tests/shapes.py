@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import jaxtyping
 import numpy as np
+import pytest
 
 check = beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True, is_random=False))
 jaxtyped = jaxtyping.jaxtyped
@@ -107,7 +108,16 @@ def tour():
     jax.eval_shape(lambda: symbols.logistic_regression(jnp.eye(2), [1, -1], 0.5))
 
 
+def a_wrong_shape_is_caught():
+    from icljax import attention
+
+    attention._apply = lambda rule, q, k, v, *_: v  # a row for each key, and not for each query
+    with pytest.raises(jaxtyping.TypeCheckError, match=r"return value of .*attention\.normalized"):
+        attention.normalized(jnp.ones((3, 2)), jnp.ones((7, 2)), jnp.ones((7, 1)))
+
+
 if __name__ == "__main__":
     jaxtyping.jaxtyped = enforce
     with jaxtyping.install_import_hook("icljax", "__main__.check"):
         tour()
+        a_wrong_shape_is_caught()
