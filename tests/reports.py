@@ -1,8 +1,17 @@
 """Checks of the tables that the experiments report."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 from scipy import stats
+
+RESULTS = Path(__file__).parents[1] / "benchmarks/results"
+
+
+def recorded(name):
+    return json.loads((RESULTS / name / "result.json").read_text())["tables"]
 
 
 def agrees(cell, values, rel=1e-3):

@@ -84,8 +84,7 @@ class Report:
 
 def size(model: icl.Transformer, seconds: int) -> Row:
     """The labels that say how large a trained model is, and how long it trained."""
-    weights = jax.tree.leaves(model.replace(target=None))
-    return {"parameters": sum(leaf.size for leaf in weights), "seconds": seconds}
+    return {"parameters": model._parameters(), "seconds": seconds}
 
 
 def rounded(value: Numbers, digits: int) -> float:

@@ -110,9 +110,13 @@ class Transformer(Pytree, tag="transformer"):
         return self.replace(tied=self.tied | weights)
 
     def __repr__(self) -> str:
-        weights = parameters(self) - parameters(self.target)
         sizes = f"dim={self.dim}, depth={self.depth}, width={self.registers.width}"
-        return f"Transformer({sizes}, head={type(self.head).__name__}, parameters={weights:,})"
+        head = type(self.head).__name__
+        return f"Transformer({sizes}, head={head}, parameters={self._parameters():,})"
+
+    def _parameters(self) -> int:
+        """How many numbers the forward pass reads. The target and the ranges only set flags."""
+        return parameters(self) - parameters((self.target, self.embedding.ranges))
 
     def _constants(self) -> list[tuple[str, ...]]:
         """The paths of the fields that never train, as the parts that own them declare."""

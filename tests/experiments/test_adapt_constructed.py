@@ -1,12 +1,11 @@
 """The constructed model in the adaptivity experiments: the recorded results, and their code."""
 
 import dataclasses
-import json
 from pathlib import Path
 
 import jax
 import pytest
-from reports import check_near_the_oracle
+from reports import check_near_the_oracle, recorded
 
 import icljax as icl
 from icljax.experiments._adapt import _shared, _smoothness
@@ -14,14 +13,9 @@ from icljax.experiments._report import Report, where
 
 pytestmark = pytest.mark.slow
 
-RESULTS = Path(__file__).parents[2] / "benchmarks/results"
 NAMES = ("adapt-smoothness", "adapt-dimension", "adapt-shift")
 KEY = jax.random.key(3)
 BRIEF = dataclasses.replace(_shared.TINY, steps=2)
-
-
-def recorded(name):
-    return json.loads((RESULTS / name / "result.json").read_text())["tables"]
 
 
 def case(row):

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import oracles
 import pytest
-from reports import agrees, check_near_the_oracle, ratio
+from reports import agrees, check_near_the_oracle, ratio, recorded
 from scipy import special, stats
 from sklearn import linear_model, model_selection, pipeline, preprocessing
 
@@ -242,6 +242,10 @@ def test_local_construction():
     tables = smoke("locpol-construction")
     assert tables["variants"][0]["worst"] < 1e-6
     assert tables["sizes"][0]["worst"] < 1 / 256
+    (same,) = where(
+        recorded("locpol-construction")["solvers"], degree=1, solver="gd", tolerance=0.01
+    )
+    assert tables["solvers"][0]["blocks"] == same["blocks"]
 
 
 def test_local_rate():

@@ -24,6 +24,7 @@ VARIANTS: dict[str, dict] = {
     "softmax attention": {"attention": "softmax"},
 }
 SOLVERS = ("whitening", "chebyshev", "gd")
+_built = functools.partial(construct.local_polynomial, derivatives=False)  # as the paper's claim is
 
 
 class Config(Settings):
@@ -55,7 +56,7 @@ def run(key: Array, config: Config, report: Report) -> None:
     with jax.enable_x64(True):
         for dim, degree, n, bandwidth in config.cases:
             case = {"dim": dim, "degree": degree}
-            build = functools.partial(construct.local_polynomial, dim, degree, bandwidth, n, BOUND)
+            build = functools.partial(_built, dim, degree, bandwidth, n, BOUND)
             for name in config.variants:
                 add("variants", case | {"variant": name}, build(**VARIANTS[name]))
             for solver, tolerance in itertools.product(config.solvers, config.tolerances):
@@ -64,9 +65,7 @@ def run(key: Array, config: Config, report: Report) -> None:
                 add("solvers", labels, model, run=model.depth <= config.deepest)
         for dim, n in itertools.product(config.dims, config.sizes):
             bandwidth, error = reference.rate_bandwidth(n, SMOOTHNESS, dim, scale=1.5), 1 / n
-            model = construct.local_polynomial(
-                dim, 2, bandwidth, n, BOUND, tolerance=error / BOUND, derivatives=False
-            )
+            model = _built(dim, 2, bandwidth, n, BOUND, tolerance=error / BOUND)
             labels = {"dim": dim, "n": n, "parameters": parameters(model)}
             labels["earlier"] = round(n ** (dim / (2 * SMOOTHNESS + dim)), 1)
             add("sizes", labels, model)
