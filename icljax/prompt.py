@@ -21,8 +21,8 @@ class Prompt(Pytree):
     """A context of `n` labelled points and `m` queries, all in `d` dimensions.
 
     Lists and integers are converted. A flat `x` is `n` points on a line, and a flat `query` is
-    `m` such points if `d` is 1 and a single point otherwise. Leading batch axes are allowed,
-    for `jax.vmap` to remove.
+    `m` such points if `d` is 1 and a single point otherwise. `query=[]` gives no queries. Leading
+    batch axes are allowed, for `jax.vmap` to remove.
 
     Attributes:
         x: The context's inputs.
@@ -55,8 +55,8 @@ class Prompt(Pytree):
         x_is = f"x has shape {x.shape}"
         x = x[:, None] if x.ndim == 1 else x
         batch, dim = x.shape[:-2], x.shape[-1]
-        if query.ndim < 2 and not batch and (dim == 1 or query.size == dim):
-            query = query.reshape(query.size if dim == 1 else 1, dim)
+        if query.ndim < 2 and not batch and (dim == 1 or query.size in (0, dim)):
+            query = query.reshape(query.size // dim if dim else 1, dim)
         if query.ndim != x.ndim or query.shape[:-2] != batch or query.shape[-1] != dim:
             wanted = ", ".join(map(str, (*batch, "m", dim)))
             raise ValueError(
@@ -283,18 +283,23 @@ def cleared(prompt: Prompt) -> Prompt:
     return prompt.replace(x=where_rows(mask, prompt.x, 0), y=where_rows(mask, prompt.y, 0))
 
 
+def check_single(prompt: Prompt) -> None:
+    checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
+    if prompt.x.ndim != 2:
+        raise ValueError(
+            f"Expected one prompt, but x has shape {prompt.x.shape}. Use jax.vmap for a batch of "
+            "prompts."
+        )
+
+
 def sanitize(prompt: Prompt) -> tuple[Prompt, Bool[Array, " m"]]:
     """Makes one prompt safe to compute with, and says which of its queries were finite.
 
     Padding becomes copies of a real point, so it stays finite wherever the context does.
     Non-finite queries do too, or they would reach the gradients of the others.
     """
-    checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
+    check_single(prompt)
     x, y, query, mask = prompt.x, prompt.y, prompt.query, prompt.mask
-    if x.ndim != 2:
-        raise ValueError(
-            f"Expected one prompt, but x has shape {x.shape}. Use jax.vmap for a batch of prompts."
-        )
     if len(x) == 0:
         x, y = (jnp.zeros_like(a, shape=(1, *a.shape[1:])) for a in (x, y))
         mask = jnp.zeros(1, bool)

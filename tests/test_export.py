@@ -106,6 +106,7 @@ def test_the_pytorch_module_equals_predict(name, x64):
         {"dim": 2, "tokens": "alternate", "attention": ["delta", "ridge"], "convolution": 2},
         {"dim": 2, "tokens": "alternate", "positions": "learned", "max_context": 5},
         {"dim": 2, "tokens": "shifted", "positions": "relative", "outputs": 2},
+        {"dim": 2, "causal": True, "head": icl.heads.ScaledBins([-2, 0, 1, 3]), "outputs": 2},
         {
             "dim": 2,
             "causal": True,
@@ -202,6 +203,8 @@ def test_what_pytorch_cannot_run_is_refused_by_name():
         assert "W_U" in icl.export.dense(model)
         with pytest.raises(ValueError, match=f"The {name}.* cannot be carried over"):
             icl.export.to_torch(model)
+    with pytest.raises(ValueError, match="a noise for each point cannot be carried over"):
+        icl.export.to_torch(icl.construct.gp(RBF(), [0.1, 0.2], 2, 4))
 
 
 def test_the_dense_arrays_run_in_numpy_as_their_names_say():

@@ -11,6 +11,7 @@ def test_plain_meanings_are_converted():
     assert prompt.x.dtype == prompt.y.dtype == np.float32
     assert prompt.size == 2
     assert icl.Prompt(np.ones((3, 2)), np.ones(3), [1, 2]).query.shape == (1, 2)
+    assert icl.Prompt(np.ones((3, 2)), np.ones(3), []).query.shape == (0, 2)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,10 @@ class Embedding(nn.Module):
 
     def __init__(self, model: parts.Transformer, arrays: Arrays):
         super().__init__()
-        old = model.embedding
+        if (old := model.embedding).shares is not None:
+            raise ValueError(
+                "A model with a noise for each point cannot be carried over to PyTorch."
+            )
         self.dim, self.outputs, self.center = old.dim, old.outputs, old.center
         self.position, self.tokens, self.longest = (
             old.position,

@@ -10,7 +10,8 @@ from icljax.distributions import Binned
 from icljax.export._torch_layers import Arrays, linear, refuse, under
 from icljax.model import Transformer
 
-_KINDS = ("point", "gaussian", "moments", "categorical", "bins", "moment_bins", "moment_mixture")
+_KINDS = ("point", "gaussian", "moments", "categorical", "moment_mixture")
+_KINDS += ("bins", "scaled_bins", "moment_bins")
 
 
 class Head(nn.Module):
@@ -53,6 +54,9 @@ class Head(nn.Module):
             return {"mean": (outputs.softmax(-1) * numbers).sum(-1), "logits": outputs}
         if self.kind == "bins":
             return _mixed(outputs, self.means, self.variances)
+        if self.kind == "scaled_bins":
+            shift, scale = self.shift[..., None], self.scale[..., None]
+            return _mixed(outputs, shift + scale * self.means, scale**2 * self.variances)
         if self.kind == "moment_mixture":
             means, variances, logits = outputs.chunk(3, dim=-1)
             return _mixed(logits, *self._moments(means, variances))

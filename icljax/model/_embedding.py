@@ -198,9 +198,13 @@ class Embedding(Pytree, tag="embedding"):
         old = _ranges.unmeasured(self.calibrated.dtype) if self.ranges is None else self.ranges
         return self.replace(ranges=_ranges.widened(old, more))
 
-    def _features(self) -> set[str]:
-        """The names of the registers that it fills, unless it has a projection."""
-        return {"x", "y", "one", "is_query", "square", *(["position"] if self.position else [])}
+    def _filled(self, registers: Registers) -> frozenset[str]:
+        """The names of the registers that may not start at zero."""
+        if self.projection is not None or self.learned_positions is not None:
+            return frozenset(registers.names)
+        return frozenset(
+            ["x", "y", "one", "is_query", "square", *["position"] * bool(self.position)]
+        )
 
     def _tokens(
         self,

@@ -27,8 +27,8 @@ from icljax.model._prepare import check_arguments, check_length, check_rows, emb
 from icljax.model._run import Pass
 from icljax.model._target import Target
 from icljax.model._transformer import Transformer
-from icljax.model._view import followed, packed, resized, unpacked
-from icljax.prompt import Prompt, keep, sanitize
+from icljax.model._view import followed, packed_prompt, resized, unpacked
+from icljax.prompt import Prompt, check_single, keep, sanitize
 
 # The fields of an `Encoded` after its model, so that no call has to copy the weights.
 Fields: TypeAlias = tuple[Target | None, Prompt, Past | tuple, State]
@@ -48,7 +48,7 @@ class Encoded(Pytree):
 
         A sequence with no inputs needs no query.
         """
-        _check_single(self.prompt)
+        check_single(self.prompt)
         if query is None and self.prompt.dim:
             raise ValueError("This context has inputs, so give those to predict at as query.")
         query = jnp.zeros((1, 0)) if query is None else checks.real("query", query)
@@ -102,7 +102,8 @@ class Encoded(Pytree):
     def _checked(self, prompt: Prompt) -> Prompt:
         check_rows(self.model, 0, grows=True)
         check_arguments(self.model, prompt)
-        _check_single(self.prompt, prompt)
+        check_single(self.prompt)
+        check_single(prompt)
         if (size := checks.known(self._size)) is not None:
             check_length(self.model, prompt, more=int(size))
         x, y = prompt.x.astype(self.prompt.dtype), prompt.y.astype(self.prompt.dtype)
@@ -135,7 +136,7 @@ def encode(model: Transformer, prompt: Prompt) -> Encoded:
 def _encode(given: Transformer, prompt: Prompt) -> Fields:
     prompt = sanitize(prompt.replace(query=prompt.query[:0]))[0]
     moved = None if given.embedding.shares is None else prompt.mask  # such rows keep their places
-    prompt = _packed(prompt) if moved is None else prompt
+    prompt = packed_prompt(prompt) if moved is None else prompt
     memory: Past | tuple
     if not _past.is_causal(model := prepare(given, prompt, _past.paths())):
         memory, context = _all_at_once(given, prompt)
@@ -216,23 +217,14 @@ def _each_point(encoded: Encoded, more: Prompt) -> Prediction:
         return _functions.point_by_point(functools.partial(predict, model), whole, start=n)
 
     def new_rows(path: tuple, array: jax.Array) -> jax.Array:
-        return array[n:] if array.shape[:1] == (len(x),) and leaf_name(path) != "edges" else array
+        common = leaf_name(path) == "edges" and array.ndim == 1  # bins that all the rows share
+        return array[n:] if array.shape[:1] == (len(x),) and not common else array
 
     return jax.tree.map_with_path(new_rows, _prefixes.at_each_point(model, whole))
 
 
-def _check_single(*prompts: Prompt) -> None:
-    if any(prompt.x.ndim != 2 for prompt in prompts):
-        raise ValueError("Expected one context and one prompt. Use jax.vmap for a batch of either.")
-
-
 def _joined(prompt: Prompt, more: Prompt, room: int) -> Prompt:
     """The real points of both, and then padding. The first has its padding last already."""
-    more = _packed(more)
+    more = packed_prompt(more)
     x, y = resized(followed((prompt.x, prompt.y), (more.x, more.y), prompt.size), room)
     return prompt.replace(x=x, y=y, mask=jnp.arange(room) < prompt.size + more.size)
-
-
-def _packed(prompt: Prompt) -> Prompt:
-    x, y, mask = packed((prompt.x, prompt.y, prompt.mask), prompt.mask)
-    return prompt.replace(x=x, y=y, mask=mask)

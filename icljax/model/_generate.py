@@ -15,10 +15,10 @@ from icljax.model import _past
 from icljax.model._conclude import head_of, read_out
 from icljax.model._past import Past, is_causal
 from icljax.model._predict import predict
-from icljax.model._prepare import check_arguments, check_length, prepare
+from icljax.model._prepare import check_arguments, check_length, check_rows, prepare
 from icljax.model._transformer import Transformer
 from icljax.model._view import packed
-from icljax.prompt import Prompt, cleared, keep, sanitize
+from icljax.prompt import Prompt, check_single, cleared, keep, sanitize
 
 
 def generate(
@@ -50,20 +50,21 @@ def generate(
     (5,)
     """
     checks.key(key)
-    checks.instance("prompt", prompt, Prompt, "an icljax.Prompt")
+    check_single(prompt)
     steps = checks.integer("steps", steps)
     limits.check_count("generate", steps, "steps", 10**7, "Lower steps.")
     if x is None and prompt.dim:
         raise ValueError("This sequence has inputs, so give those of the new steps as x.")
-    prompt = prompt.replace(query=jnp.zeros((steps, 0), prompt.dtype) if x is None else x)
-    if len(prompt.query) != steps:
+    if x is not None and (rows := checks.real("x", x)).size != steps * prompt.dim:
         raise ValueError(
-            f"x must have a row for each of the {steps} steps; got {len(prompt.query)}."
+            f"x must have a row for each new step, in shape {steps, prompt.dim}; got {rows.shape}."
         )
+    prompt = prompt.replace(query=x if prompt.dim else jnp.zeros((steps, 0), prompt.dtype))
     if callable(model):
         program = jax.jit(functools.partial(_rereading, model))
     else:
         check_arguments(model, prompt)
+        check_rows(model, len(prompt.x), grows=True)
         check_length(model, prompt, more=steps - 1)
         program = _generate
     job = f"Drawing {steps:,} steps after {len(prompt.x):,}"

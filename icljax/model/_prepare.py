@@ -13,7 +13,7 @@ from icljax.model._layers import Sides
 from icljax.model._optimise import Fast, loops, positions
 from icljax.model._transformer import Transformer, bind
 from icljax.model._validate import validate
-from icljax.model._view import packed
+from icljax.model._view import packed, packed_prompt
 from icljax.prompt import Prompt
 
 
@@ -44,7 +44,7 @@ def check_shapes(model: Transformer, prompt: Prompt, whose: str) -> None:
 
 def check_length(model: Transformer, prompt: Prompt, more: int = 0) -> None:
     """Refuses a context that is too long, with `more` points. A traced mask is flagged instead."""
-    check_rows(model, prompt.x.shape[-2], grows=more > 0)
+    check_rows(model, prompt.x.shape[-2])
     most = model.embedding._longest(model.registers)
     mask = checks.known(np.ones(prompt.x.shape[:-1]) if prompt.mask is None else prompt.mask)
     if most is not None and mask is not None and (n := int(mask.sum(axis=-1).max()) + more) > most:
@@ -54,7 +54,7 @@ def check_length(model: Transformer, prompt: Prompt, more: int = 0) -> None:
         )
 
 
-def check_rows(model: Transformer, rows: int, grows: bool) -> None:
+def check_rows(model: Transformer, rows: int, grows: bool = False) -> None:
     """A model with a noise for each point takes a context of just that many rows."""
     if (shares := model.embedding.shares) is not None and (grows or rows != shares.shape[-1]):
         raise ValueError(
@@ -86,9 +86,8 @@ def embed(
     if (shares := (embedding := model.embedding).shares) is not None:
         shares = jnp.resize(shares, (len(prompt.x),))  # a lone query has a stand-in context
         embedding = embedding.replace(shares=packed(shares, prompt.mask))
-    if prompt.mask is not None:
-        x, y, mask = packed((prompt.x, prompt.y, prompt.mask), prompt.mask)
-        prompt = prompt.replace(x=x, y=y, query=x if prefixes else prompt.query, mask=mask)
+    prompt = packed_prompt(prompt)
+    prompt = prompt.replace(query=prompt.x) if prefixes else prompt
     context, query = embedding._tokens(model.registers, model.head, prompt, prefixes, earlier)
     stream = {"context": context, "query": query}
     return cast(stream, jnp.bfloat16) if model.bfloat16 else stream

@@ -31,8 +31,7 @@ def validate(model: Transformer, prompt: Prompt | None = None) -> None:
             f"The readout has {width(model.readout)} column(s), but the head "
             f"{type(model.head).__name__} reads {model.head.width}{each}."
         )
-    if embedding.projection is None:
-        _warn_of_zeros(model)
+    _warn_of_zeros(model)
 
 
 def _layer(where: str, layer: Layer, model: Transformer, prompt: Prompt | None) -> None:
@@ -58,7 +57,7 @@ def _slots_exist(where: str, maps: list[Map], model: Transformer) -> None:
 
 
 def _warn_of_zeros(model: Transformer) -> None:
-    blocks, filled = distinct_blocks(model), model.embedding._features()
+    blocks, filled = distinct_blocks(model), model.embedding._filled(model.registers)
     maps = (m for block in blocks for layer in block._layers() for m in layer._maps().values())
     read = touched([model.readout, *maps])
     for name in sorted(read - written(blocks) - filled):

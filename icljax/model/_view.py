@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Int
 
 from icljax._core.numerics import where_rows
 from icljax._core.pytree import Pytree, static
+from icljax.prompt import Prompt
 
 T = TypeVar("T")
 
@@ -84,6 +85,11 @@ def packed(context: T, mask: Bool[Array, " n"] | None) -> T:
         return context
     order = jnp.argsort(~mask, stable=True)
     return jax.tree.map(lambda rows: rows[order], context)
+
+
+def packed_prompt(prompt: Prompt) -> Prompt:
+    x, y, mask = packed((prompt.x, prompt.y, prompt.mask), prompt.mask)
+    return prompt.replace(x=x, y=y, mask=mask)
 
 
 def unpacked(context: T, mask: Bool[Array, " n"] | None) -> T:

@@ -174,6 +174,12 @@ def test_an_impossible_architecture_is_refused(options, message):
         icl.init(KEY, **options)
 
 
+def test_rotary_positions_need_keys_that_are_in_a_row():
+    x = icl.Registers(x=2).x
+    with pytest.raises(ValueError, match="With rotary positions, keys must be one of"):
+        icl.model.RotaryAttention(x, x, x, x, keys="query")
+
+
 def mixed(tokens):
     """With a recurrent layer, a head that does not see its own token, and a loop."""
     model = build(
@@ -237,3 +243,15 @@ def test_a_continuation_follows_the_predictions():
     assert np.isnan(masked(jnp.ones(2, bool))).tolist() == [0, 0, 0, 1, 1]
     with pytest.raises(ValueError, match="those of the new steps"):
         icl.generate(KEY, build("garg"), sequence(build("garg")), 2)
+
+
+def test_what_cannot_be_continued_is_refused():
+    model, steps = helpers.made_up(1, 4, 1, 1), icl.Prompt.sequence([1, 2], [1, 2])
+    noises = icl.construct.gp(icl.kernels.RBF(), [0.1, 0.2], 1, 6, solver="gram_schmidt")
+    for given, message in (
+        ((model, steps, 2, [3, 4, 5]), r"x must have a row for each new step, in shape \(2, 1\)"),
+        ((model, jax.tree.map(lambda a: a[None], steps), 1, [3]), "Use jax.vmap"),
+        ((noises, steps, 1, [3]), "a noise for each of 2 points, so it cannot take more"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            icl.generate(KEY, *given)

@@ -79,3 +79,10 @@ def test_the_shortcuts_change_nothing(name):
     prompt = helpers.padded(helpers.prompt(4, 2), 2)
     close(icl.predict(model, prompt).mean, icl.predict(model, prompt, fast=False).mean, 1e-12)
     assert (positions.fitted(bind(model), len(prompt.x)).registers != R) == narrows
+
+
+def test_a_position_with_learned_ones_added_is_not_looked_up():
+    r, prompt = icl.Registers(y=1, position=4, z=4, fit=1), helpers.prompt(3)
+    embedding = Embedding(2, position="one_hot", max_context=4, learned_positions=np.ones((5, 10)))
+    model = icl.Transformer(r, embedding, Block(Attention(r.z, r.position, r.y, r.fit)), r.fit)
+    close(icl.predict(model, prompt).mean, 1 + 5 * (prompt.y + 1).sum(), 1e-12)

@@ -110,6 +110,15 @@ def test_a_stream_can_start_from_nothing_and_take_empty_pieces():
     same(encoded.extend(rest).predict(), icl.predict(model, alone))
 
 
+@pytest.mark.slow
+def test_each_new_point_gets_its_own_bins_when_the_old_points_are_read_again():
+    head = icl.heads.ScaledBins(np.arange(-2.0, 3))
+    model = standard(depth=1, causal=True, outputs=2, head=head).replace(target=icl.model.Target())
+    prompt = sequence(model)
+    out = jax.eval_shape(lambda: in_pieces(model, prompt))
+    assert (out.edges.shape, out.logits.shape) == ((3, 2, 5), (3, 2, 4))
+
+
 def stream(model, prompt):
     """The predictions of a scan that takes one point at a time."""
 

@@ -23,12 +23,13 @@ from icljax.model._layers.base import (
     MapLike,
     Matrix,
     Named,
+    check_heads,
     check_widths,
     input_map,
     kernel_or_name,
     output_map,
 )
-from icljax.model._maps import Map, Reference, Weight, join, regroup, width
+from icljax.model._maps import Map, Reference, Weight, join, regroup
 from icljax.model._tokens import Tokens
 from icljax.model._view import View
 
@@ -220,11 +221,7 @@ class Attention(Layer, tag="attention"):
     def _validate(self) -> None:
         check_widths(query=self.query, key=self.key)
         check_widths(value=self.value, self_value=self.self_value, output=self.output)
-        if width(self.key) % self.heads or width(self.value) % self.heads:
-            raise ValueError(
-                f"{self.heads} heads cannot share {width(self.key)} key and "
-                f"{width(self.value)} value columns equally."
-            )
+        check_heads(self.heads, self.key, self.value)
         if self.self_weight is not None and self.self_weight.size != 1:
             raise ValueError(f"self_weight must be one number; got {self.self_weight.shape}.")
         for shape in (leaf.shape for leaf in jax.tree.leaves(self.kernel) if self.stacked):

@@ -217,3 +217,10 @@ def check_widths(**maps: Map | None) -> None:
     widths = {name: width(map_) for name, map_ in maps.items() if map_ is not None}
     if len(set(widths.values())) > 1:
         raise ValueError(f"these maps must be equally wide, but they are {widths}.")
+
+
+def check_heads(heads: int, key: Map, value: Map) -> None:
+    if width(key) % heads or width(value) % heads:
+        raise ValueError(
+            f"{heads} heads cannot share {width(key)} key and {width(value)} value columns equally."
+        )

@@ -9,8 +9,8 @@ from icljax._core.numerics import common_float, einsum
 from icljax._core.pytree import Converted, field, static
 from icljax._core.scores import MAX_SCORES, Columns, exponentials, inverse_total, map_blocks
 from icljax.model._layers.attention import Attention, Memory
-from icljax.model._layers.base import Matrix, Named
-from icljax.model._maps import Reference, Weight, join, width
+from icljax.model._layers.base import Matrix, Named, numbers_or_name
+from icljax.model._maps import Weight, join, width
 from icljax.model._view import View
 
 
@@ -27,9 +27,13 @@ class RotaryAttention(Attention, tag="attention.rotary"):
 
     base: float = static(default=10_000.0)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_a_row = "context", "causal", "earlier", "all"
+        checks.one_of("With rotary positions, keys", self.keys, in_a_row)
+
     def _attend(self, q: Array, memory: Memory, own: Columns | None, view: View) -> Columns:
-        at = view.position if self.keys in ("self", "query") else jnp.arange(len(memory.k))
-        k = self._turned(memory.k, at[: len(memory.k)])
+        k = self._turned(memory.k, jnp.arange(len(memory.k)))
         return super()._attend(self._turned(q, view.position), memory._replace(k=k), own, view)
 
     def _turned(self, rows: Array, position: Array) -> Array:
@@ -53,10 +57,6 @@ class RotaryAttention(Attention, tag="attention.rotary"):
         return f"{super()._formula()}, with rotary positions"
 
 
-def _bias(name: str, bias: Weight) -> Weight:
-    return bias if isinstance(bias, Reference) else checks.floats(name, bias)
-
-
 class RelativeAttention(Attention, tag="attention.relative"):
     """Softmax `Attention` that adds a number to each logit, which depends on the key's distance.
 
@@ -69,7 +69,7 @@ class RelativeAttention(Attention, tag="attention.relative"):
 
     kind: str = static(default="softmax")
     keys: str = static(default="causal")
-    bias: Converted[Weight, Array] = field(converter=_bias, kw_only=True)
+    bias: Converted[Weight, Array] = field(converter=numbers_or_name, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

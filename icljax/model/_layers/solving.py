@@ -18,6 +18,7 @@ from icljax.model._layers.base import (
     MapLike,
     Matrix,
     Named,
+    check_heads,
     check_widths,
     input_map,
     is_map,
@@ -239,10 +240,7 @@ class GatedLinearAttention(Recurrent, tag="attention.gated_linear"):
         check_widths(query=self.query, key=self.key)
         check_widths(value=self.value, output=self.output)
         d, w = width(self.key), width(self.value)
-        if d % self.heads or w % self.heads:
-            raise ValueError(
-                f"{self.heads} heads cannot share {d} key and {w} value columns equally."
-            )
+        check_heads(self.heads, self.key, self.value)
         biases = [gate.bias.size for gate in (self.rate, self.decay) if isinstance(gate, Gate)]
         if wrong := {*map(width, self._gate_maps()), *biases} - {1, self.heads}:
             raise ValueError(

@@ -69,7 +69,9 @@ def plan(run: "Pass", model: Transformer) -> Plan | None:
         or any(layer._has_users_code for layer in _layers(parts, Layer))
     ):
         return None
-    filled = _embedded(model) | liveness.written(_loops.blocks(parts[:first]))
+    filled = model.embedding._filled(model.registers) | liveness.written(
+        _loops.blocks(parts[:first])
+    )
 
     def needed(context: frozenset[str], query: frozenset[str]) -> frozenset[str]:
         """The columns of S on which these registers depend."""
@@ -110,7 +112,9 @@ def shortened(
         return jnp.hstack([state[name] for name in plan.columns])
 
     kept = jnp.arange(run.points) < (run.points if run.size is None else run.size)
-    given = {name: context[name] for name in _embedded(model) & context.keys()}
+    given = {
+        name: context[name] for name in model.embedding._filled(model.registers) & context.keys()
+    }
     factor = rough_factor(gram := in_blocks(rows, given, kept, size))  # it is Bᵀ
     if is_coarse(gram):
         metric = in_blocks(lambda block: solve_lower(factor, rows(block).T).T, given, kept, size)
@@ -119,13 +123,6 @@ def shortened(
     groups = jnp.split(factor.T, np.cumsum(list(plan.columns.values()))[:-1], axis=1)
     after["context"] = filled(dict(zip(plan.columns, groups, strict=True)))
     return alone.replace(metric=metric), after
-
-
-def _embedded(model: Transformer) -> frozenset[str]:
-    """The registers that may not start at zero."""
-    embedding = model.embedding
-    by_name = embedding.projection is None and embedding.learned_positions is None
-    return frozenset(embedding._features() if by_name else model.registers.names)
 
 
 def _layers(parts: Sequence[Part], kind: type[_L]) -> list[_L]:

@@ -77,7 +77,7 @@ class ListScores(Attention):
 
 def fitted(model: Transformer, n: int) -> Transformer:
     """A bound model that gives the same results on a context of n points."""
-    if model.embedding.position != "one_hot":
+    if model.embedding.position != "one_hot" or model.embedding.learned_positions is not None:
         return model
     blocks = distinct_blocks(model)
     normed = model.norm or any(norm for block in blocks for norm, _ in block._stages())
@@ -162,7 +162,7 @@ def _per_position_registers(model: Transformer, blocks: list[Block]) -> frozense
             or not all(aligned(m, groups) for m in maps)
         ):
             return frozenset()
-    outside = touched([model.readout]) | model.embedding._features() - {"position"}
+    outside = touched([model.readout]) | model.embedding._filled(model.registers) - {"position"}
     return frozenset() if wide & outside else wide
 
 
