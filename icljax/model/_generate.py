@@ -17,6 +17,7 @@ from icljax.model._past import Past, is_causal
 from icljax.model._predict import predict
 from icljax.model._prepare import check_arguments, check_length, check_rows, prepare
 from icljax.model._transformer import Transformer
+from icljax.model._trials import check_function
 from icljax.model._view import packed
 from icljax.prompt import Prompt, check_single, cleared, keep, sanitize
 
@@ -35,7 +36,8 @@ def generate(
 
     Args:
         key: Seeds the draws. A model that predicts only a mean continues with that.
-        model: A `Transformer`, or a function of a prompt that heeds its mask.
+        model: A `Transformer`, or a function of a prompt. The steps still to come are padding, so
+            a function whose answer padding changes is refused.
         prompt: The steps so far, of which there may be none. Its queries are ignored.
         steps: How many labels to draw.
         x: The input at each new step, if the sequence has inputs.
@@ -60,16 +62,15 @@ def generate(
             f"x must have a row for each new step, in shape {steps, prompt.dim}; got {rows.shape}."
         )
     prompt = prompt.replace(query=x if prompt.dim else jnp.zeros((steps, 0), prompt.dtype))
+    job = f"Drawing {steps:,} steps after {len(prompt.x):,}", "Use fewer of either."
     if callable(model):
-        program = jax.jit(functools.partial(_rereading, model))
-    else:
-        check_arguments(model, prompt)
-        check_rows(model, len(prompt.x), grows=True)
-        check_length(model, prompt, more=steps - 1)
-        program = _generate
-    job = f"Drawing {steps:,} steps after {len(prompt.x):,}"
-    given = (prompt, key) if callable(model) else (model, prompt, key)
-    return limits.call(job, "Use fewer of either.", program, *given)
+        labels = limits.call(*job, jax.jit(functools.partial(_rereading, model)), prompt, key)
+        check_function(model, _with_room(prompt), max(len(prompt.x), 1))
+        return labels
+    check_arguments(model, prompt)
+    check_rows(model, len(prompt.x), grows=True)
+    check_length(model, prompt, more=steps - 1)
+    return limits.call(*job, _generate, model, prompt, key)
 
 
 @jax.jit
@@ -126,4 +127,4 @@ def _with_room(prompt: Prompt) -> Prompt:
         jnp.concatenate([rows, jnp.zeros_like(rows, shape=(steps, *rows.shape[1:]))])
         for rows in packed((prompt.x, prompt.y, keep(prompt)), prompt.mask)
     )
-    return cleared(prompt.replace(x=x, y=y, query=x[:1], mask=mask))
+    return cleared(prompt.replace(x=x, y=y, query=prompt.query[:1], mask=mask))

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from icljax import heads
@@ -22,9 +21,9 @@ from icljax.model._prepare import check_arguments, prepare
 from icljax.model._tally import Tally
 from icljax.model._target import Equals, Target, ran_away
 from icljax.model._transformer import Transformer, distinct_blocks
-from icljax.model._trials import check_padding
+from icljax.model._trials import check_function
 from icljax.model._view import unpacked
-from icljax.prompt import Prompt, Task, along, cleared, keep, sanitize, sanitize_prefixes
+from icljax.prompt import Prompt, Task, along, keep, sanitize, sanitize_prefixes
 
 
 def predict_prefixes(model: Transformer | Callable, prompt: Prompt) -> Any:  # noqa: ANN401
@@ -50,7 +49,9 @@ def predict_prefixes(model: Transformer | Callable, prompt: Prompt) -> Any:  # n
     job = f"Predicting each of {len(prompt.x):,} points from those before it"
     each = jax.jit(functools.partial(_functions.at_prefixes, model))
     out = limits.call(job, "Use fewer points.", each, prompt)
-    _check_function(model, prompt)  # only now, when it is known not to be too large
+    if (n := len(prompt.x)) > 1:  # only now, when it is known not to be too large
+        whole = sanitize(prompt)[0]
+        check_function(model, whole.replace(query=whole.x[-1:]), n // 2)
     return out
 
 
@@ -126,16 +127,3 @@ def _points_act_as_queries(model: Transformer, read: frozenset[str]) -> bool:
     inputs = liveness.query_inputs(model.blocks, read, frozenset(model.registers.names))
     plain = model.embedding.projection is None and model.embedding.shares is None
     return plain and not inputs & {"y", "is_query", "position"}
-
-
-def _check_function(function: Callable, prompt: Prompt) -> None:
-    """Tries it on the first half of the context, padded as `point_by_point` pads it."""
-
-    def answer(_: None, half: Prompt) -> Prediction:
-        return predict(function, cleared(half))
-
-    n = len(prompt.x)
-    if n > 1:
-        half = sanitize(prompt)[0]
-        half._set(query=half.x[-1:], mask=np.arange(n) < n // 2)
-        check_padding("The function's prediction", answer, None, half)

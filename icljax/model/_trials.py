@@ -1,5 +1,6 @@
 """Trying a user's function or layer on a small case, to refuse one that sees what it should not."""
 
+import copy
 import functools
 import warnings
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from jax.tree_util import PyTreeDef
 from icljax._core import probes
 from icljax._core.types import PyTree
 from icljax.distributions import Diagnostics, Prediction
+from icljax.model import _functions
 from icljax.model._layers import Layer, Recurrent
 from icljax.model._layers.base import is_map
 from icljax.model._maps import Slot, join, width
@@ -20,7 +22,7 @@ from icljax.model._optimise.registers import SeparateRegisters
 from icljax.model._registers import Registers
 from icljax.model._tokens import Tokens
 from icljax.model._view import View
-from icljax.prompt import Prompt
+from icljax.prompt import Prompt, cleared
 
 _BLANK = 1e-3  # an array of weights with none larger than this may hide what comes before it
 _POINTS = 12  # in the context on which a layer is tried
@@ -57,6 +59,17 @@ def check_padding(
             "Leave out the points where prompt.mask is False, as "
             "mean(axis=0, where=prompt.mask[:, None]) does, or use contexts of one length."
         )
+
+
+def check_function(function: Callable, prompt: Prompt, size: int) -> None:
+    """Refuses a function whose prediction from the first `size` rows changes with later padding."""
+
+    def answer(_: None, padded: Prompt) -> Prediction:
+        return _functions.prediction(function, cleared(padded))
+
+    prompt = copy.copy(prompt)
+    prompt._set(mask=np.arange(len(prompt.x)) < size)  # `replace` would trace it
+    check_padding("The function's prediction", answer, None, prompt)
 
 
 def check_prefixes(

@@ -203,7 +203,7 @@ def test_a_continuation_from_memory_equals_one_that_reads_everything_again(name)
     model = GENERATORS[name]()
     prompt, x = padded(sequence(model, 3)), np.random.default_rng(1).normal(size=(7, model.dim))
     drawn = icl.generate(KEY, model, prompt, 7, x)
-    close(drawn, icl.generate(KEY, lambda p: icl.predict(model, p), prompt, 7, x), 1e-10)
+    close(drawn, icl.generate(KEY, model.replace(shared=False), prompt, 7, x), 1e-10)
     assert len(np.unique(drawn)) > 1
 
 
@@ -223,7 +223,7 @@ def test_a_step_of_a_continuation_does_not_read_the_context_again(monkeypatch):
         program = jax.jit(lambda prompt: icl.generate(KEY, model, prompt, steps)).trace(prompt)
         return cost.of(program.jaxpr.jaxpr).operations
 
-    again = lambda prompt: icl.predict(model, prompt)  # noqa: E731
+    again = model.replace(shared=False)  # which is not causal, and so reads everything each time
     assert 20 * (work(model, 9) - work(model, 1)) < work(again, 9) - work(again, 1)
 
 
@@ -251,6 +251,7 @@ def test_what_cannot_be_continued_is_refused():
     for given, message in (
         ((model, steps, 2, [3, 4, 5]), r"x must have a row for each new step, in shape \(2, 1\)"),
         ((model, jax.tree.map(lambda a: a[None], steps), 1, [3]), "Use jax.vmap"),
+        ((lambda prompt: prompt.y[-1:], steps, 1, [3]), "changes when a context of 2 is padded"),
         ((noises, steps, 1, [3]), "a noise for each of 2 points, so it cannot take more"),
     ):
         with pytest.raises(ValueError, match=message):
