@@ -72,10 +72,8 @@ def _cudnn(
     def arranged(q: Array, k: Array, v: Array) -> tuple[Array, ...]:
         if mask is not None and causal:  # one more column takes the padding's logits far down
             hidden = jnp.broadcast_to(jnp.where(mask, 0, _HIDDEN)[:, None, None], (*k.shape[:2], 1))
-            q, k = (
-                jnp.dstack([q, jnp.ones_like(q[..., :1])]),
-                jnp.dstack([k, hidden.astype(k.dtype)]),
-            )
+            q = jnp.dstack([q, jnp.ones_like(q[..., :1])])
+            k = jnp.dstack([k, hidden.astype(k.dtype)])
         elif mask is not None:  # cuDNN skips padding that comes last
             k, v = (jnp.take(a, jnp.argsort(~mask), axis=0, unique_indices=True) for a in (k, v))
         wide = max(q.shape[2], columns)  # the backward pass takes only even lengths

@@ -18,8 +18,8 @@ def to_torch(model: Transformer) -> "torch.nn.Module":
     Call it as `module(x, y, query, mask=None)`, with the shapes of a `Prompt` and any batch axes in
     front. It returns a dict with the prediction's `mean`, and its `variance` and `logits` if it has
     them. Padding may hold anything, and a query that is not finite gets NaN and affects no other.
-    No weight is shared, and there are no diagnostics. A kernel, a head or a function of your own
-    is refused by name, as are the wavelet kernels of `construct.from_prior`.
+    No weight is shared, and there are no diagnostics. A part that exists only as JAX code, such as
+    a layer, a kernel, a head or a function of your own, is refused by name.
     """
     try:
         from icljax.export._torch import Module

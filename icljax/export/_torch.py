@@ -135,10 +135,8 @@ class FeedForward(nn.Module):
         if callable(ff.activation):
             refuse("activation", ff.activation)
         self.activation = ff.activation
-        self.hidden, self.output = (
-            linear(arrays["W_in"], arrays.get("b_in")),
-            linear(arrays["W_out"]),
-        )
+        self.hidden = linear(arrays["W_in"], arrays.get("b_in"))
+        self.output = linear(arrays["W_out"])
         self.gate = linear(arrays["W_gate"]) if "W_gate" in arrays else None
 
     def forward(self, z: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from icljax import model as parts
 from icljax.export import _torch_kernels
-from icljax.export._torch_layers import Arrays, linear, positions, refuse
+from icljax.export._torch_layers import Arrays, linear, parameter, positions, refuse
 
 _CLASSES = parts.Attention, parts.RotaryAttention, parts.RelativeAttention
 
@@ -24,11 +24,7 @@ class Attention(nn.Module):
         self.own = linear(np.hstack([*arrays["W_self"]])) if "W_self" in arrays else None
         self.kernel = _torch_kernels.Kernel(head.kernel, head.stacked) if head.kernel else None
         self.base, self.decoder = getattr(head, "base", None), decoder
-        self.bias = nn.Parameter(torch.tensor(arrays["bias"])) if "bias" in arrays else None
-        weight = arrays.get("self_weight")
-        self.self_weight = (
-            None if weight is None else nn.Parameter(torch.tensor(weight).reshape(()))
-        )
+        self.bias, self.self_weight = parameter(arrays, "bias"), parameter(arrays, "self_weight")
 
     def forward(self, z: Tensor, mask: Tensor) -> Tensor:
         def cut(layer: nn.Linear) -> Tensor:  # (..., heads, tokens, size)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from icljax import model as parts
-from icljax.export._torch_layers import Arrays, linear, positions
+from icljax.export._torch_layers import Arrays, linear, parameter, positions
 
 
 class Embedding(nn.Module):
@@ -20,18 +20,15 @@ class Embedding(nn.Module):
                 "A model with a noise for each point cannot be carried over to PyTorch."
             )
         self.dim, self.outputs, self.center = old.dim, old.outputs, old.center
-        self.position, self.tokens, self.longest = (
-            old.position,
-            old.tokens,
-            old._longest(model.registers),
-        )
+        self.position, self.tokens = old.position, old.tokens
+        self.longest = old._longest(model.registers)
         self.classes, self.by_name = getattr(model.head, "classes", 0), old.projection is None
         self.places = parts.width(model.registers.position) if old.position else 0
         for name in ("x_shift", "x_scale", "y_shift", "y_scale"):
             self.register_buffer(name, torch.tensor(arrays.get(name, float("scale" in name))))
         self.frequencies = linear(arrays["frequencies"]) if "frequencies" in arrays else None
         self.projection = linear(arrays["W_E"])
-        self.learned = nn.Parameter(torch.tensor(arrays["W_pos"])) if "W_pos" in arrays else None
+        self.learned = parameter(arrays, "W_pos")
 
     def forward(self, x: Tensor, y: Tensor, query: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
         """The context's tokens, the queries', and the tokens' mask. `y` has an axis of outputs."""
@@ -76,6 +73,6 @@ class Embedding(nn.Module):
             hot = index[..., None] == torch.arange(self.places, device=x.device)
             features.append(one * hot * (not query or self.tokens != "pairs"))
         z = self.projection(torch.cat(features, dim=-1))
-        return (
-            z if self.learned is None else z + self.learned[index.clamp(max=len(self.learned) - 1)]
-        )
+        if self.learned is None:
+            return z
+        return z + self.learned[index.clamp(max=len(self.learned) - 1)]

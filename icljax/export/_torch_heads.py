@@ -42,11 +42,8 @@ class Head(nn.Module):
             self.register_buffer(name, torch.tensor(value))
         self.network = None
         if net := under(own, "network"):
-            hidden, output = (
-                linear(net["hidden"], net["bias"]),
-                linear(net["output"], net["offset"]),
-            )
-            self.network = nn.Sequential(hidden, nn.ReLU(), output)
+            hidden = linear(net["hidden"], net["bias"])
+            self.network = nn.Sequential(hidden, nn.ReLU(), linear(net["output"], net["offset"]))
 
     def forward(self, outputs: Tensor) -> dict[str, Tensor]:
         if self.kind == "categorical":

@@ -20,11 +20,8 @@ class Kernel(nn.Module):
         self.kind = (registry.tag_of(type(kernel)) or "").removeprefix("kernel.")
         if self.kind not in _KINDS:
             refuse("kernel", kernel)
-        self.nu, self.numbers, self.parts = (
-            getattr(kernel, "nu", 0),
-            nn.ParameterDict(),
-            nn.ModuleList(),
-        )
+        self.nu = getattr(kernel, "nu", 0)
+        self.numbers, self.parts = nn.ParameterDict(), nn.ModuleList()
         for name, value in vars(kernel).items():
             if name in ("first", "second"):
                 self.parts.append(Kernel(value, stacked))

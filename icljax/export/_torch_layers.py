@@ -19,6 +19,10 @@ def linear(matrix: np.ndarray, bias: np.ndarray | None = None) -> nn.Linear:
     return layer
 
 
+def parameter(arrays: Arrays, name: str) -> nn.Parameter | None:
+    return nn.Parameter(torch.tensor(arrays[name])) if name in arrays else None
+
+
 def under(arrays: Arrays, prefix: str) -> Arrays:
     start = f"{prefix}."
     return {name.removeprefix(start): a for name, a in arrays.items() if name.startswith(start)}

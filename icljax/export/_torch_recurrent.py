@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from icljax import model as parts
-from icljax.export._torch_layers import Arrays, linear, refuse
+from icljax.export._torch_layers import Arrays, linear, parameter, refuse
 
 _CLASSES = parts.GatedLinearAttention, parts.DeltaAttention, parts.RidgeAttention
 
@@ -27,7 +27,7 @@ class Gate(nn.Module):
     def __init__(self, arrays: Arrays, name: str):
         super().__init__()
         self.map = linear(arrays[f"W_{name}"]) if f"W_{name}" in arrays else None
-        self.bias, self.most = _weight(arrays, f"b_{name}"), float(arrays.get(f"most_{name}", 1))
+        self.bias, self.most = parameter(arrays, f"b_{name}"), float(arrays.get(f"most_{name}", 1))
 
     def forward(self, z: Tensor) -> Tensor:
         out = torch.ones_like(z[..., :1]) if self.map is None else self.map(z)
@@ -46,7 +46,7 @@ class Recurrent(nn.Module):
         self.inputs = linear(np.hstack([head for n in "QKV" for head in arrays[f"W_{n}"]]))
         self.output = linear(np.vstack([*arrays["W_O"]]))
         self.rate, self.decay = Gate(arrays, "rate"), Gate(arrays, "decay")
-        self.taps, self.penalty = _weight(arrays, "taps"), _weight(arrays, "penalty")
+        self.taps, self.penalty = parameter(arrays, "taps"), parameter(arrays, "penalty")
 
     def forward(self, z: Tensor, mask: Tensor) -> Tensor:
         (_, d, w), n, batch = self.sizes, mask.shape[-1], (*z.shape[:-2], 1)
@@ -108,10 +108,6 @@ def _plus(total: Tensor, owed: Tensor, decay: Tensor, terms: Tensor) -> tuple[Te
     kept, terms = base * total, terms - (base - decay) * total + decay.detach() * owed
     total = kept + terms
     return total, (terms - (total - kept)).detach()
-
-
-def _weight(arrays: Arrays, name: str) -> nn.Parameter | None:
-    return nn.Parameter(torch.tensor(arrays[name])) if name in arrays else None
 
 
 def _where(chosen: Tensor, first: Tensor, second: Tensor | float) -> Tensor:

@@ -32,9 +32,11 @@ def predict_depths(
     """Predicts at many depths, and compiles only once.
 
     Given a model, it runs the model's loop once. After each turn it applies the blocks that follow
-    the loop, and then the read-out. Of several loops it takes the deepest, and a model with no loop
-    has its longest run of like blocks taken as one. A solver that plans its steps for its depth is
-    then stopped early, which is not the same as building it shallower. For that, pass a function.
+    the loop, and then the read-out. If there are several loops, it uses the deepest. If there is
+    none, it treats the longest run of blocks with the same shapes as a loop.
+
+    Some solvers choose their step sizes for their depth, so stopping one early is not the same as
+    building it shallower. To compare models that are each built for their depth, pass a function.
 
     Args:
         model: A model, or a function that builds the model for a depth. Those models may differ

@@ -52,11 +52,12 @@ class Embedding(Pytree, tag="embedding"):
         projection: If given, the stream is (x, y, one, is_query, sines, cosines) times this
             matrix, whatever the registers' names.
         x_limit, y_limit: A prompt is `out_of_range` if a shifted and scaled value passes these.
-            Each takes the place of what `ranges` holds for x or for y, so `math.inf` lifts that.
+            Each is used instead of what `ranges` holds for x or for y, so `math.inf` turns that
+            check off.
         position: What the register `position` holds. "index" counts the context's points from 0,
-            without its padding, and is n on a query. "one_hot" is a 1 in that column, and all 0 on
-            a query among pairs. A context longer than the register is wide is refused, or is
-            `out_of_range` if its mask is traced.
+            without its padding, and is n on a query. "one_hot" has a 1 in the column of that
+            number, except that with `tokens="pairs"` a query has only zeros. It needs a column for
+            each token, so the register's width limits the context as `max_context` does.
         ranges: What training has measured of its prompts: how far the inputs and the labels reach,
             and the labels' mean and deviation within a context. A prompt beyond these is
             `out_of_range`. Further training only widens them.

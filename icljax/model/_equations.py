@@ -41,11 +41,8 @@ def expression(node: PyTree) -> str:
             return f"{term(node.inner)}[{_columns(node.columns)}]"
         case maps.Tiled() | maps.Repeated():
             name = "tile" if isinstance(node, maps.Tiled) else "repeat"
-            return (
-                expression(node.inner)
-                if node.count == 1
-                else f"{name}({expression(node.inner)}, {node.count})"
-            )
+            inner = expression(node.inner)
+            return inner if node.count == 1 else f"{name}({inner}, {node.count})"
     shape = getattr(node, "shape", ())
     return f"W{list(shape)}".replace(" ", "") if len(shape) > 1 else text.brief(node)
 

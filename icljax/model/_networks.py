@@ -111,9 +111,7 @@ def _linen(module: PyTree, start: Callable[[], tuple] | None) -> Network:
     def apply(weights: PyTree, key: PRNGKeyArray | None, prompt: Prompt, **more: bool) -> PyTree:
         if key is not None and "batch_stats" in rest:
             raise ValueError(_NO_STATISTICS)
-        rngs = (
-            None if key is None else {"params": key}
-        )  # which serves every stream that is asked for
+        rngs = None if key is None else {"params": key}  # Flax takes it for every other stream too
         return module.apply(rest | weights, prompt, rngs=rngs, **switches(key is not None), **more)
 
     def causal(

@@ -54,7 +54,7 @@ def _grows(model: Transformer) -> bool:
 def paths(causal: bool = True) -> Fast:
     """The fast paths that allow the context and the queries to go through in separate passes.
 
-    A context that can take more points needs all the columns of its one-hot positions.
+    A causal model's context may grow, so it must keep all the columns of its one-hot positions.
     """
     return _optimise.chosen({"scores": False, "liveness": False, "positions": not causal})
 

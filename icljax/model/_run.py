@@ -52,7 +52,8 @@ class Pass(Pytree):
             token alone then keeps its tokens in the place of its memory.
         start: How many real tokens the given memories hold, if the stream's context comes after
             those. `points` and `size` then count both the old tokens and the new.
-        metric: If the context's rows stand for a longer one's, this multiplies each head's keys.
+        metric: Multiplies each head's keys, when the fast path "gram" has put a few rows in the
+            place of a long context.
     """
 
     registers: Registers = static()
@@ -220,7 +221,10 @@ class Pass(Pytree):
         return (followed if self._keeps_tokens(layer) else layer._joined)(memory, more, size)
 
     def _extended(self, layer: Layer, memory: PyTree, more: PyTree) -> PyTree:
-        """Hidden rows must be finite, and those of a piece that had no real point may not be."""
+        """The memory with more tokens added, and with its padding made copies of its first row.
+
+        Hidden rows must be finite, and those of a piece that had no real point may not be.
+        """
         assert self.size is not None
         memory = self._join(layer, memory, more, self.start)
         has_rows = layer._grows or self._keeps_tokens(layer)

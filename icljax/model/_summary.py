@@ -63,11 +63,8 @@ def summary(model: Transformer) -> str:
     tied = " ".join(f"{name}={_weights(value)}" for name, value in sorted(model.tied.items()))
     lines = [repr(model), _wrapped(f"registers: {registers}")]
     lines += [_wrapped(f"tied: {tied}")] * bool(tied)
-    lines += [
-        "The queries share one sequence."
-        if model.shared
-        else "Each query has a sequence of its own."
-    ]
+    own = "Each query has a sequence of its own."
+    lines += ["The queries share one sequence." if model.shared else own]
     lines += ["", text.table(rows)]
     if formulas:
         lines += ["", *formulas, _wrapped(f"read-out: {expression(model.readout)}")]

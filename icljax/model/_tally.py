@@ -29,7 +29,7 @@ class Tally:
         self.count: Int[Array, " rows"] = self.sum("count", kept)
 
     def sum(self, name: str, values: Array) -> Array:
-        """Flags are counted."""
+        """The sum over the points. For booleans, that is the number that are true."""
         values = values.astype(int) if values.dtype == bool else values
         return self._reduce(name, values, jnp.sum, jax.lax.cumsum)
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from icljax._core import checks, fused, hardware, limits
@@ -23,6 +22,7 @@ from icljax.model._layers.base import (
     MapLike,
     Matrix,
     Named,
+    by_head,
     check_heads,
     check_widths,
     input_map,
@@ -250,12 +250,8 @@ class Attention(Layer, tag="attention"):
         return f"({total})/({weights}{own})"
 
     def _arrays(self, matrix: Matrix) -> Named:
-        def by_head(map_: Map) -> np.ndarray:
-            return np.stack(np.split(matrix(map_), self.heads, axis=1))
-
-        yield from (("W_Q", by_head(self.query)), ("W_K", by_head(self.key)))
-        yield from (("W_V", by_head(self.value)), ("W_O", by_head(self.output).mT))
-        yield "W_self", None if self.self_value is None else by_head(self.self_value)
+        maps = {"Q": self.query, "K": self.key, "V": self.value, "O": self.output}
+        yield from by_head(matrix, self.heads, {**maps, "self": self.self_value})
         yield "self_weight", self.self_weight
         for path, leaf in jax.tree.leaves_with_path(self.kernel):
             yield f"kernel.{leaf_name(path)}", None if callable(leaf) else leaf

@@ -2,7 +2,7 @@
 
 import dataclasses
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Self, TypeAlias
 
 import jax
@@ -224,3 +224,11 @@ def check_heads(heads: int, key: Map, value: Map) -> None:
         raise ValueError(
             f"{heads} heads cannot share {width(key)} key and {width(value)} value columns equally."
         )
+
+
+def by_head(matrix: Matrix, heads: int, maps: Mapping[str, Map | None]) -> Named:
+    """The maps' dense matrices, each with the heads on a first axis. "O" is the output."""
+    for name, map_ in maps.items():
+        if map_ is not None:
+            each = np.stack(np.split(matrix(map_), heads, axis=1))
+            yield f"W_{name}", each.mT if name == "O" else each

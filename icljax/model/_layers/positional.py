@@ -19,7 +19,8 @@ class RotaryAttention(Attention, tag="attention.rotary"):
 
     In a head of w columns, columns i and i + w/2 form a plane, which turns by
     position·base^(−2i/w). A dot product then depends on the positions only through their
-    difference. This is RoPE, from Su et al., "RoFormer" (arXiv 2104.09864).
+    difference. This is RoPE, from Su et al., "RoFormer" (arXiv 2104.09864). The keys must be
+    a row of tokens, so `keys` cannot be "self" or "query".
 
     Attributes:
         base: The slowest plane takes about 2π times this many tokens to turn once.

@@ -18,6 +18,7 @@ from icljax.model._layers.base import (
     MapLike,
     Matrix,
     Named,
+    by_head,
     check_heads,
     check_widths,
     input_map,
@@ -156,10 +157,8 @@ class GatedLinearAttention(Recurrent, tag="attention.gated_linear"):
         if (taps := self.taps) is not None:
             unchanged = jnp.zeros_like(taps, shape=(len(taps), self.heads * n)).at[0].set(1)
             layer = self.replace(taps=jnp.hstack([taps[:, : 2 * d], unchanged]))
-        state, kept = (
-            self._zeros(self.heads * n, values.dtype),
-            jnp.arange(n) < view.count.max(initial=0),
-        )
+        state = self._zeros(self.heads * n, values.dtype)
+        kept = jnp.arange(n) < view.count.max(initial=0)
         if view.lag is None:
             read = layer._read_all(layer._after(state, rows, kept), self.inputs(tokens))
         else:  # the tokens are among the rows
@@ -272,9 +271,7 @@ class GatedLinearAttention(Recurrent, tag="attention.gated_linear"):
 
     def _arrays(self, matrix: Matrix) -> Named:
         maps = {"Q": self.query, "K": self.key, "V": self.value, "O": self.output}
-        for name, map_ in maps.items():
-            each = np.stack(np.split(matrix(map_), self.heads, axis=1))
-            yield f"W_{name}", each.mT if name == "O" else each
+        yield from by_head(matrix, self.heads, maps)
         for name, gate in {"rate": self.rate, "decay": self.decay}.items():
             if isinstance(gate, Gate):
                 yield from ((f"W_{name}", matrix(gate.logit)), (f"b_{name}", gate.bias))

@@ -9,17 +9,8 @@ from typing import TypeAlias
 
 from icljax._core import checks, hardware
 
-NAMES = (
-    "registers",
-    "liveness",
-    "scores",
-    "positions",
-    "loops",
-    "gram",
-    "chunks",
-    "fused",
-    "columns",
-)
+NAMES: tuple[str, ...] = ("registers", "liveness", "scores", "positions", "loops", "gram")
+NAMES += ("chunks", "fused", "columns")
 Fast: TypeAlias = frozenset[str]  # the names of those that are on
 
 

@@ -126,10 +126,8 @@ def _per_position_registers(model: Transformer, blocks: list[Block]) -> frozense
     runs, and so both can be narrowed. A layer that reads `w[::-1]` would move a point's column to
     where no point is, and then nothing can be.
     """
-    size, pairs = (
-        width(model.registers.position),
-        [pair for b in blocks for pair in _paired_maps(b)],
-    )
+    size = width(model.registers.position)
+    pairs = [pair for block in blocks for pair in _paired_maps(block)]
 
     def leaf_maps(maps: PyTree, kind: type) -> list:
         found = jax.tree.leaves(maps, is_leaf=lambda node: _is_leaf_map(node, size))
