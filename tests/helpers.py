@@ -56,8 +56,7 @@ CONSTRUCTIONS = {
     "gp-softmax": _gp(lambda s: RBF(0.8 * s, 1.2 * s), attention="softmax"),
     "gp-kernel": _gp(lambda s: Matern(1.5, s) + Linear(0.1 * s), spectrum=(0.5, 25)),
     "gp-linear": _gp(lambda s: Linear([s, 0.5]), spectrum=(0.5, 25)),
-    "gp-richardson": _gp(lambda s: Matern(2.5, s), solver="richardson"),
-    "gp-momentum": _gp(lambda s: RBF(s), solver="momentum"),
+    "gp-momentum": _gp(lambda s: RBF(s), solver="momentum"),  # which has Richardson's layers
     "gp-cg": _gp(
         lambda s: parts.Cauchy(s) * Periodic(3.0 * s) + Linear(0.1), solver="cg", depth=10
     ),
@@ -135,6 +134,11 @@ def perturbed(tree, size=0.02, zeros=1.0):
         return jnp.asarray(np.asarray(leaf) * (1 + gain) + zeros * offset, leaf.dtype)
 
     return jax.tree.map(move, tree)
+
+
+def unjudged(model):
+    """Without its target, whose diagnostics take as long to trace as the layers do."""
+    return model.replace(target=None)
 
 
 def made_up(*sizes, **options):

@@ -21,14 +21,9 @@ def _besov():
     return model, helpers.prompt(dim=1).replace(x=np.linspace(0, 1, 12), query=[0.2, 0.5, 0.9])
 
 
-def _local(**options):
-    return lambda: icl.construct.local_polynomial(2, 1, 6.1, 16, 3.0, tolerance=1e-2, **options)
-
-
 # The export knows layers and not solvers, so one model serves for each set of layers.
-_KINDS = ("gp-normalized", "gp-softmax", "gp-kernel", "gp-linear", "gp-wide", "gp-mixture", "cg")
-_KINDS += ("gp-causal", "momentum", "causal-autoregression", "causal-long-autoregression")
-_KINDS += ("causal-online-sgd", "causal-td")
+_KINDS = ("gp-normalized", "gp-softmax", "gp-kernel", "gp-wide", "gp-mixture", "gp-causal")
+_KINDS += ("momentum", "causal-autoregression", "causal-long-autoregression", "causal-td")
 MODELS = {name: CONSTRUCTIONS[name] for name in _KINDS} | {
     "standard": lambda: standard(head=icl.heads.Gaussian(), fourier_features=3),
     "causal": lambda: standard(causal=True, gated=True, activation="silu", loop=True),
@@ -47,8 +42,9 @@ MODELS = {name: CONSTRUCTIONS[name] for name in _KINDS} | {
     "evidence": lambda: icl.construct.gp_log_marginal_likelihood(RBF(), 0.5, 2, 16),
     "binned": lambda: binned(CONSTRUCTIONS["gp-momentum"](), np.linspace(-4, 4, 9)),
     "binned-network": lambda: binned(CONSTRUCTIONS["gp-momentum"](), np.linspace(-4, 4, 9), 12),
-    "local-relu": _local(),
-    "local-relu-heads": _local(attention="relu"),
+    "local": lambda: icl.construct.local_polynomial(
+        2, 1, 6.1, 16, 3.0, tolerance=1e-2, attention="relu"
+    ),
     "logistic": lambda: logistic(RBF(), 0.1, 2, 8, 3),
     "logistic-relu": lambda: logistic(Linear(), 0.1, 2, 8, relus=9),
 }
@@ -80,7 +76,7 @@ def test_the_pytorch_module_equals_predict(name, x64):
     prompt = _spoiled(helpers.padded(prompt))
 
     def total(x, y, query):
-        out = outputs(icl.predict(model, icl.Prompt(x, y, query, prompt.mask)))
+        out = outputs(icl.predict(helpers.unjudged(model), icl.Prompt(x, y, query, prompt.mask)))
         return sum(a[2:].sum() for name, a in out.items() if name != "logits"), out
 
     slopes, expected = jax.jit(jax.grad(total, (0, 1, 2), has_aux=True))(

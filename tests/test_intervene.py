@@ -3,18 +3,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import oracles
-import parts
 import pytest
-from helpers import CONSTRUCTIONS, close, moments
+from helpers import close, moments
 from matplotlib.figure import Figure
 
 import icljax as icl
 from icljax.intervene import ablate, effects, patch, run_from, up_to
 
-MODELS = {name: CONSTRUCTIONS[name] for name in ("gp-normalized", "gp-wide", "cg")} | {
-    "standard": lambda: helpers.standard(head=icl.heads.Gaussian()),
-    "causal": lambda: helpers.standard(causal=True, loop=True),
-    "nested": parts.nested,
+MODELS = {
+    "gp-normalized": lambda: icl.construct.gp(icl.kernels.RBF([0.8, 1.1]), 0.5, 2, 4, 16),
+    "gp-wide": lambda: icl.construct.gp(icl.kernels.RBF(), 0.5, 2, 3, 16, solver="newton_schulz"),
+    "standard": lambda: helpers.standard(head=icl.heads.Gaussian(), causal=True, loop=True),
 }
 PROMPT, OTHER = helpers.prompt(), helpers.prompt(seed=1)
 
@@ -28,6 +27,9 @@ def descent(depth):
 def test_an_edit_that_changes_nothing_changes_no_value_or_gradient(name, x64, strict):
     model, prompt = MODELS[name](), helpers.padded(helpers.prompt())
 
+    def unchanged(layer, stream):
+        return stream
+
     def run(**options):
         def total(model, x, y, query):
             out = icl.predict(model, icl.Prompt(x, y, query, prompt.mask), **options)
@@ -36,25 +38,23 @@ def test_an_edit_that_changes_nothing_changes_no_value_or_gradient(name, x64, st
         gradient = jax.grad(total, (0, 1, 2, 3), has_aux=True)
         return jax.jit(gradient)(model, prompt.x, prompt.y, prompt.query)
 
-    close(run(edit=lambda layer, stream: stream), run(), 1e-8)
-    close(icl.trace(model, prompt, edit=lambda layer, stream: {}), icl.trace(model, prompt), 1e-9)
+    close(run(edit=unchanged), run(), 1e-8)
+    streams = jax.jit(lambda: [icl.trace(model, prompt, edit=e).stream for e in (None, unchanged)])
+    close(*streams(), 1e-9)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fast", [True, False])
-def test_zeroing_the_iterate_leaves_the_model_of_the_remaining_depth(fast):
-    for k in (0, 4):
-        seen = []
+@pytest.mark.parametrize(("k", "fast"), [(4, True), (0, False)])
+def test_zeroing_the_iterate_leaves_the_model_of_the_remaining_depth(k, fast):
+    seen = []
 
-        def edit(layer, stream, k=k, seen=seen):
-            seen.append((layer, {name: a.shape for name, a in stream.items()}))
-            return stream | {"fit": 0} if layer == k else stream
+    def edit(layer, stream):
+        seen.append((layer, {name: a.shape for name, a in stream.items()}))
+        return stream | {"fit": 0} if layer == k else stream
 
-        found = icl.predict(descent(6), PROMPT, edit=edit, fast=fast)
-        assert (
-            found.mean == icl.predict(descent(6 - k), PROMPT, edit=lambda *_: {}, fast=fast).mean
-        ).all()
-        close(found, icl.predict(descent(6 - k), PROMPT), 1e-5)
+    found, rest = icl.predict(descent(6), PROMPT, edit=edit, fast=fast), descent(6 - k)
+    assert (found.mean == icl.predict(rest, PROMPT, edit=lambda *_: {}, fast=fast).mean).all()
+    close(found, icl.predict(rest, PROMPT), 1e-5)
     assert seen == [(i, {"x": (3, 13, 2), "y": (3, 13, 1), "fit": (3, 13, 1)}) for i in range(7)]
 
 

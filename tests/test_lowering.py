@@ -65,8 +65,10 @@ REFERENCES = {
     "kalman": lambda s, p: reference.kalman(s, 1, s, [[1]], p, control=[[1, 2]]),
     "wavelets": lambda s, p: icl.priors.Besov(2, s, s, 2).posterior(p),
 }
+# "gp-causal-mixture" and "binned" have all the products of these.
+del CONSTRUCTIONS["gp-causal"], CONSTRUCTIONS["gp-normalized"]
 ESTIMATORS = CONSTRUCTIONS | {f"exact-{name}": f for name, f in REFERENCES.items()}
-QUICK = ("gp-normalized", "exact-gp")
+QUICK = ("binned", "exact-gp")
 
 
 def products(function, *arguments):

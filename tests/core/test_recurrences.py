@@ -149,7 +149,7 @@ def test_padding_pieces_and_a_later_nan(kind, x64, strict):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["delta", "ridge"])  # both run the sums of linear attention
 def test_forward_mode_and_second_derivatives_under_vmap(kind, x64):
     given = [jnp.stack([a[:40], a[40:80]]) for a in case("decays of 0 and 1")[:5]]
 

@@ -110,7 +110,10 @@ def test_gradients_under_vmap_are_those_of_the_shallower_model(solver, shallow, 
     """By depth 60 CG has converged, and the derivative of its steps is no longer the model's."""
 
     def means(scale):
-        build, prompt = functools.partial(gp, solver=solver, scale=scale), helpers.prompt(m=1)
+        def build(depth):
+            return helpers.unjudged(gp(depth, solver, scale))
+
+        prompt = helpers.prompt(m=1)
         ways = [build(deep), build][: 1 + (solver != "cg")]
         rows = [icl.predict_depths(way, prompt, [shallow, deep])[1].mean[0] for way in ways]
         return jnp.concatenate([icl.predict(build(shallow), prompt).mean, *rows])

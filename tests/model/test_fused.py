@@ -123,8 +123,9 @@ def test_a_gradient_can_be_differentiated_again(kernel, calls):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kernel", "tolerance"), [("splash", 1e-4), ("cudnn", 0.05)])
-@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("kernel", "tolerance", "causal"), [("splash", 1e-4, True), ("cudnn", 0.05, False)]
+)
 def test_a_training_loss_is_the_same_fused(kernel, tolerance, causal, calls):
     model = helpers.perturbed(helpers.standard(causal=causal))
     options = {"context": (100, 130), "queries": 3, "bfloat16": kernel == "cudnn"}

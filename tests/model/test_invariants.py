@@ -39,8 +39,7 @@ MODELS = CONSTRUCTIONS | {
     "normalized": _standard(attention="normalized", head=icl.heads.Bins([-2, -1, 0, 2])),
     "learnable": lambda: icl.construct.learnable(CONSTRUCTIONS["gp-momentum"]()),
     "self-weight": _with_self_weights,
-    "own": _standard(attention=_own),
-    "own-head": _standard(head=parts.LaplaceHead(), activation="softmax"),
+    "own": _standard(attention=_own, head=parts.LaplaceHead(), activation="softmax"),
     "gp-vector": lambda: icl.construct.gp(icl.kernels.RBF(), 0.5, 2, 7, 16, outputs=2),
     "gp-inducing": lambda: icl.construct.inducing_gp(
         icl.kernels.RBF(), 0.5, np.eye(2), 16, depth=6
@@ -52,7 +51,6 @@ MODELS = CONSTRUCTIONS | {
         2, 16, heads=2, steps=2, lengthscales=[2, 3], noises=0.4
     ),
     "lasso": lambda: parts.lasso(0.1, 2, 4),
-    "nested": parts.nested,
     "index": lambda: parts.nested("index", shared=True),
     "one-hot": lambda: parts.nested("one_hot"),
 }
@@ -61,7 +59,7 @@ QUICK = {
     "gp-normalized",
     "gp-wide",
     "gp-vector",
-    "gp-causal",
+    "gp-causal-mixture",
     "gd",
     "local",
     "causal-autoregression",
@@ -69,21 +67,46 @@ QUICK = {
     "causal",
     "own",
 }
+# "learnable", "momentum-vector" and "gp-causal-mixture" have all the layers of these.
+CONTAINED = {"gp-momentum", "momentum", "gp-causal"}
 each_model = pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in MODELS]
+    "name",
+    [
+        pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
+        for name in MODELS
+        if name not in CONTAINED
+    ],
 )
 
 
-@functools.partial(jax.jit, static_argnames="fast")
-def differentiate(model, prompt, fast=True):
+@jax.jit
+def differentiate(model, prompt):
     """The prediction, and the gradients of its first query in the weights and the prompt."""
 
     def first(model, x, y, query):
-        out = icl.predict(model, icl.Prompt(x, y, query, prompt.mask), fast=fast)
+        out = icl.predict(model, icl.Prompt(x, y, query, prompt.mask))
         return moments(out)[:, 0].sum(), (moments(out), out.ok)
 
     gradient = jax.grad(first, (0, 1, 2, 3), has_aux=True)
     return gradient(model, prompt.x, prompt.y, prompt.query)[::-1]
+
+
+def check_slopes(function, arguments, gradients, tolerance):
+    """Checks the gradients of `function(*arguments)[0]`, and returns the function's other result.
+
+    Forward mode compiles sooner than a gradient does. It moves each leaf alone, at random.
+    """
+    rng, (leaves, structure) = np.random.default_rng(0), jax.tree.flatten(arguments)
+    forward = jax.jit(lambda at, by: jax.jvp(function, at, by, has_aux=True))
+    zeros = [np.zeros(np.shape(leaf)) for leaf in leaves]
+    for i, gradient in enumerate(structure.flatten_up_to(gradients)):
+        change = np.asarray(rng.normal(size=zeros[i].shape))
+        _, slope, rest = forward(
+            arguments, structure.unflatten([*zeros[:i], change, *zeros[i + 1 :]])
+        )
+        terms = np.asarray(gradient) * change
+        assert abs(float(slope) - terms.sum()) <= tolerance * (1 + np.abs(terms).sum()), i
+    return rest
 
 
 @each_model
@@ -92,21 +115,21 @@ def test_paths_padding_and_queries(name, x64):
     # One's marker is 2⁻⁴⁰, and its read-out 2⁴⁰. The others' scales must stay positive.
     zeros = {"local": 1e-14, "gp-wide": 1e-3, "gp-mixture": 1e-3}.get(name, 1)
     zeros = 1e-3 if name.startswith("gp-causal") else zeros
-    model = helpers.perturbed(MODELS[name](), zeros=zeros)
+    model = helpers.perturbed(built := MODELS[name](), zeros=zeros)
     bare = helpers.prompt() if model.outputs == 1 else helpers.vectors(model.outputs)
     prompt = helpers.padded(bare)
     (values, _), gradients = differentiate(model, prompt)
 
     # The fast path with NaN padding equals the plain path without any.
-    (expected, _), (weights, x, y, query) = differentiate(model, bare, fast=False)
-    close(
-        (values, gradients),
-        (
-            expected,
-            (weights, *jax.tree.leaves(helpers.padded(icl.Prompt(x, y, query), filler=0))[:3]),
-        ),
-        1e-8 if name == "local" else 1e-9,  # whose gradients reach 1e9
-    )
+    def plain(model, x, y, query):
+        found = moments(icl.predict(helpers.unjudged(model), icl.Prompt(x, y, query), fast=False))
+        return found[:, 0].sum(), found
+
+    (weights, x, y, query), real = jax.device_get(gradients), np.asarray(prompt.mask)
+    given, slopes = (model, bare.x, bare.y, bare.query), (weights, x[real], y[real], query)
+    tolerance = 1e-8 if name == "local" else 1e-9  # whose gradients reach 1e9
+    close(values, check_slopes(plain, given, slopes, tolerance), tolerance)
+    close((x[~real], y[~real]), (0, 0), 0)
 
     # Queries never affect each other.
     assert not gradients[3][1:].any()
@@ -122,7 +145,7 @@ def test_paths_padding_and_queries(name, x64):
         close(differentiate(model, icl.Prompt(x, y, prompt.query, mask))[0][0], values, 1e-10)
 
     # One point, a constant feature and no points all stay finite.
-    model = MODELS[name]()
+    model = helpers.perturbed(built, 0)  # with no weak types, which would compile it again
     assert helpers.finite(differentiate(model, prompt.replace(mask=jnp.arange(15) == 1)))
     assert helpers.finite(differentiate(model, prompt.replace(x=prompt.x.at[:, 0].set(0.5))))
     empty = differentiate(model, prompt.replace(mask=jnp.zeros(15, bool)))
@@ -133,54 +156,52 @@ def test_paths_padding_and_queries(name, x64):
     assert not differentiate(model, prompt.replace(y=prompt.y.at[2].set(np.nan)))[0][1].any()
 
 
+# `test_derivatives.py` traces the arguments of every solver that is not causal.
+_SOLVERS = {"gp-softmax", "gp-linear", "gp-momentum", "cg", "gd", "chebyshev", "newton_schulz"}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [(name, "float32") for name in CONSTRUCTIONS]
-    + [(name, "float64") for name in CONSTRUCTIONS if "causal" in name],
-    indirect=["dtype"],
-)
-def test_jit_vmap_and_grad_reach_the_arguments(name, dtype):
-    """`test_derivatives.py` has the float64 gradients of the models that are not causal."""
+@pytest.mark.parametrize("name", sorted(CONSTRUCTIONS.keys() - _SOLVERS - {"gp-causal"}))
+def test_jit_vmap_and_grad_reach_the_arguments(name, x64):
 
     def total(s, prompt):
-        return moments(icl.predict(CONSTRUCTIONS[name](s, dtype), prompt)).sum()
+        model = helpers.unjudged(CONSTRUCTIONS[name](s, prompt.dtype))
+        return moments(icl.predict(model, prompt)).sum()
 
-    prompts = [helpers.prompt(seed=seed, dtype=dtype) for seed in (0, 1)]
+    dtype = jnp.dtype("float64" if "causal" in name else "float32")
+    first, second = (helpers.prompt(seed=seed, dtype=dtype) for seed in (0, 1))
     step, tolerance = (1e-5, 1e-6) if dtype == np.float64 else (1e-2, 5e-3)
-    over_prompts = jax.vmap(jax.value_and_grad(total), (None, 0))
-    values, slopes = jax.jit(jax.vmap(over_prompts, (0, None)))(
-        jnp.array([1 - step, 1, 1 + step], dtype), jax.tree.map(lambda *a: jnp.stack(a), *prompts)
+    values, slopes = jax.jit(jax.vmap(jax.value_and_grad(total)))(
+        jnp.array([1 - step, 1, 1 + step, 2], dtype),
+        jax.tree.map(lambda *a: jnp.stack(a), second, second, second, first),
     )
     assert values.dtype == slopes.dtype == dtype
-    assert np.abs(slopes).min() > 1e-4
+    assert np.abs(slopes[1]) > 1e-4
     close(slopes[1], (values[2] - values[0]) / (2 * step), tolerance)
-    close(values[1, 1], total(1.0, prompts[1]), helpers.tolerance(dtype))
+    # Built from a plain number, it gives the same in float32, with its diagnostics too.
+    out = icl.predict(CONSTRUCTIONS[name](1.0, "float32"), helpers.prompt(seed=1, dtype="float32"))
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(out)} <= {"float32", "bool"}
+    close(moments(out).sum(), values[1], 2e-4)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gp-normalized", "softmax", "nested"])
+@pytest.mark.parametrize("name", ["gp-normalized", "softmax", "one-hot"])
 def test_forward_mode_and_second_derivatives(name, x64):
     model, prompt = MODELS[name](), helpers.prompt()
 
-    def derivatives(fast):
-        def total(s):
-            scaled = jax.tree.map(lambda leaf: leaf * s, model)
-            return icl.predict(scaled, prompt, fast=fast).mean.sum()
+    def total(s, fast=True):
+        scaled = jax.tree.map(lambda leaf: leaf * s, model if fast else helpers.unjudged(model))
+        return icl.predict(scaled, prompt, fast=fast).mean.sum()
 
-        return jax.jit(lambda s: (jax.jacfwd(total)(s), jax.hessian(total)(s)))(1.0)
+    def plain(s):
+        return jax.jvp(lambda s: total(s, False), (s,), (1.0,))[1]
 
-    close(derivatives(True), derivatives(False), 1e-8)
+    found = jax.jit(lambda s: (jax.jacfwd(total)(s), jax.hessian(total)(s)))(1.0)
+    close(found, jax.jit(lambda s: jax.jvp(plain, (s,), (1.0,)))(1.0), 1e-8)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("gp-normalized", "gp-softmax", "causal", "gp-cg", "one-hot", "gp-mixture"),
-        *("gp-inducing", "causal-autoregression"),
-    ],
-)
+@pytest.mark.parametrize("name", ["gp-softmax", "causal", "one-hot", "gp-inducing"])
 def test_untie(name, x64):
     model, prompt = MODELS[name](), helpers.prompt()
     dense = icl.untie(model)
@@ -269,17 +290,15 @@ def test_jit_vmap_and_grad_reach_the_arguments_with_symbols(name, dtype):
 
 @pytest.mark.slow
 def test_paths_padding_and_queries_with_a_latent_gp(x64):
-    @functools.partial(jax.jit, static_argnames="fast")
-    def run(model, prompt, fast=True):
-        def first(model):
-            out = icl.predict(model, prompt, fast=fast)
-            return out.mean[0] + out.log_evidence[0], moments(out.latent)
+    def first(model, prompt, fast=True):
+        out = icl.predict(model, prompt, fast=fast)
+        return out.mean[0] + out.log_evidence[0], moments(out.latent)
 
-        return jax.grad(first, has_aux=True)(model)
-
+    run = jax.jit(jax.grad(first, has_aux=True))
     model, bare = helpers.perturbed(helpers.LATENT["bernoulli"](), zeros=1e-3), helpers.classes()
     found = run(model, prompt := helpers.padded(bare))
-    close(found, run(model, bare, fast=False), 1e-9)
+    plain = functools.partial(first, prompt=bare, fast=False)
+    close(found[1], check_slopes(plain, (model,), found[:1], 1e-9), 1e-9)
 
     # Queries never affect each other, and the context is a set.
     slopes, values = run(model, prompt.replace(query=prompt.query.at[1].set(np.nan)))

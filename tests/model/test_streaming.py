@@ -116,7 +116,7 @@ def test_each_new_point_gets_its_own_bins_when_the_old_points_are_read_again():
     model = standard(depth=1, causal=True, outputs=2, head=head).replace(target=icl.model.Target())
     prompt = sequence(model)
     out = jax.eval_shape(lambda: in_pieces(model, prompt))
-    assert (out.edges.shape, out.logits.shape) == ((3, 2, 5), (3, 2, 4))
+    assert (out.edges.shape, out.logits.shape) == ((4, 2, 5), (4, 2, 4))
 
 
 def stream(model, prompt):
@@ -132,14 +132,14 @@ def stream(model, prompt):
 
 
 def in_pieces(model, prompt):
-    encoded = icl.encode(model, piece(prompt, 0, 2)).extend(piece(prompt, 2, 9))
-    return encoded.predict_prefixes(piece(prompt, 9, 12))
+    encoded = icl.encode(model, piece(prompt, 0, 4)).extend(piece(prompt, 4, 8))
+    return encoded.predict_prefixes(piece(prompt, 8, 12))
 
 
 @pytest.mark.slow
 def test_gradients_pass_through_the_memory():
     model = MODELS["symbols"]()
-    prompt = sequence(model)
+    prompt = sequence(model, padding=(0, 4, 5, 10))
 
     def slopes(run):
         return jax.jit(jax.grad(lambda model: run(model, prompt).probabilities[-1, 0]))(model)
