@@ -10,7 +10,8 @@ from icljax.distributions import Binned
 from icljax.export._torch_layers import Arrays, linear, refuse, under
 from icljax.model import Transformer
 
-_KINDS = ("point", "gaussian", "moments", "categorical", "bins", "moment_bins", "moment_mixture")
+_KINDS = ("point", "gaussian", "moments", "categorical", "moment_mixture")
+_KINDS += ("bins", "scaled_bins", "moment_bins")
 
 
 class Head(nn.Module):
@@ -41,11 +42,8 @@ class Head(nn.Module):
             self.register_buffer(name, torch.tensor(value))
         self.network = None
         if net := under(own, "network"):
-            hidden, output = (
-                linear(net["hidden"], net["bias"]),
-                linear(net["output"], net["offset"]),
-            )
-            self.network = nn.Sequential(hidden, nn.ReLU(), output)
+            hidden = linear(net["hidden"], net["bias"])
+            self.network = nn.Sequential(hidden, nn.ReLU(), linear(net["output"], net["offset"]))
 
     def forward(self, outputs: Tensor) -> dict[str, Tensor]:
         if self.kind == "categorical":
@@ -53,6 +51,9 @@ class Head(nn.Module):
             return {"mean": (outputs.softmax(-1) * numbers).sum(-1), "logits": outputs}
         if self.kind == "bins":
             return _mixed(outputs, self.means, self.variances)
+        if self.kind == "scaled_bins":
+            shift, scale = self.shift[..., None], self.scale[..., None]
+            return _mixed(outputs, shift + scale * self.means, scale**2 * self.variances)
         if self.kind == "moment_mixture":
             means, variances, logits = outputs.chunk(3, dim=-1)
             return _mixed(logits, *self._moments(means, variances))

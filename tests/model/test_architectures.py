@@ -174,6 +174,12 @@ def test_an_impossible_architecture_is_refused(options, message):
         icl.init(KEY, **options)
 
 
+def test_rotary_positions_need_keys_that_are_in_a_row():
+    x = icl.Registers(x=2).x
+    with pytest.raises(ValueError, match="With rotary positions, keys must be one of"):
+        icl.model.RotaryAttention(x, x, x, x, keys="query")
+
+
 def mixed(tokens):
     """With a recurrent layer, a head that does not see its own token, and a loop."""
     model = build(
@@ -197,7 +203,7 @@ def test_a_continuation_from_memory_equals_one_that_reads_everything_again(name)
     model = GENERATORS[name]()
     prompt, x = padded(sequence(model, 3)), np.random.default_rng(1).normal(size=(7, model.dim))
     drawn = icl.generate(KEY, model, prompt, 7, x)
-    close(drawn, icl.generate(KEY, lambda p: icl.predict(model, p), prompt, 7, x), 1e-10)
+    close(drawn, icl.generate(KEY, model.replace(shared=False), prompt, 7, x), 1e-10)
     assert len(np.unique(drawn)) > 1
 
 
@@ -217,7 +223,7 @@ def test_a_step_of_a_continuation_does_not_read_the_context_again(monkeypatch):
         program = jax.jit(lambda prompt: icl.generate(KEY, model, prompt, steps)).trace(prompt)
         return cost.of(program.jaxpr.jaxpr).operations
 
-    again = lambda prompt: icl.predict(model, prompt)  # noqa: E731
+    again = model.replace(shared=False)  # which is not causal, and so reads everything each time
     assert 20 * (work(model, 9) - work(model, 1)) < work(again, 9) - work(again, 1)
 
 
@@ -237,3 +243,16 @@ def test_a_continuation_follows_the_predictions():
     assert np.isnan(masked(jnp.ones(2, bool))).tolist() == [0, 0, 0, 1, 1]
     with pytest.raises(ValueError, match="those of the new steps"):
         icl.generate(KEY, build("garg"), sequence(build("garg")), 2)
+
+
+def test_what_cannot_be_continued_is_refused():
+    model, steps = helpers.made_up(1, 4, 1, 1), icl.Prompt.sequence([1, 2], [1, 2])
+    noises = icl.construct.gp(icl.kernels.RBF(), [0.1, 0.2], 1, 6, solver="gram_schmidt")
+    for given, message in (
+        ((model, steps, 2, [3, 4, 5]), r"x must have a row for each new step, in shape \(2, 1\)"),
+        ((model, jax.tree.map(lambda a: a[None], steps), 1, [3]), "Use jax.vmap"),
+        ((lambda prompt: prompt.y[-1:], steps, 1, [3]), "changes when a context of 2 is padded"),
+        ((noises, steps, 1, [3]), "a noise for each of 2 points, so it cannot take more"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            icl.generate(KEY, *given)

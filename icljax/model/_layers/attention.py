@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from icljax._core import checks, fused, hardware, limits
@@ -23,12 +22,14 @@ from icljax.model._layers.base import (
     MapLike,
     Matrix,
     Named,
+    by_head,
+    check_heads,
     check_widths,
     input_map,
     kernel_or_name,
     output_map,
 )
-from icljax.model._maps import Map, Reference, Weight, join, regroup, width
+from icljax.model._maps import Map, Reference, Weight, join, regroup
 from icljax.model._tokens import Tokens
 from icljax.model._view import View
 
@@ -220,11 +221,7 @@ class Attention(Layer, tag="attention"):
     def _validate(self) -> None:
         check_widths(query=self.query, key=self.key)
         check_widths(value=self.value, self_value=self.self_value, output=self.output)
-        if width(self.key) % self.heads or width(self.value) % self.heads:
-            raise ValueError(
-                f"{self.heads} heads cannot share {width(self.key)} key and "
-                f"{width(self.value)} value columns equally."
-            )
+        check_heads(self.heads, self.key, self.value)
         if self.self_weight is not None and self.self_weight.size != 1:
             raise ValueError(f"self_weight must be one number; got {self.self_weight.shape}.")
         for shape in (leaf.shape for leaf in jax.tree.leaves(self.kernel) if self.stacked):
@@ -253,12 +250,8 @@ class Attention(Layer, tag="attention"):
         return f"({total})/({weights}{own})"
 
     def _arrays(self, matrix: Matrix) -> Named:
-        def by_head(map_: Map) -> np.ndarray:
-            return np.stack(np.split(matrix(map_), self.heads, axis=1))
-
-        yield from (("W_Q", by_head(self.query)), ("W_K", by_head(self.key)))
-        yield from (("W_V", by_head(self.value)), ("W_O", by_head(self.output).mT))
-        yield "W_self", None if self.self_value is None else by_head(self.self_value)
+        maps = {"Q": self.query, "K": self.key, "V": self.value, "O": self.output}
+        yield from by_head(matrix, self.heads, {**maps, "self": self.self_value})
         yield "self_weight", self.self_weight
         for path, leaf in jax.tree.leaves_with_path(self.kernel):
             yield f"kernel.{leaf_name(path)}", None if callable(leaf) else leaf

@@ -2,7 +2,7 @@
 
 import dataclasses
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Self, TypeAlias
 
 import jax
@@ -217,3 +217,18 @@ def check_widths(**maps: Map | None) -> None:
     widths = {name: width(map_) for name, map_ in maps.items() if map_ is not None}
     if len(set(widths.values())) > 1:
         raise ValueError(f"these maps must be equally wide, but they are {widths}.")
+
+
+def check_heads(heads: int, key: Map, value: Map) -> None:
+    if width(key) % heads or width(value) % heads:
+        raise ValueError(
+            f"{heads} heads cannot share {width(key)} key and {width(value)} value columns equally."
+        )
+
+
+def by_head(matrix: Matrix, heads: int, maps: Mapping[str, Map | None]) -> Named:
+    """The maps' dense matrices, each with the heads on a first axis. "O" is the output."""
+    for name, map_ in maps.items():
+        if map_ is not None:
+            each = np.stack(np.split(matrix(map_), heads, axis=1))
+            yield f"W_{name}", each.mT if name == "O" else each

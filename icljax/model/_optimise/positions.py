@@ -77,7 +77,7 @@ class ListScores(Attention):
 
 def fitted(model: Transformer, n: int) -> Transformer:
     """A bound model that gives the same results on a context of n points."""
-    if model.embedding.position != "one_hot":
+    if model.embedding.position != "one_hot" or model.embedding.learned_positions is not None:
         return model
     blocks = distinct_blocks(model)
     normed = model.norm or any(norm for block in blocks for norm, _ in block._stages())
@@ -126,10 +126,8 @@ def _per_position_registers(model: Transformer, blocks: list[Block]) -> frozense
     runs, and so both can be narrowed. A layer that reads `w[::-1]` would move a point's column to
     where no point is, and then nothing can be.
     """
-    size, pairs = (
-        width(model.registers.position),
-        [pair for b in blocks for pair in _paired_maps(b)],
-    )
+    size = width(model.registers.position)
+    pairs = [pair for block in blocks for pair in _paired_maps(block)]
 
     def leaf_maps(maps: PyTree, kind: type) -> list:
         found = jax.tree.leaves(maps, is_leaf=lambda node: _is_leaf_map(node, size))
@@ -162,7 +160,7 @@ def _per_position_registers(model: Transformer, blocks: list[Block]) -> frozense
             or not all(aligned(m, groups) for m in maps)
         ):
             return frozenset()
-    outside = touched([model.readout]) | model.embedding._features() - {"position"}
+    outside = touched([model.readout]) | model.embedding._filled(model.registers) - {"position"}
     return frozenset() if wide & outside else wide
 
 
