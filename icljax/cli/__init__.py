@@ -111,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
     reproduce = command("reproduce", text, "where the results go (default: runs/NAME-PRESET)", None)
     reproduce.add_argument("name", nargs="?", choices=experiments.NAMES, metavar="NAME")
     reproduce.add_argument("--list", action="store_true", help="describe the experiments")
-    sizes = "seconds, at most half an hour (the default), or the published scale"
+    sizes = "seconds, minutes to two hours (the default), or the published scale"
     reproduce.add_argument("--preset", choices=experiments.PRESETS, default="cpu", help=sizes)
     reproduce.add_argument(
         "--seed", type=int, default=experiments.SEED, help="default: %(default)s"

@@ -35,7 +35,7 @@ from icljax.model import (
     concat,
 )
 from icljax.prompt import Prompt, keep
-from icljax.reference import Transitions, checked_discount, step_sizes
+from icljax.reference import Transitions, step_sizes
 
 
 def temporal_difference(
@@ -72,7 +72,7 @@ def temporal_difference(
     0.8472 0.708
     """
     dim, dtype = checks.integer("dim", dim), float_type(dtype)
-    discount = checked_discount("discount", discount).astype(dtype)
+    discount = checks.share("discount", discount).astype(dtype)
     tied = {"discount": discount, "step_size": step_sizes(step_size, steps, dtype)}
     r = Registers(x=dim, y=1, one=1, last_x=dim, last_y=1, count=1, share=dim, w=dim, value=1)
 

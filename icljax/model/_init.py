@@ -116,9 +116,9 @@ def init(
         causal: No token sees a later one, so one pass predicts and trains at every position. It is
             the default unless the tokens are pairs and no layer is recurrent.
         positions: "learned" adds a vector for each position to the stream, and needs `max_context`.
-            "rotary" is `model.RotaryAttention`. "relative" is `model.RelativeAttention`, with a
-            bias for each distance up to `max_context`, or 64. The default is "none" if the tokens
-            are pairs with inputs or every layer is recurrent, and otherwise "rotary".
+            "rotary" turns each query and key by its position. "relative" adds a bias to the scores
+            for each distance up to `max_context`, or 64. The default is "none" if the tokens are
+            pairs with inputs or every layer is recurrent, and otherwise "rotary".
         max_context: The most points that the model will take.
         norm: False leaves out every normalisation.
         loop: Store the blocks as one stack, in `model.tied["blocks"]`. The model then has few

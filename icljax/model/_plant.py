@@ -29,7 +29,7 @@ def plant(
     *,
     attention: Kind = "softmax",
     hidden: int | None = None,
-    noise: Scalar = 0.0,
+    weight_noise: Scalar = 0.0,
     rotate: bool = False,
 ) -> Transformer:
     """A construction as part of a wider, dense transformer that trains as a model from `init` does.
@@ -52,9 +52,9 @@ def plant(
         attention: Their kind, as in `init`. They are causal if the construction is.
         hidden: New hidden units in each layer. The default is twice the width. A feed-forward step
             gets none if its activation is not "relu", "gelu" or "silu".
-        noise: Adds normal noise of deviation noise/√width to each entry of the embedding's, the
-            layers' and the read-out's matrices. So each column that a layer reads or writes moves
-            by a vector of about this length. In `init`, a column that is read has length 1.
+        weight_noise: Adds normal noise to each entry of the embedding's, the layers' and the
+            read-out's matrices, with this over √width as its deviation. So each column that a layer
+            reads or writes moves by about this much. In `init`, a column that is read has length 1.
         rotate: Turn the stream by a random rotation, so that no register lies along its columns.
             Each register then takes on the rounding errors of the largest. That ruins a
             construction whose registers differ greatly in size, such as `local_polynomial`.
@@ -68,7 +68,7 @@ def plant(
     model = bound(model)
     old, embedding, dtype = model.registers, model.embedding, dtype_of(model)
     spare = checks.integer("width", width, old.width) - old.width
-    deviation = checks.nonnegative("noise", noise).astype(dtype) / math.sqrt(width)
+    deviation = checks.nonnegative("weight_noise", weight_noise).astype(dtype) / math.sqrt(width)
     by_name = embedding.projection is None and bool(embedding.position or "square" in old.names)
     own = _checked_layers(model, rotate, by_name)
     model = model.replace(shared=all(layer.keys not in ("query", "all") for layer in own))
@@ -108,7 +108,7 @@ def plant(
         return matrix if rotation is None else matmul(rotation, matrix)
 
     def noisy(matrix: Array) -> Array:
-        quiet = checks.known(noise) == 0
+        quiet = checks.known(weight_noise) == 0
         return turned(matrix if quiet else matrix + deviation * normal(*matrix.shape))
 
     def finished(map_: Map) -> Map:

@@ -1,7 +1,7 @@
 """The exact estimators that the constructions should equal, with the same result types.
 
 With vector labels, each output is fitted alone, and a prediction has shape (m, k). `gp_joint`,
-`latent_gp` and `logistic` take only one number for each label. All need inputs.
+`latent_gp`, `logistic` and `single_index` take only one number for each label.
 """
 
 from icljax.reference import _hypotheses as hypotheses
@@ -33,7 +33,6 @@ from icljax.reference._shapes import check_pairs, each_output
 from icljax.reference._single_index import single_index
 from icljax.reference._temporal_difference import (
     Transitions,
-    checked_discount,
     step_sizes,
     temporal_difference,
 )

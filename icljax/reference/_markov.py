@@ -24,6 +24,7 @@ def markov(
     orders: int | Sequence[int],
     concentration: Scalar,
     prompt: Prompt,
+    *,
     prefixes: bool = False,
 ) -> Categorical:
     """The exact posterior of the next symbol, for a chain that was drawn from `priors.Markov`.

@@ -20,7 +20,7 @@ _FEW = 16  # rows in a block, when each prefix needs a factorisation of its own
 
 
 def online_ridge(
-    penalty: Numbers, prompt: Prompt, decay: Numbers = 1.0, prefixes: bool = False
+    penalty: Numbers, prompt: Prompt, decay: Numbers = 1.0, *, prefixes: bool = False
 ) -> Point:
     """Ridge regression that may forget: w minimises Σ decay^age·(y − w·x)² + penalty·|w|².
 

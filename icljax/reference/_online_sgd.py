@@ -18,7 +18,7 @@ _RUNAWAY = 100  # times step_size·Σy², which |w|² cannot pass while step_siz
 
 
 def online_sgd(
-    step_size: Numbers, prompt: Prompt, decay: Numbers = 1.0, prefixes: bool = False
+    step_size: Numbers, prompt: Prompt, decay: Numbers = 1.0, *, prefixes: bool = False
 ) -> Point:
     """Starts from w = 0, and at each point sets w ← decay·w and w ← w + step_size·(y − w·x)·x.
 

@@ -64,20 +64,13 @@ def temporal_difference(
     job, needed = f"TD(0) on {prompt.dim:,} features", 4 * rows * prompt.dim**2
     limits.check_memory(job, needed * prompt.dtype.itemsize, "Use fewer features or steps.")
     sizes = None if steps is None else step_sizes(step_size, steps, prompt.dtype)
-    return _predict(checked_discount("discount", discount), sizes, prompt, prefixes)
+    return _predict(checks.share("discount", discount), sizes, prompt, prefixes)
 
 
 class Value(Point):
     """The estimated value of each query's state, with the `weights` that give it."""
 
     weights: Float[Array, "m d"] = field(kw_only=True)
-
-
-def checked_discount(name: str, discount: Numbers) -> Array:
-    checked, value = checks.nonnegative(name, discount), checks.known(discount)
-    if value is not None and value > 1:
-        raise ValueError(f"{name} must be from 0 to 1; got {discount}.")
-    return checked
 
 
 def step_sizes(step_size: Numbers, steps: int, dtype: jnp.dtype) -> Array:

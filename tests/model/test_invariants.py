@@ -156,8 +156,8 @@ def test_paths_padding_and_queries(name, x64):
     assert not differentiate(model, prompt.replace(y=prompt.y.at[2].set(np.nan)))[0][1].any()
 
 
-# `test_derivatives.py` traces the arguments of every solver that is not causal.
-_SOLVERS = {"gp-softmax", "gp-linear", "gp-momentum", "cg", "gd", "chebyshev", "newton_schulz"}
+# `test_derivatives.py` traces the arguments of these.
+_SOLVERS = {"gp-linear", "gp-momentum", "cg", "gd", "chebyshev", "newton_schulz"}
 
 
 @pytest.mark.slow

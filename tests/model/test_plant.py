@@ -48,7 +48,7 @@ def test_it_runs_the_algorithm_in_any_units(rotate):
 
 
 def test_the_noise_has_the_stated_size_in_every_matrix_and_changes_nothing_else():
-    clean, noisy = (matrices(planted(noise=noise)) for noise in (0, 0.01))
+    clean, noisy = (matrices(planted(weight_noise=noise)) for noise in (0, 0.01))
     changes = [(noisy[name] - clean[name]).ravel() for name in clean if "skip" not in name]
     assert all(change.all() for change in changes)
     assert np.concatenate(changes).std() == pytest.approx(0.01 / 8**0.5, rel=0.1)
@@ -130,7 +130,7 @@ def test_a_model_can_gain_nothing_but_width():
     [
         (lambda: planted(width=3), "width must be an integer of at least 4"),
         (lambda: planted(width=9), "multiple of heads"),
-        (lambda: planted(noise=-1), "noise must be"),
+        (lambda: planted(weight_noise=-1), "weight_noise must be"),
         (lambda: planted(attention="delta"), "causal"),
         (lambda: planted(helpers.made_up(2, 8, 1)), "has norms"),
         (lambda: planted(assorted(), 12, rotate=True), "cannot be turned"),

@@ -60,7 +60,7 @@ def run(key: Array, config: Config, report: Report) -> None:
     adam = optax.adam(icl.train.schedule(config.steps, 0.03))
     descent = icl.construct.least_squares(config.dim, config.depth, step_size=steps)
     descent = pretrain(descent_key, descent.replace(target=None), adam, "step_size")
-    plant = jax.jit(lambda key, noise: icl.plant(key, descent, config.width, 2, noise=noise))
+    plant = jax.jit(lambda key, s: icl.plant(key, descent, config.width, 2, weight_noise=s))
     algorithm = plant(key, 0.0)
 
     @jax.jit
