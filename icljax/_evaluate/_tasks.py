@@ -152,11 +152,12 @@ def _checked_scores(
         devices = devices or spread.sharing(model) or hardware.devices_of(model, key, prior)[:1]
 
     def prepared(devices: cores.Devices) -> Callable[[], dict[str, Estimate]]:
-        placed, scores = model, scorer(devices, function)
-        if not traced and (len(devices) > 1 or devices != hardware.devices_of(model, key, prior)):
-            placed = spread.send(model, spread.layout(model, devices, shard))
+        given, scores = (key, model, prior), scorer(devices, function)
+        if not traced and (len(devices) > 1 or devices != hardware.devices_of(given)):
+            layout = map(spread.layout, given, [devices] * 3, (False, shard, False))
+            given = spread.send(given, tuple(layout))
         plan = Plan(devices, shard, together(context[1] + queries), direct and not traced)
-        arguments = key, placed, *drawn, tuple(named.items()), metrics is None, plan, by_position
+        arguments = *given, *drawn[1:], tuple(named.items()), metrics is None, plan, by_position
         program = scores.trace(*arguments)
         if traced or hardware.any_traced(program.jaxpr.consts):
             return lambda: scores(*arguments)
@@ -164,7 +165,7 @@ def _checked_scores(
         sizes.check_program(job, program, devices, "Lower one of them.")
         return lambda: (spread.to_host if len(devices) > 1 else dict)(scores(*arguments))
 
-    run = cores.or_else(prepared, spare, devices)
+    run = cores.or_else(prepared, spare, devices, shard)
     asked = {f"The metric {name!r}": metric for name, metric in named.items()}
     check(lambda model: model, model, prior, context, queries, asked or {"": None}, (), by_position)
     return run()
@@ -207,6 +208,11 @@ def _scores(
             raise ValueError(
                 "by_position needs tasks of one length, with no mask. Give context as one number: "
                 "every shorter length is among the positions."
+            )
+        if by_position and losses.has_noises(model):
+            raise ValueError(
+                "by_position cannot score a model that has a noise for each point. Use "
+                "predict_prefixes in a metric of your own."
             )
         out = (
             predict_along(function_of(model), task) if by_position else predict(model, task.prompt)

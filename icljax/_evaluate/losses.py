@@ -202,6 +202,7 @@ def training_loss(name: str | None, model: PyTree, task: Task, prior: Prior) -> 
     name = name or (None if _predicts_labels(prior) else "risk")
     steps, ordered = along(task), task.prompt.ordered
     causal = ordered and takes_prefixes(model) if callable(model) else is_causal(bind(model))
+    causal &= not has_noises(model)
     causal &= ordered or name != "risk" or steps.truth is not None
     out = predict_along(model, task) if causal else predict(model, task.prompt)
     usual = "log_loss" if hasattr(out, "log_prob") else "squared_error"
@@ -216,6 +217,11 @@ def training_loss(name: str | None, model: PyTree, task: Task, prior: Prior) -> 
         exact = jax.tree.map(lambda a: a[rows] if a.shape[:1] == rows.shape else a, exact)
     scores = by_position(name, out, steps, prior, exact)
     return jnp.where(counted, scores, 0).sum() / counted.sum().astype(scores.dtype)
+
+
+def has_noises(model: PyTree) -> bool:
+    """Whether it has a noise for each point, and so no room for the first query as one more."""
+    return isinstance(model, Transformer) and model.embedding.shares is not None
 
 
 def check_task(task: object) -> None:

@@ -54,9 +54,7 @@ def check_program(
         return
     with hardware.using(devices=tuple(devices)):
         limits.check_work(job, [traced], advice, _PROMPTS)
+    cores.check_shareable(traced.jaxpr.jaxpr, devices)
     if cores.are_hidden(devices):
-        cores.check_shareable(traced.jaxpr.jaxpr)
         besides += memory.available() - cores.spare_bytes()
-    # A host's CPU devices share its memory.
-    sharing = sum(d.platform == "cpu" and d.process_index == jax.process_index() for d in devices)
-    limits.check_buffers(job, traced, advice, max(sharing, 1), besides)
+    limits.check_buffers(job, traced, advice, max(cores.on_this_cpu(devices), 1), besides)

@@ -50,7 +50,9 @@ def _print_in_any_locale() -> None:
 
 
 def _command(options: argparse.Namespace) -> None:
-    icl.use_all_cores(options.cores)
+    # `pretrain` finds the cores by itself, unless it has other processes' devices to use.
+    if options.cores is not None or getattr(options, "distributed", False):
+        icl.use_all_cores(options.cores)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "icljax").expanduser()
     if options.command == "demo":
         _keep_compilations(cache)

@@ -76,7 +76,8 @@ def run(path: Path, out: Path) -> None:
     shapes = {name: settings[name] for name in ("context", "queries") if name in settings}
     if "context" in shapes:
         shapes["context"] = context_range(shapes["context"])
-    tasks, where = settings.get("evaluate_tasks", 256), {"devices": jax.devices(), "shard": shard}
+    tasks = settings.get("evaluate_tasks", 256)
+    where: dict = {"devices": jax.devices(), "shard": shard} if jax.device_count() > 1 else {}
     scores = icl.evaluate(test_key, trained, population(prior), tasks, **shapes, **where)
     for name, estimate in scores.items() if first else ():
         print(f"  {name:14} {estimate}")

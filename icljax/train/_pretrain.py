@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Unpack
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr
 from jaxtyping import PRNGKeyArray
 
 from icljax._core import checks, compiling, cores, hardware, keys, spread
@@ -156,14 +157,16 @@ def pretrain(
         return unchecked_start(key, rolling.roll(model, runs), recipe, trainable, fresh)
 
     select(model, trainable)  # refuses what is not a tree of numbers, before jit would
-    like, task, constants = _shapes(train_key, lambda: jax.jit(start)(start_key, model), recipe)
+    like, task, program = _shapes(train_key, lambda: jax.jit(start)(start_key, model), recipe)
 
-    if hardware.any_traced(key, model, recipe, constants):
+    if hardware.any_traced(key, model, recipe, program.consts):
         whole = {"checkpoint_dir": checkpoint_dir, "shard": recipe.shard}
         _refuse(whole | {"An iterable of batches": feed}, "cannot be used under vmap or jit.")
         if _mapped.is_compiling():
             watching = {"log": log, "evaluate_every": evaluate_every, "callback": callback}
             _refuse(watching, "works under vmap, but not under jit. pretrain compiles itself.")
+        if cores.may_deadlock(program.jaxpr, recipe.devices, mapped=True):
+            recipe = recipe.replace(devices=jax.local_devices()[:1])
         recipe._check(model, select(model, trainable))
         state = start(start_key, model)
         with _report.json_lines(log, None, 0) as write:
@@ -191,7 +194,9 @@ def pretrain(
             lambda on: Driver(train_key, like, recipe.replace(devices=on), most, feed, runs),
             cores.for_tasks(recipe.batch_size, copied) if is_free else (),
             recipe.devices,
+            recipe.shard,
         )
+        recipe = recipe.replace(devices=recipe.devices[: len(driver.devices)])  # it may use one
         scores = held_out(key, recipe.replace(devices=driver.devices), evaluate_tasks)
         recipe._check(model, select(model, trainable))  # now the tasks are known to fit in memory
         driver.begin(first_state())
@@ -299,10 +304,13 @@ def _starting(
     return compiling.meanwhile(jax.jit(start, compiler_options=quickly, **layout), key, model)
 
 
-def _shapes(key: PRNGKeyArray, first_state: Callable, recipe: Recipe) -> tuple[State, Drawn, list]:
-    """The shapes of the state and of a task, and the arrays that a step's functions close over.
+def _shapes(
+    key: PRNGKeyArray, first_state: Callable, recipe: Recipe
+) -> tuple[State, Drawn, ClosedJaxpr]:
+    """The shapes of the state and of a task, and a program that calls a step's functions.
 
-    Those arrays show whether the call is under `vmap`, as when only a learning rate is mapped.
+    The arrays that it closes over show whether the call is under `vmap`, as when only a learning
+    rate is mapped.
     """
     is_outermost = hardware.is_outermost()
 
@@ -314,5 +322,6 @@ def _shapes(key: PRNGKeyArray, first_state: Callable, recipe: Recipe) -> tuple[S
         updates = recipe._update(weights, state.optimizer, weights, jnp.float32(1))
         return state, task, recipe._objective(state.params, task, key), updates
 
-    program, (like, task, *_) = jax.make_jaxpr(closures, return_shape=True)()
-    return like, task, program.consts
+    with hardware.using(devices=() if is_outermost else recipe.devices):
+        program, (like, task, *_) = jax.make_jaxpr(closures, return_shape=True)()
+    return like, task, program

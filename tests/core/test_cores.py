@@ -13,7 +13,7 @@ import optax
 import pytest
 
 import icljax as icl
-from icljax._core import cores, hardware, linalg, memory
+from icljax._core import cores, linalg, memory
 from icljax._evaluate import sizes
 
 
@@ -60,7 +60,10 @@ def main():
         return jax.pure_callback(zero, zero(prompt), prompt)
 
     expected = icl.evaluate(key, zero, prior, 7, 4, 1, **one)
-    same(icl.evaluate(key, zero, prior, 7, 4, 1), expected, 3)
+    same(icl.evaluate(held[0], zero, held[1], 7, 4, 1), expected, 3)
+    tied = jax.device_put(np.zeros(()), jax.devices()[0])
+    found = icl.evaluate(key, lambda prompt: zero(prompt) + tied, prior, 7, 4, 1)
+    same(found, expected, used[-1])
     same(icl.evaluate(key, in_numpy, prior, 7, 4, 1), expected, 1)
     memory.available = lambda: 16 * 10**6  # a task takes 5 MB, so three would take over half
     icl.evaluate(key, zero, prior, 7, 4, 60_000)
@@ -70,17 +73,54 @@ def main():
     assert (jax.config.values, jax.device_count()) == (settings, 1)
 
 
-@pytest.mark.parametrize("solve", [jnp.linalg.solve, lambda a, b: jnp.linalg.cholesky(a) @ b])
-def test_a_batch_of_factorisations_is_kept_from_the_cores_where_it_would_deadlock(solve):
-    def check(solve, *batch):
-        a, b = np.ones((*batch, 3, 3)), np.ones((*batch, 3, 1))
-        cores.check_shareable(jax.make_jaxpr(jax.jit(solve))(a, b).jaxpr)
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"cpu.max": "150000 100000\n"}, 2),
+        ({"cpu.max": "max 100000\n"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
+    ],
+)
+def test_a_containers_quota_limits_the_cores(files, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(cores.os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(cores, "_CGROUP", tmp_path)
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert cores.count() == expected
 
-    check(solve)
-    with hardware.using(devices=tuple(jax.devices("cpu"))):
-        check(jax.vmap(lambda a, b: linalg.cholesky_solve(linalg.cholesky(a), b)), 4)
-    with pytest.raises(ValueError, match="factorises a batch"):
-        check(jax.vmap(solve), 4)
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about a CPU")
+def test_a_batch_of_factorisations_keeps_to_one_device_since_several_would_deadlock():
+    """These matrices are too small to hang, so the model answers with its number of devices."""
+
+    first = jax.random.key(0)
+
+    def model(factorise, batch):
+        def count(weight, prompt):
+            matrices = jnp.broadcast_to(jnp.eye(2) + prompt.y[0] ** 2, (*batch, 2, 2))
+            zero = 0 * weight * (jax.vmap(factorise) if batch else factorise)(matrices).sum()
+            return zero + jnp.full(1, max(1, jax.sharding.get_abstract_mesh().size))
+
+        return jax.tree_util.Partial(count, 0.0)
+
+    def train(model, key=first, **options):
+        run = icl.pretrain(key, model, zeros, 1, 4, 1, 1, optimizer=optax.sgd(0), **options)
+        return run.losses[0] ** 0.5
+
+    def mapped(model):
+        return jax.vmap(lambda key: train(model, key))(jax.random.split(first))[0]
+
+    zeros, ours = icl.priors.Linear(1, variance=0), model(linalg.cholesky, (3,))
+    single, batched = model(jnp.linalg.cholesky, ()), model(jnp.linalg.inv, (3,))
+    assert [train(single), train(batched), mapped(single), mapped(ours)] == [4, 1, 1, 4]
+    scores = (
+        icl.evaluate(first, m, zeros, 4, 1, 1, devices=jax.devices()) for m in (ours, batched)
+    )
+    assert [each["risk"].mean for each in scores] == [16, 1]
+    with pytest.raises(ValueError, match=r"can hang .* jax\.lax\.map"):
+        train(batched, shard=True)
 
 
 @pytest.mark.slow

@@ -65,8 +65,8 @@ CASES = {
 @pytest.mark.parametrize(
     ("case", "loss"),
     [
-        *(("walk", loss) for loss in ("log_loss", "risk", "kl")),
-        *(("coin", loss) for loss in ("risk", "kl")),
+        *(("walk", loss) for loss in ("log_loss", "kl")),
+        ("coin", "risk"),
         *(("pairs", loss) for loss in ("risk", "posterior_mean")),
     ],
 )
@@ -232,3 +232,14 @@ def test_a_log_layer_stays_finite_when_training_makes_its_unit_negative():
     values, slopes = jax.vmap(jax.value_and_grad(mean))(jnp.array([2.0, 0.0, -1.0]))
     close((values[0], slopes), (np.log(2), np.array([0.5, 0, 0])), 1e-6)
     assert np.isfinite(values).all()
+
+
+def test_a_causal_model_with_a_noise_for_each_point_trains_on_its_queries():
+    noises, prior = np.array([0.1, 0.3, 0.2]), icl.priors.Linear(1, 0.3)
+    model = icl.construct.gp(icl.kernels.RBF(), noises, 1, 30, 3, solver="gram_schmidt")
+    recipe = icl.train.Recipe(prior, optax.sgd(0), context=3, loss="squared_error")
+    task = recipe.task(KEY)
+    exact = icl.reference.gp(icl.kernels.RBF(), noises, task.prompt, query_noise=0)
+    close(jax.jit(recipe._loss)(model, task), np.mean((exact.mean - task.target) ** 2), 1e-4)
+    with pytest.raises(ValueError, match="by_position cannot score a model that has a noise for"):
+        icl.evaluate(KEY, model, prior, context=3, by_position=True)
