@@ -88,7 +88,12 @@ def evidence(terms: np.ndarray, targets: np.ndarray) -> float:
 
 
 def relevance(x: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """The `evidence` that the targets follow each column by itself, smoothly or in steps."""
+    """The `evidence` that the targets follow each column by itself, smoothly or in steps.
+
+    It is judged on up to 1,024 of the rows.
+    """
+    rows = np.sort(np.random.default_rng(0).permutation(len(x))[:1024])
+    x, targets = x[rows], targets[rows]
     ranks, steps = (rankdata(x, axis=0) - 1) / len(x), np.eye(math.isqrt(len(x)))
 
     def shapes(u: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -98,6 +103,5 @@ def relevance(x: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 
 def ranked(x: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """The columns from the most `relevance` to the least, judged on up to 1,024 of the rows."""
-    rows = np.sort(np.random.default_rng(0).permutation(len(x))[:1024])
-    return np.argsort(-relevance(x[rows], targets[rows]), kind="stable")
+    """The columns from the most `relevance` to the least."""
+    return np.argsort(-relevance(x, targets), kind="stable")

@@ -10,7 +10,7 @@ from jax import Array
 from jax.nn import log_softmax, logsumexp
 
 from icljax.distributions import Binned, Gaussian, GaussianMixture, Point, Prediction, gathered
-from icljax.sklearn import _base, _columns
+from icljax.sklearn import _columns
 
 
 class Member(NamedTuple):
@@ -34,8 +34,7 @@ def rows(n: int, most: int, count: int, classes: np.ndarray | None = None) -> li
 
 def leads(x: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """How far each column's relevance exceeds what chance would give the best of so many."""
-    sample = _base.spread_rows(len(x), 1024)
-    return np.maximum(_columns.relevance(x[sample], targets[sample]) - math.log(4 * x.shape[1]), 0)
+    return np.maximum(_columns.relevance(x, targets) - math.log(4 * x.shape[1]), 0)
 
 
 def columns(leads: np.ndarray, width: int, count: int) -> list[np.ndarray]:

@@ -47,14 +47,13 @@ class _Choice(NamedTuple):
     kernel: Kernel
     noise: float
     data: Rows  # as the kernel takes them
-    unit: np.ndarray  # of each column, for finding a row's neighbours
     left_out: tuple[np.ndarray, np.ndarray]  # some labels, and their held-out errors
     attributes: dict[str, object]  # for the estimator
     floored: bool = False  # the noise is the least allowed
 
     def with_outliers(self) -> "_Choice":
         """With any wild labels that the search did not see, in the noise and in `left_out`."""
-        labels, errors = _gp_outliers.unseen(self.kernel, self.noise, self.data, self.unit)
+        labels, errors = _gp_outliers.unseen(self.kernel, self.noise, self.data)
         if not len(errors):
             return self
         rows, (y, found) = len(self.data.y), self.left_out
@@ -266,7 +265,7 @@ class GPRegressor(DistributionRegressor):
             found.append((Inducing(*arguments, points), choice))
         if self.solver != Inducing.name:
             arguments, choice = fitted(_gp_plans.patches())
-            found.append((Patches(*arguments, choice.unit), choice))
+            found.append((Patches(*arguments), choice))
         return found
 
     def _search(self, name: str, ard: bool, data: Rows, plan: Plan) -> _Choice:
@@ -283,21 +282,20 @@ class GPRegressor(DistributionRegressor):
         raw = kind(*(np.nan_to_num(a, posinf=1e30) for a in (lengthscale, amplitude or 1e-30)))
         shown = {"lengthscale_": lengthscale, "amplitude_": amplitude}
         shown["kernel_"], kernel = jax.device_get(raw), kind(scales, found.amplitude)
-        return _Choice(kernel, found.noise, data, scales, found.left_out, shown)
+        return _Choice(kernel, found.noise, data, found.left_out, shown)
 
     def _climb(self, start: Kernel, data: Rows, plan: Plan) -> _Choice:
         if self.ard:
             raise ValueError("ard needs a named kernel. Give yours a lengthscale for each column.")
-        best, shift, unit = climb(start, data, plan), self.y_shift_, data.x.std(axis=0)
+        best, shift = climb(start, data, plan), self.y_shift_
         left_out = best.left_out
         if not start.stationary and self.y_scale_:  # a line through 0 may fit y better uncentred
             uncentred = data._replace(y=data.y + shift / self.y_scale_)
             if (raw := climb(start, uncentred, plan)).loss < best.loss:
                 best, data, shift, left_out = raw, uncentred, 0.0, (left_out[0], raw.left_out[1])
-        factor = best.kernel.first.peak(len(unit)) * self.y_scale_**2
+        factor = best.kernel.first.peak(data.x.shape[1]) * self.y_scale_**2
         shown = {"kernel_": jax.device_get(factor * best.kernel.second), "y_shift_": shift}
-        unit = np.where(unit > 0, unit, 1)
-        return _Choice(best.kernel, best.noise, data, unit, left_out, shown, best.floored)
+        return _Choice(best.kernel, best.noise, data, left_out, shown, best.floored)
 
     def _predictions(self, query: np.ndarray) -> Iterator[Prediction]:
         solver = self._solver

@@ -8,19 +8,17 @@ import numpy as np
 
 from icljax.kernels import Kernel
 from icljax.sklearn._gp_bound import matrix
-from icljax.sklearn._gp_plans import FACTORISED, PATCH
+from icljax.sklearn._gp_plans import FACTORISED, PATCH, units
 from icljax.sklearn._likelihood import Rows
 
 _FAR, _MOST = 5, 32  # standard deviations of y from its median, and the most rows to look at
 
 
-def unseen(
-    kernel: Kernel, noise: float, data: Rows, unit: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def unseen(kernel: Kernel, noise: float, data: Rows) -> tuple[np.ndarray, np.ndarray]:
     """The farthest labels and their held-out errors, if those outweigh all the rest. Else none."""
     sizes = data.roots * np.abs(data.y - np.median(data.y))
     rows = np.argsort(-sizes)[: min(_MOST, np.sum(sizes > _FAR)) * (len(sizes) > FACTORISED)]
-    errors, deviations = np.zeros((2, len(rows)))
+    (errors, deviations), unit = np.zeros((2, len(rows))), units(kernel, data.x)
     for i, row in enumerate(rows):
         distance = np.sum(((data.x - data.x[row]) / unit) ** 2, axis=1)
         distance[row] = np.inf

@@ -1,19 +1,20 @@
 """Which likelihoods to maximise for each solver, so that a search has a bounded cost."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from jax.tree_util import Partial
 
+from icljax.kernels import Kernel
 from icljax.sklearn._base import spread_rows
 from icljax.sklearn._gp_bound import Bound
-from icljax.sklearn._likelihood import Likelihood, Rows
+from icljax.sklearn._likelihood import Likelihood, Peak, Rows
 
 SCANNED, FACTORISED = 512, 4096  # the most rows that are scanned, and climbed, in one block
 PATCH = 256
 _POINTS, _ROWS_A_POINT = 512, 8
+_NOISY = np.log(0.03)  # of noise/amplitude
 
 
 class Plan(NamedTuple):
@@ -57,10 +58,38 @@ def inducing(points: int) -> Plan:
 
 
 def patches() -> Plan:
-    def on(counts: tuple[int, ...], build: Partial, data: Rows) -> list[Likelihood]:
-        return [Likelihood(build, data, _some(data.x, PATCH, n), 80 // n + 10) for n in counts]
+    def few(build: Partial, data: Rows) -> list[Likelihood]:
+        return [Likelihood(build, data, _some(data.x, PATCH, 4), 30)]
 
-    return Plan(functools.partial(on, (4,)), functools.partial(on, (4, 16)))
+    return Plan(few, lambda build, data: [*few(build, data), _Recut(build, data)])
+
+
+class _Recut(Likelihood):
+    """The likelihood of 16 patches, which a climb cuts in the `units` of the kernel at its start.
+
+    Predictions use patches of that kind. In other units, a patch lacks the neighbours that the
+    kernel leans on most, so the fit could not learn how far to trust them.
+    """
+
+    def __init__(self, build: Partial, data: Rows):
+        self.build, self.data = build, data
+
+    def climb(self, start: np.ndarray, bounds: np.ndarray, careful: bool = False) -> Peak:
+        x = self.data.x / units(self.build(start)[0], self.data.x)
+        super().__init__(self.build, self.data, _some(x, PATCH, 16), 15)
+        # Closer neighbours may show more noise, and from nearly none the slope would be too small.
+        peak = super().climb(np.r_[start[0], max(start[1], _NOISY), start[2:]], bounds, careful)
+        if not np.isfinite(peak.loss):
+            return peak
+        # The noise often varies over a table, and the overall scale is cheap to fit on far more.
+        many = Likelihood(self.build, self.data, _some(x, PATCH, 128))
+        return peak._replace(logs=many.scaled(peak.logs, bounds[0]).logs)
+
+
+def units(kernel: Kernel, x: np.ndarray) -> np.ndarray:
+    """Of each column, for finding neighbours: a named kernel's lengthscales, or the deviations."""
+    unit = np.asarray(getattr(kernel, "lengthscale", x.std(axis=0)))
+    return np.where(unit > 0, unit, 1)
 
 
 def halved(x: np.ndarray, size: int) -> list[np.ndarray]:
@@ -73,8 +102,9 @@ def halved(x: np.ndarray, size: int) -> list[np.ndarray]:
 
 
 def _some(x: np.ndarray, size: int, most: int) -> list[np.ndarray]:
+    """A stride of a power of two would take the lower half at each of the last cuts."""
     parts = halved(x, size)
-    return parts[:: -(-len(parts) // most)]
+    return [parts[i] for i in np.linspace(0, len(parts) - 1, min(most, len(parts)), dtype=int)]
 
 
 def _sample(build: Partial, data: Rows) -> list[Likelihood]:

@@ -1,4 +1,8 @@
-"""A stand-in for a named kernel, whose gradient is quick to compile and to run on a wide table."""
+"""A stand-in for a named kernel, whose gradient is quick to compile and to run on a wide table.
+
+A kernel's own gradient is also in the points, and has a slow branch that keeps its digits when they
+are far apart. A search needs neither.
+"""
 
 import jax
 import jax.numpy as jnp

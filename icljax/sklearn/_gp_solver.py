@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import jax
 import numpy as np
+import pandas as pd
 from scipy.spatial import KDTree
 
 from icljax import construct, reference
@@ -16,7 +17,7 @@ from icljax.kernels import Kernel
 from icljax.model import Block, Loop, Transformer, predict
 from icljax.sklearn import _base, _encoded, _gp_outliers, _progress
 from icljax.sklearn._gp_bound import Projection
-from icljax.sklearn._gp_plans import PATCH, halved
+from icljax.sklearn._gp_plans import PATCH, halved, units
 from icljax.sklearn._likelihood import Rows
 
 _DEEPEST, _EPS = 2**14, float(np.finfo(float).eps)
@@ -171,17 +172,13 @@ class Inducing(Solver):
 
 @dataclasses.dataclass
 class Patches(Exact):
-    """The table is cut into cells. A query gets the exact GP of the rows in and around its cell.
-
-    Attributes:
-        unit: Of each column, for distances between rows.
-    """
+    """The table is cut into cells. A query gets the exact GP of its cell and the rows around."""
 
     name = "patches"
-    unit: np.ndarray
 
     def __post_init__(self) -> None:
-        self._x = self.data.x / self.unit
+        self._unit = units(self.kernel, self.data.x)
+        self._x = self.data.x / self._unit
         self._cells, self._tree = halved(self._x, _CELL), KDTree(self._x)
         self._cell_of = np.empty(len(self._x), int)
         for cell, rows in enumerate(self._cells):
@@ -222,19 +219,25 @@ class Patches(Exact):
 
     def _patch(self, cell: int) -> Rows:
         """A cell's rows, and then those that are nearest to the box around them."""
-        own = self._x[rows := self._cells[cell]]
-        outside = self._x - np.clip(self._x, own.min(axis=0), own.max(axis=0))
-        distance = np.einsum("ij,ij->i", outside, outside)
-        distance[rows] = np.arange(-len(rows), 0)
-        nearest = np.argpartition(distance, self._rows - 1)[: self._rows]
-        return self.data.at(nearest[np.argsort(distance[nearest])])
+        own = self._cells[cell]
+        low, high = self._x[own].min(axis=0), self._x[own].max(axis=0)
+
+        def outside(rows: np.ndarray) -> np.ndarray:
+            return np.linalg.norm(self._x[rows] - np.clip(self._x[rows], low, high), axis=1)
+
+        # Those are no farther from the box than the rows around its centre, so a ball holds them.
+        around = self._tree.query(centre := (low + high) / 2, range(1, self._rows + 1))[1]
+        reach = 1.001 * (outside(around).max() + np.linalg.norm(high - centre))
+        others = np.setdiff1d(self._tree.query_ball_point(centre, reach), own)
+        return self.data.at(np.r_[own, others[np.argsort(outside(others))]][: self._rows])
 
     def _groups(self, query: np.ndarray) -> Iterator[tuple[np.ndarray, Rows]]:
         """The queries whose nearest rows share a cell, and that cell's patch."""
-        cells = self._cell_of[self._tree.query(np.clip(query / self.unit, -1e100, 1e100))[1]]
-        for done, cell in enumerate(used := np.unique(cells)):
-            _progress.note(f"patch {done + 1:,} of {len(used):,}")
-            yield np.flatnonzero(cells == cell), self._patch(cell)
+        cells = self._cell_of[self._tree.query(np.clip(query / self._unit, -1e100, 1e100))[1]]
+        groups = pd.Series(cells).groupby(cells).indices
+        for done, (cell, rows) in enumerate(groups.items()):
+            _progress.note(f"patch {done + 1:,} of {len(groups):,}")
+            yield rows, self._patch(cell)
 
 
 def better(inducing: Inducing, patches: Patches) -> Solver:

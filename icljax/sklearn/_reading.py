@@ -25,6 +25,7 @@ from icljax.sklearn._warnings import warn
 # The text that pandas writes or reads as a missing value, in lower case.
 _MISSING = {"", "na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "nat", "null", "none"}
 _MOST = 0.8  # of a column's distinct values must be in one format. The rest count as missing
+_2000, _2040 = 10_957, 25_567  # in days since 1970
 _SAMPLE = 64  # distinct values that a format is tried on first
 
 
@@ -90,6 +91,12 @@ def format_of(column: Column) -> str | None:
             raise ValueError(
                 f"{column.title} is ambiguous: it may hold {best} or {rival}, which differ on "
                 f"{texts[row]!r} in row {row}. {fix}"
+            )
+    if "2024" not in best and best.startswith("dates") and (days := readings[best]).min() < _2000:
+        for row in days.index[days > _2040][:1]:  # pandas takes 68 for 2068, and 69 for 1969
+            raise ValueError(
+                f"{column.title} is ambiguous: {texts[row]!r} in row {row} may be in either "
+                "century. Write its years with four digits."
             )
     return best
 

@@ -16,6 +16,7 @@ from icljax.kernels import RBF, Linear, Matern
 from icljax.sklearn import GPRegressor, _base, _gp, _gp_search, _progress
 from icljax.sklearn._gp_bound import Bound
 from icljax.sklearn._gp_radial import Radial
+from icljax.sklearn._gp_solver import Patches
 from icljax.sklearn._likelihood import Rows
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -122,6 +123,24 @@ def test_a_series_that_the_points_would_miss_gets_patches(monkeypatch):
         forced = GPRegressor(solver="inducing", n_points=48).fit(x, y)
     error, covered = scores(forced, new, truth)
     assert (error > 0.6, covered > 0.87) == (True, True)
+
+
+@pytest.mark.slow
+def test_patches_are_fitted_as_they_are_used_whatever_the_other_columns():
+    """Patches that are cut along the idle columns too take the fine wiggle for noise."""
+    rng = np.random.default_rng(0)
+    x = rng.random((4000, 4))
+    t = x[:, 0] = np.sort(x[:, 0])
+    y = np.sin(40 * t) + 0.2 * np.sin(600 * t) + 0.05 * rng.normal(size=4000)
+    assert GPRegressor(solver="patches").fit(x, y).noise_ == pytest.approx(0.05, rel=0.1)
+
+
+def test_a_patch_holds_the_rows_that_are_nearest_to_its_cell():
+    x = np.random.default_rng(0).lognormal(size=(3000, 3))
+    patches = Patches(RBF(), 0.1, Rows(x, np.arange(3000), np.ones(3000)), 1e-3, None)
+    for cell, own in enumerate(patches._cells):
+        outside = np.linalg.norm(x - np.clip(x, x[own].min(axis=0), x[own].max(axis=0)), axis=1)
+        assert set(patches._patch(cell).y) == set(np.argsort(outside)[:256])
 
 
 @pytest.mark.slow

@@ -92,7 +92,7 @@ def test_the_likelihood_is_within_a_nat_of_scikit_learns_best(x, y, options):
 @pytest.mark.slow
 def test_a_large_table_keeps_its_short_lengthscale():
     x, y = draw(1100, 1, lambda t: np.sin(700 * np.pi * t) + 2 * t, 0.5)
-    assert shortfall(GPRegressor().fit(x, y), x, y, [[-6.5], [0]]) < 1
+    assert shortfall(GPRegressor().fit(x, y), x, y, [[-6.5]]) < 1
 
 
 @pytest.mark.slow

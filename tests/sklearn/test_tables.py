@@ -115,6 +115,7 @@ def test_a_new_category_is_an_average_one_and_a_new_gap_is_the_median():
         DAYS.strftime("%Y-%m-%dT05:30:00+05:30"),
         DAYS.strftime("%d/%m/%y"),
         DAYS.strftime("%d-%b-%Y"),
+        DAYS.strftime("%A, %B %d, %Y"),
         DAYS.strftime("%B %d, %Y, %I:%M %p"),
         DAYS.strftime("%Y-%m-%d %H:%M:%S UTC"),
         DAYS - DAYS[0],
@@ -177,6 +178,7 @@ def test_a_column_is_not_judged_by_its_first_rows():
         (["1/2/21 9:00", "?", *(f"3/{i}/21" for i in range(1, 9))], "'1/2/21 9:00' in row 0"),
         (["950", None, "1,234"], "1,234.5 or numbers like 1.234,5, .* '1,234' in row 2.*decimal="),
         (["€1.234", "€7"], "'€1.234' in row 0"),
+        (["25/12/71", "25/12/65"], "'25/12/65' in row 1 may be in either century"),
     ],
 )
 def test_text_that_reads_in_two_ways_is_refused(cells, message):
