@@ -34,6 +34,21 @@ def arguments():
     }
 
 
+def small():
+    """For the tests of signals and saving. It compiles at once, and its one matrix can be split."""
+
+    def model(weights, prompt):
+        return prompt.query @ weights.reshape(2, -1).sum(axis=1) / 16
+
+    return {
+        "key": jax.random.key(0),
+        "model": jax.tree_util.Partial(model, np.random.default_rng(0).normal(size=(32, 32))),
+        "prior": icl.priors.Linear(2, noise=0.1),
+        "context": 1,
+        "optimizer": optax.sgd(0.01, momentum=0.5),
+    }
+
+
 def gradient(**options):
     """Of one batch, read from a step of gradient descent."""
     given = arguments() | {"optimizer": optax.sgd(1.0)} | options
@@ -79,7 +94,7 @@ def preempted(options):
 
     signal_at(options.preempt, "early")
     folder = options.directory if options.preempt == "early" else None
-    icl.pretrain(steps=STEPS, checkpoint_dir=folder, log_every=1, callback=callback, **arguments())
+    icl.pretrain(steps=STEPS, checkpoint_dir=folder, log_every=1, callback=callback, **small())
 
 
 def main():
@@ -106,7 +121,7 @@ def main():
         if options.preempt:
             return preempted(options)
     if options.gradients:
-        np.save(f"gradient-{options.process}.npy", [gradient(), gradient(shard=True)])
+        np.save(f"gradient-{options.process}.npy", gradient(shard=True))
         np.save(
             f"fed-{options.process}.npy", fed(slice(4 * options.process, 4 * options.process + 4))
         )
@@ -125,7 +140,7 @@ def main():
         log_every=1,
         callback=callback,
         shard=True,
-        **arguments(),
+        **small(),
     )
     np.save(f"weights-{options.process or 0}.npy", flat(run.model))
 

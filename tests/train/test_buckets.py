@@ -147,7 +147,9 @@ def test_the_command_trains_into_a_bucket_and_protects_it(cloud, capsys):
     assert main([*command, str(SAMPLES / "run.toml")]) == 0
     assert "Saved gs://lab/job/model.safetensors" in capsys.readouterr().out
     assert {"checkpoints", "metrics.jsonl", "icljax-job.json"} < set(os.listdir(cloud / "job"))
-    assert main([*command, str(SAMPLES / "config-v1.toml")]) == 2
+    (other := cloud / "other.toml").write_text("seed = 1\n" + (SAMPLES / "run.toml").read_text())
+    assert main([*command, str(other)]) == 2
+    assert "key was" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("where", [Path("gs://lab/run"), "s3://lab/run", "https://lab/run"])

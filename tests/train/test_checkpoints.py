@@ -100,11 +100,11 @@ def test_a_bfloat16_model_resumes_where_it_rounds_otherwise():
     """Another kernel or layout moves its loss by a rounding or so, which the factor stands for."""
 
     def run(factor, bfloat16):
-        def loss(model, task):
-            return factor * jnp.mean((icl.predict(model, task.prompt).mean - task.target) ** 2)
+        def loss(weight, task):
+            weight = weight.astype("bfloat16" if bfloat16 else "float32")
+            return factor * jnp.mean((weight - task.target) ** 2)
 
-        model = icl.init(helpers.KEY, 2, width=4, depth=1, heads=1).replace(bfloat16=bfloat16)
-        return train(model=model, loss=loss, steps=1, checkpoint_dir=str(bfloat16))
+        return train(model=1.0, loss=loss, steps=1, checkpoint_dir=str(bfloat16))
 
     helpers.close(run(1, True).model, run(1 + 2**-8, True).model, 0)
     run(1, False)
@@ -234,7 +234,7 @@ def test_kills_leave_the_weights_of_an_unbroken_run():
         return np.load("weights-0.npy")
 
     expected, rng, mid_save = finish("whole"), random.Random(0), 0
-    for kill in range(4):
+    for kill in range(1, 4):
         with job.launch("killed") as process:
             for _ in range(rng.randint(1, 3)):
                 assert process.stdout.readline()

@@ -15,6 +15,8 @@ import icljax as icl
 from icljax.train._checkpoint import _checksum, _stored
 
 SAMPLE = Path(__file__).parents[1] / "samples/checkpoint-v3"
+# When one array cannot be read, Orbax closes its loop while the others are still on their way.
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Event loop is closed")
 
 
 def train(steps=20, **changes):

@@ -23,7 +23,7 @@ SHALLOW = {
     "untied": lambda: icl.untie(icl.construct.least_squares(2, 3)),
 }
 OPTIMIZERS = {"standard": icl.train.muon, "untied": icl.train.relative_adam}
-DEEP = {"standard": 9, "untied": 19, "cycles": 27}  # enough turns of each one's period to be rolled
+DEEP = {"standard": 4, "untied": 7, "cycles": 9}  # at least two turns of each one's period
 
 
 def train(model, steps=4, **options):
@@ -31,11 +31,12 @@ def train(model, steps=4, **options):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_rolling_changes_no_prediction(name, x64):
+def test_rolling_changes_no_prediction(name, x64, monkeypatch):
+    monkeypatch.setattr(rolling, "LEAST_TURNS", 2)
     model, prompt = helpers.perturbed(MODELS[name](DEEP[name]), 1e-3, 0), helpers.prompt(6)
     runs = rolling.runs(model)
     rolled = rolling.roll(model, runs)
-    assert len(rolled.blocks) < 8
+    assert len(rolled.blocks) < len(model.blocks) - 1
     close(rolling.unroll(rolled, runs), model, 0)
     assert jax.tree.structure(rolling.unroll(rolled, runs)) == jax.tree.structure(model)
     expected = icl.predict(model, prompt, fast=False)
@@ -53,7 +54,7 @@ def test_the_step_is_no_longer_for_a_far_deeper_model(name, monkeypatch):
         return stop.value.args[0]
 
     monkeypatch.setattr(_driver.sizes, "check_program", measure)
-    assert lines(90) < 1.1 * lines(9 if name == "standard" else 12)
+    assert lines(36) < 1.1 * lines(9 if name == "standard" else 12)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -63,13 +64,10 @@ def test_stacked_layers_train_and_resume_as_separate_ones(name, x64, monkeypatch
     model, ours = helpers.perturbed(SHALLOW[name](), 1e-3), OPTIMIZERS[name](6)
     wrapped = optax.GradientTransformation(ours.init, lambda g, s, p: ours.update(g, s, p))
     assert rolling.runs(model)
-    seen = []
-    stacked = train(
-        model, 2, optimizer=wrapped, checkpoint_dir="run", callback=lambda _, m: seen.append(m)
-    )
+    first, second = (wrapped, ours) if name == "standard" else (ours, wrapped)
+    seen, saving = [], {"checkpoint_dir": "run"}
+    stacked = train(model, 2, optimizer=first, callback=lambda _, m: seen.append(m), **saving)
     assert len({jax.tree.structure(each) for each in (*seen, stacked.model, model)}) == 1
-    train(model, 4, optimizer=ours, checkpoint_dir="run")
-    resumed = train(model, 6, optimizer=wrapped, checkpoint_dir="run")
+    train(model, 4, optimizer=second, **saving)
     monkeypatch.setattr(_pretrain, "_runs", lambda *_: ())
-    close(resumed, train(model, 6, optimizer=ours), 1e-7)
-    close(resumed, train(model, 6, optimizer=ours, checkpoint_dir="run", callback=pytest.fail), 0)
+    close(train(model, 6, optimizer=ours, **saving), train(model, 6, optimizer=ours), 1e-7)

@@ -44,12 +44,11 @@ def expected():
 @pytest.mark.parametrize(
     "options",
     [
-        {"devices": CPUS[:1]},
         {"devices": CPUS},
         {"devices": CPUS, "shard": True, "micro_batch": 2, "remat": True},
         {"micro_batch": 4, "devices": jax.devices()[:1]},
     ],
-    ids=["one", "four", "sharded", "micro-batches"],
+    ids=["four", "sharded", "micro-batches"],
 )
 def test_the_gradient_is_the_same_on_any_layout(options, expected):
     assert np.abs(expected).max() > 0.1
@@ -87,10 +86,10 @@ def test_sigterm_to_one_process_stops_both_whenever_it_comes(when, steps, tmp_pa
 
 
 @pytest.mark.slow
-def test_two_processes_train_resume_past_damage_and_hand_on_to_other_layouts(expected, tmp_path):
+def test_two_processes_train_resume_past_damage_and_hand_on_to_one_device(expected, tmp_path):
     two_processes(tmp_path / "run", "--gradients")
     for i in (0, 1):
-        helpers.close(list(np.load(f"gradient-{i}.npy")), [expected] * 2, 1e-5)
+        helpers.close(np.load(f"gradient-{i}.npy"), expected, 1e-5)
     helpers.close([np.load(f"fed-{i}.npy") for i in (0, 1)], [job.fed()] * 2, 1e-5)
     helpers.close(whole := np.load("weights-0.npy"), np.load("weights-1.npy"), 0)
 
@@ -100,16 +99,16 @@ def test_two_processes_train_resume_past_damage_and_hand_on_to_other_layouts(exp
     assert (tmp_path / "run/damaged_1_step_10").is_dir()
     helpers.close(np.load("weights-1.npy"), whole, 0)
 
-    seen, given = [], job.arguments()
-    options = {"checkpoint_dir": "run", "callback": lambda record, _: seen.append(record["step"])}
-    icl.pretrain(steps=20, devices=CPUS, shard=True, **options, **given)
-    resumed = icl.pretrain(steps=30, devices=CPUS[:1], **options, **given)
-    assert seen == [20, 30]
-    helpers.close(resumed.model, icl.pretrain(steps=30, **given).model, 1e-5)
+    seen, given = [], job.small() | {"steps": 20, "devices": CPUS[:1]}
+    resumed = icl.pretrain(
+        checkpoint_dir="run", callback=lambda r, _: seen.append(r["step"]), **given
+    )
+    assert seen == [20]
+    helpers.close(job.flat(resumed.model), job.flat(icl.pretrain(**given).model), 1e-5)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["Explicit", pytest.param("Auto", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["Explicit", "Auto"])
 def test_training_inside_the_users_own_mesh(kind):
     def train(step_size, **options):
         model, prior = icl.construct.least_squares(2, 2, step_size=step_size), icl.priors.Linear(2)

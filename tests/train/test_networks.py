@@ -69,11 +69,10 @@ def kernel_of(run):
     return kernel
 
 
-@each_library
-def test_a_module_that_heeds_the_mask_trains_on_a_range_with_dropout(kind):
+def test_a_module_that_heeds_the_mask_trains_on_a_range_with_dropout():
     """The best weight is 1/E[1 + 3/n] = 0.90, times the 0.9 that dropout keeps."""
     options = OPTIONS | {"batch_size": 64, "context": (8, 64), "optimizer": optax.sgd(0.02)}
-    close(kernel_of(icl.pretrain(KEY, kind(0.1), PRIOR, 150, **options)), 0.81, 0.04)
+    close(kernel_of(icl.pretrain(KEY, NNX(0.1), PRIOR, 150, **options)), 0.81, 0.04)
 
 
 @each_library

@@ -21,22 +21,17 @@ TEST_KEY = jax.random.key(1)
 ONE = {"devices": jax.devices()[:1]}
 
 
-def assert_better(before, after, prior, metric, context):
-    scores = [
-        icl.evaluate(TEST_KEY, m, prior, 256, context, metrics=[metric]) for m in (before, after)
-    ]
-    gain = scores[0][metric] - scores[1][metric]
-    assert gain.mean > 4 * gain.stderr
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("trainable", ["step_size", None])
-def test_a_construction_improves_and_the_rest_stays(trainable):
+def test_a_construction_improves_and_its_target_stays():
     prior, model = GP(RBF(0.8), 0.2, 2), icl.construct.gp(RBF(0.8), 0.2, 2, 6, 16)
-    run = icl.pretrain(KEY, model, prior, 200, 8, 16, loss="kl", trainable=trainable)
-    assert_better(model, run.model, prior, "kl", 16)
+    run = icl.pretrain(KEY, model, prior, 200, 8, 16, loss="kl")
+    before, after = (
+        icl.evaluate(TEST_KEY, m, prior, 256, 16, metrics="kl") for m in (model, run.model)
+    )
+    gain = before["kl"] - after["kl"]
+    assert gain.mean > 4 * gain.stderr
     helpers.close(run.model.target, model.target, 0)
-    assert (run.model.tied["momentum"] == model.tied["momentum"]).all() == bool(trainable)
+    assert (run.model.tied["momentum"] != model.tied["momentum"]).any()
 
 
 def test_a_constructors_arguments_train():
@@ -289,6 +284,7 @@ def test_a_weight_that_starts_at_zero_can_train():
     model = icl.construct.least_squares(2, 2)
     run = icl.pretrain(KEY, model, Linear(2, 2.0), 300, context=4, trainable="ridge", **ONE)
     assert run.model.tied["ridge"] > 0.1
+    helpers.close(run.model.tied["step_size"], model.tied["step_size"], 0)
 
 
 def test_an_optimiser_may_read_the_loss():

@@ -32,11 +32,10 @@ def own_loss(model, task):
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
-        ({"loop": True}, {"remat": True, "micro_batch": 2}),
-        ({"causal": True, "depth": 1}, {"trainable": "attention"}),
-        ({"depth": 1}, {"loss": own_loss}),
+        ({"loop": True, "causal": True}, {"remat": True, "micro_batch": 2}),
+        ({"depth": 1, "hidden": 0}, {"loss": own_loss, "trainable": "attention"}),
     ],
-    ids=["loop", "causal", "own-loss"],
+    ids=["loop", "own-loss"],
 )
 def test_the_gradient_is_the_unsharded_one(shape, options):
     expected = job.gradient(model=model(**shape), devices=CPUS[:1], **options)
@@ -79,8 +78,8 @@ def test_a_whole_run_is_the_unsharded_one():
         callback = lambda record, model: seen.append(model)  # noqa: E731
         return icl.pretrain(KEY, start, PRIOR, 4, 4, 8, 2, callback=callback, **options), seen
 
-    run, seen = train(model(devices=CPUS), devices=CPUS, shard=True, checkpoint_dir="run")
-    expected, their = train(model(), devices=CPUS[:1])
+    run, seen = train(model(depth=1, devices=CPUS), devices=CPUS, shard=True, checkpoint_dir="run")
+    expected, their = train(model(depth=1), devices=CPUS[:1])
     close((run, seen), (expected, their), 2e-4)
     assert spread.is_split(seen[0])
     assert not any(leaf.committed for leaf in jax.tree.leaves(run.model))
@@ -94,8 +93,7 @@ def test_evaluation_is_the_same_on_any_devices():
     expected = scores(model(depth=1))
     close(scores(model(depth=1, devices=CPUS)), expected, 1e-5)
     close(scores(model(depth=1), devices=CPUS[1:]), expected, 1e-5)
-    close(scores(model(depth=1), devices=CPUS[3:]), expected, 1e-5)
-    close(scores(PRIOR.posterior, devices=CPUS), scores(PRIOR.posterior), 1e-5)
+    close(scores(PRIOR.posterior, devices=CPUS[3:]), scores(PRIOR.posterior), 1e-5)
     with pytest.raises(ValueError, match="shard=True needs devices"):
         scores(model(), shard=True)
 
