@@ -35,7 +35,7 @@ def check(
     queries: int,
     scores: Mapping[str, Loss | None],
     trainable: tuple[bool, ...] = (),
-    by_position: bool = False,
+    prefixes: bool = False,
 ) -> None:
     """Refuses a model, prior or score that would silently give wrong numbers, even under jit.
 
@@ -44,7 +44,7 @@ def check(
         prior, context, queries: Decide the tasks.
         scores: The losses or metrics, by what an error should call them. None is the default.
         trainable: Which leaves of `params` are about to train.
-        by_position: Whether the model is about to be scored at every position.
+        prefixes: Whether the model is about to be scored at every position.
     """
     functions: dict[str, Callable] = {name: f for name, f in scores.items() if callable(f)}
     if named := [score for score in scores.values() if not callable(score)]:
@@ -53,7 +53,7 @@ def check(
         _check_prompts(models[0], prior, context, queries, bool(trainable))
         if callable(models[0]):
             functions["The model's prediction"] = lambda model, task: predict(model, task.prompt)
-            if by_position or (trainable and _draws_sequences(prior, context, queries)):
+            if prefixes or (trainable and _draws_sequences(prior, context, queries)):
                 _check_causal(build, params, prior, context, queries, trainable)
         if {*named} & {*losses.OF_POSTERIORS} and not is_built_in(prior):
             functions["The prior's posterior"] = lambda _, task: prior.posterior(task.prompt)

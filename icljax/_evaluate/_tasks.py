@@ -38,7 +38,7 @@ def evaluate(
     *,
     metrics: _Metrics | None = None,
     contexts: Sequence[Context] | None = None,
-    by_position: bool = False,
+    prefixes: bool = False,
     baseline: str | None = None,
     devices: Sequence[jax.Device] | None = None,
     shard: bool = False,
@@ -63,7 +63,7 @@ def evaluate(
             which is that of `analysis.reliability` over all the tasks together. With
             vector labels, each score is the mean over the outputs.
         contexts: Context lengths to score one by one, in the place of `context`.
-        by_position: Score the prediction of each point from those before it, and then of the first
+        prefixes: Score the prediction of each point from those before it, and then of the first
             query. Each estimate then holds `context` + 1 numbers, of which number i is for a
             context of i points, and a table gains the column "position". A causal model takes one
             pass.
@@ -103,18 +103,18 @@ def evaluate(
         if not callable(metric):
             checks.one_of("A metric", metric, (*losses.NAMES, *losses.ONLY_METRICS))
 
-    if by_position and any(map(callable, named.values())):
+    if prefixes and any(map(callable, named.values())):
         raise ValueError(
-            "by_position takes only named metrics. In one of your own, use predict_prefixes."
+            "prefixes=True takes only named metrics. In one of your own, use predict_prefixes."
         )
 
     def score(model: PyTree, prior: PriorLike, context: Context, where: str = "") -> dict:
         drawn = as_prior(prior), tasks, sizes.context(context), queries
         found = _checked_scores(
-            key, model, drawn, None if metrics is None else named, chosen, shard, by_position
+            key, model, drawn, None if metrics is None else named, chosen, shard, prefixes
         )
         ok = checks.known(found["ok"].values) if "ok" in found else None
-        ok = ok[1:] if by_position and ok is not None and len(ok) > 1 else ok  # the first is empty
+        ok = ok[1:] if prefixes and ok is not None and len(ok) > 1 else ok  # the first is empty
         if ok is not None and np.mean(1 - ok) > _flagged_by_chance(model, tasks):
             warnings.warn(
                 f"{1 - ok.mean():.2%} of the predictions{where} were not ok, and are included in "
@@ -138,7 +138,7 @@ def _checked_scores(
     metrics: Mapping[str, Loss] | None,
     devices: tuple[jax.Device, ...],
     shard: bool,
-    by_position: bool,
+    prefixes: bool,
 ) -> dict[str, Estimate]:
     """Places the model on its devices, checks that the job is sound and will fit, and runs it."""
     (prior, tasks, context, queries), named = drawn, metrics or {}
@@ -157,7 +157,7 @@ def _checked_scores(
             layout = map(spread.layout, given, [devices] * 3, (False, shard, False))
             given = spread.send(given, tuple(layout))
         plan = Plan(devices, shard, together(context[1] + queries), direct and not traced)
-        arguments = *given, *drawn[1:], tuple(named.items()), metrics is None, plan, by_position
+        arguments = *given, *drawn[1:], tuple(named.items()), metrics is None, plan, prefixes
         program = scores.trace(*arguments)
         if traced or hardware.any_traced(program.jaxpr.consts):
             return lambda: scores(*arguments)
@@ -167,7 +167,7 @@ def _checked_scores(
 
     run = cores.or_else(prepared, spare, devices, shard)
     asked = {f"The metric {name!r}": metric for name, metric in named.items()}
-    check(lambda model: model, model, prior, context, queries, asked or {"": None}, (), by_position)
+    check(lambda model: model, model, prior, context, queries, asked or {"": None}, (), prefixes)
     return run()
 
 
@@ -193,35 +193,33 @@ def _scores(
     metrics: tuple[tuple[str, Loss], ...],
     defaults: bool,
     plan: Plan,
-    by_position: bool = False,
+    prefixes: bool = False,
 ) -> dict[str, Estimate]:
     def one(model: PyTree, index: Array, fixed: tuple) -> dict[str, Array]:
         key, prior = fixed
         task_key = jax.random.fold_in(jax.random.fold_in(key, _STREAM), index)
-        task = draw(task_key, prior, context, queries, truths=by_position)
+        task = draw(task_key, prior, context, queries, truths=prefixes)
         found = {name: jnp.mean(f(function_of(model), task)) for name, f in metrics if callable(f)}
         named = {name: metric for name, metric in metrics if isinstance(metric, str)}
         if not named and not defaults:
             return found
         losses.check_task(task)
-        if by_position and task.prompt.mask is not None:
+        if prefixes and task.prompt.mask is not None:
             raise ValueError(
-                "by_position needs tasks of one length, with no mask. Give context as one number: "
-                "every shorter length is among the positions."
+                "prefixes=True needs tasks of one length, with no mask. Give context as one "
+                "number: every shorter length is among the positions."
             )
-        if by_position and losses.has_noises(model):
+        if prefixes and losses.has_noises(model):
             raise ValueError(
-                "by_position cannot score a model that has a noise for each point. Use "
+                "prefixes=True cannot score a model that has a noise for each point. Use "
                 "predict_prefixes in a metric of your own."
             )
-        out = (
-            predict_along(function_of(model), task) if by_position else predict(model, task.prompt)
-        )
-        task, score = (along(task), losses.by_position) if by_position else (task, losses.of_task)
+        out = predict_along(function_of(model), task) if prefixes else predict(model, task.prompt)
+        task, score = (along(task), losses.at_each_position) if prefixes else (task, losses.of_task)
         if defaults:
             named |= {name: name for name in losses.applicable(out, task, prior)}
         found |= {name: score(m, out, task, prior) for name, m in named.items()}
-        axes = range(by_position, out.ok.ndim)
+        axes = range(prefixes, out.ok.ndim)
         return found | {"ok": 1 - jnp.mean(~out.ok, axes, dtype=out.mean.dtype)}
 
     values = map_tasks(one, model, jnp.arange(tasks), (threefry(key), prior), plan)

@@ -77,7 +77,7 @@ def of_task(name: str, out: Prediction, task: Task, prior: Prior) -> Array:
     return score(name, out, task, prior).mean()
 
 
-def by_position(
+def at_each_position(
     name: str, out: Prediction, steps: Task, prior: Prior, exact: Prediction | None = None
 ) -> Array:
     """The score at each position, given `steps = along(task)` and the predictions of its points."""
@@ -215,7 +215,7 @@ def training_loss(name: str | None, model: PyTree, task: Task, prior: Prior) -> 
         counted &= (jnp.cumsum(counted) > 1) | (_over_outputs(exact.ok) == 1)  # it may need a point
         rows = jnp.where(counted, jnp.arange(len(counted)), -1)  # so that no NaN reaches a gradient
         exact = jax.tree.map(lambda a: a[rows] if a.shape[:1] == rows.shape else a, exact)
-    scores = by_position(name, out, steps, prior, exact)
+    scores = at_each_position(name, out, steps, prior, exact)
     return jnp.where(counted, scores, 0).sum() / counted.sum().astype(scores.dtype)
 
 

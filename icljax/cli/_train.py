@@ -80,7 +80,7 @@ def run(path: Path, out: Path) -> None:
     where: dict = {"devices": jax.devices(), "shard": shard} if jax.device_count() > 1 else {}
     scores = icl.evaluate(test_key, trained, population(prior), tasks, **shapes, **where)
     for name, estimate in scores.items() if first else ():
-        print(f"  {name:14} {estimate}")
+        print(f"  {name:17} {estimate}")
 
 
 @contextlib.contextmanager

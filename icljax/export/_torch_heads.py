@@ -10,8 +10,8 @@ from icljax.distributions import Binned
 from icljax.export._torch_layers import Arrays, linear, refuse, under
 from icljax.model import Transformer
 
-_KINDS = ("point", "gaussian", "moments", "categorical", "moment_mixture")
-_KINDS += ("bins", "scaled_bins", "moment_bins")
+_BINS = ("bins", "scaled_bins", "moment_bins")
+_KINDS = ("point", "gaussian", "moments", "categorical", "moment_mixture", *_BINS)
 
 
 class Head(nn.Module):

@@ -67,7 +67,9 @@ class Markov(ClassPrior):
 
     def posterior(self, prompt: Prompt, prefixes: bool = False) -> Categorical:  # type: ignore[override]
         """The exact posterior of the next symbol, which is `reference.markov`."""
-        return reference.markov(self.symbols, self.orders, self.concentration, prompt, prefixes)
+        return reference.markov(
+            self.symbols, self.orders, self.concentration, prompt, prefixes=prefixes
+        )
 
     def _components(self, prompt: Prompt, key: PRNGKeyArray | None, samples: int) -> NoReturn:
         raise ValueError(

@@ -39,7 +39,7 @@ def online_ridge(
 
 
 def autoregression(
-    order: int, penalty: Numbers, prompt: Prompt, prefixes: bool = False, *, decay: Numbers = 1.0
+    order: int, penalty: Numbers, prompt: Prompt, decay: Numbers = 1.0, *, prefixes: bool = False
 ) -> Point:
     """Predicts a sequence's next label from its last `order`, by ridge regression.
 

@@ -30,12 +30,12 @@ def lagged(number, decay, x, y):
 KINDS = {
     "sgd": (
         construct.online_sgd,
-        lambda number, decay, prompt: reference.online_sgd(number, prompt, decay, True),
+        lambda number, decay, prompt: reference.online_sgd(number, prompt, decay, prefixes=True),
         oracles.online_sgd,
     ),
     "ridge": (
         construct.online_ridge,
-        lambda number, decay, prompt: reference.online_ridge(number, prompt, decay, True),
+        lambda number, decay, prompt: reference.online_ridge(number, prompt, decay, prefixes=True),
         oracles.online_ridge,
     ),
     "lags": (
@@ -43,7 +43,7 @@ KINDS = {
             3, number, None, decay=decay, dim=dim, **options
         ),
         lambda number, decay, prompt: reference.autoregression(
-            3, number, prompt, True, decay=decay
+            3, number, prompt, decay, prefixes=True
         ),
         lagged,
     ),

@@ -52,7 +52,7 @@ def test_a_random_task_has_the_truth_of_its_own_system(dtype):
 def test_the_filter_is_the_posterior_at_every_position():
     prior = priors.LinearSystem(0.9, 1, 0.2, 0.5)
     metrics = ["kl", "risk", "squared_error"]
-    found = icl.evaluate(KEY, prior.posterior, prior, 2048, 3, metrics=metrics, by_position=True)
+    found = icl.evaluate(KEY, prior.posterior, prior, 2048, 3, metrics=metrics, prefixes=True)
     close((found["kl"].mean, found["risk"].mean), (0, 0), 1e-6)
     variance = dynamics.kalman([[0.9]], [[1]], [[0.2]], [[0.5]], np.zeros(4))[1]
     assert (abs(found["squared_error"].mean - variance) < 4 * found["squared_error"].stderr).all()

@@ -98,7 +98,7 @@ def test_one_pass_gives_the_mean_loss_and_gradient_of_every_prefix(case, loss, x
 
 def test_scores_by_position_are_those_of_each_length():
     prior = CASES["coin"][0]
-    scores = icl.evaluate(KEY, laplace, prior, 2048, context=5, by_position=True)
+    scores = icl.evaluate(KEY, laplace, prior, 2048, context=5, prefixes=True)
     assert set(scores) == {"log_loss", "risk", "brier", "accuracy", "calibration_error", "ok"}
     assert all(each.mean.shape == each.stderr.shape == (6,) for each in scores.values())
     close(scores["log_loss"].mean[0], np.log(2), 1e-5)
@@ -115,20 +115,20 @@ def test_scores_by_position_are_those_of_each_length():
 def test_a_table_has_a_row_for_each_position():
     prior = icl.priors.Linear(2, 0.3)
     models = {"exact": prior.posterior, "zero": lambda prompt: jnp.zeros(len(prompt.query))}
-    rows = icl.evaluate(KEY, models, prior, 256, context=8, metrics="risk", by_position=True)
+    rows = icl.evaluate(KEY, models, prior, 256, context=8, metrics="risk", prefixes=True)
     gaps = [row for row in rows if (row["model"], row["metric"]) == ("zero", "risk")]
     assert [row["position"] for row in gaps] == list(range(9))
     assert gaps[0]["difference"] == 0
     assert gaps[8]["difference"] > 4 * gaps[8]["difference_stderr"]
     with pytest.raises(ValueError, match="tasks of one length"):
-        icl.evaluate(KEY, prior.posterior, prior, context=(2, 8), by_position=True)
+        icl.evaluate(KEY, prior.posterior, prior, context=(2, 8), prefixes=True)
 
 
 @pytest.mark.slow
 def test_a_language_model_learns_a_walk_in_raw_units():
     model = icl.init(KEY, 0, width=16, depth=1, heads=2)
     run = icl.pretrain(KEY, model, walk, steps=200, batch_size=8, context=(4, 12), loss="risk")
-    risk = icl.evaluate(KEY, run.model, walk, 256, context=12, by_position=True)["risk"].mean
+    risk = icl.evaluate(KEY, run.model, walk, 256, context=12, prefixes=True)["risk"].mean
     assert risk.max() < 9  # the last position's truth has a variance of 108
 
 
@@ -241,5 +241,5 @@ def test_a_causal_model_with_a_noise_for_each_point_trains_on_its_queries():
     task = recipe.task(KEY)
     exact = icl.reference.gp(icl.kernels.RBF(), noises, task.prompt, query_noise=0)
     close(jax.jit(recipe._loss)(model, task), np.mean((exact.mean - task.target) ** 2), 1e-4)
-    with pytest.raises(ValueError, match="by_position cannot score a model that has a noise for"):
-        icl.evaluate(KEY, model, prior, context=3, by_position=True)
+    with pytest.raises(ValueError, match="prefixes=True cannot score a model that has a noise for"):
+        icl.evaluate(KEY, model, prior, context=3, prefixes=True)

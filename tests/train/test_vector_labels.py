@@ -63,7 +63,7 @@ def test_a_causal_model_is_scored_against_the_posterior_at_every_position():
     prior = icl.priors.GP(icl.kernels.RBF(), 0.3, 1, outputs=2)
     model = fresh(icl.heads.Gaussian(), causal=True)
     run = icl.pretrain(KEY, model, prior, 200, loss="kl", **SMALL)
-    found = icl.evaluate(KEY, run.model, prior, 256, 2, metrics=["kl"], by_position=True)["kl"]
+    found = icl.evaluate(KEY, run.model, prior, 256, 2, metrics=["kl"], prefixes=True)["kl"]
     assert found.mean[0] < 0.02  # with no context, it has only to learn the prior
     assert run.losses[-20:].mean() < run.losses[:20].mean()
 

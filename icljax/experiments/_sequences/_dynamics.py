@@ -59,7 +59,7 @@ def run(key: Array, config: Config, report: Report) -> None:
 
 def tuned(key: Array, prior: priors.Prior, config: Config, report: Report) -> icl.Transformer:
     """The autoregression with the least geometric mean, over the positions, of its error."""
-    options: dict = {"metrics": ["squared_error"], "by_position": True}
+    options: dict = {"metrics": ["squared_error"], "prefixes": True}
     build = functools.partial(
         construct.autoregression, max_context=config.context, outputs=config.outputs
     )
@@ -93,7 +93,7 @@ def filtering(
         return prompt.x if prefixes else prompt.query
 
     def score(model: object, source: priors.PriorLike) -> dict[str, Estimate]:
-        return icl.evaluate(key, model, source, config.tasks, config.context, by_position=True)
+        return icl.evaluate(key, model, source, config.tasks, config.context, prefixes=True)
 
     found = {name: score(model, prior) for name, model in models.items()}
     found["zero"] = score(lambda prompt, prefixes=False: 0 * kalman(prompt, prefixes), told)
