@@ -1,4 +1,4 @@
-"""The wait for a first training step, beside the last release, and the use of a CPU's cores.
+"""The wait for a first training step, beside an earlier release, and the use of a CPU's cores.
 
 Each figure comes from a fresh process with no cache. Name one of `PARTS` to run only that.
 """

@@ -1,4 +1,4 @@
-"""A later call of GPRegressor for one row, beside the last release. It needs a git clone."""
+"""A later call of GPRegressor for one row, beside an earlier release. It needs a git clone."""
 
 import io
 import os

@@ -57,7 +57,7 @@ def first_step() -> str:
     result = benchmark("first_step_waits")
     times, rows = result["seconds"], []
     for name, text, base in [
-        ("release", "The defaults, in the last release", "release"),
+        ("release", "The defaults, at commit 3c87dab", "release"),
         ("defaults", "The defaults", "release"),
         ("adamw_6", "`optax.adamw`, depth 6", "adamw_6"),
         ("adamw_60", "`optax.adamw`, depth 60", "adamw_6"),
@@ -242,7 +242,7 @@ def gp_regressor() -> str:
 def gp_regressor_row() -> str:
     now, release = (benchmark("gp_regressor_row")["times"][name] for name in ("now", "release"))
     line = [_ms(now), _ms(release), f"{release['ms'] / now['ms']:.1f}"]
-    return markdown(["One more row, ms", "The last release, ms", "Ratio"], [line])
+    return markdown(["One more row, ms", "At commit 3c87dab, ms", "Ratio"], [line])
 
 
 _LARGE = ["s", "Peak GB", "RMSE", "In the 90% interval"]
