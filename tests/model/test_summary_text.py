@@ -13,7 +13,8 @@ from icljax.model import Attention, Block, Embedding, FeedForward, Loop, Skip, T
 def test_a_standard_model_takes_a_few_lines():
     for loop in (False, True):
         model = icl.init(KEY, 2, width=16, depth=6, loop=loop)
-        count, text = sum(a.size for a in jax.tree.leaves(model)), icl.summary(model)
+        bare = model.replace(embedding=model.embedding.replace(ranges=None))
+        count, text = sum(a.size for a in jax.tree.leaves(bare)), icl.summary(model)
         assert (
             repr(model)
             == f"Transformer(dim=2, depth=6, width=16, head=Point, parameters={count:,})"
