@@ -20,7 +20,7 @@ import jax
 import icljax as icl
 
 RELEASE, ROOT = "3c87dab", Path(__file__).parents[1]
-DIM, ROUNDS, STEPS, TASKS = 8, 2, 12, 256
+DIM, ROUNDS, STEPS, TASKS = 8, 3, 12, 256
 
 
 def first_step(optimizer: str, depth: str) -> float:

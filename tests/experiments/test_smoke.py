@@ -363,7 +363,8 @@ def test_adaptivity_to_dimension():
     rows = {row["method"]: row for row in where(tables["risk"], smoothness=2, r=1, n=8)}
     part = icl.priors.MultiIndex(3, 1.0, icl.priors.Besov(1, 0, 2.0, 1), "coordinates")
     keys, axes = jax.random.split(jax.random.fold_in(last_key(2), 2), 6), np.arange(6) % 3
-    prompts = _adapt_dimension._prompts(part, keys, axes, 8)
+    prompts = _adapt_dimension._prompts(part, keys, axes, 16)
+    prompts = prompts.replace(x=prompts.x[:, :8], y=prompts.y[:, :8])
     known = each(lambda p, told: part.replace(weights=told).posterior(p), prompts, np.eye(3)[axes])
     model = icl.load("out/model.safetensors")
     fits = {"known level": part.posterior, "transformer": model}
