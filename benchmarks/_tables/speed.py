@@ -38,7 +38,7 @@ def training_step() -> str:
     result = benchmark("training_step")
     names = {n: n.replace("torch", "PyTorch").replace("_", ", ") for n in result["times"]}
     peak = f"{result['fraction_of_peak']:.0%} of the {result['peak_gflops']} GFLOP/s"
-    note = f"\nicljax's products run at {peak} that one large product reaches.\n"
+    note = f"\nicljax's step averages {peak} that one large product reaches.\n"
     return timings(result, names, "icljax") + note
 
 
